@@ -64,10 +64,13 @@ class Meter:
             self._opened = self._settled = None
 
     def read(self, at_least_s: float) -> None:
+        """Work that was far quicker than expected is read however brief it was, or it would go on being feared."""
         opened, settled = self._opened, self._settled
-        if opened and settled and settled.busy_s - opened.busy_s >= at_least_s:
-            seconds = settled.busy_s - opened.busy_s
-            self.observe(settled.work.since(opened.work), seconds, opened.unsure_s + min(settled.unsure_s, seconds))
+        if not opened or not settled or settled is opened:
+            return
+        work, seconds = settled.work.since(opened.work), settled.busy_s - opened.busy_s
+        if seconds >= at_least_s or self._costs.seconds(work) >= ODD_TIMES * WINDOW_S:
+            self.observe(work, seconds, opened.unsure_s + min(settled.unsure_s, seconds))
             self._opened = settled
 
     def observe(self, work: Work, seconds: float, unsure_s: float) -> None:
