@@ -3,5 +3,9 @@ def assert_settled(admission, replicas=()):
     assert (admission.waiting, admission.flex.held, admission._open_tickets) == (0, None, 0)
     for replica in [*replicas, *(offer.replica for offer in admission.offers.values())]:
         assert (replica.in_flight, replica.streams, replica.answer_tokens, replica.peak_context) == (0, 0, 0, 0)
-        assert (replica.prefilling, replica.batch.tickets, replica._delayed | replica.errands) == ([], {}, set())
+        assert (replica.prefilling, replica.batch.tickets, replica.progress._delayed | replica.errands) == (
+            [],
+            {},
+            set(),
+        )
         assert (replica.batch.streams, replica.batch.witnesses, replica.batch.context(1)) == (0, 0, 0)

@@ -71,6 +71,10 @@ class Costs:
     def seconds(self, work: Sequence[float]) -> float:
         return sum(map(operator.mul, work, self._each), 0.0)
 
+    def prompt_s(self, tokens: float) -> float:
+        """Of one that is wholly uncached."""
+        return self.prefill.likely_s(tokens, tokens**2 / 2)
+
     def noise_s(self, work: Work, seconds: float) -> float:
         prefill_s = min(self.seconds((0, 0, 0, *work[3:])), seconds)
         return NOISE * seconds + PREFILL_NOISE * prefill_s + NOISE_S

@@ -6,6 +6,7 @@ Whoever submits a ticket ends it, once, whatever has become of it or of its repl
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from router.admission import probes
 from router.admission.flex import Flex
@@ -113,7 +114,7 @@ class Admission:
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
         replica, promise = ticket.replica, self.guard.promise
         assert replica
-        queued = replica.has_queued(ticket, promise.ttft_s, now)
+        queued = replica.progress.has_queued(ticket, promise.ttft_s, now)
         ticket.chunks = chunks
         replica.first_token(ticket, now)
         replica.slots.note_start(replica.batch.streams, queued)
@@ -249,14 +250,14 @@ class Admission:
         ticket.announce()
 
     def _obstacle(self, ticket: Ticket, now: float) -> str:
-        """As if it came afresh, since having waited too long is only the effect."""
+        """Having waited too long is only the effect, so the guard is asked as if it came now."""
         if not self._routable:
             return ""
         which = f"The least busy of {len(self._routable)} replicas" if len(self._routable) > 1 else "The only replica"
         replica = min(self._routable, key=lambda offer: offer.load_s).replica
-        ticket.start_by += now - ticket.arrived_at
+        afresh = replace(ticket, start_by=ticket.start_by + now - ticket.arrived_at)
         cached = self._placement.cached(ticket, replica.prefixes.match(ticket.demand.blocks))
-        if obstacle := self.guard.obstacle(replica, ticket, cached, now):
+        if obstacle := self.guard.obstacle(replica, afresh, cached, now):
             return f"{which} ran {replica.in_flight} requests, and {obstacle}."
         if ticket.flex:
             return "Flex had had its share of the time, or older flex requests came first."

@@ -66,7 +66,7 @@ class Guard:
         """The most uncached tokens that a standard request can have, to the nearest hundred."""
 
         def ttft_s(tokens: int) -> float:
-            return self.idle_ttft_s(self._costs.prefill.likely_s(tokens, tokens**2 / 2))
+            return self.idle_ttft_s(self._costs.prompt_s(tokens))
 
         return 100 * bisect(range(100, 10**8, 100), self.promise.ttft_s, key=ttft_s)
 
@@ -86,7 +86,7 @@ class Guard:
         """The longest prefill that the replica could take now. `obstacle` has the last word."""
         if not replica.in_flight:
             return math.inf
-        backlog_s, ttft_s, habits = replica.backlog_s(now), self.promise.ttft_s, self._habits
+        backlog_s, ttft_s, habits = replica.progress.backlog_s(now), self.promise.ttft_s, self._habits
         # An engine that is far away takes that long however little it has to do.
         backed_up = backlog_s > BACKLOG_SHARE * ttft_s and backlog_s > 1.25 * habits.quickest_s
         if backed_up or replica.streams >= replica.slots.count:
@@ -94,7 +94,7 @@ class Guard:
         room_s = math.inf
         if (pace_s := self.pace_s) < math.inf:
             room_s = habits.allowance_s + replica.batch.lead_s(pace_s, now) - backlog_s
-        wait_s = backlog_s + habits.latency_s + replica.step_s() if replica.prefilling else 0
+        wait_s = backlog_s + habits.latency_s + replica.progress.step_s() if replica.prefilling else 0
         for ticket in replica.prefilling:
             if ticket.prefill_s > ttft_s:  # the error of so long a forecast is too large to queue behind
                 return -math.inf
@@ -102,7 +102,7 @@ class Guard:
                 # A newcomer may share this one's step and delay its first token, or follow it and stall its stream.
                 room_s = min(room_s, (ticket.start_by - now) / habits.margin - wait_s)
                 if pace_s < math.inf and ticket.demand.streams:
-                    room_s = min(room_s, habits.allowance_s - max(replica.free_at - ticket.due_at, 0))
+                    room_s = min(room_s, habits.allowance_s - max(replica.progress.free_at - ticket.due_at, 0))
         return room_s
 
     def obstacle(self, replica: Replica, ticket: Ticket, cached: float, now: float) -> str | None:
@@ -124,7 +124,7 @@ class Guard:
 
         prefill_s = slowness * self._costs.prefill.at_most_s(*work)
         # vLLM schedules one step ahead, so a prompt waits for two.
-        forecast_s = habits.latency_s + replica.backlog_s(now) + prefill_s + 2 * step_s
+        forecast_s = habits.latency_s + replica.progress.backlog_s(now) + prefill_s + 2 * step_s
         # A prompt that needs most of the target could never have more than the margin that made it standard.
         is_large = prefill_s > self.promise.ttft_s / 2 and not replica.prefilling
         if now + (min(habits.margin, IDLE_MARGIN) if is_large else habits.margin) * forecast_s > start_by:
@@ -160,7 +160,11 @@ class Guard:
         if deficit_s <= 0:
             return 0
         length = max(ticket.length, replica.answer_tokens / max(replica.streams, 1))
-        return deficit_s * length / self._habits.tokens_per_step
+        debt_s = deficit_s * length
+        if (tokens_after := length - (ticket.demand.max_tokens or length)) > 0:  # its own weight is gone by then
+            without_s = replica.meter.slowness * self._costs.step.at_most_s(replica.streams, replica.peak_context)
+            debt_s -= tokens_after * min(STEP_MARGIN * (step_s - without_s), deficit_s)
+        return debt_s / self._habits.tokens_per_step
 
 
 def _is_too_much_to_guess(replica: Replica, ticket: Ticket) -> bool:

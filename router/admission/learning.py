@@ -118,7 +118,7 @@ class Learning:
             work = work._replace(steps=more, stream_steps=more, context_read=more * ticket.tokens)
         replica.meter.observe(work, after.busy_s - before.busy_s, before.unsure_s)
         late_s = 0 if ttft_s is None else ticket.sent_at + ttft_s - ticket.forecast_at
-        replica.correct(ticket, more, late_s, now)
+        replica.progress.correct(ticket, more, late_s, now)
 
 
 def _note_crowding(ticket: Ticket, replica: Replica, result: Result, promise: Promise, now: float) -> bool:
@@ -126,7 +126,7 @@ def _note_crowding(ticket: Ticket, replica: Replica, result: Result, promise: Pr
     if result.ttft_s is not None:
         late = ticket.sent_at + result.ttft_s > ticket.forecast_at + promise.ttft_s / 2
     else:
-        decode_s = result.completion_tokens / ticket.demand.streams * replica.step_s()
+        decode_s = result.completion_tokens / ticket.demand.streams * replica.progress.step_s()
         late = now > ticket.forecast_at + 1.5 * decode_s + promise.ttft_s
     queued = late and not ticket.own_delay and ticket.sent_beside >= MIN_CROWD
     replica.slots.note_start(int(0.9 * ticket.sent_beside) if queued else ticket.sent_beside + 1, queued)

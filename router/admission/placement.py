@@ -40,7 +40,7 @@ class Offer:
         """Its room is taken to be unlimited until a tick or the guard says otherwise."""
         replica = self.replica
         self.room_s, self.slowness = math.inf, replica.meter.slowness
-        self.load_s = replica.backlog_s(now) + OPEN_REQUEST_S * replica.in_flight + TURN_S * self.turn
+        self.load_s = replica.progress.backlog_s(now) + OPEN_REQUEST_S * replica.in_flight + TURN_S * self.turn
 
 
 class Placement:

@@ -50,7 +50,7 @@ class Prober:
             elif not self._guard.promise.enforce:
                 continue
             elif not replica.in_flight:
-                if not self._guard.is_healthy(replica) and now > replica.ended_at + RECHECK_S:
+                if not self._guard.is_healthy(replica) and now > replica.progress.ended_at + RECHECK_S:
                     yield replica, RECHECK
                 elif self.doubts_limit and replica is self._guard.fastest and now > self._checked_at + LIMIT_CHECK_S:
                     self.doubts_limit, self._checked_at = False, now
@@ -82,13 +82,14 @@ class Prober:
     def _needs_witness(self, replica: Replica, now: float) -> bool:
         last = self._witnesses.get(replica)
         has_slot = WITNESS_FOR <= replica.streams < replica.slots.count
-        return replica.is_vllm and has_slot and replica.is_blind and not (last and now < last.sent_at + WITNESS_RETRY_S)
+        is_due = not last or now >= last.sent_at + WITNESS_RETRY_S
+        return replica.is_vllm and has_slot and is_due and replica.progress.is_blind
 
     def _calibrate(self, replica: Replica) -> Probe | None:
         left = self.calibrations[replica]
         while left:
             probe = left.pop(0)
-            took_s = self._costs.prefill.likely_s(probe.prompt_tokens, probe.prompt_tokens**2 / 2)
+            took_s = self._costs.prompt_s(probe.prompt_tokens)
             if probe.prompt_tokens <= ALWAYS_SENT_TOKENS or took_s <= self._guard.promise.ttft_s / 2:
                 return probe
         del self.calibrations[replica]

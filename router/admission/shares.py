@@ -44,8 +44,8 @@ class Shares:
     def is_shared(self) -> bool:
         return len(self._shares) > 1
 
-    def is_contended(self, now: float) -> bool:
-        return self.is_shared and now < self._refused_at + CONTENDED_S
+    def must_give_way(self, caller: Caller | None, now: float) -> bool:
+        return now < self._refused_at + CONTENDED_S and self.is_shared and not self.is_modest(caller)
 
     def is_modest(self, caller: Caller | None) -> bool:
         """Whether it asks for clearly less than the others get."""

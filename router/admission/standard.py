@@ -26,7 +26,7 @@ class Standard:
     def submit(self, ticket: Ticket, offers: list[Offer], matches: list[int], now: float) -> None:
         if self._shares.is_shared:
             self._shares.note_prompt(ticket.demand.caller, ticket.least_prefill_s, now)
-        if not (self._has_turn(ticket, offers, now) and self._placement.place(ticket, offers, matches, now)):
+        if not (self._has_turn(ticket, offers, now) and self._place(ticket, offers, matches, now)):
             if not self.waiting:
                 self._empty_at = now
             self.waiting.add(ticket)
@@ -41,7 +41,7 @@ class Standard:
                 if not self._has_turn(ticket, offers, now):
                     break
                 placement.expect_length(ticket)
-                if offer := placement.place(ticket, offers, placement.matches(ticket, offers), now):
+                if offer := self._place(ticket, offers, placement.matches(ticket, offers), now):
                     self.waiting.remove(ticket)
                     ticket.announce()
                     placement.refresh(offer, now)
@@ -62,14 +62,16 @@ class Standard:
         ]
 
     def _has_turn(self, ticket: Ticket, offers: list[Offer], now: float) -> bool:
-        """Also sets the room that it must leave to others."""
         shares, caller = self._shares, ticket.demand.caller
-        if not shares.is_contended(now) or shares.is_modest(caller):
-            ticket.spare_s = 0
+        if not shares.must_give_way(caller, now):
             return True
-        ticket.spare_s = shares.reserve_s(now)
         any_idle = not all(offer.replica.in_flight for offer in offers)
         return not self.waiting.is_ahead_of(caller, () if any_idle else shares.wanting(now))
+
+    def _place(self, ticket: Ticket, offers: list[Offer], matches: list[int], now: float) -> Offer | None:
+        shares = self._shares
+        ticket.spare_s = shares.reserve_s(now) if shares.must_give_way(ticket.demand.caller, now) else 0
+        return self._placement.place(ticket, offers, matches, now)
 
 
 def _best_case(offers: list[Offer], now: float) -> tuple[float, float]:
@@ -77,4 +79,4 @@ def _best_case(offers: list[Offer], now: float) -> tuple[float, float]:
     roomy = [offer for offer in offers if offer.room_s > 0]
     if not roomy:
         return 0, math.inf
-    return max([it.room_s for it in roomy]), now + min([it.replica.backlog_s(now) for it in roomy])
+    return max([it.room_s for it in roomy]), now + min([it.replica.progress.backlog_s(now) for it in roomy])

@@ -273,3 +273,27 @@ def test_the_index_doubts_only_what_it_dropped_lately():
         index.add(blocks, tokens_each=1)
     doubted = [index.may_hold_more(blocks, index.match(blocks)) for blocks in prompts]
     assert (index.match(prompts[32]), doubted[32], doubted[0], doubted[49]) == (0, True, False, False)
+
+
+def test_one_prompt_that_is_far_quicker_than_feared_corrects_the_forecast():
+    admission = admission_of("a")
+    first = admission.submit(demand(100_000), 0)
+    assert first.flex and first.prefill_s > 10
+    admission.first_token(first, lambda: 1, 0.01)
+    admission.end(first, Result(100_000, 1), 0.01)
+    admission.tick(0.1)
+    second = admission.submit(demand(100_000), 0.1)
+    assert not second.flex and second.prefill_s < 1
+
+
+def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
+    def is_placed(max_tokens):
+        admission = admission_of("a", learned)
+        for now in range(100):
+            if not (ticket := admission.submit(demand(100, max_tokens=4000), now / 1000)).replica:
+                admission.end(ticket, None, now / 1000)
+                return bool(admission.submit(demand(100, max_tokens=max_tokens), now / 1000).replica)
+            admission.first_token(ticket, lambda: 1, now / 1000)
+        raise AssertionError("the replica never filled")
+
+    assert is_placed(2) and not is_placed(4000)
