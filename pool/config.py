@@ -267,6 +267,12 @@ class Config(Table):
         """The model that each name and alias stands for."""
         return {each: name for name, model in self.models.items() for each in (name, *model.aliases)}
 
+    @property
+    def secret_variables(self) -> frozenset[str]:
+        """Those that hold keys of the pool's own. An engine may run a model's code, and has no use for them."""
+        names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
+        return frozenset(filter(None, names)) - {"HF_TOKEN"}
+
     def source_of(self, name: str) -> str:
         return self.models[name].source or name
 

@@ -80,6 +80,7 @@ class Lineup:
                 model.context_length,
                 self._locate(name),
                 model.kv_tiers.in_bytes() if model.kv_tiers else None,
+                config.secret_variables,
             )
             if recipe.tiers and self.backend is Backend.CPU:
                 raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")

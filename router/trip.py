@@ -64,7 +64,7 @@ class Trip:
             engine.heard_at = now = dispatcher.clock()
             on_first_output()
             if ticket.demand.shows_first_token:
-                self.model.admission.first_token(ticket, exchange.chunks, now)
+                self.model.admission.first_token(ticket, exchange.watch_chunks, now)
 
         self._exchange = Exchange(request, engine, recipient, note_first_output)
         dispatcher.exchanges.add(self._exchange)

@@ -13,7 +13,7 @@ from rich.cells import cell_len
 COUNT_EVERY_S = 5.0
 
 _COUNT = re.compile(r"\d+(?:%$|/\d+$| in flight$)")
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f](?:(?<=\x1b)\[[0-9;]*[A-Za-z])?")  # with a terminal code's tail
 
 
 def printable(text: str) -> str:
@@ -27,20 +27,24 @@ def say(text: str = "", aside: bool = False) -> None:
         print(printable(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
 
 
-def say_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode(), flush=True)
+def say_json(value: object, indent: int = 2) -> None:
+    """Always in UTF-8, whatever the locale."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
+    sys.stdout.buffer.flush()
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Never cuts or wraps a cell, so that an id can be copied and a line can be searched."""
-    table = [list(header), *(["-" if cell is None else str(cell) for cell in row] for row in rows)]
-    say("\n".join("  ".join(row).rstrip() for row in zip(*map(_padded, zip(*table, strict=True)), strict=True)))
+    columns = map(_padded, zip(header, *rows, strict=True))
+    say("\n".join(["  ".join(row).rstrip() for row in zip(*columns, strict=True)]))
 
 
-def _padded(column: Sequence[str]) -> list[str]:
-    widths = {cell: len(cell) if cell.isascii() else cell_len(cell) for cell in column}
-    widest = max(widths.values())
-    return [cell + " " * (widest - widths[cell]) for cell in column]
+def _padded(column: Sequence[object]) -> list[str]:
+    cells = ["-" if cell is None else str(cell) for cell in column]
+    widths = list(map(len if "".join(cells).isascii() else cell_len, cells))
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
 
 
 class Sayer(logging.Handler):

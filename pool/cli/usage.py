@@ -2,6 +2,7 @@
 
 import csv
 import io
+import operator
 import re
 import sys
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from pool.store.ledger import GROUPS, TOTALS
 # What a spreadsheet would run as a formula, or turn into a number or a date.
 _NOT_TEXT = re.compile(r"[=+\-@'\t\r\uff1d\uff0b\uff0d\uff20]|[\d.$(][\d\s.,:/%eE+()-]*$|(true|false)$", re.IGNORECASE)
 _COLUMNS = (*TOTALS[:-1], "cost_usd")
+_totals_of = operator.itemgetter(*TOTALS)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def show_usage(options: UsageOptions) -> None:
     elif rows:
         total = dict.fromkeys(by, "") | {by[0]: "Total"} | {name: sum(row[name] for row in rows) for name in TOTALS}
         header = [name.replace("_", " ").upper() for name in (*by, *_COLUMNS)]
-        say_table(header, ([*(row[name] for name in by), *_figures(row)] for row in (*rows, total)))
+        say_table(header, ([*map(row.get, by), *_figures(row)] for row in (*rows, total)))
     else:
         say("The ledger has no such request.")
 
@@ -80,7 +82,8 @@ def _day(text: str, otherwise: str) -> str:
 
 
 def _figures(row: dict[str, Any]) -> list[object]:
-    return [*(row[name] for name in TOTALS[:-1]), "{}.{:09d}".format(*divmod(row["cost_nano_usd"], 10**9))]
+    *counts, nano = _totals_of(row)
+    return [*counts, f"{nano // 10**9}.{nano % 10**9:09d}"]
 
 
 def _say_csv(by: list[str], rows: list[dict[str, Any]]) -> None:

@@ -5,14 +5,13 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from pool import control
-from pool.cli.output import printable
+from pool.cli.output import printable, say_json
 from pool.errors import PoolError
 from pool.status import GpuStatus, ModelStatus, Status, Verdict
 from pool.store.folder import StateFolder
@@ -41,7 +40,7 @@ def keep_showing(state: StateFolder, as_json: bool) -> None:
                 show(_text(f"Lost the pool. {error} Trying again.", "error"))
             else:
                 if as_json:
-                    print(msgspec.json.encode(view.status).decode(), flush=True)
+                    say_json(view.status, indent=-1)
                 else:
                     show(Group(*_sections(view, console.width)))
             time.sleep(REFRESH_S)

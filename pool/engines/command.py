@@ -117,9 +117,8 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
 def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
     """Built from the environment of `pool up`, never from the replica's, which Ray has changed."""
     pinning = {key: value for key, value in gpu.env.items() if key.endswith("_VISIBLE_DEVICES")}
-    tracing = {
-        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": destinations.protocol("TRACES")
-    }  # vLLM's default is not the standard's
+    # vLLM's default protocol is not the standard's.
+    tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": destinations.protocol("TRACES")}
     merged = {**gpu.tuning, **inherited, **_PRIVATE, **tracing, **gpu.env, **own, **pinning}
     return {key: value for key, value in merged.items() if value is not None}
 

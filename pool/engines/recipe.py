@@ -30,6 +30,7 @@ class Recipe:
     context_length: int | None
     weights: Weights = field(compare=False)  # they are the same before and after their download
     tiers: Tiers | None = None
+    withheld: frozenset[str] = field(default=frozenset(), compare=False)  # of the pool's variables
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
@@ -48,11 +49,12 @@ class Recipe:
     def launch(self, gpu: Gpu, weights_path: str, state: StateFolder) -> Launch:
         # As if its environment were activated: vLLM builds kernels with tools that are installed beside it.
         path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(self.program[0])])
+        inherited = {key: value for key, value in os.environ.items() if key not in self.withheld} | {"PATH": path}
         name = Files(state).new_name() if self.tiers else ""
         offloading = self.tiers.arguments(name) if self.tiers else []
         return Launch(
             command=[*self.program, "serve", weights_path, *self.arguments, *offloading],
-            env=with_lasting_caches(command.environment({**os.environ, "PATH": path}, self.env, gpu)),
+            env=with_lasting_caches(command.environment(inherited, self.env, gpu)),
             cwd=str(Path.cwd()),
             cpus=gpu.cpus,
             lock=str(gpu.device or state.lock(gpu.id)),

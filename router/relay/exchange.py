@@ -53,8 +53,8 @@ class Exchange:
     def streamed(self) -> bool:
         return isinstance(self.answer, StreamedAnswer)
 
-    def chunks(self) -> int | None:
-        """How many the engine has sent; None if the client has held them up. From now on they are read at once."""
+    def watch_chunks(self) -> int | None:
+        """Has them read at once from now on, and says how many have come. None if the client has held them up."""
         if self._is_uncountable:
             return None
         if not self._is_counted:

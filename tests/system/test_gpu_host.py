@@ -39,12 +39,14 @@ def weights_fetched(server):
 
 def test_refused_models_hold_no_card_until_their_cure_is_applied(host):
     catalog = '[models."org/gated"]\n[models."org/small"]\n[models."org/huge"]\n'
-    with host.pool(catalog).up() as pool:
+    catalog += '[bmc]\nurl = "http://127.0.0.1:1"\nuser = "reader"\npassword_env = "BMC_PASSWORD"\n'
+    with host.pool(catalog, BMC_PASSWORD="secret").up() as pool:
         gpus = pool.status()["gpus"]
         assert [gpu["model"] for gpu in gpus] == ["org/small"] * 2
         assert pool.client().chat.completions.create(model="org/small", messages=HELLO).choices
         engine = psutil.Process(gpus[0]["engine_pid"])
         assert engine.environ()["ROCR_VISIBLE_DEVICES"] == gpus[0]["id"] == "GPU-00000000000000a1"
+        assert "BMC_PASSWORD" not in engine.environ()
         assert CPU is None or engine.cpu_affinity() == [CPU]
         assert "HF_TOKEN" in pool.model("org/gated")["detail"]
         assert "450.0 GB of weights" in pool.model("org/huge")["detail"]
