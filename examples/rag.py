@@ -3,6 +3,7 @@
 It needs langchain-openai, and takes the pool's key from OPENAI_API_KEY.
 """
 
+import os
 import sys
 
 from langchain_core.documents import Document
@@ -19,7 +20,10 @@ FACTS = [
     "Oslo is the capital of Norway.",
 ]
 
+if len(sys.argv) != 5:
+    sys.exit(__doc__)
 base_url, chat_model, embed_model, rerank_model = sys.argv[1:]
+os.environ.setdefault("OPENAI_API_KEY", "none")  # a pool with no keys takes any
 chat = ChatOpenAI(base_url=base_url, model=chat_model, max_completion_tokens=24)
 # Otherwise LangChain sends OpenAI's token ids, which another model's vocabulary misreads.
 embeddings = OpenAIEmbeddings(base_url=base_url, model=embed_model, check_embedding_ctx_length=False)

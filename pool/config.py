@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -272,6 +273,12 @@ class Config(Table):
         """Those that hold keys of the pool's own. An engine may run a model's code, and has no use for them."""
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
+
+    def price_warnings(self) -> Iterator[str]:
+        for name, model in self.models.items():
+            needed = {"input", "output"} if model.task == "generate" else {"input"}
+            for side in sorted(needed - model.price.model_fields_set) if model.price else ():
+                yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
 
     def source_of(self, name: str) -> str:
         return self.models[name].source or name

@@ -35,6 +35,7 @@ class Fleet:
         self.host = host
         self.lineup = lineup
         self.catalog: Config = lineup.config  # what callers see. During `pool apply` it mixes the old and the new
+        self.started_with = lineup.config.pool
         self.target = stored
         self.state = state
         self.library = Library(state.log("download"))

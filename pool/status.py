@@ -108,3 +108,9 @@ class Status(Struct, frozen=True):
     tokens_per_joule: float | None = None
     machine: Machine | None = None
     bmc_problem: str = ""
+
+    @property
+    def readiness(self) -> str:
+        return (
+            "ready" if self.ready else "partly ready" if any(it.ready_replicas for it in self.models) else "not ready"
+        )

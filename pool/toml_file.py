@@ -23,8 +23,8 @@ _EXPECTED = {
     "float_type": "use a number, without quotes",
     "string_type": "use a text in quotes",
     "list_type": 'use a list, such as ["a", "b"]',
-    "dict_type": "use a table",
-    "model_type": "use a table",
+    "dict_type": "use a table, such as { key = value }",
+    "model_type": "use a table, such as { key = value }",
 }
 
 

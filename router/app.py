@@ -19,7 +19,10 @@ from router.dispatcher import Dispatcher
 from router.errors import ApiError
 from router.tenants.tenant import Tenant
 
-_ROUTE_LIST = ", ".join([*(f"POST {route.path}" for route in ROUTES), "GET /v1/models"])
+_READ_PATHS = ("/v1/models", "/openrouter/models", "/health", "/ready")
+_ROUTE_LIST = ", ".join(
+    [*(f"POST {route.path}" for route in ROUTES), "POST /v1/billing", *(f"GET {path}" for path in _READ_PATHS)]
+)
 
 
 def build_app(dispatcher: Dispatcher, billing: Billing) -> ASGIApp:

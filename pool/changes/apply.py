@@ -12,7 +12,7 @@ from enum import IntEnum, auto
 from functools import partial
 
 from pool.changes.change import Change, describe_outage
-from pool.changes.difference import differences
+from pool.changes.difference import AT_NEXT_START, differences
 from pool.changes.plan import Step
 from pool.config import Config, Model
 from pool.engines.command import python_of_engine
@@ -41,14 +41,16 @@ async def apply(change: Change, order: Apply, reread: Callable[[], Lineup]) -> D
     placed = await _place(fleet, new)
     lines = list(differences(old.config, new.config))
     if not lines and new.refusals.keys() >= old.refusals.keys() and all(_runs_as_placed(fleet, placed)):
-        return Done(f"Nothing to change: the pool runs as {new.path} says.", changed=False)
+        later = [key for key in AT_NEXT_START if getattr(new.config.pool, key) != getattr(fleet.started_with, key)]
+        but = f", but for {', '.join(later)}, which the next `pool up` takes" if later else ""
+        return Done(f"Nothing to change: the pool runs as {new.path} says{but}.", changed=False)
 
     change.needed &= new.config.managed.keys()
     early, late = _plan(change, placed, dropped=old.config.models.keys() - new.config.models.keys())
     lines += _describe(early + late)
     stranded = list(_stranded_names(fleet, new.config, early))
     lines += [*stranded, *_shortfalls(new.config, placed)]
-    for line in lines:
+    for line in [*lines, *new.config.price_warnings()]:
         change.say("", line)
     await change.require_room(early + late)
     if order.dry_run:

@@ -64,7 +64,9 @@ class Desk:
             raise PoolError(f"It took over {OWN_WORK_S / 60:.0f} minutes.")
 
         change = Change(self._fleet, self.inspector, Care(), lambda subject, text: None)
-        return await self.run(f"{name} (which --force calls off)", change, limited, self._interrupted.wait())
+        return await self.run(
+            f"{name} (which a change with --force calls off)", change, limited, self._interrupted.wait()
+        )
 
     async def run(
         self, name: str, change: Change, work: Callable[[], Awaitable[Reply]], called_off: Awaitable[object]

@@ -28,7 +28,10 @@ app = typer.Typer(
 )
 
 Gpu = Annotated[str, typer.Argument(help="A GPU's id, index or PCI address.")]
-Force = Annotated[bool, typer.Option("--force", help="Go on even if a model is left with no replica.")]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Go on even if a model is left with no replica, and call off the pool's own change."),
+]
 Drain = Annotated[
     float,
     typer.Option(metavar="SECONDS", min=0, max=86400, help="How long running requests get before they are ended."),
@@ -37,7 +40,7 @@ Plants = Annotated[
     list[str] | None,
     typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated card a fault: {', '.join(Fault)}."),
 ]
-Catalog = Annotated[Path | None, typer.Option(help="The catalog.  [default: ./models.toml]")]
+Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalog.  [default: ./models.toml]")]
 
 
 def _count(meaning: str) -> typer.models.OptionInfo:
@@ -74,9 +77,11 @@ def _options(
 def up(
     stub: Annotated[int | None, _count("Use N simulated cards and the stub engine.")] = None,
     cpu: Annotated[int | None, _count("Use N slots that run a CPU build of vLLM.")] = None,
-    host: Annotated[str | None, typer.Option(help="The API's address.  [default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, typer.Option(help="The API's port; 0 picks one.  [default: 8000]")] = None,
-    ops_port: Annotated[int | None, typer.Option(help="The read-only ops port.  [default: 8001]")] = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="The API's address.  [default: 127.0.0.1]")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="P", help="The API's port; 0 picks one.  [default: 8000]")] = None,
+    ops_port: Annotated[int | None, typer.Option(metavar="P", help="The read-only ops port.  [default: 8001]")] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback although the pool has no key.")
     ] = False,
@@ -93,7 +98,9 @@ def up(
 
 @app.command()
 def stub(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port, on 127.0.0.1; 0 picks one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(metavar="P", min=0, max=65535, help="The port, on 127.0.0.1; 0 picks one.")
+    ] = 8000,
     replies: Annotated[Path | None, typer.Option(metavar="FILE", help="Scripted answers and errors, in TOML.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -144,9 +151,12 @@ def why(
 @app.command()
 def logs(
     gpu: Annotated[
-        str, typer.Argument(help="A GPU's id, index or PCI address; or requests, router, ray, probe or download.")
+        str,
+        typer.Argument(
+            help="A GPU's id; or requests, router, ray, probe or download. In a running pool, also an index or address."
+        ),
     ],
-    lines: Annotated[int, typer.Option("--lines", "-n", min=0, help="How many of the last lines.")] = 200,
+    lines: Annotated[int, typer.Option("--lines", "-n", metavar="N", min=0, help="How many of the last lines.")] = 200,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -182,7 +192,7 @@ def check(
 @app.command()
 def pull(
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names or aliases.  [default: the whole catalog]")
+        list[str] | None, typer.Argument(metavar="MODEL", help="Names or aliases.  [default: the whole catalog]")
     ] = None,
     config: Catalog = None,
     as_json: Json = False,
@@ -196,11 +206,14 @@ def pull(
 @app.command()
 def add_gpu(
     gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: a free card]")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="[default: the model that needs it most]")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Its model.  [default: the one that needs it most]")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Call off the pool's own change, instead of waiting.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check a card, load a model on it, and return once it serves. Ctrl-C leaves the pool as it was."""
-    _change(AddGpu(gpu, model), as_json)
+    _change(AddGpu(gpu, model, care=Care(force)), as_json)
 
 
 @app.command()

@@ -19,12 +19,14 @@ from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import WARM_UP_SHARE, Ask
 from pool.cli.bench_options import BenchOptions, Preset, numbers
 from pool.cli.bench_report import say_report
-from pool.cli.output import printable
+from pool.cli.output import printable, say
 from pool.config import Config, Locations, Model, base_url
 from pool.engines import command
 from pool.engines.stub import setup
-from pool.errors import PoolError, UsageError
+from pool.errors import PoolError, UsageError, did_you_mean
 from pool.orders import GetStatus
+from pool.sizing.fit import gigabytes
+from pool.sizing.shape import from_name
 from pool.status import Status
 from pool.store.folder import StateFolder
 from router.protocol import Promise
@@ -178,12 +180,14 @@ def _points(options: BenchOptions, replicas: int) -> list[Point]:
 def _stub_of(model: str) -> tuple[list[str], Promise]:
     """The stub's command line for a model of the catalog, or for any other name, and that model's targets."""
     config = config_file.load(config_file.locate(Locations()))
-    name = next((name for name, entry in config.models.items() if model in (name, *entry.aliases)), None)
-    if name is None:
+    if (name := config.owners.get(model)) is None:
+        close = did_you_mean(model[:200], config.owners)
         try:
             name, config = model, Config(sla=config.sla, models={model: Model()})
         except ValueError:
             raise UsageError(f"--model {model!r:.80} is not a name. Use one such as qwen-72b-fp8.") from None
+        size = gigabytes(from_name(model).weight_bytes)
+        say(f"{model} is not in the catalog, so the stub guesses {size} of weights.{close}", aside=True)
     if config.models[name].task != "generate":
         raise UsageError(f"pool bench measures generation, and {model!r} does not generate. Name another --model.")
     args = ["serve", config.source_of(name), *command.arguments(config, name, command.Backend.STUB)]

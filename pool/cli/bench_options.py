@@ -31,32 +31,51 @@ class BenchOptions:
       long-answers  128 tokens in and 2,048 out, at concurrency 8 and 64
     """
 
-    preset: Annotated[Preset | None, Argument(case_sensitive=False, metavar="[PRESET]")] = None
+    preset: Annotated[Preset | None, Argument(case_sensitive=False, metavar="PRESET")] = None
     compare: Annotated[
         bool, Option("--compare", help="Overload stub engines of its own, with admission off and on.")
     ] = False
     simulate: Annotated[bool, Option("--simulate", help="Run admission and the stub in virtual time.")] = False
-    url: Annotated[list[str] | None, Option(help="An address; repeat it to compare.  [default: the running pool]")] = (
-        None
-    )
-    model: Annotated[str | None, Option(help="[default: the first that generates; llama-3.3-70b for a stub]")] = None
+    url: Annotated[
+        list[str] | None,
+        Option("--url", metavar="URL", help="An address; repeat it to compare.  [default: the running pool]"),
+    ] = None
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The model.  [default: the first that generates; llama-3.3-70b for a stub]"),
+    ] = None
     api_key_env: Annotated[str | None, Option(metavar="NAME", help="The variable that holds the key.")] = None
-    input_tokens: Annotated[int | None, Option("--input", min=1, max=10**6, help="Tokens.  [default: 2048]")] = None
-    output_tokens: Annotated[int | None, Option("--output", min=1, max=10**6, help="Tokens.  [default: 256]")] = None
-    trace: Annotated[Path | None, Option(help="An Azure CSV or Mooncake JSONL trace, instead of those.")] = None
+    input_tokens: Annotated[
+        int | None, Option("--input", metavar="N", min=1, max=10**6, help="Tokens in a prompt.  [default: 2048]")
+    ] = None
+    output_tokens: Annotated[
+        int | None, Option("--output", metavar="N", min=1, max=10**6, help="Tokens in an answer.  [default: 256]")
+    ] = None
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="An Azure CSV or Mooncake JSONL trace, instead of those.")
+    ] = None
     concurrency: Annotated[str | None, Option(metavar="N,...", help="Closed-loop users.  [default: 8]")] = None
     rate: Annotated[str | None, Option(metavar="R,...", help="Open-loop requests a second.")] = None
     seconds: Annotated[
-        float | None, Option(min=1, max=86400, help="Of each run.  [default: 30, or more for long answers]")
+        float | None,
+        Option(metavar="S", min=1, max=86400, help="Of each run.  [default: 30, or more for long answers]"),
     ] = None
-    unstreamed: Annotated[float, Option(min=0, max=1, help="The share of requests that are not streamed.")] = 0
-    flex: Annotated[float, Option(min=0, max=1, help="The share sent as flex.")] = 0
-    ttft: Annotated[float | None, Option(min=0.001, max=1e6, help="The target, in s.  [default: the model's]")] = None
-    pace: Annotated[float | None, Option(min=0, max=1e6, help="The target, in tokens/s; 0 for none.")] = None
-    replicas: Annotated[int | None, Option(min=1, max=64, help="For --simulate [4] and --compare [2].")] = None
+    unstreamed: Annotated[
+        float, Option(metavar="SHARE", min=0, max=1, help="The share of requests that are not streamed.")
+    ] = 0
+    flex: Annotated[float, Option(metavar="SHARE", min=0, max=1, help="The share sent as flex.")] = 0
+    ttft: Annotated[
+        float | None, Option(metavar="S", min=0.001, max=10**6, help="The TTFT target.  [default: the model's]")
+    ] = None
+    pace: Annotated[
+        float | None, Option(metavar="R", min=0, max=10**6, help="The pace target, in tokens/s; 0 for none.")
+    ] = None
+    replicas: Annotated[
+        int | None, Option(metavar="N", min=1, max=64, help="For --simulate [4] and --compare [2].")
+    ] = None
     ignore_eos: Annotated[bool, Option(help="Force answers to their length, which only vLLM's kin allow.")] = True
-    seed: Annotated[int, Option(help="For the arrivals.")] = 0
-    plot: Annotated[Path | None, Option(help="Write a picture: .png, .svg or .pdf.")] = None
+    seed: Annotated[int, Option(metavar="N", help="For the arrivals.")] = 0
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Write a picture: .png, .svg or .pdf.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 
     def check(self) -> None:

@@ -3,11 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from typing import Annotated, get_type_hints
+from typing import Annotated, NamedTuple, get_type_hints
 
 import typer
 
-from pool import control
+from pool import config_file, control
 from pool.cli.output import say
 from pool.config import Locations
 from pool.errors import PoolError
@@ -31,6 +31,26 @@ def with_options_of(options: type) -> Callable[[Callable[..., None]], Callable[.
 
 def state_folder() -> StateFolder:
     return StateFolder(Locations().state_dir)
+
+
+class Known(NamedTuple):
+    """The models, as a command that needs no running pool finds them."""
+
+    where: str
+    owners: dict[str, str]  # by name and alias
+    unpriced: list[str]
+
+
+def known_models(status: Status | None) -> Known | None:
+    """Those of the running pool, else those of the catalog, if it can be read."""
+    if status:
+        owners = {each: model.name for model in status.models for each in (model.name, *model.aliases)}
+        return Known("the pool", owners, [model.name for model in status.models if not model.priced])
+    try:
+        config = config_file.load(path := config_file.locate(Locations()))
+    except PoolError:
+        return None
+    return Known(str(path), config.owners, [name for name, model in config.models.items() if not model.price])
 
 
 def refresh_pool() -> Status | None:

@@ -80,7 +80,7 @@ def _say_text(subject: Subject, card: CardType, fit: Fit, notes: list[str]) -> N
             (
                 "KV cache",
                 gigabytes(max(fit.cache_bytes, 0)),
-                f"{fit.kv_tokens:,} tokens, {8 * shape.kv_value_bytes}-bit",
+                f"{fit.kv_tokens:,} tokens, " * fit.fits + f"{8 * shape.kv_value_bytes}-bit",
             ),
             ("One session", gigabytes(shape.kv_bytes(fit.context)), f"at a context of {fit.context:,} tokens"),
             ("Sessions", f"{fit.sessions:,}", "at once, each with its context full"),

@@ -6,7 +6,7 @@ from typing import Any
 import typer
 from msgspec.structs import replace
 
-from pool.cli.common import Json, refresh_pool, state_folder, with_options_of
+from pool.cli.common import Json, known_models, refresh_pool, state_folder, with_options_of
 from pool.cli.key_terms import Name, NewTerms, Terms, utc
 from pool.cli.output import say, say_json, say_table
 from pool.errors import UsageError, did_you_mean
@@ -82,7 +82,7 @@ def revoke(name: Name, as_json: Json = False) -> None:
 @app.command("list")
 def show(as_json: Json = False) -> None:
     """Show each key's terms, and what it has spent in this month."""
-    refresh_pool()
+    status = refresh_pool()
     with ledger.reading(state_folder().ledger) as book:
         spent = book.spent_nano(time.time())
     stored = keys.load(state_folder().keys).keys
@@ -91,17 +91,16 @@ def show(as_json: Json = False) -> None:
         say_json({"keys": rows})
     elif rows:
         _say_keys(rows)
-    else:
+    elif not (status and status.keys is not None):  # or its warning has said that the file is gone
         say("There is no key, so the pool asks for none. `pool keys create NAME` makes one.")
 
 
 def _warn(spec: KeySpec, status: Status | None) -> None:
-    if status:
-        known = [name for model in status.models for name in (model.name, *model.aliases)]
-        for name in (name for name in spec.models if name not in known):
-            say(f"Warning: the pool has no model {name!r}.{did_you_mean(name, known)}", aside=True)
-        if spec.budget_nano is not None and (free := [model.name for model in status.models if not model.priced]):
-            say(f"Warning: models with no price cost nothing of a budget: {', '.join(free)}.", aside=True)
+    if known := known_models(status):
+        for name in (name for name in spec.models if name not in known.owners):
+            say(f"Warning: {known.where} has no model {name!r}.{did_you_mean(name, known.owners)}", aside=True)
+        if spec.budget_nano is not None and (free := ", ".join(known.unpriced)):
+            say(f"Warning: these have no price in {known.where}, so they cost nothing of a budget: {free}.", aside=True)
 
 
 def _describe(key: Key) -> dict[str, Any]:

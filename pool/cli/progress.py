@@ -72,6 +72,7 @@ def _preflight_notes(plane: ControlPlane, report: Report) -> Iterator[str]:
 def _notes(fleet: Fleet) -> Iterator[str]:
     lineup, config, counts = fleet.lineup, fleet.catalog, fleet.card_counts()
     yield from refusal_lines(lineup)
+    yield from config.price_warnings()
     servable = {name: model for name, model in config.managed.items() if name not in lineup.refusals}
     if on_call := [name for name in config.on_demand if name in servable and not counts[name]]:
         yield f"Loaded when called: {', '.join(on_call)}."

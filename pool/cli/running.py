@@ -61,7 +61,7 @@ async def _when_ready(state: StateFolder, wait_s: float) -> Status:
 
 def _say_status(status: Status) -> None:
     stub = " The engines are stubs, so its figures are simulated." if status.backend == "stub" else ""
-    say(f"The pool at {status.url}/v1 is {'ready' if status.ready else 'not ready'}.{stub}")
+    say(f"The pool at {status.url}/v1 is {status.readiness}.{stub}")
     for problem in status.problems:
         say(f"ERROR: {problem}")
     if status.gpus:

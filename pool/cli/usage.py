@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pool.cli.common import Json, refresh_pool, state_folder
+from pool.cli.common import Json, known_models, refresh_pool, state_folder
 from pool.cli.output import say, say_json, say_table
 from pool.errors import UsageError
 from pool.store import ledger
@@ -32,7 +32,7 @@ class UsageOptions:
     since: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The first day, in UTC.")] = None
     until: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day.")] = None
     key: Annotated[str | None, Option(metavar="NAME", help="Only this key.")] = None
-    model: Annotated[str | None, Option(metavar="NAME", help="Only this model.")] = None
+    model: Annotated[str | None, Option(metavar="NAME", help="Only this model, by name or alias.")] = None
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False
     as_json: Json = False
 
@@ -44,9 +44,12 @@ def show_usage(options: UsageOptions) -> None:
     if options.as_csv and options.as_json:
         raise UsageError("Use --csv or --json, not both.")
     period = _period(options)
-    refresh_pool()
+    status = refresh_pool()
     with ledger.reading(state_folder().ledger) as book:
         rows = book.usage(by, *period, options.key, options.model)
+        # The ledger has no aliases. A name that it does have comes first, since that model may have gone.
+        if options.model and not rows and (known := known_models(status)):
+            rows = book.usage(by, *period, options.key, known.owners.get(options.model, options.model))
     if options.as_json:
         say_json({"rows": [row | {"cost_usd": row["cost_nano_usd"] / 1e9} for row in rows]})
     elif options.as_csv:
@@ -56,7 +59,8 @@ def show_usage(options: UsageOptions) -> None:
         header = [name.replace("_", " ").upper() for name in (*by, *_COLUMNS)]
         say_table(header, ([*map(row.get, by), *_figures(row)] for row in (*rows, total)))
     else:
-        say("The ledger has no such request.")
+        is_filtered = options.month or options.since or options.until or options.key or options.model
+        say("No request fits those options. `pool usage` shows all." if is_filtered else "The ledger is empty.")
 
 
 def _period(options: UsageOptions) -> tuple[str, str]:

@@ -81,7 +81,7 @@ def _sections(view: View, width: int) -> Iterator[RenderableType]:
 
 
 def _headline(status: Status) -> str:
-    parts = [f"{status.url}/v1 is {'ready' if status.ready else 'not ready'}", "figures of the last 5 minutes"]
+    parts = [f"{status.url}/v1 is {status.readiness}", "figures of the last 5 minutes"]
     if status.power_w is not None:
         parts.append(f"{status.power_w:,.0f} W, {status.tokens_per_joule or 0:.2f} tokens/J")
     return "; ".join(parts + ["all simulated"] * (status.backend == "stub"))
@@ -92,7 +92,7 @@ def _model_row(model: ModelStatus, history: History | None) -> Sequence[str]:
     spark = "".join(_BARS[round((len(_BARS) - 1) * rate / (max(rates) or 1))] for rate in rates)
     ttfts = f"{_shown(model.ttft_p99_s, '.2f')}/{model.ttft_target_s:g} s", _shown(model.ttft_p99_all_s, ".2f", " s")
     shares = (_shown(each, ".0%") for each in (recent.refused_share, recent.flex_share, recent.cached_share))
-    return model.name, recent.verdict, *ttfts, *shares, f"{recent.output_tokens_per_s:,.0f} {spark}"
+    return model.name, recent.verdict, *ttfts, *shares, f"{recent.output_tokens_per_s:,.0f}\N{NBSP}{spark}"
 
 
 def _card_row(gpu: GpuStatus) -> Sequence[str]:
@@ -104,6 +104,7 @@ def _card_row(gpu: GpuStatus) -> Sequence[str]:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Group:
     table = Table(*header, box=None, pad_edge=False)
+    table.columns[-1].overflow = "crop"
     for row in rows:
         table.add_row(*(_text(cell, cell) for cell in row))
     return Group(Text(), table)

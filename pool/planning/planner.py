@@ -11,6 +11,7 @@ from pool.engines.memory import fit_of
 from pool.engines.stub import setup
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
+from pool.engines.stub.timing import Work
 from pool.errors import UsageError
 from pool.planning import search, speed
 from pool.planning.hosts import card_named
@@ -26,6 +27,13 @@ from router.protocol import Promise
 EFFORT = 2_500_000  # of one trial of each model, together
 CARDS_IN_A_HOST = 30
 MAX_KV_TOKENS = 10**8  # for a model that caches next to nothing
+USUAL_PACE = Promise().tokens_per_s
+NEAR_PACE = 0.7  # the share of a token's time that a step of one stream takes
+
+_GRACE_NOTE = (
+    "Its steps are close to the pace, so this plan leans on each answer's 1 s of grace. Such plans have come out well "
+    "above LIQID's measurements. For a cautious plan, set tokens_per_s = 34 under [sla]."
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +123,9 @@ def plan_model(file: JobsFile, group: Group, card: CardType, effort: float) -> M
     kv_tokens = max(kv_tokens, int((1 + ANSWER_SPREAD) * longest) + BLOCK_TOKENS)
     limits = _limits(subject.name, arguments, min(kv_tokens, MAX_KV_TOKENS))
     timing = speed.timing_of(subject.name, fit.shape, card, measured)
+    is_near_pace = timing.step_s(Work(1, 1, streams=1)) * sla.tokens_per_s > NEAR_PACE
+    if is_near_pace and not measured and sla.tokens_per_s <= USUAL_PACE:
+        result.notes.append(_GRACE_NOTE)
     rig = Rig(jobs, timing, limits, Promise(True, sla.ttft_s, sla.tokens_per_s), effort)
     result.problem = next(filter(None, (search.obstacle(rig, job) for job in jobs)), None)
     if result.problem:

@@ -8,7 +8,6 @@ from pool import config_file
 from pool.config import MAX_NAME_LENGTH, Config, Model
 from pool.engines import command
 from pool.engines.command import Backend
-from pool.engines.flags import flag_value
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.sizing import shape as shapes
 from pool.sizing.architecture import Architecture
@@ -65,7 +64,7 @@ class Finder:
 
     def _examine(self, name: str, config: Config, base: Path, listed: bool) -> Subject:
         source = config.source_of(name)
-        revision = flag_value(config.models[name].vllm_args, "--revision") or "main"
+        revision = config.revision_of(name)
         is_path = source.startswith(("/", ".", "~"))
         hub.keep_quiet()
         try:
@@ -80,11 +79,11 @@ class Finder:
                 return Subject(name, config, guess, Origin.GUESS, (f"Its files were not read: {error}.",))
             reason = str(error) if listed else str(error).replace("correct source", "correct the name")
             raise UsageError(f"Cannot size {name:.{MAX_NAME_LENGTH}}: {reason}.\n{_FORMS}") from None
+        close = "" if listed else did_you_mean(name, [each for it in self._catalogs.values() for each in it.owners])
         if guess := shapes.guess(source):
-            return Subject(name, config, guess, Origin.GUESS)
+            return Subject(name, config, guess, Origin.GUESS, (f"No catalog has that name.{close}",) if close else ())
         if listed:
             raise UsageError(f"Cannot size {name}: its entry names no files. Set its source to a Hub id or a folder.")
-        close = did_you_mean(name, [each for config in self._catalogs.values() for each in config.owners])
         raise UsageError(f"{name!r:.{MAX_NAME_LENGTH}} is not a known model.{close} {_FORMS}")
 
 

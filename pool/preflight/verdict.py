@@ -94,7 +94,7 @@ class Verdict:
             return Finding(job, Level.NOT_RUN, not_run.detail)
         computes = Job.COMPUTE in self._settings.skip_checks or self._compute(gpu, untried).result is Level.PASSED
         was_ready = computes and gpu.id not in self._blamed[Job.PEER]
-        return Finding(job, Level.NOT_RUN, "there was no good card to test it with" if was_ready else untried)
+        return Finding(job, Level.NOT_RUN, "no good card could be spared to test it with" if was_ready else untried)
 
     def _pairs(self) -> Iterator[PairReport]:
         results = {ids: it for ids, it in self._evidence.results[Job.PEER].items() if ids <= self._gpus.keys()}

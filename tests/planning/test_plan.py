@@ -35,6 +35,7 @@ def test_the_plan_is_the_fewest_cards_that_keep_the_promise(plan):
     found = plan(JOB + "users = 30").json
     assert found["promise_kept"] and 3 <= found["gpus"] <= 5
     assert (found["basis"], found["models"][0]["costs"]["basis"]) == ("projected", "projected")
+    assert "tokens_per_s = 34" in found["models"][0]["notes"][0]
     fewer = plan(f"{JOB}users = 30\ngpus = {found['gpus'] - 1}")
     assert fewer.status == 1 and fewer.json["models"][0]["jobs"][0]["refused_share"] > 0.01
 
@@ -43,6 +44,7 @@ def test_the_7b_model_gives_the_rate_that_it_was_fitted_to_and_30_cards_take_22_
     found = plan(JOB.replace("large", "7b-fp4") + "users = 3840\ngpus = 30").json
     assert found["output_tokens_per_s"] == pytest.approx(30 * 4653, rel=0.05)
     assert (found["power_kw"], found["models"][0]["simulated_gpus"]) == (22, 1)
+    assert found["models"][0]["notes"] == ["Its size is a guess from its name."]
 
 
 def test_jobs_share_a_model_and_take_their_own_price_or_the_catalogs(plan):

@@ -1,6 +1,7 @@
 import pytest
 
 from pool import config_file
+from pool.config import Config
 from pool.engines.command import Backend, arguments
 from pool.engines.flags import flag_value
 from pool.errors import UsageError
@@ -150,3 +151,16 @@ def test_the_shipped_catalog_fits_its_card_and_calls_tools():
     assert parsers == ["openai", "llama3_json", "hermes", "mistral", "llama3_json", None, None]
     assert all("--enable-auto-tool-choice" in command for command in commands[:5])
     assert flag_value(commands[0], "--reasoning-parser") == "openai_gptoss"
+
+
+def test_a_price_that_leaves_out_a_side_is_pointed_out():
+    config = Config(
+        models={
+            "half": {"price": {"input": 1}},
+            "meant": {"price": {"input": 1, "output": 0}},
+            "embed": {"price": {"input": 1}, "task": "embed"},
+            "free": {},
+        }
+    )
+    (warning,) = config.price_warnings()
+    assert "half leaves out output" in warning

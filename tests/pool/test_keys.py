@@ -35,6 +35,13 @@ def test_format_1_opens(tmp_path):
     assert Keyring(tmp_path / "keys.json").keys == (KeySpec("a", "d", ("m",), 1, 2, 3, 4, 5, 6, True, True),)
 
 
+def test_terms_that_would_do_nothing_are_named_from_the_catalog(path, tmp_path, monkeypatch):
+    (tmp_path / "models.toml").write_text("[models.gratis]\n[models.paid]\nprice.input = 1")
+    monkeypatch.setenv("POOL_CONFIG", str(tmp_path / "models.toml"))
+    said = CliRunner().invoke(app, ["keys", "create", "a", "--budget", "5", "--model", "payd"]).stderr
+    assert "Did you mean paid?" in said and "nothing of a budget: gratis." in said
+
+
 def test_a_key_is_shown_once_and_its_terms_can_change(path):
     secret = run("create", "acme", "--rpm", "5", "--model", "a, b", "--budget", "0.1", "--tier", "FLEX")["key"]
     assert secret not in path.read_text() + str(run("list")) and path.stat().st_mode & 0o777 == 0o600

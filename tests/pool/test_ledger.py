@@ -147,6 +147,16 @@ def test_usage_groups_and_filters(path):
             usage(*wrong)
 
 
+def test_usage_takes_an_alias_of_the_catalog(path, monkeypatch):
+    (catalog := path.with_name("models.toml")).write_text('[models.m]\naliases = ["large"]')
+    monkeypatch.setenv("POOL_CONFIG", str(catalog))
+    (entries := ledger.Entries()).add(record(NEW_YEAR))
+    with closing(ledger.for_writing(path)) as book:
+        book.write(entries)
+    assert [row["model"] for row in json.loads(usage("--json", "--model", "large").stdout)["rows"]] == ["m"]
+    assert "No request fits" in usage("--model", "other").stdout
+
+
 def test_names_stay_text_in_a_spreadsheet(path):
     names = {"=1+1": "'=1+1", "007": "'007", 'é, "b"': 'é, "b"', "x;@a": "x;'@a", "7b-team": "7b-team"}
     entries = ledger.Entries()
