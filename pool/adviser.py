@@ -43,7 +43,8 @@ class Adviser:
             )
             for it in positions
         ]
-        taker = next((it for it in positions if it.name == waiting), None) or advice.best_taker(positions)
+        takers = [it for it in positions if self._fleet.has_room_for(it.name)]
+        taker = next((it for it in takers if it.name == waiting), None) or advice.best_taker(takers)
         moves = (_gain(to, away, card.gpu.id) for away, to, card in self._with_cards(self._trades(positions)))
         is_on = self._fleet.catalog.pool.rebalance
         return Advice(round(self._window_s(now)), is_on, models, next(moves, None), _gain(taker) if taker else None)
@@ -56,9 +57,7 @@ class Adviser:
         """The giver's ready cards that could hold the taker, the quickest to drain first."""
         fleet = self._fleet
         cards = (card for card in fleet.members() if card.model == giver and card.is_ready)
-        return sorted(
-            (card for card in cards if fleet.lineup.may_fit(taker, card.gpu)), key=lambda card: card.in_flight
-        )
+        return sorted((card for card in cards if fleet.may_take(taker, card)), key=lambda card: card.in_flight)
 
     def positions(self, now: float) -> list[Position]:
         ready, window_s, positions = self._fleet.ready_replicas(), max(self._window_s(now), SPAN_S), []

@@ -1,6 +1,7 @@
 """The pool's own moves: to a model that is called, back when it is idle, and to where a card earns more."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ from pool.reconciler import Card
 from pool.telemetry.traffic import Traffic
 
 LOOK_S = 0.5
+MEASURE_EVERY = 60  # looks
 CALLED_S = 15.0  # for which a call keeps asking for a card
 LEAST_HOLD_S = 5.0
 FIRST_PAUSE_S, MAX_PAUSE_S = 60.0, 3600.0
@@ -48,8 +50,10 @@ class Balancer:
         self._lineup = fleet.lineup
 
     async def run(self) -> None:
-        while True:
+        for looks in itertools.count():
             await asyncio.sleep(LOOK_S)
+            if not (looks % MEASURE_EVERY or self._desk.turn.locked()):
+                await self._fleet.measure_room()
             self._observe(now := time.monotonic())
             if not self._desk.turn.locked() and (move := next(self._moves(now), None)):
                 await self._make(move)
@@ -61,6 +65,10 @@ class Balancer:
             self.adviser.forget()
         self.adviser.observe(now)
         fleet.on_hold = {name: why for name, why in fleet.on_hold.items() if now < self._paused_until.get(name, 0)}
+        for name in fleet.catalog.on_demand:
+            problems = fleet.room.problems([(name, fleet.catalog.tiers_of(name))])
+            if problems and name not in fleet.on_hold and not fleet.card_counts()[name]:
+                self._hold(name, problems[0])
         busy = {card.model for card in fleet.cards.values() if card.in_flight}
         self._used_at = {
             name: now if name in busy else max(self._used_at.get(name, now), self._called_at(name))
@@ -80,7 +88,7 @@ class Balancer:
     def _to_spare(self, taker: str, now: float) -> Iterator[Card]:
         """An idle model keeps its card for as long as its load took, or two of them would do nothing but load."""
         fleet, adviser = self._fleet, self.adviser
-        yield from (card for card in fleet.members() if card.is_free and fleet.lineup.may_fit(taker, card.gpu))
+        yield from (card for card in fleet.members() if card.is_free and fleet.may_take(taker, card))
         for name, idle_s in sorted(self._idle_s(now).items(), key=lambda each: -each[1]):
             if idle_s >= min(max(adviser.load_s.get(name, 0), LEAST_HOLD_S), fleet.catalog.pool.idle_s):
                 yield from adviser.cards_of(name, taker)

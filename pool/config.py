@@ -290,6 +290,9 @@ class Config(Table):
         own = flag_values(self.models[name].vllm_args, "--allowed-media-domains")
         return tuple(domain.lower() for domain in own or self.pool.media_domains)
 
+    def tiers_of(self, name: str) -> Tiers | None:
+        return tiers.in_bytes() if (tiers := self.models[name].kv_tiers) else None
+
     def sla_of(self, name: str) -> Sla:
         return self.sla.model_copy(update=self.models[name].sla.model_dump(exclude_unset=True))
 

@@ -26,7 +26,8 @@ class NotRunningError(PoolError):
 @contextlib.asynccontextmanager
 async def listening(state: StateFolder, obey: Callable[[Order, Caller], Awaitable[None]]) -> AsyncIterator[None]:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(Caller(reader, writer, Order)) as caller:
+        # Python 3.11 prints a traceback for a handler that ends as cancelled.
+        with contextlib.suppress(asyncio.CancelledError), contextlib.closing(Caller(reader, writer, Order)) as caller:
             if order := await caller.receive():
                 await obey(order, caller)
 

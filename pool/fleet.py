@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 
 from pool.config import Config
+from pool.engines.command import Backend
 from pool.engines.deployment import Loads
 from pool.engines.external import External, terms_in
+from pool.engines.recipe import Recipe
 from pool.errors import PoolError, UsageError
 from pool.hardware.gpu import Gpu, is_called
 from pool.hardware.host import Host
@@ -17,6 +19,9 @@ from pool.reconciler import Card, Standing
 from pool.store import versioned
 from pool.store.folder import StateFolder
 from pool.store.target import Target
+from pool.tiers import room
+from pool.tiers.files import Files
+from pool.tiers.room import Claim, Room
 from pool.turns import Waiting, next_turns
 from pool.weights.library import Library
 
@@ -39,6 +44,7 @@ class Fleet:
         self.target = stored
         self.state = state
         self.library = Library(state.log("download"))
+        self.room = Room()  # for KV tiers
         self.cards: dict[str, Card] = {}
         self.externals = [External(*each) for each in terms_in(lineup.config, lineup.api_keys).items()]
         self.has_served: set[str] = set()  # a model stays listed through a restart of its engines
@@ -85,6 +91,23 @@ class Fleet:
         """The cards that placement may use."""
         cards = self.cards.values()
         return [card for card in cards if card.standing is Standing.MEMBER and card.gpu.usable and not card.quarantine]
+
+    def lack_of_room(self, planned: Mapping[Card, Recipe | None]) -> list[str]:
+        """Why the KV tiers would not fit the host, if these cards had these recipes."""
+        claims = [(it.model, it.tiers) for it in planned.values() if it]
+        return self.room.problems([*self._claims(but=planned), *claims], self._claims())
+
+    def has_room_for(self, name: str, card: Card | None = None) -> bool:
+        """For a replica on that card, or on one that is yet to come."""
+        claim = name, self.catalog.tiers_of(name)
+        return not (claim[1] and self.room.problems([*self._claims(but=[card]), claim], self._claims()))
+
+    def may_take(self, name: str, card: Card) -> bool:
+        return self.lineup.may_fit(name, card.gpu) and self.has_room_for(name, card)
+
+    async def measure_room(self, *coming: Config) -> None:
+        if self.lineup.backend is not Backend.STUB:  # its tiers exist only in its timing
+            self.room = await asyncio.to_thread(room.measure, [self.lineup.config, *coming], Files(self.state))
 
     def find(self, wanted: str) -> Card:
         for index, card in enumerate(self.cards.values()):
@@ -153,6 +176,9 @@ class Fleet:
 
     def _engines(self) -> list[Card | External]:
         return [*self.cards.values(), *self.externals]
+
+    def _claims(self, but: Container[Card | None] = ()) -> list[Claim]:
+        return [(it.recipe.model, it.recipe.tiers) for it in self.cards.values() if it.recipe and it not in but]
 
     def _next_turns(self, now: float) -> list[str]:
         cards = [(card, card.recipe.model) for card in self.cards.values() if card.recipe]

@@ -79,7 +79,7 @@ class Lineup:
                 model.env,
                 model.context_length,
                 self._locate(name),
-                model.kv_tiers.in_bytes() if model.kv_tiers else None,
+                config.tiers_of(name),
                 config.secret_variables,
             )
             if recipe.tiers and self.backend is Backend.CPU:

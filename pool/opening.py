@@ -2,7 +2,6 @@
 
 import asyncio
 
-from pool.engines.command import Backend
 from pool.errors import PoolError
 from pool.fleet import Fleet
 from pool.inspection import Inspector
@@ -10,8 +9,6 @@ from pool.placement import place
 from pool.preflight.examiner import Say
 from pool.preflight.report import Level, Report
 from pool.reconciler import Standing
-from pool.tiers.files import Files
-from pool.tiers.room import require_room
 
 
 async def open_pool(fleet: Fleet, inspector: Inspector, say: Say) -> Report | None:
@@ -21,8 +18,9 @@ async def open_pool(fleet: Fleet, inspector: Inspector, say: Say) -> Report | No
         _stop_if_unfit(fleet, report)
         gpus, content = [card.gpu for card in fleet.members()], stored.content(config.managed)
         placed = await asyncio.to_thread(fleet.lineup.settle, gpus, stored.assignments, content)
-        if fleet.lineup.backend is not Backend.STUB:
-            await asyncio.to_thread(require_room, placed.values(), (), Files(fleet.state))
+        await fleet.measure_room()
+        if problems := fleet.lack_of_room({fleet.cards[gpu_id]: recipe for gpu_id, recipe in placed.items()}):
+            raise PoolError("\n".join(problems))
         for gpu_id, recipe in placed.items():
             fleet.cards[gpu_id].assign(recipe)
         # A refused model keeps its claim, so that it gets its card once the operator has applied the cure.

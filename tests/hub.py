@@ -25,6 +25,10 @@ def _size(content):
     return content if isinstance(content, int) else len(content)
 
 
+def _etag(content):
+    return hashlib.sha256(content if isinstance(content, bytes) else b"%d" % content).hexdigest()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0].removeprefix("/api/models")
@@ -34,14 +38,13 @@ class _Handler(BaseHTTPRequestHandler):
         if files is None:
             self._send(404, headers={"x-error-code": "RepoNotFound"})
         elif action == "tree":
-            tree = [{"type": "file", "oid": "0", "path": each, "size": _size(files[each])} for each in files]
+            tree = [{"type": "file", "oid": _etag(it), "path": each, "size": _size(it)} for each, it in files.items()]
             self._send(200, json.dumps(tree).encode())
         elif name == "gated" and self.headers["authorization"] != f"Bearer {TOKEN}":
             self._send(401, headers={"x-error-code": "GatedRepo"})
         else:
             content = files["/".join(file)]
-            etag = hashlib.sha256(content if isinstance(content, bytes) else b"%d" % content).hexdigest()
-            headers = {"x-repo-commit": "c" * 40, "etag": etag}
+            headers = {"x-repo-commit": "c" * 40, "etag": _etag(content)}
             if wanted := self.headers["range"]:
                 start = int(wanted.removeprefix("bytes=").partition("-")[0])
                 self.server.resumed_at.append(start)

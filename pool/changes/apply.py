@@ -28,6 +28,7 @@ from pool.reconciler import Card
 
 
 class _Turn(IntEnum):
+    SHRINK = auto()  # a restart that frees room for others' KV tiers
     GROW = auto()
     RESTART = auto()
     START = auto()  # of a new model, whose free card may have stood in for a restart
@@ -45,6 +46,7 @@ async def apply(change: Change, order: Apply, reread: Callable[[], Lineup]) -> D
         but = f", but for {', '.join(later)}, which the next `pool up` takes" if later else ""
         return Done(f"Nothing to change: the pool runs as {new.path} says{but}.", changed=False)
 
+    await fleet.measure_room(new.config)
     change.needed &= new.config.managed.keys()
     early, late = _plan(change, placed, dropped=old.config.models.keys() - new.config.models.keys())
     lines += _describe(early + late)
@@ -52,7 +54,7 @@ async def apply(change: Change, order: Apply, reread: Callable[[], Lineup]) -> D
     lines += [*stranded, *_shortfalls(new.config, placed)]
     for line in [*lines, *new.config.price_warnings()]:
         change.say("", line)
-    await change.require_room(early + late)
+    change.require_room(early + late)
     if order.dry_run:
         return Done("Nothing was changed: this was a dry run.", changed=False, differences=lines)
 
@@ -99,7 +101,9 @@ def _plan(change: Change, placed: dict[str, Recipe], dropped: set[str]) -> tuple
         before, after = card.recipe, wanted[card]
         if before is None:
             return _Turn.GROW if after and counts[after.model] else _Turn.START, False
-        return _Turn.RESTART if after and after.model == before.model else _Turn.HAND_OVER, card.is_ready
+        if not after or after.model != before.model:
+            return _Turn.HAND_OVER, card.is_ready
+        return _Turn.SHRINK if before.tiers and before.tiers.exceeds(after.tiers) else _Turn.RESTART, card.is_ready
 
     cards = sorted((card for card, recipe in wanted.items() if recipe != card.recipe), key=turn)
     last = [[card for card in cards if card.model == name][-1] for name in sorted(dropped) if counts[name]]

@@ -135,7 +135,10 @@ async def _no_free_card(fleet: Fleet) -> str:
 async def _recipe_for(fleet: Fleet, name: str, card: Card) -> Recipe:
     if fleet.card_counts()[name] >= (fleet.catalog.models[name].max_gpus or math.inf):
         raise RefusedError(name, "it has all the cards that max_gpus allows; raise that, and run `pool apply`")
-    return await asyncio.to_thread(fleet.lineup.recipe, name, card.gpu)
+    recipe = await asyncio.to_thread(fleet.lineup.recipe, name, card.gpu)
+    if problems := fleet.lack_of_room({card: recipe}):
+        raise RefusedError(name, " ".join(["the host has no room for its KV tiers.", *problems]).removesuffix("."))
+    return recipe
 
 
 async def _neediest(change: Change, card: Card, refusals: Mapping[str, int]) -> Recipe:

@@ -6,15 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from pool.changes.plan import Planner, Step
-from pool.engines.command import Backend
 from pool.engines.recipe import Recipe
 from pool.errors import PoolError
 from pool.fleet import STEP_S, Fleet
 from pool.inspection import Inspector
 from pool.orders import Care
 from pool.reconciler import Card, Standing
-from pool.tiers.files import Files
-from pool.tiers.room import require_room
 
 Say = Callable[[str, str], None]  # the subject, and what is new of it
 
@@ -33,28 +30,23 @@ class Change:
         self._lost: set[str] = set()  # models with a replica that undoing could not bring back
 
     def planner(self) -> Planner:
-        return Planner(self.fleet.cards.values(), self.needed)
+        return Planner(self.fleet.cards.values(), self.needed, self.fleet.lack_of_room)
 
     def require_consent(self, steps: Iterable[Step], others: Iterable[str] = ()) -> None:
         if not self.care.force and (outages := [*(describe_outage(step) for step in steps if step.outage), *others]):
             cure = "Give the model a second card first (`pool add-gpu --model NAME`), or accept that with --force."
             raise PoolError("\n".join([*outages, cure]))
 
-    async def require_room(self, steps: list[Step]) -> None:
-        """For the KV tiers after each step, so a stand-in counts too. The stub's take no room."""
-        if self.fleet.lineup.backend is Backend.STUB:
-            return
-        recipes = {card: card.recipe for card in self.fleet.cards.values()}
-        running = list(filter(None, recipes.values()))
-        for step in steps:
-            recipes[step.card] = step.recipe
-            if step.recipe and step.recipe.tiers:
-                wanted = list(filter(None, recipes.values()))
-                await asyncio.to_thread(require_room, wanted, running, Files(self.fleet.state))
+    def require_room(self, steps: list[Step]) -> None:
+        """For the KV tiers, at the end and after each step."""
+        for count in range(len(steps), 0, -1):
+            if problems := self.fleet.lack_of_room({step.card: step.recipe for step in steps[:count]}):
+                meanwhile = ["That is only while the change is under way. Make it in parts, or with the pool down."]
+                raise PoolError("\n".join(problems + meanwhile * (count < len(steps))))
 
     async def take(self, steps: list[Step]) -> None:
         self.require_consent(steps)
-        await self.require_room(steps)
+        self.require_room(steps)
         for step in steps:
             if step.recipe:
                 await self.fetch(step.recipe)  # before any card is drained for it
@@ -143,7 +135,9 @@ class Change:
 def describe_outage(step: Step) -> str:
     model = step.card.model
     how_long = "while it loads again" if step.recipe and step.recipe.model == model else "until it gets another card"
+    why = "no free card can stand in"
+    if step.card.recipe and step.card.recipe.tiers:
+        why += ", or the host has no room for its KV tiers"
     return (
-        f"{step.card.gpu.id} is the only ready replica of {model}, and no free card can stand in, "
-        f"so {model} would answer 503 {how_long}."
+        f"{step.card.gpu.id} is the only ready replica of {model}, and {why}, so {model} would answer 503 {how_long}."
     )

@@ -94,6 +94,7 @@ class Desk:
             self.turn.release()
 
     async def _carry_out(self, task: Task, change: Change) -> Reply:
+        await self._fleet.measure_room()
         match task:
             case AddGpu():
                 now, models = time.monotonic(), self._telemetry.traffic.models

@@ -42,7 +42,7 @@ def _move(advice: Advice) -> str:
 
 def _next_card(advice: Advice) -> str:
     if (gain := advice.next_card) is None:
-        return "Another card would add nothing: no model that may grow refuses requests."
+        return "Another card would add nothing: no model that has room to grow refuses requests."
     if not gain.tokens_per_s:
         return f"The next card should go to {gain.model}, which has served too little to say what it would add."
     return f"The next card would add {gain.tokens_per_s:,.0f} output tokens/s to {gain.model}.{_money(gain)}"

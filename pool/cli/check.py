@@ -15,12 +15,15 @@ from pool.config import Locations
 from pool.errors import PoolError
 from pool.hardware.detection import no_gpu_advice
 from pool.orders import Check, Checked
+from pool.placement import place
 from pool.preflight import storage
 from pool.preflight.evidence import Evidence
 from pool.preflight.examiner import Examiner, runner_for
-from pool.preflight.report import Report
+from pool.preflight.report import Finding, Level, Report
 from pool.store import target
 from pool.store.folder import StateFolder
+from pool.tiers import room
+from pool.tiers.files import Files
 
 
 def check(locations: Locations, cards: Cards, as_json: bool) -> None:
@@ -52,4 +55,10 @@ def _by_ourselves(locations: Locations, cards: Cards, state: StateFolder, as_jso
     say = partial(Narrator(aside=as_json).tell, "preflight")
     examiner = Examiner(host, runner_for(host, config, log=None), config, Evidence(), say)
     asyncio.run(examiner.examine(gpus))
-    return replace(examiner.report(target.load(state.target).quarantined), storage=storage.examine(config, path.parent))
+    stored = target.load(state.target)
+    report = examiner.report(stored.quarantined)
+    placed = place(config.managed, [card.id for card in report.gpus if card.usable], stored.assignments)
+    claims = [(name, config.tiers_of(name)) for name in placed.values()]
+    problems = [] if cards.stub else room.measure([config], Files(state)).problems(claims)
+    tiers = [Finding("kv_tiers", Level.WARNING, problem) for problem in problems]
+    return replace(report, host=report.host + tiers, storage=storage.examine(config, path.parent))

@@ -104,8 +104,7 @@ def _in_folder(folder: Path) -> tuple[Shape, Origin]:
 
 def _file_bytes(folder: Path) -> int | None:
     """Of the weights, which the folder may hold in part or not at all."""
-    weights = files.weight_files([path.name for path in folder.iterdir() if path.is_file()])
-    sizes = [(folder / name).stat().st_size for name in weights]
+    sizes = files.weights_in(folder).values()
     held = sum(sizes) if max(sizes, default=0) > MAX_POINTER_BYTES else None
     if held and files.is_complete(folder):
         return held

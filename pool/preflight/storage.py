@@ -8,7 +8,7 @@ from pool.errors import PoolError
 from pool.preflight.report import Finding, Level, ModelRead, StorageReport
 from pool.sizing.fit import gigabytes
 from pool.weights import hub, speed
-from pool.weights.files import weight_files
+from pool.weights.files import weights_in
 
 MIN_BYTES = 16 << 20  # less than this measures latency
 SLOW_S = 120.0
@@ -57,8 +57,7 @@ def _weights(config: Config, name: str, base: Path) -> dict[Path, int]:
     source, revision = config.source_of(name), config.revision_of(name)
     try:
         if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):
-            names = weight_files(sorted(path.name for path in folder.iterdir() if path.is_file()))
-            return {folder / each: (folder / each).stat().st_size for each in names}
+            return {folder / each: size for each, size in weights_in(folder).items()}
     except (OSError, PoolError):  # `pool up` and `pool pull` say what is wrong with it
         pass
     return {}

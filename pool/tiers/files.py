@@ -46,12 +46,14 @@ class Files:
         self._links.mkdir(0o700, exist_ok=True)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)
-        (self._links / folder.name).symlink_to(folder)
+        with suppress(FileExistsError):
+            (self._links / folder.name).symlink_to(folder)
 
     def remove(self, folder: Path) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
-        (self._links / folder.name).unlink(missing_ok=True)
+        if folder.parent.exists():  # or its disk may only be unmounted
+            (self._links / folder.name).unlink(missing_ok=True)
 
 
 def chunks(folder: Path | str) -> Iterator[Chunk]:

@@ -5,6 +5,7 @@ A folder lives as long as its launch. A later one never gets it, since its weigh
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -61,11 +62,11 @@ class Keeper:
         sizes = {it.disk_path / name: it.disk_bytes for name, it in live.items() if it and it.disk_path}
         for name in found.keys() - live.keys():
             await self._attempt(self._own.remove, found[name])
+        untrimmed = Counter(folder.parent for folder in sizes)
         for folder, size in sizes.items():
-            if folder.name not in found:
-                await self._attempt(self._own.make, folder)
-            else:
-                await self._attempt(partial(_trim, size), folder)
+            await self._attempt(self._own.make, folder)
+            await self._attempt(partial(_trim, size, 1 / untrimmed[folder.parent]), folder)
+            untrimmed[folder.parent] -= 1
 
     async def _attempt(self, job: Callable[[Path], None], path: Path) -> None:
         """A disk that fails must stop neither the pool nor the care of the others."""
@@ -77,9 +78,9 @@ class Keeper:
             self._troubled.add(path)
 
 
-def _trim(size: int, folder: Path) -> None:
-    """Where something else fills the disk, the tiers give way."""
-    files.trim(folder, KEPT_SHARE * size, shed_bytes=-usable_bytes(folder))
+def _trim(size: int, share: float, folder: Path) -> None:
+    """Where something else fills the disk, the tiers give way, each by its share of what is lacking."""
+    files.trim(folder, KEPT_SHARE * size, shed_bytes=-share * usable_bytes(folder))
 
 
 def _has_loaded(deployment: Deployment) -> bool:

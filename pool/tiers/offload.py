@@ -50,6 +50,9 @@ class Tiers:
         extra = json.loads(value).get("kv_connector_extra_config", {})
         return cls(int(extra.get("cpu_bytes_to_use", 0)), int(extra.get("pool_disk_bytes", 0)))
 
+    def exceeds(self, other: "Tiers | None") -> bool:
+        return not other or self.memory_bytes > other.memory_bytes or self.disk_bytes > other.disk_bytes
+
     def in_tokens(self, shape: Shape) -> tuple[Tier, ...]:
         """Layers with a sliding window count in full, since a tier keeps their old blocks too."""
         each = shape.layers * shape.kv_values * shape.kv_value_bytes

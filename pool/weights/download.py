@@ -28,6 +28,8 @@ def main(repository: str, revision: str, *names: str) -> None:
     with ThreadPoolExecutor(PARALLEL_FILES) as threads:
         list(threads.map(partial(hf_hub_download, repository, revision=revision), set(names) - set(weights)))
         list(threads.map(partial(_fetch_weights, repository, revision), weights))
+        # Linked only now, so that an interrupted download does not look like a model with fewer files.
+        list(threads.map(partial(hf_hub_download, repository, revision=revision), weights))
 
 
 def _fetch_weights(repository: str, revision: str, name: str) -> None:
@@ -42,7 +44,6 @@ def _fetch_weights(repository: str, revision: str, name: str) -> None:
         with WeakFileLock(lock):
             if not blob.exists():
                 _resume(hf_hub_url(repository, name, revision=revision), blob, file.size)
-    hf_hub_download(repository, name, revision=revision)
 
 
 def _resume(url: str, blob: Path, size: int) -> None:

@@ -1,6 +1,7 @@
 """Which of a repository's files vLLM needs, and whether a folder holds them."""
 
 import json
+import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
@@ -14,6 +15,7 @@ CONFIGS = ("config.json", "params.json")
 
 # In vLLM's order of preference. Repositories often hold the same weights in several of these forms.
 _WEIGHTS = ("consolidated*.safetensors", "*.safetensors", "pytorch_model*.bin")
+_TOKENIZERS = ("tokenizer.*", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
@@ -31,22 +33,35 @@ def supporting_files(names: Collection[str]) -> list[str]:
     ]
 
 
+def weights_in(folder: Path) -> dict[str, int]:
+    """Each file's size. A link to a file that has been deleted is no file."""
+    names = weight_files(sorted(path.name for path in folder.iterdir() if path.is_file()))
+    return {name: (folder / name).stat().st_size for name in names}
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(path.is_file() for pattern in _TOKENIZERS for path in folder.glob(pattern))
+
+
 def is_complete(folder: Path) -> bool:
     """False for what an interrupted download leaves."""
-    weights = weight_files([path.name for path in folder.iterdir()])
+    weights = weights_in(folder)
     for index in folder.glob("*.index.json"):
         shards = set(read_json(index).get("weight_map", {}).values())
         if shards & set(weights):
-            return shards <= set(weights)
-    return bool(weights) and not any("-of-" in name for name in weights)
+            return all((folder / shard).is_file() for shard in shards)
+    counts = (int(count) for name in weights for count in re.findall(r"-of-(\d+)", name))
+    return len(weights) >= max(counts, default=1)
 
 
 def shape_of(folder: Path) -> Shape:
     config = next((folder / name for name in CONFIGS if (folder / name).is_file()), None)
-    weights = weight_files([path.name for path in folder.iterdir() if path.is_file()])
+    weights = weights_in(folder)
     if config is None or not weights:
         raise PoolError(f"{folder} holds no {'weights' if config else 'config.json'}; set source to a model's folder")
-    return from_config(read_json(config), sum((folder / name).stat().st_size for name in weights))
+    if not is_complete(folder):
+        raise PoolError(f"{folder} lacks some of its shards of weights; copy or download it again")
+    return from_config(read_json(config), sum(weights.values()))
 
 
 def shape_or_guess(source: str) -> Shape:

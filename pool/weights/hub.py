@@ -1,9 +1,11 @@
 """Finds a model in a folder, in the Hub's cache, or on the Hub. A model that is already here costs no call."""
 
+import errno
 import logging
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,13 +33,14 @@ def keep_quiet() -> None:
 class Download:
     repository: str
     revision: str
-    names: tuple[str, ...]  # weights last, so that a snapshot with all its weights is whole
+    names: tuple[str, ...]
+    blobs: frozenset[str]  # their ids. The cache may hold other revisions' too
     total_bytes: int
 
     def fetched_bytes(self) -> int:
-        blobs = blobs_of(self.repository)
         try:
-            return min(sum(blob.stat().st_blocks * 512 for blob in blobs.iterdir()), self.total_bytes)
+            own = (path for path in blobs_of(self.repository).iterdir() if path.name.partition(".")[0] in self.blobs)
+            return min(sum(path.stat().st_blocks * 512 for path in own), self.total_bytes)
         except OSError:  # not begun, or a file was renamed just now
             return 0
 
@@ -53,18 +56,16 @@ class Weights:
 
 def locate(source: str, revision: str, base: Path) -> Weights:
     """Raises a PoolError whose message completes "the model is not served: ..."."""
-    if folder := local_folder(source, base) or cached_folder(source, revision):
-        return Weights(files.shape_of(folder), folder)
+    try:
+        if folder := local_folder(source, base):
+            return Weights(files.shape_of(folder), folder)
+        if folder := cached_folder(source, revision):
+            return _completed(source, revision, folder)
+    except OSError as error:
+        raise PoolError(f"{error.filename} cannot be read ({error.strerror}); let the pool's user read it") from None
     if source.startswith(("/", ".", "~")):
         raise PoolError(f"the folder {base / os.path.expanduser(source)} does not exist; correct source")
-    if constants.HF_HUB_OFFLINE:
-        raise PoolError(f"{source} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set; unset it")
-    try:
-        return _on_hub(source, revision)
-    except PoolError:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        raise PoolError(_explain(source, error)) from error
+    return _ask_hub(source, revision)
 
 
 def local_folder(source: str, base: Path) -> Path | None:
@@ -105,9 +106,29 @@ def require_space(weights: Weights, after: Iterable[Weights]) -> None:
         )
 
 
+def _completed(repository: str, revision: str, cached: Path) -> Weights:
+    """Another tool may have fetched the weights alone. Some repositories have no tokenizer, so that is no error."""
+    if not files.has_tokenizer(cached):
+        with suppress(PoolError):
+            return _ask_hub(repository, revision)
+    return Weights(files.shape_of(cached), cached)
+
+
+def _ask_hub(repository: str, revision: str) -> Weights:
+    if constants.HF_HUB_OFFLINE:
+        raise PoolError(f"{repository} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set; unset it")
+    try:
+        return _on_hub(repository, revision)
+    except PoolError:
+        raise
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        raise PoolError(_explain(repository, error)) from error
+
+
 def _on_hub(repository: str, revision: str) -> Weights:
     tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
-    sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
+    entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+    sizes = {name: entry.size for name, entry in entries.items()}
     weights = files.weight_files(sizes)
     config = next((name for name in files.CONFIGS if name in sizes), None)
     if config is None or not weights:
@@ -116,7 +137,8 @@ def _on_hub(repository: str, revision: str) -> Weights:
     hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
     settings = files.read_json(Path(hub.hf_hub_download(repository, config, revision=revision)))
     names = (*files.supporting_files(sizes), *weights)
-    download = Download(repository, revision, names, sum(sizes[name] for name in names))
+    blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in map(entries.__getitem__, names))
+    download = Download(repository, revision, names, blobs, sum(sizes[name] for name in names))
     return Weights(from_config(settings, sum(sizes[name] for name in weights)), download)
 
 
@@ -131,5 +153,7 @@ def _explain(repository: str, error: Exception) -> str:
         return f"{repository} is neither a folder nor a model on the Hub; correct source, or set HF_TOKEN if private"
     if status in (401, 403):
         return f"the Hub refused access to {repository} ({status}); set HF_TOKEN to a token that may read {page}"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR):
+        return f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}); mend that, or set HF_HOME elsewhere"
     cause = status or str(error).partition("\n")[0] or type(error).__name__
     return f"the Hub cannot be reached for {repository} ({cause}); check the network, or set source to a folder"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pool import logs
-from pool.child import Child, python_module
+from pool.child import Child, describe_exit, python_module
 from pool.sizing.fit import gigabytes
 from pool.weights.hub import Download, Weights, cached_folder
 
@@ -45,14 +45,14 @@ class Library:
             logs.append(self._log, f"starting the download of {download.repository}")
             self._fetching, arguments = download, [download.repository, download.revision, *download.names]
             try:
-                await Child([*python_module("pool.weights.download"), *arguments], self._log).wait()
+                status = await Child([*python_module("pool.weights.download"), *arguments], self._log).wait()
             finally:
                 self._fetching = None
-            if folder := cached_folder(download.repository, download.revision):
+            if folder := None if status else cached_folder(download.repository, download.revision):
                 self._folders[download] = folder
                 self._failures.pop(download, None)
             else:
-                self._failures[download] = " ".join(logs.telling_lines(self._log))
+                self._failures[download] = " ".join(logs.telling_lines(self._log)) or f"it {describe_exit(status)}"
         return folder is not None
 
     async def fetch_aloud(self, weights: Weights, say: Callable[[str], None]) -> bool:

@@ -33,8 +33,8 @@ class Card:
         return self.recipe is None
 
 
-def plan(cards, *moves, needed=("a", "b", "big")):
-    planner, by_name = Planner(cards, needed), {card.gpu: card for card in cards}
+def plan(cards, *moves, needed=("a", "b", "big"), lack_of_room=lambda planned: []):
+    planner, by_name = Planner(cards, needed, lack_of_room), {card.gpu: card for card in cards}
     steps = [step for name, model in moves for step in planner.plan(by_name[name], model and Recipe(model))]
     return [f"{it.card.gpu}={it.recipe.model if it.recipe else ''}{'!' * it.outage}" for it in steps]
 
@@ -62,6 +62,14 @@ A = Recipe("a")
 )
 def test_only_a_last_replica_needs_a_stand_in_and_without_one_it_is_an_outage(cards, moves, expected):
     assert plan(cards, *moves) == expected
+
+
+@pytest.mark.parametrize(("model", "expected"), [("a", ["0=a!"]), ("b", ["0=b!"]), (None, ["1=a", "0="])])
+def test_a_stand_in_needs_room_for_its_kv_tiers_after_the_step_too(model, expected):
+    def lack_of_room(planned):
+        return sum(map(bool, planned.values())) > 1
+
+    assert plan([Card("0", A), Card("1")], ("0", model), lack_of_room=lack_of_room) == expected
 
 
 def test_a_new_card_goes_to_who_waits_then_to_who_refuses_most_then_to_who_has_least():

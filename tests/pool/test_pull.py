@@ -1,10 +1,13 @@
 import hashlib
 import json
+import random
 import signal
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
+from pool.weights.hub import Download, blobs_of
 from tests import hub
 from tests.running import Pool, eventually
 
@@ -63,3 +66,25 @@ def test_a_damaged_part_is_deleted(server, tmp_path):
     result = server.pool('[models."org/small"]\n').run("pull")
     assert (result.returncode, server.part_bytes()) == (1, 0)
     assert "does not match its checksum" in result.stderr
+
+
+def test_what_is_missing_from_the_cache_is_fetched_again_and_a_folder_that_lacks_a_shard_is_refused(server, tmp_path):
+    (tmp_path / "half").mkdir()
+    for name in ("config.json", "model-1-of-2.safetensors"):
+        (tmp_path / "half" / name).write_text("{}")
+    pool = server.pool('[models."org/small"]\n[models.half]\nsource = "./half"\n')
+    small, half = json.loads(pool.run("pull", "--json").stdout)["models"]
+    assert "lacks some of its shards" in half["problem"]
+    for name in ("model.safetensors", "tokenizer.json"):
+        (path := Path(small["path"], name)).resolve().unlink()
+        assert json.loads(pool.do("pull", "org/small", "--json"))["models"] == [small]
+        assert path.is_file()
+
+
+def test_another_revisions_files_do_not_count_as_fetched(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    (blobs := blobs_of("org/m")).mkdir(parents=True)
+    for name in ("old", "new.part"):
+        (blobs / name).write_bytes(random.randbytes(1 << 20))
+    missing = Download("org/m", "main", (), frozenset({"new"}), 3 << 20).missing_bytes()
+    assert missing == pytest.approx(2 << 20, rel=0.1)

@@ -57,9 +57,11 @@ def test_only_one_form_of_the_weights_is_fetched():
     assert files.supporting_files([*names, "README.md"]) == ["1_Pooling/config.json", "tekken.json"]
 
 
-def test_an_interrupted_download_is_not_taken_for_a_model(tmp_path):
+@pytest.mark.parametrize("has_index", [True, False])
+def test_an_interrupted_download_is_not_taken_for_a_model(tmp_path, has_index):
     shards = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
+    if has_index:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
     for shard in shards:
         assert not files.is_complete(tmp_path)
         (tmp_path / shard).touch()

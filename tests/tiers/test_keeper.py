@@ -1,5 +1,6 @@
 """The care of what tiers keep on the host."""
 
+import itertools
 import os
 
 import pytest
@@ -49,6 +50,27 @@ async def test_a_tier_gives_way_when_its_disk_fills(tier, monkeypatch):
     monkeypatch.setattr(keeper, "usable_bytes", lambda folder: -750)
     await care.tend_disks()
     assert held(folder) == [8, 9]
+
+
+async def test_tiers_on_one_disk_give_way_alike(state, shm, tmp_path, monkeypatch):
+    own = Files(state)
+    live = [deployment(own.new_name(), Tiers(1, 5000, tmp_path / "kv")) for _ in range(3)]
+    folders = [tmp_path / "kv" / each.tiers_name for each in live]
+    for folder, age in itertools.product(folders, range(10)):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{age}.bin").write_bytes(bytes(100))
+    monkeypatch.setattr(keeper, "usable_bytes", lambda _: 2100 - 100 * len(held(tmp_path)))
+    await Keeper(own, lambda: live).tend_disks()
+    assert [(len(held(folder)), folder.stat().st_mode & 0o777) for folder in folders] == [(7, 0o700)] * 3
+
+
+async def test_a_folder_on_a_disk_that_is_away_is_removed_once_it_is_back(tier, state, tmp_path):
+    _, folder = tier
+    folder.parent.rename(tmp_path / "away")
+    await Keeper(Files(state), list).tend_disks()
+    (tmp_path / "away").rename(folder.parent)
+    await Keeper(Files(state), list).tend_disks()
+    assert not folder.exists()
 
 
 async def test_the_next_pool_removes_a_killed_ones_folders_and_nothing_else(tier, state, tmp_path):

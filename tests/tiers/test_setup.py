@@ -2,17 +2,14 @@
 
 import json
 from collections import namedtuple
-from types import SimpleNamespace
 
 import pytest
 
 from pool import config_file
-from pool.changes.change import Change
-from pool.changes.plan import Step
-from pool.engines.command import Backend
+from pool.config import Config, Model
 from pool.engines.flags import flag_value
 from pool.engines.stub import setup
-from pool.errors import PoolError, UsageError
+from pool.errors import UsageError
 from pool.tiers import room
 from pool.tiers.files import Files
 from tests.tiers.conftest import GPU, recipe
@@ -64,44 +61,34 @@ def test_another_size_is_another_recipe_so_apply_rolls_it():
     assert recipe(memory_gb=64) == recipe(memory_gb=64) != recipe(memory_gb=32) != recipe()
 
 
+def claims(state, **tiers):
+    """The room for these models, and a replica of each."""
+    config = Config(models={name: Model(kv_tiers=it) for name, it in tiers.items()})
+    return room.measure([config], Files(state)), *((name, config.tiers_of(name)) for name in tiers)
+
+
 @pytest.mark.parametrize(
-    ("count", "said"), [(5, "remount,size=300G"), (7, r"448.0 GB \(7 x 64.0 GB for llama-3.3-70b\).*80% of the host")]
+    ("count", "said"), [(5, "remount,size=300G"), (7, "448.0 GB (7 x 64.0 GB for a), and may take")]
 )
 def test_memory_tiers_must_fit_together(host, state, count, said):
-    it = recipe(memory_gb=64)
-    room.require_room([it] * 4, [], Files(state))
-    with pytest.raises(PoolError, match=said):
-        room.require_room([it] * count, [it] * 4, Files(state))
-    room.require_room([it] * count, [it] * 8, Files(state))  # it shrinks
+    found, it = claims(state, a={"memory_gb": 64})
+    assert not found.problems([it] * 4)
+    assert said in found.problems([it] * count, [it] * 4)[0]
+    assert not found.problems([it] * count, [it] * 8)  # it shrinks
 
 
 def test_folders_on_one_disk_share_its_room_and_what_they_hold_is_not_counted_twice(host, state, tmp_path):
-    one, other = (recipe(name, memory_gb=1, disk_gb=501, disk_path=str(tmp_path / name)) for name in "ab")
-    own = Files(state)
-    with pytest.raises(PoolError, match=r"need 1,002.0 GB .* has room for 1,000.0 GB"):
-        room.require_room([one, other], [one], own)
-    own.make(folder := tmp_path / "a" / own.new_name())
+    tiers = {name: {"memory_gb": 1, "disk_gb": 501, "disk_path": str(tmp_path / name)} for name in "ab"}
+    found, one, other = claims(state, **tiers)
+    (problem,) = found.problems([one, other], [one])
+    assert "need 1,002.0 GB" in problem and "has room for 1,000.0 GB" in problem
+    (own := Files(state)).make(folder := tmp_path / "a" / own.new_name())
     with (folder / "sparse.bin").open("wb") as file:
         file.truncate(2 * 10**9)
-    room.require_room([one, other], [one], own)
+    assert not claims(state, **tiers)[0].problems([one, other], [one])
 
 
 def test_a_disk_path_that_cannot_be_a_folder_is_refused(host, state, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(PoolError, match="cannot write to"):
-        room.require_room([recipe(memory_gb=1, disk_gb=2, disk_path=str(tmp_path / "file/kv"))], [], Files(state))
-
-
-async def test_a_change_needs_room_for_its_stand_in_except_on_the_stub(host, state):
-    class Card:
-        recipe = None
-
-    it, busy, spare = recipe(memory_gb=200), Card(), Card()
-    busy.recipe, lineup = it, SimpleNamespace(backend=Backend.STUB)
-    fleet = SimpleNamespace(cards={0: busy, 1: spare}, lineup=lineup, state=state, catalog=SimpleNamespace(managed={}))
-    change, steps = Change(fleet, None, None, print), [Step(spare, it), Step(busy, it), Step(spare, None)]
-    await change.require_room(steps)
-    lineup.backend = Backend.GPU
-    await change.require_room([Step(busy, it)])
-    with pytest.raises(PoolError, match=r"2 x 200\.0 GB"):
-        await change.require_room(steps)
+    found, it = claims(state, a={"memory_gb": 1, "disk_gb": 2, "disk_path": str(tmp_path / "file/kv")})
+    assert "cannot write to" in found.problems([it])[0]
