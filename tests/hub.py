@@ -42,6 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps(tree).encode())
         elif name == "gated" and self.headers["authorization"] != f"Bearer {TOKEN}":
             self._send(401, headers={"x-error-code": "GatedRepo"})
+        elif "/".join(file) not in files:
+            self._send(404, headers={"x-error-code": "EntryNotFound"})
         else:
             content = files["/".join(file)]
             headers = {"x-repo-commit": "c" * 40, "etag": _etag(content)}

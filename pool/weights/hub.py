@@ -11,6 +11,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.logging import set_verbosity
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from pool.errors import PoolError
@@ -26,7 +27,7 @@ def keep_quiet() -> None:
     """No telemetry, and no progress bars or advice among our own lines."""
     constants.HF_HUB_DISABLE_TELEMETRY = True
     disable_progress_bars()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    set_verbosity(logging.ERROR)
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ def _ask_hub(repository: str, revision: str) -> Weights:
 
 
 def _on_hub(repository: str, revision: str) -> Weights:
+    with suppress(errors.HfHubHTTPError):  # with no network this fails at once, where the listing retries for 23 s
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, files.CONFIGS[0], revision=revision))
     tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
     entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
     sizes = {name: entry.size for name, entry in entries.items()}

@@ -90,6 +90,7 @@ def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host):
         ('[models."org/typo"]', {}, [], 1, ["neither a folder nor a model"]),
         ('[models."org/gguf"]', {}, [], 1, ["no safetensors"]),
         ('[models."org/small"]', {"HF_HUB_OFFLINE": "1"}, [], 1, ["HF_HUB_OFFLINE"]),
+        ('[models."org/small"]', {"HF_ENDPOINT": "http://127.0.0.1:1"}, [], 1, ["check the network"]),
         ('[models.a]\nsource = "./weights"', {}, [], 1, ["weights does not exist"]),
         ("[models.a-480b-fp8]", {}, ["--stub", "1"], 1, ["does not fit", "144 GiB"]),
     ],
@@ -100,7 +101,7 @@ def test_what_cannot_work_is_said_before_anything_starts(host, catalog, env, arg
     result = pool.run("up", *args)
     output = result.stdout + result.stderr
     assert (result.returncode, [part for part in said if part not in output]) == (status, []), output
-    assert "Traceback" not in output
+    assert "Traceback" not in output and "Retrying" not in output
     assert not list(pool.state.glob("logs/*")) and not weights_fetched(host)
 
 

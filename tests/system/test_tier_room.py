@@ -1,7 +1,5 @@
 """Room for KV tiers in a running pool, on a made-up GPU host whose `vllm` is the stub."""
 
-
-
 from tests.running import Pool, eventually
 from tests.sysfs import attach, write
 from tests.system.test_healing import PROBE, VLLM
