@@ -7,7 +7,7 @@ grace that may be spent, and its lead over the pace. A step that is slower than 
 import math
 from bisect import bisect
 
-from router.admission.cost import Costs
+from router.admission.cost import SHORTEST_STEP_S, Costs
 from router.admission.habits import Habits
 from router.admission.replica import Replica
 from router.admission.ticket import Ticket
@@ -124,7 +124,7 @@ class Guard:
 
         prefill_s = slowness * self._costs.prefill.at_most_s(*work)
         # vLLM schedules one step ahead, so a prompt waits for two.
-        forecast_s = habits.latency_s + replica.progress.backlog_s(now) + prefill_s + 2 * step_s
+        forecast_s = habits.latency_s + self._wait_s(replica, now) + prefill_s + 2 * step_s
         # A prompt that needs most of the target could never have more than the margin that made it standard.
         is_large = prefill_s > self.promise.ttft_s / 2 and not replica.prefilling
         if now + (min(habits.margin, IDLE_MARGIN) if is_large else habits.margin) * forecast_s > start_by:
@@ -139,6 +139,17 @@ class Guard:
         if needed_s <= room_s:
             return "its room was kept for keys that had had less than their share"
         return _BACKLOG if replica.prefilling else "this prompt's prefill would have stalled its streams below the pace"
+
+    def _wait_s(self, replica: Replica, now: float) -> float:
+        """The backlog was booked at its likely cost. While that is rough, its errors add up beyond any margin."""
+        if not replica.prefilling:
+            return 0
+        last, line = replica.prefilling[-1], self._costs.prefill
+        work = last.prefill_work(last.cached)
+        # Where most replicas seem fast, some cost is still too high, and it may not be that of prompts.
+        booked_s = min(replica.meter.typical_slowness, 1) * line.likely_s(*work)
+        doubt = line.at_most_s(*work) / max(booked_s, SHORTEST_STEP_S) / self._habits.margin
+        return max(doubt, 1) * replica.progress.backlog_s(now)
 
     def _spare_s(self, replica: Replica, ticket: Ticket) -> float:
         """Room for a prompt that no new stream could bear costs most of a replica, so only one is kept like that."""

@@ -29,6 +29,11 @@ def test_it_holds_from_a_cold_start_at_ten_times_capacity(model, rate, seconds, 
     assert summary.served > rate * seconds / 10
 
 
+def test_a_burst_is_not_let_in_on_the_first_rough_costs():
+    sims = (simulation(1, "7b-fp4", calibrate=False, seed=seed) for seed in range(8))
+    assert max(run(sim, 300, 3, CHAT[200 * index :]).ttft_s.p99 for index, sim in enumerate(sims)) <= 2
+
+
 @pytest.mark.parametrize("unstreamed", [0, 1])
 def test_a_cold_learner_at_light_load_does_not_lock_itself_out(unstreamed):
     assert run(simulation(2, managed=False, calibrate=False), 0.45, 300, unstreamed=unstreamed).refused == 0
