@@ -17,6 +17,8 @@ TIMED_S = 0.2  # a shorter one says little of its tier's speed
 FIRST_SLOWNESS = 1.25
 # A tier's speed is the host's, and shared. So its forecast rises fast after a late load, and falls slowly.
 RISE, FALL, MOST_CHANGE = 0.7, 0.1, 3.0
+# The index errs on the small side, so a very quick load has probably come from a faster tier, and counts for less.
+NO_LOAD_BELOW, NO_LOAD_RATIO = 0.5, 0.7
 
 
 @dataclass(slots=True)
@@ -63,7 +65,9 @@ class TieredIndex(PrefixIndex):
 
     def note_first_token(self, ticket: Ticket, took_s: float) -> None:
         if ticket.load_s > TIMED_S:
-            ratio = min(max((took_s - ticket.prefill_s) / ticket.load_s, 1 / MOST_CHANGE), MOST_CHANGE)
+            ratio = min((took_s - ticket.prefill_s) / ticket.load_s, MOST_CHANGE)
+            if ratio < NO_LOAD_BELOW:
+                ratio = NO_LOAD_RATIO
             self._legs[ticket.load_tier].slowness *= ratio ** (RISE if ratio > 1 else FALL)
 
     def _trip(self, ticket: Ticket, now: float) -> Iterator[tuple[int, float]]:
