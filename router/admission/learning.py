@@ -2,8 +2,9 @@
 
 import msgspec
 
-from router.admission.cost import Costs
+from router.admission.cost import Costs, Work
 from router.admission.habits import GRACE_S, Habits
+from router.admission.meter import WINDOW_S
 from router.admission.replica import Replica
 from router.admission.ticket import Result, Ticket
 from router.admission.tokens import TokenCounter
@@ -11,6 +12,7 @@ from router.protocol import Promise
 
 MIN_TIMED_TOKENS = 8  # of an answer, for its speed to mean anything
 MIN_RECKONED_TOKENS = 64  # the same, where the time of its first token is not known
+OVERRUN = 1.3  # times its forecast
 MIN_CROWD = 4  # streams
 MIN_CHECKED_HIT = 512  # tokens; an engine's own blocks blur a smaller one
 
@@ -87,6 +89,7 @@ class Learning:
             if result.ttft_s is not None:
                 first_at = ticket.sent_at + result.ttft_s
                 self.from_first_token(ticket, result.ttft_s, promise)
+                self._from_long_prefill(ticket, replica, result.ttft_s)
             elif ticket.own_delay or tokens < MIN_RECKONED_TOKENS:
                 return
         elif not ticket.chunks or ticket.chunks() is None:  # its client set the pace
@@ -102,6 +105,15 @@ class Learning:
             habits.note_token_time(token_s, alone)
         if promise.tokens_per_s and not ticket.flex and not ticket.probe:
             habits.note_pace(now - first_at - (tokens - 1) / promise.tokens_per_s, now)
+
+    def _from_long_prefill(self, ticket: Ticket, replica: Replica, ttft_s: float) -> None:
+        """An unseen prefill is taken to end when it is due. So if it overran, only the engine's figure shows that."""
+        assert ticket.sent_mark
+        took_s, waited_s = ttft_s - self.habits.latency_s, ticket.sent_mark.unsure_s
+        if not ticket.own_delay and waited_s < WINDOW_S < ticket.prefill_s < (took_s - waited_s) / OVERRUN:
+            work, meter = Work(0, 0, 0, 1, *ticket.prefill_work(ticket.cached)), replica.meter
+            seconds = (took_s - waited_s) * meter.typical_slowness / meter.slowness
+            self.costs.observe(work, seconds, self.costs.noise_s(work, seconds))
 
     def _from_unseen(self, ticket: Ticket, replica: Replica, tokens: float, ttft_s: float | None, now: float) -> None:
         """Where the steps of an unstreamed answer were reckoned, its length says how many there really were."""

@@ -56,6 +56,9 @@ class Progress:
             self._settle()
         ticket.stage, ticket.sent_at, ticket.sent_step = Stage.PREFILLING, now, self.batch.steps
         if not ticket.demand.shows_first_token:
+            if ticket.flex:  # it may be far longer than any that was timed, and nothing will show that it overruns
+                at_most_s = self._costs.prefill.at_most_s(*ticket.prefill_work(ticket.cached))
+                ticket.prefill_s = max(ticket.prefill_s, at_most_s)
             ticket.prefill_s *= UNSEEN_MARGIN
             ticket.sent_mark = self.meter.mark(self.backlog_s(now))
         elif ticket.own_delay:

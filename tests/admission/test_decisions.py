@@ -297,3 +297,14 @@ def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
         raise AssertionError("the replica never filled")
 
     assert is_placed(2) and not is_placed(4000)
+
+
+def test_an_unseen_long_prefill_is_booked_with_caution_and_its_overrun_is_learned(learned):
+    admission = admission_of("a", learned)
+    costs = admission.learning.costs
+    ticket = admission.submit(demand(60_000, shows_first_token=False), 0)
+    likely_s = costs.prompt_s(ticket.tokens)
+    assert ticket.flex and ticket.prefill_s > costs.prefill.at_most_s(*ticket.prefill_work(0)) > 1.1 * likely_s
+    admission.end(ticket, Result(60_000, 1, ttft_s=2 * ticket.prefill_s), 60)
+    admission.learning.fit()
+    assert costs.prompt_s(ticket.tokens) > 1.3 * likely_s

@@ -12,7 +12,9 @@ from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
 from pool.engines.stub.timing import Timing
 from pool.sizing.shape import from_name
 from router.admission.prefixes import MAX_BLOCKS
+from router.admission.ticket import Demand, Ticket
 from router.admission.tiers import TieredIndex
+from router.admission.tokens import Text
 from router.protocol import Capacity, Tier
 from tests.admission.conftest import PROMISE, play
 
@@ -76,3 +78,15 @@ def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promis
     assert tiered.cached_share > 0.7 > without.cached_share
     assert tiered.good_tokens_per_s > 1.2 * without.good_tokens_per_s
     assert tiered.refused < without.refused / 2
+
+
+def test_hits_that_come_from_a_faster_tier_barely_move_a_slow_ones_forecast():
+    def forecast_after(took_s):
+        index = TieredIndex(Capacity(kv_tokens=100, tiers=(Tier(10**6, 1e-4),)))
+        index.add(range(100), 100)
+        ticket = Ticket(Demand(Text(), range(100)), 0, 10_000, flex=False)
+        index.book(ticket, 0)
+        index.note_first_token(ticket, took_s * ticket.load_s)
+        return index.load_s(ticket) / ticket.load_s
+
+    assert 0.95 < forecast_after(0.01) < 1 and forecast_after(0.55) < 0.95 and forecast_after(2) > 1.5
