@@ -64,12 +64,14 @@ class Meter:
             self._opened = self._settled = None
 
     def read(self, at_least_s: float) -> None:
-        """Work that was far quicker than expected is read however brief it was, or it would go on being feared."""
         opened, settled = self._opened, self._settled
         if not opened or not settled or settled is opened:
             return
         work, seconds = settled.work.since(opened.work), settled.busy_s - opened.busy_s
-        if seconds >= at_least_s or self._costs.seconds(work) >= ODD_TIMES * WINDOW_S:
+        # More prompt than was ever timed is read however quick it was, or its like would go on being feared. With
+        # known costs, the same surprise is more likely a cache hit.
+        is_news = work.prompt_tokens > self._costs.timed_tokens and self._costs.seconds(work) >= ODD_TIMES * WINDOW_S
+        if seconds >= at_least_s or is_news:
             self.observe(work, seconds, opened.unsure_s + min(settled.unsure_s, seconds))
             self._opened = settled
 

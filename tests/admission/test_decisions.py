@@ -286,6 +286,16 @@ def test_one_prompt_that_is_far_quicker_than_feared_corrects_the_forecast():
     assert not second.flex and second.prefill_s < 1
 
 
+def test_one_unforeseen_cache_hit_does_not_erase_known_costs(learned):
+    admission = admission_of("a", learned)
+    before_s, ticket = admission.learning.costs.prompt_s(8000), admission.submit(demand(20_000), 0)
+    admission.first_token(ticket, lambda: 1, 0.06)
+    admission.end(ticket, Result(20_000, 1, cached_tokens=19_984), 0.06)
+    for now in (0.1, 0.5, 1):
+        admission.tick(now)
+    assert admission.learning.costs.prompt_s(8000) == pytest.approx(before_s, rel=0.05)
+
+
 def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
     def is_placed(max_tokens):
         admission = admission_of("a", learned)
