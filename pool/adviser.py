@@ -43,7 +43,7 @@ class Adviser:
             )
             for it in positions
         ]
-        takers = [it for it in positions if self._fleet.has_room_for(it.name)]
+        takers = [it for it in positions if not self._fleet.lack_of_room_for(it.name)]
         taker = next((it for it in takers if it.name == waiting), None) or advice.best_taker(takers)
         moves = (_gain(to, away, card.gpu.id) for away, to, card in self._with_cards(self._trades(positions)))
         is_on = self._fleet.catalog.pool.rebalance

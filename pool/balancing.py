@@ -65,10 +65,6 @@ class Balancer:
             self.adviser.forget()
         self.adviser.observe(now)
         fleet.on_hold = {name: why for name, why in fleet.on_hold.items() if now < self._paused_until.get(name, 0)}
-        for name in fleet.catalog.on_demand:
-            problems = fleet.room.problems([(name, fleet.catalog.tiers_of(name))])
-            if problems and name not in fleet.on_hold and not fleet.card_counts()[name]:
-                self._hold(name, problems[0])
         busy = {card.model for card in fleet.cards.values() if card.in_flight}
         self._used_at = {
             name: now if name in busy else max(self._used_at.get(name, now), self._called_at(name))

@@ -97,13 +97,13 @@ class Fleet:
         claims = [(it.model, it.tiers) for it in planned.values() if it]
         return self.room.problems([*self._claims(but=planned), *claims], self._claims())
 
-    def has_room_for(self, name: str, card: Card | None = None) -> bool:
+    def lack_of_room_for(self, name: str, card: Card | None = None) -> list[str]:
         """For a replica on that card, or on one that is yet to come."""
-        claim = name, self.catalog.tiers_of(name)
-        return not (claim[1] and self.room.problems([*self._claims(but=[card]), claim], self._claims()))
+        tiers = self.catalog.tiers_of(name)
+        return self.room.problems([*self._claims(but=[card]), (name, tiers)], self._claims()) if tiers else []
 
     def may_take(self, name: str, card: Card) -> bool:
-        return self.lineup.may_fit(name, card.gpu) and self.has_room_for(name, card)
+        return self.lineup.may_fit(name, card.gpu) and not self.lack_of_room_for(name, card)
 
     async def measure_room(self, *coming: Config) -> None:
         if self.lineup.backend is not Backend.STUB:  # its tiers exist only in its timing
@@ -162,9 +162,9 @@ class Fleet:
                 await asyncio.sleep(STEP_S)
 
     async def step(self, now: float, loads: Loads) -> None:
-        turns = self._next_turns(now)
+        turns, secrets = self._next_turns(now), self.catalog.secret_variables
         for card in list(self.cards.values()):
-            await card.step(now, loads, card.gpu.id in turns)
+            await card.step(now, loads, card.gpu.id in turns, secrets)
         for external in self.externals:
             external.step(now, loads)
 

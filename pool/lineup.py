@@ -80,7 +80,6 @@ class Lineup:
                 model.context_length,
                 self._locate(name),
                 config.tiers_of(name),
-                config.secret_variables,
             )
             if recipe.tiers and self.backend is Backend.CPU:
                 raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")

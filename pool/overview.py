@@ -107,10 +107,11 @@ class Overview:
         total, recent = traffic.total(), traffic.recent(now)
         ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
         causes = self._fleet.on_hold | self._fleet.lineup.refusals
-        detail, on_demand = (
-            "" if ready_replicas else causes.get(spec.name, spec.absence),
-            self._fleet.is_on_call(spec.name),
-        )
+        detail, on_demand = causes.get(spec.name, spec.absence), self._fleet.is_on_call(spec.name)
+        if ready_replicas:
+            detail = ""
+        elif not spec.placed and (problems := self._fleet.lack_of_room_for(spec.name)):
+            detail += f"; beside the running KV tiers there is no room for its own. {problems[0].rstrip('.')}"
         verdict, why = judge(recent, spec, detail, on_demand)
         return ModelStatus(
             name=spec.name,

@@ -5,6 +5,7 @@ and ended, and one that fails to start, or soon after, is backed off.
 """
 
 import math
+from collections.abc import Container
 from enum import Enum, auto
 
 from pool import logs
@@ -137,7 +138,7 @@ class Card:
         self.failure, self.failed_starts, self._failures, self._retry_at = "", [], 0, 0.0
         self._crashed = False
 
-    async def step(self, now: float, loads: Loads, its_turn: bool) -> None:
+    async def step(self, now: float, loads: Loads, its_turn: bool, secrets: Container[str] = ()) -> None:
         self._queued = self.wants_turn(now) and not its_turn
         if deployment := self.deployment:
             exited = await deployment.observe(now, loads)
@@ -156,7 +157,7 @@ class Card:
                 deployment.berth.clear()
                 self.deployment, self._restarting = None, False
         elif self.recipe and not self._queued and (path := self._startable(now)):
-            launch, self._launched_at = self.recipe.launch(self.gpu, path, self._state), now
+            launch, self._launched_at = self.recipe.launch(self.gpu, path, self._state, secrets), now
             self.deployment = Deployment(self.recipe, launch, self._state.run, self.gpu.id)
             self._has_turn = its_turn
 

@@ -93,7 +93,7 @@ TARGETS: dict[str, dict[str, Callable[[Results], bool]]] = {
 def create_key(scratch: Path) -> str:
     """With every quota, none of which is reached."""
     quotas = [f"--{name}=1000000000" for name in ("rpm", "tpm", "concurrency", "budget")]
-    env = os.environ | {"POOL_STATE_DIR": str(scratch / "state")}
+    env = os.environ | {"POOL_STATE_DIR": str(scratch / "state"), "POOL_CONFIG": str(scratch / "models.toml")}
     command = [sys.executable, "-m", "pool", "keys", "create", "bench", "--json", *quotas]
     return json.loads(subprocess.check_output(command, env=env))["key"]
 

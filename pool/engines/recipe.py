@@ -1,7 +1,7 @@
 """All that decides how a model's engines are started. An engine is replaced when its model's recipe changes."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,7 +30,6 @@ class Recipe:
     context_length: int | None
     weights: Weights = field(compare=False)  # they are the same before and after their download
     tiers: Tiers | None = None
-    withheld: frozenset[str] = field(default=frozenset(), compare=False)  # of the pool's variables
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
@@ -46,10 +45,10 @@ class Recipe:
             return None
         return fit_of(self.weights.shape, gpu.memory_bytes, self.arguments).problem
 
-    def launch(self, gpu: Gpu, weights_path: str, state: StateFolder) -> Launch:
+    def launch(self, gpu: Gpu, weights_path: str, state: StateFolder, withheld: Container[str] = ()) -> Launch:
         # As if its environment were activated: vLLM builds kernels with tools that are installed beside it.
         path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(self.program[0])])
-        inherited = {key: value for key, value in os.environ.items() if key not in self.withheld} | {"PATH": path}
+        inherited = {key: value for key, value in os.environ.items() if key not in withheld} | {"PATH": path}
         name = Files(state).new_name() if self.tiers else ""
         offloading = self.tiers.arguments(name) if self.tiers else []
         return Launch(

@@ -38,11 +38,17 @@ class Files:
         return {path.name.removeprefix(_MEMORY_PREFIX).removesuffix(_MEMORY_SUFFIX): path for path in paths}
 
     def folders(self) -> dict[str, Path]:
-        links = {link.name: link.readlink() for link in self._links.glob(f"{self._mark}*") if link.is_symlink()}
-        return {name: folder for name, folder in links.items() if folder.name == name and not folder.is_symlink()}
+        folders = {}
+        for link in self._links.glob(f"{self._mark}*"):
+            with suppress(OSError):  # it is no link, or was removed just now
+                if (folder := link.readlink()).name == link.name and not folder.is_symlink():
+                    folders[link.name] = folder
+        return folders
 
     def make(self, folder: Path) -> None:
         """Private, because a KV cache gives its prompts away."""
+        if folder.is_symlink():
+            raise OSError("it is a link")
         self._links.mkdir(0o700, exist_ok=True)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)

@@ -64,9 +64,13 @@ class Keeper:
             await self._attempt(self._own.remove, found[name])
         untrimmed = Counter(folder.parent for folder in sizes)
         for folder, size in sizes.items():
-            await self._attempt(self._own.make, folder)
-            await self._attempt(partial(_trim, size, 1 / untrimmed[folder.parent]), folder)
+            await self._attempt(partial(self._tend, size, 1 / untrimmed[folder.parent]), folder)
             untrimmed[folder.parent] -= 1
+
+    def _tend(self, size: int, share: float, folder: Path) -> None:
+        """Where something else fills the disk, the tiers give way, each by its share of what is lacking."""
+        self._own.make(folder)
+        files.trim(folder, KEPT_SHARE * size, shed_bytes=-share * usable_bytes(folder))
 
     async def _attempt(self, job: Callable[[Path], None], path: Path) -> None:
         """A disk that fails must stop neither the pool nor the care of the others."""
@@ -76,11 +80,6 @@ class Keeper:
             if path not in self._troubled:
                 log.warning("The KV tier at %s cannot be looked after: %s.", path, error.strerror or error)
             self._troubled.add(path)
-
-
-def _trim(size: int, share: float, folder: Path) -> None:
-    """Where something else fills the disk, the tiers give way, each by its share of what is lacking."""
-    files.trim(folder, KEPT_SHARE * size, shed_bytes=-share * usable_bytes(folder))
 
 
 def _has_loaded(deployment: Deployment) -> bool:

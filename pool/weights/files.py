@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -39,19 +40,25 @@ def weights_in(folder: Path) -> dict[str, int]:
     return {name: (folder / name).stat().st_size for name in names}
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(path.is_file() for pattern in _TOKENIZERS for path in folder.glob(pattern))
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for name in names for pattern in _TOKENIZERS)
 
 
 def is_complete(folder: Path) -> bool:
     """False for what an interrupted download leaves."""
     weights = weights_in(folder)
-    for index in folder.glob("*.index.json"):
-        shards = set(read_json(index).get("weight_map", {}).values())
+    for shards in map(_shards_in, folder.glob("*.index.json")):
         if shards & set(weights):
             return all((folder / shard).is_file() for shard in shards)
     counts = (int(count) for name in weights for count in re.findall(r"-of-(\d+)", name))
     return len(weights) >= max(counts, default=1)
+
+
+def _shards_in(index: Path) -> set[str]:
+    """Empty for a file that is no index after all, such as one that macOS leaves beside it."""
+    with suppress(PoolError, KeyError, AttributeError):
+        return set(map(str, read_json(index)["weight_map"].values()))
+    return set()
 
 
 def shape_of(folder: Path) -> Shape:

@@ -61,7 +61,7 @@ def locate(source: str, revision: str, base: Path) -> Weights:
         if folder := local_folder(source, base):
             return Weights(files.shape_of(folder), folder)
         if folder := cached_folder(source, revision):
-            return _completed(source, revision, folder)
+            return _completed(source, folder)
     except OSError as error:
         raise PoolError(f"{error.filename} cannot be read ({error.strerror}); let the pool's user read it") from None
     if source.startswith(("/", ".", "~")):
@@ -107,11 +107,13 @@ def require_space(weights: Weights, after: Iterable[Weights]) -> None:
         )
 
 
-def _completed(repository: str, revision: str, cached: Path) -> Weights:
-    """Another tool may have fetched the weights alone. Some repositories have no tokenizer, so that is no error."""
-    if not files.has_tokenizer(cached):
+def _completed(repository: str, cached: Path) -> Weights:
+    """Another tool may have fetched the weights alone. What they lack comes from the same commit, if it has that."""
+    if not files.has_tokenizer(path.name for path in cached.iterdir() if path.is_file()):
         with suppress(PoolError):
-            return _ask_hub(repository, revision)
+            found = _ask_hub(repository, cached.name)
+            if isinstance(found.location, Download) and files.has_tokenizer(found.location.names):
+                return found
     return Weights(files.shape_of(cached), cached)
 
 

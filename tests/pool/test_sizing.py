@@ -62,6 +62,8 @@ def test_an_interrupted_download_is_not_taken_for_a_model(tmp_path, has_index):
     shards = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
     if has_index:
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
+    for name, text in {"._model": "\0", "pytorch_model.bin": '{"weight_map": null}'}.items():
+        (tmp_path / f"{name}.index.json").write_text(text)
     for shard in shards:
         assert not files.is_complete(tmp_path)
         (tmp_path / shard).touch()

@@ -32,11 +32,12 @@ def test_commands_heed_the_room_for_tiers(tmp_path):
     pool = Pool(tmp_path, catalog(a=tiers(12, most=2)), **{name: str(path) for name, path in env.items()})
     assert "need 24.0 GB" in pool.do("check") and "need 24.0 GB" in pool.run("up").stderr
 
-    on_demand = {"x": tiers(12, least=0), "y": tiers(2, least=0), "vast": tiers(30, least=0)}
+    on_demand = {"x": tiers(12, least=0), "y": tiers(2, least=0)}
     write(tmp_path / "models.toml", catalog(a=tiers(6), b=tiers(12, most=2), **on_demand))
     with pool.up():
         attach(tmp_path / "sys", 3, unique_id=3, bus=0x33)
-        eventually(lambda: len(pool.cards("id")) == 3 and "need 30.0 GB" in pool.model("vast")["detail"])
+        eventually(lambda: len(pool.cards("id")) == 3)
+        assert "need 30.0 GB" in pool.model("x")["detail"]
         refused = pool.run("restart", "--model", "b")
         assert (refused.returncode, "no room for its KV tiers" in refused.stderr) == (1, True)
         assert "need 30.0 GB" in pool.run("add-gpu", "--model", "b").stderr

@@ -88,6 +88,14 @@ async def test_the_next_pool_removes_a_killed_ones_folders_and_nothing_else(tier
     assert not folder.exists() and theirs.exists() and not Files(state).folders()
 
 
+async def test_a_folder_that_is_replaced_by_a_link_is_left_alone(tier, tmp_path):
+    care, folder = tier
+    folder.rename(tmp_path / "theirs")
+    folder.symlink_to(tmp_path / "theirs")
+    await care.tend_disks()
+    assert held(tmp_path / "theirs") == list(range(10))
+
+
 async def test_only_a_loading_engines_memory_keeps_its_name(state, shm):
     own = Files(state)
     loading, ready, killed = (own.new_name() for _ in range(3))
