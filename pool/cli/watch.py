@@ -19,6 +19,7 @@ from pool.view import History, View
 
 REFRESH_S = 2.0
 SPARK_SPANS = 12
+SPARK_WIDTH = 100  # a narrower terminal would wrap them
 LAST_LINES = 5
 CARD_COLUMN_WIDTH = 88
 
@@ -61,7 +62,8 @@ def _sections(view: View, width: int) -> Iterator[RenderableType]:
     yield _text(_headline(status))
     yield from (_text(problem, "error") for problem in filter(None, (*status.problems, status.bmc_problem)))
     header = "MODEL", "PROMISE", "TTFT P99/TARGET", "WITH FLEX", "REFUSED", "FLEX", "CACHED", "TOKENS/S"
-    yield _table(header, (_model_row(model, view.histories.get(model.name)) for model in models))
+    histories = view.histories if width >= SPARK_WIDTH else {}
+    yield _table(header, (_model_row(model, histories.get(model.name)) for model in models))
     yield from (
         _text(f"{it.name}: {it.recent.why}.", it.recent.verdict)
         for it in models
@@ -92,7 +94,7 @@ def _model_row(model: ModelStatus, history: History | None) -> Sequence[str]:
     spark = "".join(_BARS[round((len(_BARS) - 1) * rate / (max(rates) or 1))] for rate in rates)
     ttfts = f"{_shown(model.ttft_p99_s, '.2f')}/{model.ttft_target_s:g} s", _shown(model.ttft_p99_all_s, ".2f", " s")
     shares = (_shown(each, ".0%") for each in (recent.refused_share, recent.flex_share, recent.cached_share))
-    return model.name, recent.verdict, *ttfts, *shares, f"{recent.output_tokens_per_s:,.0f}\N{NBSP}{spark}"
+    return model.name, recent.verdict, *ttfts, *shares, f"{recent.output_tokens_per_s:,.0f} {spark}"
 
 
 def _card_row(gpu: GpuStatus) -> Sequence[str]:
@@ -104,7 +106,6 @@ def _card_row(gpu: GpuStatus) -> Sequence[str]:
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Group:
     table = Table(*header, box=None, pad_edge=False)
-    table.columns[-1].overflow = "crop"
     for row in rows:
         table.add_row(*(_text(cell, cell) for cell in row))
     return Group(Text(), table)
