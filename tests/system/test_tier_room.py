@@ -1,7 +1,11 @@
 """Room for KV tiers in a running pool, on a made-up GPU host whose `vllm` is the stub."""
 
+import openai
+import pytest
+
 from tests.running import Pool, eventually
 from tests.sysfs import attach, write
+from tests.system.test_balancing import HELLO
 from tests.system.test_healing import PROBE, VLLM
 
 # Tiers may take 20 GB of it.
@@ -21,7 +25,9 @@ def tiers(memory_gb, least=1, most=1):
     return f"kv_tiers.memory_gb = {memory_gb}\nmin_gpus = {least}\nmax_gpus = {most}"
 
 
-def test_commands_heed_the_room_for_tiers(tmp_path):
+@pytest.fixture
+def pool(tmp_path):
+    """With two cards, and not yet up."""
     for name, text in {"python": PROBE, "vllm": VLLM, "m-32b/config.json": "{}", "m-32b/model.safetensors": ""}.items():
         write(tmp_path / name, text)
         (tmp_path / name).chmod(0o755)
@@ -29,7 +35,11 @@ def test_commands_heed_the_room_for_tiers(tmp_path):
     for node in (1, 2):
         attach(tmp_path / "sys", node, unique_id=node, bus=0x10 * node + 3)
     env = {"POOL_SYSFS": tmp_path / "sys", "POOL_VLLM": tmp_path / "vllm", "PYTHONPATH": tmp_path / "site"}
-    pool = Pool(tmp_path, catalog(a=tiers(12, most=2)), **{name: str(path) for name, path in env.items()})
+    return Pool(tmp_path, "", **{name: str(path) for name, path in env.items()})
+
+
+def test_commands_heed_the_room_for_tiers(pool, tmp_path):
+    write(tmp_path / "models.toml", catalog(a=tiers(12, most=2)))
     assert "need 24.0 GB" in pool.do("check") and "need 24.0 GB" in pool.run("up").stderr
 
     on_demand = {"x": tiers(12, least=0), "y": tiers(2, least=0)}
@@ -47,3 +57,16 @@ def test_commands_heed_the_room_for_tiers(tmp_path):
         write(tmp_path / "models.toml", catalog(a=tiers(12), b=tiers(6, most=2), **on_demand))
         steps = pool.do("apply", "--dry-run")
         assert steps.index("restart b") < steps.index("restart a")
+
+
+def test_the_pools_own_moves_pass_over_a_model_whose_tiers_do_not_fit(pool, tmp_path):
+    write(tmp_path / "models.toml", catalog(a=tiers(6, most=2)))
+    with pool.up():
+        write(tmp_path / "models.toml", catalog(a=tiers(6, most=2), large=tiers(16, least=0), small=tiers(2, least=0)))
+        pool.do("apply")
+        for model in ("large", "small"):
+            with pytest.raises(openai.InternalServerError):
+                pool.client().chat.completions.create(model=model, messages=HELLO)
+        eventually(lambda: sorted(pool.cards("model", "state")) == [("a", "ready"), ("small", "ready")])
+        assert "no room" in pool.model("large")["detail"]
+        assert "goes to small" in pool.output and "goes to large" not in pool.output
