@@ -146,8 +146,8 @@ class Guard:
             return 0
         last, line = replica.prefilling[-1], self._costs.prefill
         work = last.prefill_work(last.cached)
-        # Where most replicas seem fast, some cost is still too high, and it may not be that of prompts.
-        booked_s = min(replica.meter.typical_slowness, 1) * line.likely_s(*work)
+        # Where replicas seem fast, some cost may still be too high, and it may not be that of prompts.
+        booked_s = min(replica.meter.slowness, replica.meter.typical_slowness, 1) * line.likely_s(*work)
         doubt = line.at_most_s(*work) / max(booked_s, SHORTEST_STEP_S) / self._habits.margin
         return max(doubt, 1) * replica.progress.backlog_s(now)
 

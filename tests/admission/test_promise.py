@@ -10,7 +10,7 @@ from pool.bench.workload import Ask
 from pool.engines.stub.timing import Timing
 from router.protocol import Promise
 from tests.accounts import assert_settled
-from tests.admission.conftest import CHAT, PROMISE, engines, play, run, simulation
+from tests.admission.conftest import CHAT, PROMISE, demand, engines, play, run, simulation
 
 
 def test_without_admission_the_same_overload_breaks_it():
@@ -32,6 +32,15 @@ def test_it_holds_from_a_cold_start_at_ten_times_capacity(model, rate, seconds, 
 def test_a_burst_is_not_let_in_on_the_first_rough_costs():
     sims = (simulation(1, "7b-fp4", calibrate=False, seed=seed) for seed in range(8))
     assert max(run(sim, 300, 3, CHAT[200 * index :]).ttft_s.p99 for index, sim in enumerate(sims)) <= 2
+
+
+def test_a_replica_that_only_seems_far_faster_than_the_others_is_not_flooded():
+    sim = simulation(3, "7b-fp4")
+    admission, offer = sim.admission, sim.admission.offers["0"]
+    offer.replica.meter.slowness = offer.slowness = 0.2
+    tickets = [admission.submit(demand(4000), sim.now) for _ in range(200)]
+    taken = sum(ticket.replica is offer.replica for ticket in tickets)
+    assert 1 < taken < PROMISE.ttft_s / admission.learning.costs.prompt_s(4000)
 
 
 @pytest.mark.parametrize("unstreamed", [0, 1])
