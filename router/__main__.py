@@ -9,10 +9,10 @@ import sys
 import uvloop
 
 from router.channel import Channel
-from router.garbage import collect_garbage
+from router.gc_tuning import collect_garbage
+from router.http.listener import raise_file_limit
 from router.protocol import Command, Report
-from router.relay.listener import raise_file_limit
-from router.service import Router
+from router.server import Router
 
 
 class JsonLines(logging.Formatter):

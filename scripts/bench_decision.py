@@ -10,9 +10,9 @@ import sys
 import time
 from collections import deque
 
-from router.admission.decision import Admission
+from router.admission.controller import Admission
+from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand, Result, Stage, Ticket
-from router.admission.tokens import Text
 from router.protocol import Promise, ReplicaSpec
 
 REPLICAS, STREAMS, DECISIONS = 30, 3840, 20_000

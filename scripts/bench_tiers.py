@@ -14,10 +14,10 @@ from pool.bench.results import Summary, summarize
 from pool.bench.sessions import Sessions
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load
-from pool.engines.command import batch_budget
+from pool.domain.kv_tiers import Tiers
 from pool.engines.stub.scheduler import Scheduler
 from pool.engines.stub.setup import hardware, parse_flags
-from pool.tiers.offload import Tiers
+from pool.engines.vllm.command import batch_budget
 from router.protocol import Promise, Tier
 
 MODEL = "llama-3.3-70b"

@@ -6,12 +6,12 @@
 from bisect import bisect_left
 from pathlib import Path
 
-from pool import config_file
+from pool.config import models_file
 from pool.planning import planner
 from pool.planning.jobs import Job, JobsFile, Targets
 from pool.planning.report import Plan
 from pool.planning.subject import Finder
-from pool.sizing.cards import DEFAULT
+from pool.sizing.gpu_types import DEFAULT
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 2048, 256  # assumed: LIQID gives no request shape
 USERS_A_CARD = 128
@@ -24,7 +24,7 @@ STRICT_PACE = (OUTPUT_TOKENS - 1) / ((OUTPUT_TOKENS - 1) / 30 - 1)
 def plan(model: str, gpus: int, users: int, pace: float = 30) -> Plan:
     job = Job(model=model, gpus=gpus, users=users, prompt_tokens=PROMPT_TOKENS, output_tokens=OUTPUT_TOKENS)
     file = JobsFile(job=[job], sla=Targets(tokens_per_s=pace))
-    groups = planner.grouped(file, Path("liqid"), Finder(config_file.SHIPPED, Path.cwd()), learned=[])
+    groups = planner.grouped(file, Path("liqid"), Finder(models_file.SHIPPED, Path.cwd()), learned=[])
     return planner.plan(file, groups, DEFAULT, lambda model: None)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import openai
 import psutil
 
-from pool.child import Child, is_running, python_module
+from pool.node.child import Child, is_running, python_module
 
 ROOT = Path(__file__).parent.parent
 

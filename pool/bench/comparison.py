@@ -10,10 +10,11 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from pool import control, logs
-from pool.child import Child, python_module
+from pool.admin import client
+from pool.control.operations.messages import Down, GetStatus
 from pool.errors import PoolError
-from pool.orders import Down, GetStatus
+from pool.node import logs
+from pool.node.child import Child, python_module
 from pool.store.folder import StateFolder
 from router.protocol import Promise
 
@@ -43,7 +44,7 @@ async def stub_pool(engine_args: list[str], replicas: int, promise: Promise) -> 
             yield await _address(StateFolder(folder), [pool, *children])
         finally:
             with contextlib.suppress(PoolError):  # so that it clears up after itself
-                await control.ask(StateFolder(folder), Down())
+                await client.ask(StateFolder(folder), Down())
                 await asyncio.wait_for(pool.wait(), START_S)
             for child in (pool, *children):
                 child.signal(9)
@@ -52,8 +53,8 @@ async def stub_pool(engine_args: list[str], replicas: int, promise: Promise) -> 
 async def _address(state: StateFolder, children: list[Child]) -> str:
     deadline = time.monotonic() + START_S
     while time.monotonic() < deadline and not any(child.exited.done() for child in children):
-        with contextlib.suppress(control.NotRunningError):
-            if (status := await control.ask(state, GetStatus())).ready:
+        with contextlib.suppress(client.NotRunningError):
+            if (status := await client.ask(state, GetStatus())).ready:
                 return status.url
         await asyncio.sleep(0.1)
     raise PoolError("The comparison's own pool did not start: " + " | ".join(logs.telling_lines(state.path / "log")))

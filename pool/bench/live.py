@@ -14,9 +14,9 @@ from pool.bench.results import Fate, Sample
 from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Ask, Load
 from pool.engines.stub.wire import FINGERPRINT
 from pool.errors import PoolError
-from router.dialects.answers import StreamedAnswer
+from router.dialects.stream_parser import StreamedAnswer
 from router.errors import ApiError
-from router.probing import WORDS
+from router.request.probes import WORDS
 
 MAX_OPEN = 8192
 DRAIN_S = 300.0  # after the last request is sent; what is still open then has failed

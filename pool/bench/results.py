@@ -9,7 +9,7 @@ from enum import Enum, StrEnum, auto
 from msgspec import Struct
 
 from pool.bench.workload import Ask
-from router.admission.habits import GRACE_S
+from router.admission.estimate.statistics import GRACE_S
 from router.protocol import Promise
 
 

@@ -17,10 +17,10 @@ from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Ask, Load
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
-from router.admission import prefixes
-from router.admission.decision import TICK_S, Admission
+from router.admission.controller import TICK_S, Admission
+from router.admission.estimate.tokens import Text
+from router.admission.replica import prefixes
 from router.admission.ticket import Demand, Result, Stage, Ticket
-from router.admission.tokens import Text
 from router.protocol import Capacity, Promise, ReplicaSpec
 
 ESTIMATE_ERROR = 0.10

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from pool.bench.workload import PART_TOKENS, Ask
+from pool.config.text_file import read_text
 from pool.errors import UsageError
-from pool.text_file import read_text
 
 MAX_FILE_BYTES = 256 << 20
 MAX_TOKENS = 2_000_000

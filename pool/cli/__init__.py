@@ -13,10 +13,10 @@ from pool.cli.bench_options import BenchOptions
 from pool.cli.common import Json, state_folder, with_options_of
 from pool.cli.output import printable
 from pool.cli.usage import UsageOptions, show_usage
-from pool.config import Locations
+from pool.config.schema import Locations
+from pool.control.operations.messages import DEFAULT_DRAIN_S, AddGpu, Apply, Care, Move, RemoveGpu, Restart, Task
 from pool.errors import PoolError, UsageError
-from pool.hardware.simulated import MAX_CARDS, Fault
-from pool.orders import DEFAULT_DRAIN_S, AddGpu, Apply, Care, Move, RemoveGpu, Restart, Task
+from pool.node.hardware.simulated import MAX_CARDS, Fault
 
 app = typer.Typer(
     help="Serve a catalog of models at one address, with one vLLM replica on each GPU.",
@@ -53,7 +53,7 @@ def _locations(config: Path | None) -> Locations:
 
 
 def _change(task: Task, as_json: bool) -> None:
-    from pool.cli.tasks import change
+    from pool.cli.operations import change
 
     if math.isnan(task.care.drain_s):
         raise UsageError("--drain takes a number of seconds.")

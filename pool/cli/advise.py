@@ -3,15 +3,15 @@
 import asyncio
 import shlex
 
-from pool import control
-from pool.advice import Patience
+from pool.admin import client
 from pool.cli.output import say, say_json, say_table
-from pool.orders import Advice, Gain
+from pool.control.operations.messages import Advice, Gain
+from pool.scheduling.rebalance import Patience
 from pool.store.folder import StateFolder
 
 
 def show_advice(state: StateFolder, as_json: bool) -> None:
-    advice = asyncio.run(control.advice(state))
+    advice = asyncio.run(client.advice(state))
     if as_json:
         return say_json(advice)
     if not advice.models:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pool import config_file, control
+from pool.admin import client
 from pool.bench import comparison, live, series, traces
 from pool.bench.results import Fate, Report, Run, Sample, Source
 from pool.bench.series import Point, Traffic
@@ -20,17 +20,18 @@ from pool.bench.workload import WARM_UP_SHARE, Ask
 from pool.cli.bench_options import BenchOptions, Preset, numbers
 from pool.cli.bench_report import say_report
 from pool.cli.output import printable, say
-from pool.config import Config, Locations, Model, base_url
-from pool.engines import command
+from pool.config import models_file
+from pool.config.schema import Config, Locations, Model, base_url
+from pool.control.operations.messages import GetStatus
+from pool.domain.status import Status
 from pool.engines.stub import setup
+from pool.engines.vllm import command
 from pool.errors import PoolError, UsageError, did_you_mean
-from pool.orders import GetStatus
 from pool.sizing.fit import gigabytes
 from pool.sizing.shape import from_name
-from pool.status import Status
 from pool.store.folder import StateFolder
+from router.http.listener import raise_file_limit
 from router.protocol import Promise
-from router.relay.listener import raise_file_limit
 
 STUB_MODEL = "llama-3.3-70b"
 MAX_RATE = 10_000
@@ -179,7 +180,7 @@ def _points(options: BenchOptions, replicas: int) -> list[Point]:
 
 def _stub_of(model: str) -> tuple[list[str], Promise]:
     """The stub's command line for a model of the catalog, or for any other name, and that model's targets."""
-    config = config_file.load(config_file.locate(Locations()))
+    config = models_file.load(models_file.locate(Locations()))
     if (name := config.owners.get(model)) is None:
         close = did_you_mean(model[:200], config.owners)
         try:
@@ -196,8 +197,8 @@ def _stub_of(model: str) -> tuple[list[str], Promise]:
 
 async def _running_pool() -> Status:
     try:
-        return await control.ask(StateFolder(Locations().state_dir), GetStatus())
-    except control.NotRunningError as error:
+        return await client.ask(StateFolder(Locations().state_dir), GetStatus())
+    except client.NotRunningError as error:
         raise PoolError(f"{error}\nOr give --url, or use --simulate or --compare, which need no pool.") from None
 
 

@@ -6,24 +6,25 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from pool import config_file, control
+from pool.admin import client
 from pool.cli.check_report import say_report
 from pool.cli.hosts import Cards
+from pool.cli.operations import carry_out
 from pool.cli.output import Narrator, say_json
-from pool.cli.tasks import carry_out
-from pool.config import Locations
+from pool.config import models_file
+from pool.config.schema import Locations
+from pool.control.operations.messages import Check, Checked
 from pool.errors import PoolError
-from pool.hardware.detection import no_gpu_advice
-from pool.orders import Check, Checked
-from pool.placement import place
-from pool.preflight import storage
-from pool.preflight.evidence import Evidence
-from pool.preflight.examiner import Examiner, runner_for
-from pool.preflight.report import Finding, Level, Report
+from pool.node import host_budget
+from pool.node.hardware.detection import no_gpu_advice
+from pool.node.kv_files import Files
+from pool.node.preflight import storage
+from pool.node.preflight.evidence import Evidence
+from pool.node.preflight.examiner import Examiner, runner_for
+from pool.node.preflight.report import Finding, Level, Report
+from pool.scheduling.placement import place
 from pool.store import target
 from pool.store.folder import StateFolder
-from pool.tiers import room
-from pool.tiers.files import Files
 
 
 def check(locations: Locations, cards: Cards, as_json: bool) -> None:
@@ -40,7 +41,7 @@ def check(locations: Locations, cards: Cards, as_json: bool) -> None:
 
 def _by_running_pool(state: StateFolder, as_json: bool) -> Report | None:
     """It knows which cards are free to test, and how the others did before they served."""
-    with contextlib.suppress(control.NotRunningError):
+    with contextlib.suppress(client.NotRunningError):
         reply = carry_out(state, Check(), as_json)
         if isinstance(reply, Checked) and reply.report.gpus:
             return reply.report
@@ -48,8 +49,8 @@ def _by_running_pool(state: StateFolder, as_json: bool) -> Report | None:
 
 
 def _by_ourselves(locations: Locations, cards: Cards, state: StateFolder, as_json: bool) -> Report:
-    path = config_file.locate(locations)
-    config, host = config_file.load(path), cards.host(locations.sysfs)
+    path = models_file.locate(locations)
+    config, host = models_file.load(path), cards.host(locations.sysfs)
     if not (gpus := host.gpus()):
         raise PoolError(no_gpu_advice(locations.sysfs))
     say = partial(Narrator(aside=as_json).tell, "preflight")
@@ -59,6 +60,6 @@ def _by_ourselves(locations: Locations, cards: Cards, state: StateFolder, as_jso
     report = examiner.report(stored.quarantined)
     placed = place(config.managed, [card.id for card in report.gpus if card.usable], stored.assignments)
     claims = [(name, config.tiers_of(name)) for name in placed.values()]
-    problems = [] if cards.stub else room.measure([config], Files(state)).problems(claims)
+    problems = [] if cards.stub else host_budget.measure([config], Files(state)).problems(claims)
     tiers = [Finding("kv_tiers", Level.WARNING, problem) for problem in problems]
     return replace(report, host=report.host + tiers, storage=storage.examine(config, path.parent))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import groupby
 
 from pool.cli.output import say, say_table
-from pool.preflight.report import CardReport, Finding, Level, ModelRead, PairReport, Report
+from pool.node.preflight.report import CardReport, Finding, Level, ModelRead, PairReport, Report
 from pool.sizing.fit import gigabytes
 
 _CHECKS = ("setup", "link", "aer", "ecc", "memory", "compute", "peer", "collective")

@@ -7,12 +7,13 @@ from typing import Annotated, NamedTuple, get_type_hints
 
 import typer
 
-from pool import config_file, control
+from pool.admin import client
 from pool.cli.output import say
-from pool.config import Locations
+from pool.config import models_file
+from pool.config.schema import Locations
+from pool.control.operations.messages import Refresh
+from pool.domain.status import Status
 from pool.errors import PoolError
-from pool.orders import Refresh
-from pool.status import Status
 from pool.store.folder import StateFolder
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -47,7 +48,7 @@ def known_models(status: Status | None) -> Known | None:
         owners = {each: model.name for model in status.models for each in (model.name, *model.aliases)}
         return Known("the pool", owners, [model.name for model in status.models if not model.priced])
     try:
-        config = config_file.load(path := config_file.locate(Locations()))
+        config = models_file.load(path := models_file.locate(Locations()))
     except PoolError:
         return None
     return Known(str(path), config.owners, [name for name, model in config.models.items() if not model.price])
@@ -56,8 +57,8 @@ def known_models(status: Status | None) -> Known | None:
 def refresh_pool() -> Status | None:
     """Once this returns, a running pool has read its keys and written its ledger."""
     try:
-        status = asyncio.run(control.ask(state_folder(), Refresh()))
-    except control.NotRunningError:
+        status = asyncio.run(client.ask(state_folder(), Refresh()))
+    except client.NotRunningError:
         return None
     except PoolError as error:
         say(f"Warning: {error}", aside=True)

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import typer
 
-from pool import config_file
 from pool.cli.output import say, say_json, say_table
-from pool.config import Locations
-from pool.engines.memory import fit_of
+from pool.config import models_file
+from pool.config.schema import Locations
 from pool.errors import UsageError
 from pool.planning.hosts import card_named
 from pool.planning.subject import Finder, Origin, Subject
-from pool.sizing.cards import CardType
+from pool.sizing.engine_memory import fit_of
 from pool.sizing.fit import Fit, gigabytes
+from pool.sizing.gpu_types import CardType
 from pool.sizing.shape import PRECISIONS
 
 _KV_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
@@ -30,7 +30,7 @@ def show_fit(
 ) -> None:
     card_type = card_named(card, locations.sysfs)
     weight_bytes, kv_bytes = _choice("--weights", weights, PRECISIONS), _choice("--kv", kv, _KV_BYTES)
-    subject = Finder(config_file.locate(locations), Path.cwd()).find(model)
+    subject = Finder(models_file.locate(locations), Path.cwd()).find(model)
     fit = fit_of(subject.shape, card_type.memory_bytes, subject.arguments())
     shape = fit.shape.with_weights(weight_bytes) if weight_bytes else fit.shape
     shape = replace(shape, kv_value_bytes=int(kv_bytes or shape.kv_value_bytes))

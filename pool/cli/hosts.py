@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pool.engines.command import Backend
+from pool.engines.vllm.command import Backend
 from pool.errors import UsageError
-from pool.hardware.detection import detect
-from pool.hardware.host import Host
-from pool.hardware.simulated import CpuHost, Plant, StubHost
+from pool.node.hardware.detection import detect
+from pool.node.hardware.host import Host
+from pool.node.hardware.simulated import CpuHost, Plant, StubHost
 
 
 @dataclass(frozen=True)

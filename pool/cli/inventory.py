@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pool.cli.output import say, say_json, say_table
-from pool.hardware.detection import detect, no_gpu_advice
-from pool.hardware.gpu import Gpu
+from pool.domain.gpu import Gpu
+from pool.node.hardware.detection import detect, no_gpu_advice
 
 _JSON_FIELDS = ("id", "name", "pci_address", "memory_bytes", "numa_node", "usable", "problems")
 

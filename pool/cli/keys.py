@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from pool.cli.common import Json, known_models, refresh_pool, state_folder, with_options_of
 from pool.cli.key_terms import Name, NewTerms, Terms, utc
 from pool.cli.output import say, say_json, say_table
+from pool.domain.status import Status
 from pool.errors import UsageError, did_you_mean
-from pool.status import Status
 from pool.store import keys, ledger
 from pool.store.keys import Key
 from router.protocol import KeySpec

@@ -6,11 +6,12 @@ import os
 import time
 from pathlib import Path
 
-from pool import control, logs
+from pool.admin import client
 from pool.cli.output import printable, say_json
+from pool.control.operations.messages import GetStatus
+from pool.domain.gpu import is_called
 from pool.errors import PoolError, UsageError
-from pool.hardware.gpu import is_called
-from pool.orders import GetStatus
+from pool.node import logs
 from pool.store.folder import StateFolder
 
 POLL_S = 0.2
@@ -35,8 +36,8 @@ def _resolve(state: StateFolder, wanted: str) -> str:
         raise PoolError(f"There are no logs in {state.logs} yet. `pool up` writes them.")
     if wanted.lower() in names:
         return names[wanted.lower()]
-    with contextlib.suppress(control.NotRunningError):
-        for gpu in asyncio.run(control.ask(state, GetStatus())).gpus:
+    with contextlib.suppress(client.NotRunningError):
+        for gpu in asyncio.run(client.ask(state, GetStatus())).gpus:
             if is_called(wanted, gpu.id, gpu.index, gpu.pci_address):
                 if gpu.id.lower() not in names:
                     raise PoolError(f"{gpu.id} has no log yet. It is {gpu.state}: {gpu.detail or 'it has no model'}.")

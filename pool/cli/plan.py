@@ -6,9 +6,9 @@ from pathlib import Path
 
 import typer
 
-from pool import config_file
 from pool.cli.output import say, say_json, say_table
-from pool.config import Locations
+from pool.config import models_file
+from pool.config.schema import Locations
 from pool.errors import PoolError
 from pool.planning import jobs, planner
 from pool.planning.report import ModelPlan, Plan
@@ -25,7 +25,7 @@ def show_plan(locations: Locations, path: Path, as_json: bool) -> None:
         learned = costs.load(StateFolder(locations.state_dir).costs)
     except PoolError as error:
         learned, notes = [], [f"No measured costs were used. {error}"]
-    groups = planner.grouped(file, path, Finder(config_file.locate(locations), path.absolute().parent), learned)
+    groups = planner.grouped(file, path, Finder(models_file.locate(locations), path.absolute().parent), learned)
     plan = planner.plan(file, groups, planner.choose_card(file.card, groups, locations.sysfs), _say_progress)
     plan.notes += notes
     (say_json if as_json else _say_text)(plan)

@@ -7,15 +7,15 @@ from typing import Any
 
 from pool.cli.output import Narrator, say, say_table
 from pool.cli.running import by_warning
-from pool.engines.command import Backend
-from pool.fleet import Fleet
-from pool.lineup import Lineup, downloads
-from pool.placement import describe_shortfall
-from pool.plane import ControlPlane
-from pool.preflight.report import Level, Report
+from pool.control.main import ControlPlane
+from pool.control.resolver import Lineup, downloads
+from pool.control.state import Fleet
+from pool.domain.status import Status
+from pool.engines.vllm.command import Backend
+from pool.node.preflight.report import Level, Report
+from pool.node.weights import hub
+from pool.scheduling.placement import describe_shortfall
 from pool.sizing.fit import gigabytes
-from pool.status import Status
-from pool.weights import hub
 
 _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),

@@ -9,13 +9,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from pool import config_file
 from pool.cli.output import Narrator, say, say_json, say_table
-from pool.config import Config, Locations
+from pool.config import models_file
+from pool.config.schema import Config, Locations
 from pool.errors import PoolError, UsageError, did_you_mean
+from pool.node.weights import hub
+from pool.node.weights.downloader import Library
 from pool.sizing.fit import gigabytes
-from pool.weights import hub
-from pool.weights.library import Library
 
 
 class Pulled(Struct):
@@ -30,10 +30,10 @@ class Pulled(Struct):
 
 
 def pull(locations: Locations, wanted: Sequence[str], as_json: bool) -> None:
-    path = config_file.locate(locations)
-    config = config_file.load(path)
+    path = models_file.locate(locations)
+    config = models_file.load(path)
     models = [Pulled(name, config.source_of(name)) for name in _chosen(config, wanted)]
-    if path == config_file.SHIPPED and not locations.config:
+    if path == models_file.SHIPPED and not locations.config:
         say(f"The catalog is {path}.", aside=as_json)
     hub.keep_quiet()
     narrator = Narrator(aside=as_json)

@@ -4,19 +4,19 @@ import asyncio
 import math
 import time
 
-from pool import control
-from pool.child import is_running
+from pool.admin import client
 from pool.cli.output import say, say_json, say_table
+from pool.control.operations.messages import Down, GetStatus
+from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, Status
 from pool.errors import PoolError, UsageError
-from pool.orders import Down, GetStatus
-from pool.status import PACE_DROPPED, GpuStatus, ModelStatus, Status
+from pool.node.child import is_running
 from pool.store.folder import StateFolder
 
 POLL_S = 0.2
 
 
 def show_status(state: StateFolder, wait_s: float | None, as_json: bool) -> None:
-    status = asyncio.run(control.ask(state, GetStatus()) if wait_s is None else _when_ready(state, wait_s))
+    status = asyncio.run(client.ask(state, GetStatus()) if wait_s is None else _when_ready(state, wait_s))
     if as_json:
         say_json(status)
     else:
@@ -27,8 +27,8 @@ def show_status(state: StateFolder, wait_s: float | None, as_json: bool) -> None
 
 def stop_pool(state: StateFolder, as_json: bool) -> None:
     try:
-        pid = asyncio.run(control.ask(state, Down())).pid
-    except control.NotRunningError:
+        pid = asyncio.run(client.ask(state, Down())).pid
+    except client.NotRunningError:
         pid = None
     while pid and is_running(pid):
         time.sleep(POLL_S / 4)
@@ -50,10 +50,10 @@ async def _when_ready(state: StateFolder, wait_s: float) -> Status:
     deadline = time.monotonic() + wait_s
     while True:
         try:
-            status = await control.ask(state, GetStatus())
+            status = await client.ask(state, GetStatus())
             if status.ready or time.monotonic() >= deadline:
                 return status
-        except control.NotRunningError:
+        except client.NotRunningError:
             if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(POLL_S)

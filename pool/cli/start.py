@@ -9,31 +9,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pool import config_file, ports
 from pool.cli.hosts import Cards
 from pool.cli.inventory import problem_lines
 from pool.cli.output import Sayer, say
 from pool.cli.progress import Progress, refusal_lines
-from pool.config import Locations
-from pool.engines.command import Backend
+from pool.config import models_file
+from pool.config.schema import Locations
+from pool.control import ports
+from pool.control.main import ControlPlane
+from pool.control.resolver import Lineup, api_keys
+from pool.engines.vllm.command import Backend
 from pool.errors import PoolError
-from pool.hardware.detection import no_gpu_advice
-from pool.hardware.host import Host
-from pool.hardware.simulated import StubHost
-from pool.keyring import Keyring
-from pool.lineup import Lineup, api_keys
-from pool.plane import ControlPlane
+from pool.node.hardware.detection import no_gpu_advice
+from pool.node.hardware.host import Host
+from pool.node.hardware.simulated import StubHost
+from pool.node.weights import hub
 from pool.store import target
 from pool.store.folder import StateFolder
+from pool.store.key_watcher import Keyring
 from pool.store.target import Target
-from pool.weights import hub
 
 
 def start(locations: Locations, flags: dict[str, Any], cards: Cards) -> None:
-    if (path := config_file.locate(locations)) is config_file.SHIPPED:
+    if (path := models_file.locate(locations)) is models_file.SHIPPED:
         say("There is no models.toml here, so the pool uses the shipped catalog.")
         say(f"To change it: cp {shlex.quote(str(path))} models.toml")
-    read = partial(_read, locations if path is config_file.SHIPPED else Locations(config=path), flags, cards.backend)
+    read = partial(_read, locations if path is models_file.SHIPPED else Locations(config=path), flags, cards.backend)
     lineup, host, state = read(), cards.host(locations.sysfs), StateFolder(locations.state_dir)
     hub.keep_quiet()
     _log_to_terminal()
@@ -59,8 +60,8 @@ async def _run(make_plane: Callable[[], ControlPlane]) -> None:
 
 
 def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Lineup:
-    path = config_file.locate(locations)
-    config = config_file.load(path, flags)
+    path = models_file.locate(locations)
+    config = models_file.load(path, flags)
     return Lineup(config, backend, path, api_keys(config, os.environ))
 
 

@@ -10,12 +10,12 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from pool import control
+from pool.admin import client
+from pool.admin.view import History, View
 from pool.cli.output import printable, say_json
+from pool.domain.status import GpuStatus, ModelStatus, Status, Verdict
 from pool.errors import PoolError
-from pool.status import GpuStatus, ModelStatus, Status, Verdict
 from pool.store.folder import StateFolder
-from pool.view import History, View
 
 REFRESH_S = 2.0
 SPARK_SPANS = 12
@@ -36,7 +36,7 @@ def keep_showing(state: StateFolder, as_json: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt), _screen(console, in_place=not as_json) as show:
         while True:
             try:
-                view = asyncio.run(control.view(state, 2 * REFRESH_S))
+                view = asyncio.run(client.view(state, 2 * REFRESH_S))
             except PoolError as error:
                 show(_text(f"Lost the pool. {error} Trying again.", "error"))
             else:

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pool.errors import UsageError
-from pool.hardware.detection import detect
-from pool.sizing import cards
-from pool.sizing.cards import CardType
+from pool.node.hardware.detection import detect
+from pool.sizing import gpu_types
+from pool.sizing.gpu_types import CardType
 
 
 def card_named(text: str, sysfs: Path) -> CardType:
     """Of the host's cards it takes the largest, as `pool up` does before it refuses a model."""
     if text.strip().lower() != "host":
-        return cards.parse(text)
+        return gpu_types.parse(text)
     sizes = [(gpu.memory_bytes, gpu.name) for gpu in detect(sysfs).gpus() if gpu.usable and gpu.memory_bytes]
     if not sizes:
         raise UsageError("This host has no usable GPU; `pool gpus` says why. Name a card, such as mi350p or 96GB.")
@@ -21,4 +21,4 @@ def card_named(text: str, sysfs: Path) -> CardType:
 
 
 def as_found(name: str, memory_bytes: int) -> CardType:
-    return replace(cards.known_as(name) or CardType(name, 0), memory_bytes=memory_bytes)
+    return replace(gpu_types.known_as(name) or CardType(name, 0), memory_bytes=memory_bytes)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from pool import toml_file
-from pool.config import Amount, Name, Price, Table
+from pool.config import toml_file
+from pool.config.schema import Amount, Name, Price, Table
 
 MAX_JOBS = 32
 MAX_GPUS = 1000  # for one model

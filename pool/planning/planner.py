@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pool import toml_file
-from pool.engines.command import Backend
-from pool.engines.memory import fit_of
+from pool.config import toml_file
 from pool.engines.stub import setup
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import Work
+from pool.engines.vllm.command import Backend
 from pool.errors import UsageError
 from pool.planning import search, speed
 from pool.planning.hosts import card_named
@@ -19,8 +18,9 @@ from pool.planning.jobs import Job, JobsFile
 from pool.planning.report import Basis, CostsUsed, JobPlan, ModelPlan, Plan
 from pool.planning.subject import Finder, Origin, Subject
 from pool.planning.trial import ANSWER_SPREAD, Outcome, Rig, Trial
-from pool.sizing import cards
-from pool.sizing.cards import CardType
+from pool.sizing import gpu_types
+from pool.sizing.engine_memory import fit_of
+from pool.sizing.gpu_types import CardType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
 from router.protocol import Promise
 
@@ -70,7 +70,7 @@ def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> Card
     if named is not None:
         return measured.get(named.strip().casefold()) or card_named(named, sysfs)
     common = [card for card in measured.values() if all(card.name in group.measured for group in groups)]
-    return common[-1] if common else cards.DEFAULT
+    return common[-1] if common else gpu_types.DEFAULT
 
 
 def plan(file: JobsFile, groups: Sequence[Group], card: CardType, on_model: Callable[[str], object]) -> Plan:

@@ -6,7 +6,7 @@ from pool.engines.stub.scheduler import Scheduler, Sequence
 from pool.planning.jobs import MAX_GPUS, Job
 from pool.planning.steady import Steady
 from pool.planning.trial import Rig, Trial
-from router.admission.habits import GRACE_S
+from router.admission.estimate.statistics import GRACE_S
 
 MOST_OVER_STEADY = 16  # times the cards of an even load. Where those are too few, the trouble is not load
 

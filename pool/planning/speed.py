@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pool.engines.command import Backend
 from pool.engines.stub.timing import Card, Timing, Work
+from pool.engines.vllm.command import Backend
 from pool.errors import UsageError
 from pool.planning.hosts import as_found
 from pool.planning.subject import Subject
-from pool.sizing.cards import CARDS, CardType
+from pool.sizing.gpu_types import CARDS, CardType
 from pool.sizing.shape import Shape
 from pool.store.costs import Learned, UnitCosts
 

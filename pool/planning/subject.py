@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from pool import config_file
-from pool.config import MAX_NAME_LENGTH, Config, Model
-from pool.engines import command
-from pool.engines.command import Backend
+from pool.config import models_file
+from pool.config.schema import MAX_NAME_LENGTH, Config, Model
+from pool.engines.vllm import command
+from pool.engines.vllm.command import Backend
 from pool.errors import PoolError, UsageError, did_you_mean
+from pool.node.weights import hub
+from pool.sizing import model_files
 from pool.sizing import shape as shapes
 from pool.sizing.architecture import Architecture
 from pool.sizing.shape import Shape
-from pool.weights import files, hub
 
 MAX_PATH_LENGTH = 1024
 MAX_POINTER_BYTES = 1024  # git leaves such a file in place of weights that it has not fetched
@@ -48,7 +49,7 @@ class Subject:
 class Finder:
     def __init__(self, catalog: Path, base: Path) -> None:
         """Folders that the catalog does not name are looked for in `base`."""
-        self._catalogs = {path: config_file.load(path) for path in dict.fromkeys((catalog, config_file.SHIPPED))}
+        self._catalogs = {path: models_file.load(path) for path in dict.fromkeys((catalog, models_file.SHIPPED))}
         self._own, self._base = self._catalogs[catalog], base
 
     def find(self, wanted: str) -> Subject:
@@ -91,10 +92,10 @@ _FORMS = "Give a catalog name, a Hub id such as org/repo, a folder, or a size su
 
 
 def _in_folder(folder: Path) -> tuple[Shape, Origin]:
-    path = next((folder / name for name in files.CONFIGS if (folder / name).is_file()), None)
+    path = next((folder / name for name in model_files.CONFIGS if (folder / name).is_file()), None)
     if path is None:
         raise PoolError(f"{folder} holds no config.json")
-    architecture = Architecture(files.read_json(path))
+    architecture = Architecture(model_files.read_json(path))
     if not (architecture.layers and architecture.heads and architecture.head_size):
         raise PoolError(f"{path} lacks num_hidden_layers, num_attention_heads or hidden_size; use the model's own file")
     if file_bytes := _file_bytes(folder):
@@ -104,12 +105,12 @@ def _in_folder(folder: Path) -> tuple[Shape, Origin]:
 
 def _file_bytes(folder: Path) -> int | None:
     """Of the weights, which the folder may hold in part or not at all."""
-    sizes = files.weights_in(folder).values()
+    sizes = model_files.weights_in(folder).values()
     held = sum(sizes) if max(sizes, default=0) > MAX_POINTER_BYTES else None
-    if held and files.is_complete(folder):
+    if held and model_files.is_complete(folder):
         return held
     for index in sorted(folder.glob("*.index.json")):
-        metadata = files.read_json(index).get("metadata")
+        metadata = model_files.read_json(index).get("metadata")
         if isinstance(metadata, dict) and isinstance(total := metadata.get("total_size"), int) and 0 < total < 1e15:
             return total
     return held

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from pool.child import python_module
-from pool.link import Link
+from pool.node.child import python_module
+from pool.node.helper_process import Link
 from pool.store.folder import StateFolder, write_whole
 
 _SETTINGS = {

@@ -11,7 +11,7 @@ import psutil
 import ray
 from ray import serve
 
-from pool.child import is_running
+from pool.node.child import is_running
 from pool.serve.replica import Replica
 from router.channel import Channel
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from pool.engines.process import Berth, EngineProcess
+from pool.node.engine_process import Berth, EngineProcess
 
 
 class Replica:

@@ -11,7 +11,7 @@ import msgspec
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.store import versioned
 from router.protocol import KeySpec
-from router.tenants.gate import digest_of
+from router.tenants.auth import digest_of
 
 VERSION = 1
 MAX_KEYS = 10_000

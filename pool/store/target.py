@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from pool.config import Model
+from pool.config.schema import Model
 from pool.store import versioned
 
 VERSION = 2

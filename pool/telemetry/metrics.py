@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from pool.status import GpuState, GpuStatus, ModelStatus, Status
+from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status
 from pool.telemetry.families import Family, Histogram
 from router.protocol import Outcome, Record
 

@@ -14,7 +14,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from pool.telemetry import destinations
+from pool.config import otel
 from pool.telemetry.families import Family, Histogram
 from pool.telemetry.traces import Traces
 from router.protocol import Record
@@ -62,8 +62,8 @@ class Otlp:
             self._meters.shutdown()
 
 
-def _exporter(signal: destinations.Signal, module: str, name: str) -> Any:
-    if protocol := destinations.protocol(signal):
+def _exporter(signal: otel.Signal, module: str, name: str) -> Any:
+    if protocol := otel.protocol(signal):
         transport = protocol.removesuffix("/protobuf")
         return getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{transport}.{module}"), name)()
     return None

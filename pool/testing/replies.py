@@ -8,8 +8,8 @@ import msgspec
 from pydantic import Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from pool import toml_file
-from pool.config import Table
+from pool.config import toml_file
+from pool.config.schema import Table
 from pool.engines.stub.requests import EngineError
 from pool.engines.stub.script import Question, Scripted
 from router.errors import api_error

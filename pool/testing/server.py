@@ -17,9 +17,9 @@ from pool.engines.stub.timing import Timing, Work
 from pool.errors import PoolError
 from pool.sizing.shape import from_name
 from router.channel import Channel
+from router.http.listener import raise_file_limit
 from router.protocol import Command, Costs, ModelSpec, Promise, ReplicaSpec, Report, Snapshot, Stop, Task
-from router.relay.listener import raise_file_limit
-from router.service import Router
+from router.server import Router
 
 HOST = "127.0.0.1"
 BACKLOG = 2048

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from router.admission.tokens import Text
+from router.admission.estimate.tokens import Text
 from router.protocol import Choice
 
 if TYPE_CHECKING:
-    from router.admission.meter import Mark
-    from router.admission.probes import Probe
-    from router.admission.replica import Replica
+    from router.admission.estimate.meter import Mark
+    from router.admission.estimate.probes import Probe
+    from router.admission.replica.state import Replica
 
 
 class Caller(NamedTuple):

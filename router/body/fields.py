@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from router import errors
-from router.body.outline import MAX_DEPTH, MAX_FIELDS, SLICE_BYTES, outline, too_many_fields
+from router.body.scan import MAX_DEPTH, MAX_FIELDS, SLICE_BYTES, outline, too_many_fields
 
 T = TypeVar("T")
 Fields = dict[str, Raw]

@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from router import errors
 from router.body.fields import json_type
-from router.body.outline import SLICE_BYTES
+from router.body.scan import SLICE_BYTES
 
 MAX_MARKS = 400_000  # quotes and braces in a prompt that is decoded here, which bounds the time of that
 MAX_URL_BYTES = 8192

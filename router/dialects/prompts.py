@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from router.admission.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS
-from router.admission.tokens import Text
-from router.body.outline import SLICE_BYTES
+from router.admission.estimate.tokens import Text
+from router.admission.replica.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS
+from router.body.scan import SLICE_BYTES
 
 MAX_MEDIA = 256  # any more are read as text
 MEDIA_BYTES = 4096  # the text that an image stands for in a prefix, whatever the length of its encoding

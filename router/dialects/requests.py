@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Raw
 
 from router import errors
+from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand
-from router.admission.tokens import Text
 from router.body import fields as json_fields
 from router.body.fields import Fields, Piece, json_type, read
-from router.body.outline import SLICE_BYTES
+from router.body.scan import SLICE_BYTES
 from router.dialects import messages
 from router.dialects.chat import CHAT, Chat
 from router.dialects.media import Media, may_hold_media

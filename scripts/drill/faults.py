@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import psutil
 from rig import Call, Rig, Status, require
 
-from pool.child import is_running
+from pool.node.child import is_running
 
 CATALOG = '[models."a-32b-fp8"]\n[models."b-32b-fp8"]\n'
 LIMITS_S = {"kill engine": 15, "stop engine": 15, "kill replica": 15, "kill controller": 60, "kill router": 5}

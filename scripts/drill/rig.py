@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 import psutil
 
-from pool.child import is_running, python_module
+from pool.node.child import is_running, python_module
 
 Status = dict[str, Any]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from contests import Contest
 from scenarios import engine_of, shapes_of
 
-from pool.advice import Patience, Position, best_moves
 from pool.bench.results import Fate, Sample
 from pool.bench.simulation import Simulation
 from pool.bench.workload import Ask
+from pool.scheduling.rebalance import Patience, Position, best_moves
 from pool.telemetry.traffic import ModelTraffic
 from router.admission.ticket import Caller
 from router.protocol import Capacity, Promise, ReplicaSpec

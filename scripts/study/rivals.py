@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Callable
 
-from router.admission.decision import Admission
-from router.admission.probes import Probe
-from router.admission.replica import Replica
+from router.admission.controller import Admission
+from router.admission.estimate.probes import Probe
+from router.admission.replica.state import Replica
 from router.admission.ticket import Demand, Result, Stage, Ticket
 
 

@@ -10,12 +10,12 @@ from pool.bench import traces, workload
 from pool.bench.results import Sample
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import WARM_UP_SHARE, Ask, Load
-from pool.engines.command import batch_budget
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing, Work
+from pool.engines.vllm.command import batch_budget
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
-from router.admission.decision import Admission
+from router.admission.controller import Admission
 from router.protocol import Promise
 
 CONV, CODE, MOONCAKE = (

@@ -7,8 +7,8 @@ from pool.bench.results import summarize
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Ask, Load
 from pool.engines.stub import setup
+from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand
-from router.admission.tokens import Text
 from router.protocol import Promise
 
 PROMISE = Promise()

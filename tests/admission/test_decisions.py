@@ -6,12 +6,13 @@ import random
 import pytest
 
 from pool.bench.workload import Ask
-from router.admission import prefixes, probes
-from router.admission.decision import Admission
-from router.admission.prefixes import PrefixIndex
-from router.admission.retries import RetrySlots
+from router.admission.controller import Admission
+from router.admission.estimate import probes
+from router.admission.estimate.tokens import Text, TokenCounter
+from router.admission.queues.retry_after import RetrySlots
+from router.admission.replica import prefixes
+from router.admission.replica.prefixes import PrefixIndex
 from router.admission.ticket import Demand, Result, Stage
-from router.admission.tokens import Text, TokenCounter
 from router.protocol import Capacity, Promise, ReplicaSpec
 from tests.accounts import assert_settled
 from tests.admission.conftest import demand, run, simulation

@@ -8,7 +8,7 @@ import pytest
 from pool.bench import workload
 from pool.bench.results import Fate, summarize
 from pool.bench.workload import Ask, Load
-from router.admission.shares import Shares
+from router.admission.queues.fair_share import Shares
 from router.admission.ticket import Caller
 from tests.accounts import assert_settled
 from tests.admission.conftest import PROMISE, demand, simulation

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from pool import config_file
-from pool.engines.command import Backend
-from pool.hardware.simulated import StubHost
-from pool.lineup import Lineup, RefusedError
+from pool.config import models_file
+from pool.control.resolver import Lineup, RefusedError
+from pool.engines.vllm.command import Backend
+from pool.node.hardware.simulated import StubHost
 from pool.sizing.shape import SHIPPED_SOURCES
 from tests import hub
 from tests.planning.test_architecture import LLAMA_70B, QWEN_480B, SMOL
@@ -30,7 +30,7 @@ def test_the_70b_model_holds_13_sessions_of_32k(pool, name):
 
 
 def test_the_whole_shipped_catalog_is_sized_offline(pool):
-    config = config_file.load(config_file.SHIPPED)
+    config = models_file.load(models_file.SHIPPED)
     assert set(map(config.source_of, config.models)) == SHIPPED_SOURCES
     assert {pool("fit", name, "--json").json["origin"] for name in config.models} == {"built-in"}
 
@@ -60,7 +60,7 @@ def test_it_refuses_exactly_what_pool_up_refuses(pool, tmp_path):
         args = '["--gpu-memory-utilization", "0.6"]'
         catalog.write_text(f'[models.a]\nsource = "llama-3.3-70b"\ncontext_length = {context}\nvllm_args = {args}')
         try:
-            Lineup(config_file.load(catalog), Backend.STUB, catalog, {}).recipe("a", gpu)
+            Lineup(models_file.load(catalog), Backend.STUB, catalog, {}).recipe("a", gpu)
         except RefusedError as error:
             return pool("fit", "a", "--json").json, str(error)
         return pool("fit", "a", "--json").json, None

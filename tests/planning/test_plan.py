@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from pool import config_file
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Ask, Load
-from pool.cost_keeper import CostKeeper
-from pool.engines.command import Backend
+from pool.config import models_file
+from pool.control.cost_saver import CostKeeper
+from pool.control.resolver import Lineup
 from pool.engines.stub import setup
-from pool.hardware.simulated import StubHost
-from pool.lineup import Lineup
+from pool.engines.vllm.command import Backend
+from pool.node.hardware.simulated import StubHost
 from pool.store import costs
 from pool.store.folder import StateFolder
 from router.protocol import Promise
@@ -58,7 +58,7 @@ def test_jobs_share_a_model_and_take_their_own_price_or_the_catalogs(plan):
 
 def test_the_example_marks_its_figures_however_it_was_saved(plan):
     text = (ROOT / "examples/jobs.toml").read_text()
-    ran = plan("\ufeff" + text.replace("\n", "\r\n\r\n"), "--config", str(config_file.SHIPPED))
+    ran = plan("\ufeff" + text.replace("\n", "\r\n\r\n"), "--config", str(models_file.SHIPPED))
     totals = [line for line in ran.out.splitlines() if line.startswith(("Cards", "Output", "Power", "Revenue"))]
     assert ran.status == 0 and len(totals) == 4 and all(line.endswith("(projected)") for line in totals)
 
@@ -111,7 +111,7 @@ def learned():
 
 @pytest.fixture
 def fleet(tmp_path):
-    lineup = Lineup(config_file.load(config_file.SHIPPED), Backend.STUB, config_file.SHIPPED, {})
+    lineup = Lineup(models_file.load(models_file.SHIPPED), Backend.STUB, models_file.SHIPPED, {})
     gpu = StubHost(1).gpus()[0]
     card = SimpleNamespace(is_ready=True, gpu=gpu, recipe=lineup.recipe("llama-3.3-70b", gpu))
     return SimpleNamespace(lineup=lineup, cards={gpu.id: card}, externals=[], state=StateFolder(tmp_path))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pool.advice import Patience, Position, best_moves, best_taker
+from pool.scheduling.rebalance import Patience, Position, best_moves, best_taker
 
 
 def model(name, cards, demand, capacity=0.8, **terms):

@@ -1,7 +1,7 @@
 import pytest
 
-from pool import config_file
-from pool.changes.difference import differences
+from pool.config import models_file
+from pool.config.diff import differences
 from pool.errors import UsageError
 
 LOGIN = '[bmc]\nuser = "reader"\npassword_env = "BMC_PASSWORD"\n'
@@ -12,7 +12,7 @@ WHOLE = LOGIN + 'url = "https://bmc.test"\n'
 def load(tmp_path):
     def load(content):
         (tmp_path / "models.toml").write_text(f"{content}\n[models.a]")
-        return config_file.load(tmp_path / "models.toml")
+        return models_file.load(tmp_path / "models.toml")
 
     return load
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from pool.changes.difference import differences
-from pool.changes.plan import Planner
-from pool.config import Config, Model
-from pool.hardware.gpu import Errors
-from pool.healing import EccTrend
-from pool.placement import by_need, place
-from pool.reconciler import Standing
+from pool.config.diff import differences
+from pool.config.schema import Config, Model
+from pool.control.controllers.repair import EccTrend
+from pool.control.reconciler import Standing
+from pool.domain.gpu import Errors
+from pool.scheduling.placement import by_need, place
+from pool.scheduling.rollout import Planner
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 import pytest
 
-from pool import config_file
-from pool.config import Config
-from pool.engines.command import Backend, arguments
-from pool.engines.flags import flag_value
+from pool.config import models_file
+from pool.config.schema import Config
+from pool.config.vllm_flags import flag_value
+from pool.control.resolver import api_keys
+from pool.domain.gpu import MI350P_MEMORY_BYTES
+from pool.engines.vllm.command import Backend, arguments
 from pool.errors import UsageError
-from pool.hardware.gpu import MI350P_MEMORY_BYTES
-from pool.lineup import api_keys
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
 
@@ -47,7 +47,7 @@ def load(tmp_path):
     def load(content, **flags):
         path = tmp_path / "models.toml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return config_file.load(path, flags)
+        return models_file.load(path, flags)
 
     return load
 
@@ -137,7 +137,7 @@ def test_a_missing_or_unsendable_engine_key_names_its_variable(load, environ):
 
 
 def test_the_shipped_catalog_fits_its_card_and_calls_tools():
-    config = config_file.load(config_file.SHIPPED)
+    config = models_file.load(models_file.SHIPPED)
     assert [(model.task, model.max_gpus) for model in config.models.values()] == [
         *[("generate", None)] * 5,
         ("embed", 1),

@@ -7,14 +7,13 @@ from dataclasses import replace
 import jinja2
 import pytest
 
-from pool import logs
-from pool.child import Child
-from pool.config import Config, Model
-from pool.engines import process
-from pool.engines.command import Backend, arguments, environment
-from pool.engines.families import family_of
-from pool.engines.process import Berth, EngineProcess, Launch
-from pool.hardware.simulated import StubHost
+from pool.config.schema import Config, Model
+from pool.engines.vllm.command import Backend, arguments, environment
+from pool.engines.vllm.families import family_of
+from pool.node import engine_process, logs
+from pool.node.child import Child
+from pool.node.engine_process import Berth, EngineProcess, Launch
+from pool.node.hardware.simulated import StubHost
 from tests.running import eventually, survivors
 
 
@@ -87,7 +86,7 @@ def test_a_killed_parent_takes_its_child_and_grandchild_with_it(tmp_path):
     log = tmp_path / "log"
     script = f"""
 import os, pathlib, time
-from pool.child import Child
+from pool.node.child import Child
 log = pathlib.Path({str(log)!r})
 Child(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait"], log)
 while not log.read_text(): time.sleep(0.01)
@@ -100,7 +99,7 @@ os.kill(os.getpid(), 9)
 
 
 def test_a_card_holds_one_engine_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "LOCK_WAIT_S", 0)
+    monkeypatch.setattr(engine_process, "LOCK_WAIT_S", 0)
     berth, log = Berth(tmp_path, "GPU-1"), tmp_path / "log"
     berth.put(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), str(tmp_path / "lock"), str(log)))
     first = EngineProcess(berth)

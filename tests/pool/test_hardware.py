@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from pool.hardware.amd import AmdHost
+from pool.node.hardware.amd import AmdHost
 from tests.running import ROOT, Pool
 from tests.sysfs import NODES, add_card, add_node, attach, write
 

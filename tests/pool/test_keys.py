@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typer.testing import CliRunner
 
-from pool.books import Books
 from pool.cli import app
-from pool.config import PoolTable
+from pool.config.schema import PoolTable
 from pool.errors import PoolError, UsageError
-from pool.keyring import Keyring
 from pool.store import keys
+from pool.store.key_watcher import Keyring
+from pool.store.ledger_writer import Books
 from router.protocol import KeySpec
-from router.tenants.gate import digest_of
+from router.tenants.auth import digest_of
 
 FORMAT_1 = """{"version": 1, "keys": [{"ends_with": "abcd", "created_at": 1.0, "revoked_at": null, "spec": {
     "name": "a", "digest": "d", "models": ["m"], "rpm": 1, "tpm": 2, "concurrency": 3, "budget_nano": 4,

@@ -9,11 +9,11 @@ from contextlib import closing
 import pytest
 from typer.testing import CliRunner
 
-from pool.books import Books
 from pool.cli import app
 from pool.errors import PoolError, UsageError
 from pool.store import ledger
 from pool.store.ledger import DAY_S
+from pool.store.ledger_writer import Books
 from router.protocol import CostsWanted, Outcome, Record, Usage
 
 NEW_YEAR = 1_798_761_600  # 2027

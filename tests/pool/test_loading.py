@@ -4,22 +4,22 @@ from pathlib import Path
 
 import pytest
 
-from pool import logs
-from pool.child import Child
-from pool.config import Config
-from pool.engines.command import Backend
-from pool.engines.compiled import with_lasting_caches
-from pool.engines.deployment import Exit
-from pool.engines.process import Instance
-from pool.fleet import Fleet
-from pool.hardware.simulated import StubHost
-from pool.lineup import Lineup
-from pool.preflight import storage
-from pool.preflight.report import Level, ModelRead
+from pool.config.schema import Config
+from pool.control.resolver import Lineup
+from pool.control.state import Fleet
+from pool.engines.vllm.command import Backend
+from pool.engines.vllm.compile_caches import with_lasting_caches
+from pool.node import logs
+from pool.node.child import Child
+from pool.node.engine_process import Instance
+from pool.node.hardware.simulated import StubHost
+from pool.node.preflight import storage
+from pool.node.preflight.report import Level, ModelRead
+from pool.node.weights import speed
+from pool.scheduling.load_order import TURN_S, Waiting, next_turns
+from pool.serve.deployment import Exit
 from pool.store import target
 from pool.store.folder import StateFolder
-from pool.turns import TURN_S, Waiting, next_turns
-from pool.weights import speed
 from tests.hub import CONFIG
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from pool.engines.client import NotAnsweringError, Served
-from pool.engines.monitor import EXTERNAL, MANAGED, Health, Monitor
+from pool.control.health import EXTERNAL, MANAGED, Health, Monitor
+from pool.engines.vllm.client import NotAnsweringError, Served
 from router.protocol import ReplicaLoad
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from pool.config import Model
+from pool.config.schema import Model
 from pool.errors import PoolError
-from pool.placement import place
+from pool.scheduling.placement import place
 from pool.store import target, versioned
 
 MODELS = {"a": Model(min_gpus=2), "b": Model(), "c": Model(max_gpus=1)}

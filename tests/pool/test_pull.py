@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from pool.weights.hub import Download, blobs_of
+from pool.node.weights.hub import Download, blobs_of
 from tests import hub
 from tests.running import Pool, eventually
 

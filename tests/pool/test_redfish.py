@@ -11,10 +11,10 @@ import pytest
 from aiohttp import encode_basic_auth, web
 from aiohttp.test_utils import RawTestServer
 
-from pool.config import BmcTable
-from pool.hardware.redfish import client, poller
-from pool.hardware.redfish.machine import Machine
-from pool.hardware.redfish.poller import Bmc
+from pool.config.schema import BmcTable
+from pool.domain.machine import Machine
+from pool.node.hardware.redfish import client, poller
+from pool.node.hardware.redfish.poller import Bmc
 
 REAL_TREES = Path(__file__).parents[3] / "shared/data/redfish"
 V1 = "/redfish/v1"

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from pool.hardware.amd import AmdHost
-from pool.hardware.gpu import Sensors
-from pool.hardware.simulated import CpuHost, Plant, StubHost
+from pool.domain.gpu import Sensors
+from pool.node.hardware.amd import AmdHost
+from pool.node.hardware.simulated import CpuHost, Plant, StubHost
 from tests.running import ROOT
 from tests.sysfs import add_card, attach, write
 
 READ_NVIDIA = """
 import ctypes, pathlib, sys, msgspec
-from pool.hardware.nvidia import NvidiaHost
+from pool.node.hardware.nvidia import NvidiaHost
 host = NvidiaHost(pathlib.Path(sys.argv[1]))
 readings = [host.sensors(gpu) for gpu in host.gpus()]
 sessions = ctypes.c_int.in_dll(ctypes.CDLL("libnvidia-ml.so.1"), "sessions").value

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from pool.hardware.gpu import MI350P_MEMORY_BYTES
+from pool.domain.gpu import MI350P_MEMORY_BYTES
+from pool.sizing import model_files
 from pool.sizing.architecture import from_config
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
-from pool.weights import files
 
 LLAMA_70B = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "hidden_size": 8192}
 
@@ -53,8 +53,8 @@ def test_only_one_form_of_the_weights_is_fetched():
         "1_Pooling/config.json",
         "tekken.json",
     ]
-    assert files.weight_files(names) == ["consolidated.safetensors"]
-    assert files.supporting_files([*names, "README.md"]) == ["1_Pooling/config.json", "tekken.json"]
+    assert model_files.weight_files(names) == ["consolidated.safetensors"]
+    assert model_files.supporting_files([*names, "README.md"]) == ["1_Pooling/config.json", "tekken.json"]
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -65,6 +65,6 @@ def test_an_interrupted_download_is_not_taken_for_a_model(tmp_path, has_index):
     for name, text in {"._model": "\0", "pytorch_model.bin": '{"weight_map": null}'}.items():
         (tmp_path / f"{name}.index.json").write_text(text)
     for shard in shards:
-        assert not files.is_complete(tmp_path)
+        assert not model_files.is_complete(tmp_path)
         (tmp_path / shard).touch()
-    assert files.is_complete(tmp_path)
+    assert model_files.is_complete(tmp_path)

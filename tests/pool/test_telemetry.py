@@ -1,9 +1,9 @@
 import pytest
 
+from pool.config import otel
 from pool.errors import UsageError
-from pool.telemetry import destinations
+from pool.telemetry.sla_status import judge
 from pool.telemetry.traffic import HISTORY_S, WINDOW_S, Span, Traffic, p99
-from pool.telemetry.verdicts import judge
 from router.protocol import ModelSpec, Outcome, Record
 
 
@@ -68,7 +68,7 @@ def test_a_model_is_down_only_if_it_was_offered_or_is_asked_for():
 )
 def test_the_standard_variables_decide_where_traces_go(monkeypatch, env, endpoint, share):
     monkeypatch.setattr("os.environ", {f"OTEL_{name}": value for name, value in env.items()})
-    assert (destinations.traces_endpoint(), destinations.sampled_share()) == (endpoint, share)
+    assert (otel.traces_endpoint(), otel.sampled_share()) == (endpoint, share)
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_the_standard_variables_decide_where_traces_go(monkeypatch, env, endpoin
 def test_a_wrong_variable_is_named(monkeypatch, wrong):
     monkeypatch.setattr("os.environ", {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_TRACES_SAMPLER": "traceidratio"} | wrong)
     with pytest.raises(UsageError, match=next(iter(wrong))):
-        destinations.sampled_share()
+        otel.sampled_share()

@@ -1,8 +1,8 @@
 import pytest
 
-from pool.config import Config, PoolTable
-from pool.preflight.evidence import Evidence
-from pool.preflight.examiner import Examiner, runner_for
+from pool.config.schema import Config, PoolTable
+from pool.node.preflight.evidence import Evidence
+from pool.node.preflight.examiner import Examiner, runner_for
 
 
 @pytest.fixture

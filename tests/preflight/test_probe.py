@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from pool.config import Config, PoolTable
-from pool.engines.command import python_of_engine
+from pool.config.schema import Config, PoolTable
+from pool.engines.vllm.command import python_of_engine
 from pool.errors import UsageError
-from pool.hardware.amd import AmdHost
-from pool.hardware.simulated import CpuHost
-from pool.preflight.report import Level
+from pool.node.hardware.amd import AmdHost
+from pool.node.hardware.simulated import CpuHost
+from pool.node.preflight.report import Level
 from tests.running import eventually, survivors
 from tests.sysfs import attach
 

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from pool.hardware.amd import AmdHost
-from pool.preflight.evidence import Outcome, Result
-from pool.preflight.report import Level
+from pool.node.hardware.amd import AmdHost
+from pool.node.preflight.evidence import Outcome, Result
+from pool.node.preflight.report import Level
 from pool.store.folder import try_lock
 from tests.sysfs import add_card, attach, write
 

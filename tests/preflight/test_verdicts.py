@@ -7,10 +7,10 @@ import random
 import pytest
 
 from pool.errors import UsageError
-from pool.hardware.simulated import Plant, StubHost
-from pool.preflight.blame import rounds
-from pool.preflight.evidence import Job, Outcome, Result
-from pool.preflight.report import Level
+from pool.node.hardware.simulated import Plant, StubHost
+from pool.node.preflight.blame import rounds
+from pool.node.preflight.evidence import Job, Outcome, Result
+from pool.node.preflight.report import Level
 from tests.running import Pool
 
 

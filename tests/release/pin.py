@@ -10,7 +10,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from pool.config import Config
+from pool.config.schema import Config
 from tests.release import interface
 from tests.release.interface import HELLO, RELEASE, SECRETS
 from tests.running import Pool

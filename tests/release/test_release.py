@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from pool.config import Config
+from pool.config.schema import Config
 from tests.release import interface
 from tests.release.interface import HELLO, RELEASE, SECRETS
 from tests.running import Pool

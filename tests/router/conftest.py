@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from router.channel import Channel
 from router.protocol import Access, Command, KeySpec, ModelSpec, Promise, ReplicaSpec, Report, Snapshot, Sync
-from router.service import Router
-from router.tenants.gate import digest_of
+from router.server import Router
+from router.tenants.auth import digest_of
 from tests.accounts import assert_settled
 from tests.wire import DONE, END, STREAM_HEAD, Message, chunk, delta, post
 

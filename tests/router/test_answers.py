@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from router.dialects import answers
-from router.dialects.answers import StreamedAnswer, WholeAnswer
+from router.dialects import stream_parser
+from router.dialects.stream_parser import StreamedAnswer, WholeAnswer
 from router.errors import ApiError
 from router.protocol import Usage
-from router.relay.pump import Pump
+from router.upstream.pump import Pump
 from tests.router.conftest import chat
 from tests.wire import DONE, END, STREAM_HEAD, Message, capture, chunk, delta, event, events_of, until, usage, whole
 
@@ -61,7 +61,7 @@ async def test_an_event_may_be_megabytes(rig):
 
 
 def test_an_endless_event_is_cut_off(monkeypatch):
-    monkeypatch.setattr(answers, "MAX_EVENT_BYTES", 1000)
+    monkeypatch.setattr(stream_parser, "MAX_EVENT_BYTES", 1000)
     with pytest.raises(ApiError):
         StreamedAnswer(wants_usage=False).feed(b"data: " + b"x" * 1000, last=False)
 

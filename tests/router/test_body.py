@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from router.body import fields, outline
+from router.body import fields, scan
 from router.dialects.requests import ROUTES
 
 
@@ -28,7 +28,7 @@ def random_value(rng, depth=0):
 async def test_any_object_splits_the_same_wherever_the_slices_fall(monkeypatch, seed):
     rng = random.Random(seed)
     for _ in range(60):
-        monkeypatch.setattr(outline, "SLICE_BYTES", rng.randint(2, 40))
+        monkeypatch.setattr(scan, "SLICE_BYTES", rng.randint(2, 40))
         monkeypatch.setattr(fields, "MAX_VALIDATED_BYTES", rng.randint(0, 30))
         value = random_value(rng)
         text = json.dumps(value, indent=rng.choice([None, 1]), ensure_ascii=rng.random() < 0.5)
@@ -43,4 +43,4 @@ async def test_a_large_body_yields_to_the_loop_after_every_slice():
         turns += 1
         await asyncio.sleep(0)
     assert parsing.result().model == "m"
-    assert turns >= 2 * (len(body) // outline.SLICE_BYTES)  # once to outline it, once to estimate its tokens
+    assert turns >= 2 * (len(body) // scan.SLICE_BYTES)  # once to outline it, once to estimate its tokens

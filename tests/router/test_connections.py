@@ -11,10 +11,10 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from router import service
+from router import server
+from router.http import connection as limits
 from router.protocol import ModelSpec, ReplicaSpec, Stop
-from router.relay import client as limits
-from router.relay import engine
+from router.upstream import connection
 from tests.router.conftest import chat
 from tests.wire import DONE, capture, delta, events_of, post, until, whole
 
@@ -262,7 +262,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
     rig.serve(ModelSpec("m", replicas=(await rig.engine("tls", ssl=server),)))
     assert "certificate" in (await rig.ask(chat())).error["message"]
 
-    monkeypatch.setattr(engine, "_tls", lambda: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(connection, "_tls", lambda: ssl.create_default_context(cafile=pem))
     _, call, response = await rig.streaming(content="x" * 2_000_000)
     call.finish(delta(content="y" * 300_000))
     assert (await response.read_body()).body == delta(content="y" * 300_000) + DONE
@@ -293,7 +293,7 @@ async def test_the_router_exits_when_the_control_plane_has_gone(rig):
 
 
 async def test_records_that_cannot_be_sent_are_bounded_and_counted(rig, monkeypatch):
-    monkeypatch.setattr(service, "MAX_UNSENT_RECORDS", 2)
+    monkeypatch.setattr(server, "MAX_UNSENT_RECORDS", 2)
     monkeypatch.setattr(type(rig.control), "unsent_bytes", 1)
     for _ in range(5):
         await rig.ask(b"")

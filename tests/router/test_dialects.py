@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from router.admission import decision
-from router.dialects.answers import StreamedAnswer, WholeAnswer
+from router.admission import controller
 from router.dialects.messages import MESSAGES
 from router.dialects.requests import BY_PATH
 from router.dialects.responses import RESPONSES
+from router.dialects.stream_parser import StreamedAnswer, WholeAnswer
 from router.protocol import ModelSpec, Usage
 from tests.router.conftest import chat
 from tests.wire import END, STREAM_HEAD, Message, capture, chunk, events_of, whole
@@ -112,7 +112,7 @@ async def test_a_conversation_in_responses_is_one_prompt_after_its_instructions(
 
 
 async def test_counting_tokens_is_free_bounded_and_teaches_admission_nothing(rig, monkeypatch):
-    monkeypatch.setattr(decision, "MAX_ERRANDS", 2)
+    monkeypatch.setattr(controller, "MAX_ERRANDS", 2)
     client, call = await rig.send({"model": "m", "prompt": "Hi"}, path="/tokenize")
     assert ((await rig.report()).replicas["a"].in_flight, rig.admission.offers["a"].replica.in_flight) == (1, 0)
     assert (await rig.ask(chat(), path="/v1/messages/count_tokens")).status == 429

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from router.admission.tokens import TokenCounter
+from router.admission.estimate.tokens import TokenCounter
 from router.dialects.requests import BY_PATH
 from router.protocol import ModelSpec
 from tests.router.conftest import chat

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.body import intake
+from router.body import reader
 from router.protocol import ModelSpec, ReplicaSpec
 from tests.router.conftest import chat
 from tests.wire import chunk, post, until, whole
@@ -130,7 +130,7 @@ async def test_a_client_that_sends_all_of_an_oversized_body_first_still_gets_the
 
 
 async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1 << 20)
     hog = await rig.connect(post(bytes((1 << 20) + 1))[:-1])
     await until(lambda: rig.router.dispatcher.intake.held_bytes == 1 << 20)
     refused = await rig.ask(chat("x" * 100_000))

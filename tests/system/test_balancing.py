@@ -15,9 +15,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 ON_DEMAND = "[pool]\nidle_s = 8\n[models.steady]\n[models.x]\nmin_gpus = 0\n[models.y]\nmin_gpus = 0\n"
 HUGE = "[models.huge-480b]\nmin_gpus = 0\n"
 SOON = """
-import pool.advice
-pool.advice.Patience.LEAST_S = 6
-pool.advice.Patience.CONFIRM_S = 1
+import pool.scheduling.rebalance
+pool.scheduling.rebalance.Patience.LEAST_S = 6
+pool.scheduling.rebalance.Patience.CONFIRM_S = 1
 """
 
 

@@ -20,7 +20,7 @@ import openai
 import psutil
 import pytest
 
-from pool.engines.client import EngineClient
+from pool.engines.vllm.client import EngineClient
 from tests.running import ROOT, Pool, eventually, survivors
 
 VLLM = os.environ.get("POOL_VLLM")

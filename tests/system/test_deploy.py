@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from pool.child import Child
-from router.body.intake import MAX_BODY_BYTES
+from pool.node.child import Child
+from router.body.reader import MAX_BODY_BYTES
 from tests.running import ROOT, Pool, eventually
 
 NGINX = shutil.which("nginx", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from pool.child import Child, python_module
+from pool.node.child import Child, python_module
 from tests import hub
 from tests.running import Pool, eventually
 from tests.sysfs import add_card

@@ -4,7 +4,7 @@ import shutil
 import socket
 import sys
 
-from pool.child import Child, python_module
+from pool.node.child import Child, python_module
 from tests.running import Pool, eventually, steady_load
 from tests.sysfs import attach, write
 
@@ -23,7 +23,7 @@ def test_bad_cards_leave_spares_take_over_and_all_of_it_survives_renumbering(tmp
         (tmp_path / name).chmod(0o755)
     paths = [attach(sysfs, node, unique_id=node, bus=0x10 * node + 3) for node in (1, 2, 3)]
     (tmp_path / "broken-GPU-0000000000000001").touch()
-    write(tmp_path / "site/sitecustomize.py", "import pool.reconciler; pool.reconciler.FIRST_BACKOFF_S = 0")
+    write(tmp_path / "site/sitecustomize.py", "import pool.control.reconciler; pool.reconciler.FIRST_BACKOFF_S = 0")
     pool = Pool(tmp_path, CATALOG, POOL_SYSFS=str(sysfs), POOL_VLLM=str(tmp_path / "vllm"))
     pool.env["PYTHONPATH"] = str(tmp_path / "site")
     with pool.up():

@@ -10,8 +10,8 @@ from tests.system.test_healing import PROBE, VLLM
 
 # Tiers may take 20 GB of it.
 HOST = """
-import shutil, pool.tiers.room
-pool.tiers.room.host_memory_bytes = lambda: 25e9
+import shutil, pool.node.host_budget
+pool.node.host_budget.host_memory_bytes = lambda: 25e9
 real = shutil.disk_usage
 shutil.disk_usage = lambda path: real(path)._replace(total=1e12)
 """

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from pool.config import Config, KvTiers, Model
-from pool.engines.command import Backend
-from pool.engines.monitor import Health
-from pool.hardware.simulated import StubHost
-from pool.lineup import Lineup
+from pool.config.schema import Config, KvTiers, Model
+from pool.control.health import Health
+from pool.control.resolver import Lineup
+from pool.engines.vllm.command import Backend
+from pool.node import kv_files
+from pool.node.hardware.simulated import StubHost
 from pool.store.folder import StateFolder
-from pool.tiers import files
 
 (GPU,) = StubHost(1).gpus()
 
@@ -23,7 +23,7 @@ def state(tmp_path):
 @pytest.fixture
 def shm(tmp_path, monkeypatch):
     (tmp_path / "shm").mkdir()
-    monkeypatch.setattr(files, "SHARED_MEMORY", tmp_path / "shm")
+    monkeypatch.setattr(kv_files, "SHARED_MEMORY", tmp_path / "shm")
     return tmp_path / "shm"
 
 

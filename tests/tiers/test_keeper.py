@@ -5,19 +5,19 @@ import os
 
 import pytest
 
-from pool.engines.monitor import Health
+from pool.control.health import Health
+from pool.domain.kv_tiers import Tiers
+from pool.node import kv_cleaner
+from pool.node.kv_cleaner import Keeper
+from pool.node.kv_files import Files
 from pool.store.folder import StateFolder
-from pool.tiers import keeper
-from pool.tiers.files import Files
-from pool.tiers.keeper import Keeper
-from pool.tiers.offload import Tiers
 from tests.tiers.conftest import deployment
 
 
 @pytest.fixture
 async def tier(state, shm, tmp_path, monkeypatch):
     """A tier of 500 bytes that holds ten chunks of 100, written in the order of their names."""
-    monkeypatch.setattr(keeper, "usable_bytes", lambda folder: 10**9)
+    monkeypatch.setattr(kv_cleaner, "usable_bytes", lambda folder: 10**9)
     own = Files(state)
     live = [deployment(own.new_name(), Tiers(1, 500, tmp_path / "kv"))]
     care, folder = Keeper(own, lambda: live), tmp_path / "kv" / live[0].tiers_name
@@ -47,7 +47,7 @@ async def test_the_least_recently_used_go_and_a_reader_keeps_its_file(tier):
 
 async def test_a_tier_gives_way_when_its_disk_fills(tier, monkeypatch):
     care, folder = tier
-    monkeypatch.setattr(keeper, "usable_bytes", lambda folder: -750)
+    monkeypatch.setattr(kv_cleaner, "usable_bytes", lambda folder: -750)
     await care.tend_disks()
     assert held(folder) == [8, 9]
 
@@ -59,7 +59,7 @@ async def test_tiers_on_one_disk_give_way_alike(state, shm, tmp_path, monkeypatc
     for folder, age in itertools.product(folders, range(10)):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{age}.bin").write_bytes(bytes(100))
-    monkeypatch.setattr(keeper, "usable_bytes", lambda _: 2100 - 100 * len(held(tmp_path)))
+    monkeypatch.setattr(kv_cleaner, "usable_bytes", lambda _: 2100 - 100 * len(held(tmp_path)))
     await Keeper(own, lambda: live).tend_disks()
     assert [(len(held(folder)), folder.stat().st_mode & 0o777) for folder in folders] == [(7, 0o700)] * 3
 

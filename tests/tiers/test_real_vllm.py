@@ -11,13 +11,13 @@ import signal
 import httpx
 import pytest
 
-from pool.child import Child
-from pool.config import Config, Model
-from pool.engines import command
-from pool.tiers import files
-from pool.tiers.files import Files
-from pool.tiers.keeper import Keeper
-from pool.tiers.offload import Tiers
+from pool.config.schema import Config, Model
+from pool.domain.kv_tiers import Tiers
+from pool.engines.vllm import command
+from pool.node import kv_files
+from pool.node.child import Child
+from pool.node.kv_cleaner import Keeper
+from pool.node.kv_files import Files
 from tests.running import eventually
 from tests.tiers.conftest import GPU, deployment
 
@@ -69,7 +69,7 @@ async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
         return (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
 
     def stored():
-        return len(list(files.chunks(tiers.disk_path / name)))
+        return len(list(kv_files.chunks(tiers.disk_path / name)))
 
     try:
         eventually(lambda: engine.exited.done() or "startup complete" in log.read_text(), 240)
@@ -79,7 +79,7 @@ async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
         assert (cached_tokens(100), cached_tokens(200)) == (0, 0)
         eventually(lambda: stored() == 4, 20)
         assert cached_tokens(100) == 1024  # from the disk
-        files.trim(tiers.disk_path / name, 0)
+        kv_files.trim(tiers.disk_path / name, 0)
         assert stored() == 0 and cached_tokens(200) < 512
     finally:
         engine.signal(signal.SIGKILL)

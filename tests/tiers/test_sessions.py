@@ -11,10 +11,10 @@ from pool.bench.workload import Ask, Load
 from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
 from pool.engines.stub.timing import Timing
 from pool.sizing.shape import from_name
-from router.admission.prefixes import MAX_BLOCKS
+from router.admission.estimate.tokens import Text
+from router.admission.replica.kv_offload import TieredIndex
+from router.admission.replica.prefixes import MAX_BLOCKS
 from router.admission.ticket import Demand, Ticket
-from router.admission.tiers import TieredIndex
-from router.admission.tokens import Text
 from router.protocol import Capacity, Tier
 from tests.admission.conftest import PROMISE, play
 

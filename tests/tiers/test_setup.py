@@ -5,13 +5,13 @@ from collections import namedtuple
 
 import pytest
 
-from pool import config_file
-from pool.config import Config, Model
-from pool.engines.flags import flag_value
+from pool.config import models_file
+from pool.config.schema import Config, Model
+from pool.config.vllm_flags import flag_value
 from pool.engines.stub import setup
 from pool.errors import UsageError
-from pool.tiers import room
-from pool.tiers.files import Files
+from pool.node import host_budget
+from pool.node.kv_files import Files
 from tests.tiers.conftest import GPU, recipe
 
 Usage = namedtuple("Usage", "total free")
@@ -20,9 +20,9 @@ Usage = namedtuple("Usage", "total free")
 @pytest.fixture
 def host(monkeypatch, shm):
     """512 GB of memory, half of it shared, and a disk of 2,000 GB with 1,100 free."""
-    monkeypatch.setattr(room, "host_memory_bytes", lambda: 512e9)
+    monkeypatch.setattr(host_budget, "host_memory_bytes", lambda: 512e9)
     sizes = {True: Usage(256 * 10**9, 0), False: Usage(2000e9, 1100e9)}
-    monkeypatch.setattr(room.shutil, "disk_usage", lambda path: sizes[path == shm])
+    monkeypatch.setattr(host_budget.shutil, "disk_usage", lambda path: sizes[path == shm])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def host(monkeypatch, shm):
 def test_a_mistake_is_named(tmp_path, lines, said):
     (tmp_path / "models.toml").write_text(f"[models.m]\n{lines}\n")
     with pytest.raises(UsageError, match=said):
-        config_file.load(tmp_path / "models.toml")
+        models_file.load(tmp_path / "models.toml")
 
 
 def test_each_launch_has_a_place_of_its_own_and_the_stub_reads_the_same_flag(state):
@@ -64,7 +64,7 @@ def test_another_size_is_another_recipe_so_apply_rolls_it():
 def claims(state, **tiers):
     """The room for these models, and a replica of each."""
     config = Config(models={name: Model(kv_tiers=it) for name, it in tiers.items()})
-    return room.measure([config], Files(state)), *((name, config.tiers_of(name)) for name in tiers)
+    return host_budget.measure([config], Files(state)), *((name, config.tiers_of(name)) for name in tiers)
 
 
 @pytest.mark.parametrize(

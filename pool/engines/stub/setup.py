@@ -2,13 +2,13 @@
 
 import argparse
 
+from pool.domain.kv_tiers import FLAG, Tiers
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing
 from pool.errors import PoolError
 from pool.sizing.fit import DEFAULT_UTILIZATION, Fit
-from pool.tiers.offload import FLAG, Tiers
-from pool.weights.files import shape_or_guess
+from pool.sizing.model_files import shape_or_guess
 
 
 def tokens(text: str) -> int:

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pool.domain.kv_tiers import CHUNK_BLOCKS
 from pool.engines.stub.cache import BLOCK_TOKENS
-from pool.tiers.offload import CHUNK_BLOCKS
 from router.protocol import Tier
 
 CHUNK_TOKENS = CHUNK_BLOCKS * BLOCK_TOKENS

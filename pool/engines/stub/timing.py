@@ -8,7 +8,7 @@ The shares below are assumptions, and SEQUENCE_S is fitted to one published figu
 import math
 from dataclasses import dataclass
 
-from pool.hardware.gpu import MI350P_MEMORY_BYTES
+from pool.domain.gpu import MI350P_MEMORY_BYTES
 from pool.sizing.shape import Shape
 
 STEP_S = 1.5e-3

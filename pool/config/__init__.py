@@ -1,0 +1,1 @@
+"""Reads and checks what an operator can set: models.toml, flags and environment variables."""

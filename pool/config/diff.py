@@ -1,0 +1,43 @@
+"""What differs between two readings of the catalog, a line for each key."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pool.config.schema import Config
+
+AT_NEXT_START = ("host", "port", "ops_host", "ops_port", "allow_anonymous")  # the sockets stay open
+
+
+def differences(old: Config, new: Config) -> Iterator[str]:
+    yield from _of_tables("pool", old.pool.model_dump(), new.pool.model_dump())
+    yield from _of_tables("sla", old.sla.model_dump(), new.sla.model_dump())
+    if old.bmc and new.bmc:
+        yield from _of_tables("bmc", old.bmc.model_dump(), new.bmc.model_dump())
+    elif bmc := old.bmc or new.bmc:
+        yield f"{'+' if new.bmc else '-'} bmc {bmc.url}"
+    yield from (f"- model {name}" for name in old.models if name not in new.models)
+    for name in new.models:
+        if name in old.models:
+            yield from _of_tables(name, _settings(old, name), _settings(new, name))
+        else:
+            yield f"+ model {name}"
+
+
+def _settings(config: Config, name: str) -> dict[str, Any]:
+    model = config.models[name]
+    return model.model_dump() | {"sla": model.sla.model_dump(exclude_unset=True)}
+
+
+def _of_tables(table: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    for key in (key for key in new if old[key] != new[key]):
+        if key == "env":  # its values may be secrets
+            changed = sorted(name for name in old[key] | new[key] if old[key].get(name) != new[key].get(name))
+            yield f"~ {table}: env changes {', '.join(changed)}"
+        else:
+            later = " (at the next `pool up`)" if table == "pool" and key in AT_NEXT_START else ""
+            yield f"~ {table}: {key} {_show(old[key])} -> {_show(new[key])}{later}"
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,95 @@
+"""Finds, reads and checks models.toml."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from pool.config import toml_file
+from pool.config.schema import BmcTable, Config, KvTiers, Locations, Model, Overrides, PoolTable, Price, Sla
+from pool.config.toml_file import cure, key, mistakes, show
+from pool.errors import UsageError
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries a copy of the catalog; a checkout has it at the top.
+SHIPPED = _PACKAGE / "shipped.toml" if (_PACKAGE / "shipped.toml").exists() else _PACKAGE.parent / "models.toml"
+
+_TABLES: dict[str | int, type[BaseModel]] = {
+    "pool": PoolTable,
+    "sla": Sla,
+    "price": Price,
+    "bmc": BmcTable,
+    "kv_tiers": KvTiers,
+}
+_TABLE_HINT = 'A model\'s table looks like [models."org/name-1.5"], with the name in quotes.'
+
+
+def locate(locations: Locations) -> Path:
+    local = Path("models.toml").absolute()
+    return locations.config or (local if local.exists() or local.is_symlink() else SHIPPED)
+
+
+def load(path: Path, flags: dict[str, Any] | None = None) -> Config:
+    try:
+        config = Config.model_validate(toml_file.read(path, "--config or POOL_CONFIG", _TABLE_HINT))
+    except ValidationError as error:
+        raise mistakes(path, [_explain(each) for each in error.errors()]) from None
+    if found := list(_mistakes_between_models(config)):
+        raise mistakes(path, found)
+    return config.model_copy(update={"pool": config.pool.model_copy(update=_overrides(flags or {}))})
+
+
+def _overrides(flags: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Overrides(**given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        name = str(mistake["loc"][0])
+        setting = f"--{name.replace('_', '-')}" if name in given else f"POOL_{name.upper()}"
+        raise UsageError(f"{setting} = {show(mistake['input'])}: {cure(mistake)}.") from None
+
+
+def _explain(mistake: ErrorDetails) -> str:
+    if mistake["type"] == "missing":
+        return f"{key(mistake['loc'])} is missing. Add it."
+    mistake["input"] = _masked(mistake["loc"][-1], mistake["input"])
+    if mistake["type"] == "model_type" and (kind := _TABLES.get(mistake["loc"][-1])):
+        return f"{toml_file.explain(mistake)} Its keys are {', '.join(kind.model_fields)}."
+    if mistake["type"] != "extra_forbidden":
+        return toml_file.explain(mistake)
+    *table, name = mistake["loc"]
+    if len(table) == 2 and table[0] == "models":
+        hint = f' A name with a dot needs quotes: [models."{table[1]}.{name}"].'
+        return toml_file.unknown_key(mistake, Model, hint if isinstance(mistake["input"], dict) else "")
+    return toml_file.unknown_key(mistake, _TABLES[table[-1]] if table else Config)
+
+
+def _masked(name: str | int, value: Any) -> Any:
+    """A password that was put in the file by mistake must not reach a log too."""
+    if isinstance(value, dict):
+        return {key: _masked(key, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_masked(name, each) for each in value]
+    return "***" if toml_file.PASSWORD.search(f"{name} = {value}") else value
+
+
+def _mistakes_between_models(config: Config) -> Iterator[str]:
+    if not config.models:
+        yield 'It names no model. Add a table such as [models."openai/gpt-oss-120b"].'
+    owners = {name: name for name in config.models}
+    for name, model in config.models.items():
+        for alias in model.aliases:
+            if owners.setdefault(alias, name) != name:
+                aliases = key(("models", name, "aliases"))
+                yield f"{aliases} holds {show(alias)}, which already names {show(owners[alias])}. Use another alias."
+    for name, model in config.models.items():
+        choices = [each for each, owner in owners.items() if owner != name and config.models[owner].task == model.task]
+        for fallback in model.fallbacks:
+            if fallback not in choices:
+                yield (
+                    f"{key(('models', name, 'fallbacks'))} holds {show(fallback)}, which is not another model of "
+                    f"the same task. The valid choices are: {', '.join(choices) or 'none'}."
+                )

@@ -1,0 +1,320 @@
+"""What an operator can set. Flags win over POOL_* variables, which win over models.toml."""
+
+import ipaddress
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from pool.config.vllm_flags import flag_value, flag_values, reject_reserved
+from pool.domain.kv_tiers import OWN_FLAGS, Tiers
+from router import protocol
+from router.protocol import Promise, Task
+
+MAX_MODELS = 1000
+MAX_NAME_LENGTH = 200
+
+
+def _name(text: str) -> str:
+    if not (0 < len(text) <= MAX_NAME_LENGTH and text.isprintable() and text == text.strip() and text[0] != "-"):
+        raise ValueError(f"use 1 to {MAX_NAME_LENGTH} printable characters, with no leading '-' and no outer spaces")
+    return text
+
+
+def _argument(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("remove the NUL character")
+    return text
+
+
+def _source(text: str) -> str:
+    if not text.strip() or text[0] == "-" or "://" in text:
+        raise ValueError('use a Hub id such as "org/repo", or a folder')
+    return _argument(text)
+
+
+def _command(text: str) -> str:
+    if not shlex.split(_argument(text)):
+        raise ValueError("use the path or the name of a command")
+    return text
+
+
+def _variable(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError("use the name of an environment variable: letters, digits and underscores")
+    return text
+
+
+def base_url(text: str) -> str:
+    url = urlsplit(text)
+    plain = text.isascii() and text.isprintable() and " " not in text and not url.query and not url.fragment
+    if not plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError('use an address such as "http://127.0.0.1:9100"')
+    if "@" in url.netloc:
+        raise ValueError("leave credentials out of the address, and name the key's variable in api_key_env")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _bmc_url(text: str) -> str:
+    if "@" in text:
+        raise ValueError("leave credentials out of the address, and use user and password_env")
+    found = re.fullmatch(r"(https?://(?:[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::\d+)?)(?:/redfish(?:/v1)?)?/?", text.lower())
+    if not found or urlsplit(found[1]).port == 0:
+        raise ValueError('use an address such as "https://bmc.example.com", with no path')
+    return found[1]
+
+
+def _bmc_user(text: str) -> str:
+    if not text or not text.isprintable() or ":" in text:
+        raise ValueError("use the name of an account on the BMC, with no colon")
+    return text
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _domain(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text.lower()):
+        raise ValueError('use a whole host name such as "images.example.com", with no scheme, port or wildcard')
+    return text.lower()
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z-]+://[a-z0-9.:\[\]-]+/?", text.lower()):
+        raise ValueError('use an origin such as "https://app.example.com", with no path; or "*" for all')
+    return text.lower().removesuffix("/")
+
+
+def _folder(text: str) -> str:
+    if not os.path.isabs(path := os.path.expanduser(_argument(text))):
+        raise ValueError('use a whole path such as "/nvme/kv"')
+    return path
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _words(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Check = Literal["link", "aer", "ecc", "memory", "compute", "peer", "collective"]
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Words = BeforeValidator(_words)
+Name = Annotated[str, AfterValidator(_name)]
+Argument = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_argument)]
+Command = Annotated[str, AfterValidator(_command)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Amount = Annotated[float, Field(ge=0, le=1e6)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Sla(Table):
+    enforce: bool = True
+    ttft_s: Annotated[Amount, Field(gt=0)] = 2.0
+    tokens_per_s: Amount = 30
+    long_prompts: Annotated[Literal["flex", "refuse"], AnyCase] = "flex"
+    flex_wait_s: Amount = 120
+
+    def promise(self) -> Promise:
+        return Promise(self.enforce, self.ttft_s, self.tokens_per_s, self.long_prompts == "refuse", self.flex_wait_s)
+
+
+class Price(Table):
+    """USD per million tokens."""
+
+    input: Amount = 0
+    cached_input: Amount | None = None
+    output: Amount = 0
+
+    def in_nano(self) -> protocol.Price:
+        cached = self.input if self.cached_input is None else self.cached_input
+        return protocol.Price(*(round(usd * 1e9) for usd in (self.input, cached, self.output)))
+
+
+class KvTiers(Table):
+    """For each replica."""
+
+    memory_gb: Annotated[Amount, Field(ge=1)]
+    disk_gb: Amount = 0
+    disk_path: Annotated[str, AfterValidator(_folder)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.disk_gb) != bool(self.disk_path):
+            raise ValueError("a disk tier needs both disk_gb and disk_path; give both, or neither")
+        if 0 < self.disk_gb <= self.memory_gb:
+            raise ValueError("the disk tier holds a copy of the memory tier, so raise disk_gb above memory_gb")
+        return self
+
+    def in_bytes(self) -> Tiers:
+        path = Path(self.disk_path) if self.disk_path else None
+        return Tiers(round(self.memory_gb * 1e9), round(self.disk_gb * 1e9), path)
+
+
+class Model(Table):
+    source: Annotated[str, AfterValidator(_source)] | None = None
+    task: Annotated[Task, AnyCase] = "generate"
+    aliases: list[Name] = []
+    context_length: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
+    min_gpus: Annotated[int, Field(ge=0, le=1000)] = 1
+    max_gpus: Annotated[int, Field(ge=1, le=1000)] | None = None
+    vllm: Command | None = None
+    vllm_args: Annotated[list[Argument], AfterValidator(reject_reserved)] = []
+    env: dict[Variable, Argument] = {}
+    kv_tiers: KvTiers | None = None
+    price: Price | None = None
+    fallbacks: list[Name] = []
+    urls: Annotated[list[Annotated[str, AfterValidator(base_url)]], Field(min_length=1, max_length=256)] = []
+    api_key_env: Variable | None = None
+    sla: Sla = Sla()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.max_gpus is not None and self.min_gpus > self.max_gpus:
+            raise ValueError(f"min_gpus = {self.min_gpus} is above max_gpus = {self.max_gpus}; change one of them")
+        if self.urls and (keys := self.model_fields_set & {"min_gpus", "max_gpus", "vllm", "vllm_args", "env"}):
+            raise ValueError(f"someone else runs the engines at urls; remove urls, or {', '.join(sorted(keys))}")
+        if self.api_key_env and not self.urls:
+            raise ValueError("api_key_env is the key of the engines at urls; add urls, or remove it")
+        if self.context_length and flag_value(self.vllm_args, "--max-model-len"):
+            raise ValueError("context_length and --max-model-len in vllm_args set the same thing; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _can_have_tiers(self) -> Self:
+        if self.kv_tiers and (self.urls or self.task != "generate"):
+            raise ValueError("kv_tiers is for models that generate on the pool's own cards; remove it")
+        given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # --flag.key sets a JSON key
+        if self.kv_tiers and (flag := next((each for each in given if each in OWN_FLAGS), None)):
+            raise ValueError(f"kv_tiers and {flag} in vllm_args both set up offloading; remove one")
+        return self
+
+
+class PoolTable(Table):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Port = 8000
+    ops_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    ops_port: Port = 8001
+    allow_anonymous: bool = False
+    vllm: Command = "vllm"
+    drain_s: Amount = 30
+    parallel_loads: Annotated[int, Field(ge=1, le=1000)] = 4
+    strict_fabric: bool = False
+    skip_checks: Annotated[list[Annotated[Check, AnyCase]], NoDecode, Words] = []
+    probe_python: Command | None = None
+    probe_timeout_s: Annotated[Amount, Field(gt=0)] = 120
+    rebalance: bool = False
+    idle_s: Amount = 600
+    media_domains: Annotated[list[Annotated[str, AfterValidator(_domain)]], NoDecode, Words] = []
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, Words] = []
+    public_catalog: bool = False
+    ledger_days: Annotated[Amount, Field(ge=1)] = 35
+    ledger_gb: Annotated[Amount, Field(gt=0)] = 4
+
+
+class BmcTable(Table):
+    url: Annotated[str, AfterValidator(_bmc_url)]
+    user: Annotated[str, AfterValidator(_bmc_user)]
+    password_env: Variable
+    ca_file: Annotated[Argument, Field(min_length=1)] | None = None
+    verify_tls: bool = True
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        url = urlsplit(self.url)
+        if url.scheme == "http" and self.verify_tls and not _is_loopback(url.hostname or ""):
+            raise ValueError("plain http shows the password to the network; use https, or set verify_tls = false")
+        if self.ca_file and not (self.verify_tls and url.scheme == "https"):
+            raise ValueError("ca_file has no effect with plain http or verify_tls = false; remove one of them")
+        return self
+
+
+class Config(Table):
+    """models.toml."""
+
+    version: Literal[1] = 1
+    pool: PoolTable = PoolTable()
+    sla: Sla = Sla()
+    bmc: BmcTable | None = None
+    models: Annotated[dict[Name, Model], Field(max_length=MAX_MODELS)] = {}
+
+    @property
+    def managed(self) -> dict[str, Model]:
+        """The models that run on the pool's cards."""
+        return {name: model for name, model in self.models.items() if not model.urls}
+
+    @property
+    def on_demand(self) -> list[str]:
+        return [name for name, model in self.models.items() if not model.min_gpus]
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """The model that each name and alias stands for."""
+        return {each: name for name, model in self.models.items() for each in (name, *model.aliases)}
+
+    @property
+    def secret_variables(self) -> frozenset[str]:
+        """Those that hold keys of the pool's own. An engine may run a model's code, and has no use for them."""
+        names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
+        return frozenset(filter(None, names)) - {"HF_TOKEN"}
+
+    def price_warnings(self) -> Iterator[str]:
+        for name, model in self.models.items():
+            needed = {"input", "output"} if model.task == "generate" else {"input"}
+            for side in sorted(needed - model.price.model_fields_set) if model.price else ():
+                yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
+
+    def source_of(self, name: str) -> str:
+        return self.models[name].source or name
+
+    def revision_of(self, name: str) -> str:
+        return flag_value(self.models[name].vllm_args, "--revision") or "main"
+
+    def media_domains_of(self, name: str) -> tuple[str, ...]:
+        own = flag_values(self.models[name].vllm_args, "--allowed-media-domains")
+        return tuple(domain.lower() for domain in own or self.pool.media_domains)
+
+    def tiers_of(self, name: str) -> Tiers | None:
+        return tiers.in_bytes() if (tiers := self.models[name].kv_tiers) else None
+
+    def sla_of(self, name: str) -> Sla:
+        return self.sla.model_copy(update=self.models[name].sla.model_dump(exclude_unset=True))
+
+
+class Overrides(BaseSettings, PoolTable):
+    """The [pool] table as flags and variables give it."""
+
+    model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True, strict=False)
+
+
+def _xdg_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpu-pool"
+
+
+Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+
+
+class Locations(BaseSettings):
+    """Never in models.toml, so that a broken file cannot keep `pool down` from finding the pool."""
+
+    model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True)
+
+    config: Location | None = None
+    state_dir: Location = Field(default_factory=_xdg_state_dir)
+    sysfs: Location = Path("/sys")

@@ -1,0 +1,1 @@
+"""Controllers watch the pool and submit operations by themselves: repair, rebalancing and loading on demand."""

@@ -1,0 +1,125 @@
+"""Whether an engine works. vLLM's /health stays 200 while its core hangs, so only output counts as life.
+
+Output is tokens that the router saw, a probe's answer, or a change in the engine's own counters.
+"""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from pool.engines.vllm.client import EngineClient, NotAnsweringError, Served
+from router.protocol import ReplicaLoad, Task
+
+CHECK_S = 1.0
+SUSPECT_AFTER_S = 10.0  # of silence while requests wait; then it is probed
+UNROUTED_AFTER_S = 10.0  # of silence after that
+PROBE_AGAIN_S = 15.0  # a probe may have been dropped, and an unrouted engine has no other way to show life
+
+
+class Health(Enum):
+    LOADING = auto()  # however long it takes
+    READY = auto()
+    UNRESPONSIVE = auto()  # gets no new requests
+    HUNG = auto()  # its requests are ended
+
+
+@dataclass(frozen=True)
+class Patience:
+    read_counters_s: float  # of silence while requests wait
+    idle_probe_s: float
+    hung_after_s: float
+
+
+MANAGED = Patience(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
+# Someone else's engine may charge for a probe, and may have no counters to show that it is only busy.
+EXTERNAL = Patience(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300)
+
+
+class Monitor:
+    def __init__(self, client: EngineClient, names: tuple[str, ...], task: Task, patience: Patience) -> None:
+        self.health = Health.LOADING
+        self.served = Served(names[0])
+        self.problem = ""
+        self.stalled = False  # requests wait and its counters stand still, which may be only a long step
+        self.has_checked = False
+        self._client = client
+        self._names = names
+        self._task = task
+        self._patience = patience
+        self._alive_at = self._idle_at = self._probed_at = 0.0
+        self._doubted_at: float | None = None
+        self._progress: list[bytes] | None = None
+        self._probe: asyncio.Task[bool] | None = None
+        self._checking: asyncio.Task[None] | None = None
+        self._check_at = 0.0
+
+    def watch(self, now: float, load: ReplicaLoad | None) -> None:
+        """Checks in the background, so that an engine that is slow to answer delays no other."""
+        if self._checking and self._checking.done():
+            self._checking.result()
+            self._checking, self.has_checked = None, True
+        if not self._checking and (now >= self._check_at or self.health is Health.LOADING):
+            self._checking, self._check_at = asyncio.create_task(self.check(now, load)), now + CHECK_S
+
+    async def check(self, now: float, load: ReplicaLoad | None) -> None:
+        if load and now - load.silent_s > self._alive_at and load.silent_s < SUSPECT_AFTER_S:
+            self._trust(now - load.silent_s)
+        if not (load and load.in_flight):
+            self._idle_at = now
+        try:
+            await self._client.check_health()
+            if self.health is Health.LOADING or self.problem:
+                self.served = await self._client.served(self._names)
+                self.problem = ""
+                self._trust(now)
+        except NotAnsweringError as error:
+            self.problem = str(error)
+            if self.health is not Health.LOADING:
+                self._judge(now, at_best=Health.UNRESPONSIVE)
+            return
+        waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
+        doubted = self._doubted_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._patience.idle_probe_s
+        silent = waited_s >= self._patience.read_counters_s
+        before, self._progress = self._progress, await self._client.progress() if doubted or silent else None
+        moved = before != self._progress if before and self._progress else None
+        self.stalled = silent and moved is False
+        if doubted:
+            self._look_for_life(now, bool(moved))
+        else:
+            self.health = Health.READY
+
+    async def close(self) -> None:
+        for task in filter(None, (self._probe, self._checking)):
+            task.cancel()
+        await self._client.close()
+
+    def _look_for_life(self, now: float, counters_moved: bool) -> None:
+        if self._probe and self._probe.done():
+            answered, self._probe = self._probe.result(), None
+            if answered:
+                self._trust(now)
+                self.health = Health.READY
+                return
+        if self._probe is None or now >= self._probed_at + PROBE_AGAIN_S:
+            if self._probe:
+                self._probe.cancel()
+            self._probe, self._probed_at = asyncio.create_task(self._client.probe(self.served.name, self._task)), now
+        if counters_moved:
+            self._doubted_at = now
+        self._judge(now, at_best=Health.READY)
+
+    def _trust(self, alive_at: float) -> None:
+        self._alive_at, self._doubted_at, self._progress = alive_at, None, None
+        if self._probe:
+            self._probe.cancel()
+            self._probe = None
+
+    def _judge(self, now: float, at_best: Health) -> None:
+        if self._doubted_at is None:
+            self._doubted_at = now
+        doubted_s = now - self._doubted_at
+        if doubted_s >= self._patience.hung_after_s:
+            self.health = Health.HUNG
+        else:
+            self.health = Health.UNRESPONSIVE if doubted_s >= UNROUTED_AFTER_S else at_best

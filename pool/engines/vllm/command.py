@@ -1,0 +1,142 @@
+"""An engine's command line and environment. The stub gets the same as vLLM: only the program differs."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from enum import StrEnum
+from pathlib import Path
+
+from pool.config import otel
+from pool.config.schema import Config
+from pool.config.vllm_flags import flag_value
+from pool.domain.gpu import Gpu
+from pool.engines.vllm.families import LLAMA_3, Family, family_of
+from pool.errors import PoolError, UsageError
+from pool.node.child import python_module
+from pool.sizing.shape import from_name
+
+
+class Backend(StrEnum):
+    GPU = "gpu"
+    CPU = "cpu"
+    STUB = "stub"
+
+
+Flags = dict[str, str | None]  # "" for a switch, None for a flag to leave out
+
+_CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
+_CPU_GENERATE_FLAGS: Flags = {"--max-num-seqs": "16", "--max-num-batched-tokens": "512"}
+_PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",  # the pool has fetched the model
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "VLLM_API_KEY": None,  # the socket's permissions are the guard
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # an allowed domain could send it anywhere
+    "PYTHONUNBUFFERED": "1",
+}
+_PYTHONS = ("python", "python3")
+_INSTALL = {
+    Backend.GPU: "On ROCm, with Python 3.12: uv pip install vllm --extra-index-url https://wheels.vllm.ai/rocm/",
+    Backend.CPU: "Install a CPU build of vLLM 0.32 or later.",
+}
+
+
+def program(config: Config, name: str, backend: Backend) -> list[str]:
+    if backend is Backend.STUB:
+        return python_module("pool.engines.stub")
+    setting = config.models[name].vllm or config.pool.vllm
+    if found := _find(setting):
+        return found
+    raise PoolError(
+        f"vLLM was not found: {setting!r}, which {name} needs, is not a command that can be run.\n"
+        f"{_INSTALL[backend]}\n"
+        "If it has an environment of its own, set POOL_VLLM to its `vllm` command.\n"
+        "To try the pool without vLLM, run `pool up --stub 4`."
+    )
+
+
+def python_of_engine(config: Config) -> list[str] | None:
+    """The Python that has vLLM's PyTorch."""
+    if setting := config.pool.probe_python:
+        if found := _find(setting):
+            return found
+        raise UsageError(f"probe_python is {setting!r}, which is not a command. Name the Python that runs vLLM.")
+    settings = [model.vllm or config.pool.vllm for model in config.managed.values()] or [config.pool.vllm]
+    return next(filter(None, (_python_of(Path(found[0])) for found in map(_find, settings) if found)), None)
+
+
+def batch_budget(source: str) -> str | None:
+    """A large model's steps are long and leave little to spare. Small chunks of prefill let its streams move too."""
+    shape = from_name(source)
+    return "1024" if shape.weight_bytes * shape.active_share >= 60e9 else None
+
+
+def arguments(config: Config, name: str, backend: Backend) -> list[str]:
+    """What follows `vllm serve MODEL`. A flag in `vllm_args` replaces ours."""
+    model = config.models[name]
+    flags: Flags = {
+        "--served-model-name": name,
+        "--max-model-len": str(model.context_length or "auto"),
+        "--disable-uvicorn-access-log": "",
+        "--otlp-traces-endpoint": otel.traces_endpoint(),
+    }
+    if model.task == "generate":
+        family = family_of(config.source_of(name), name) or (LLAMA_3 if backend is Backend.STUB else Family())
+        parser = flag_value(model.vllm_args, "--tool-call-parser") or family.tool_parser
+        flags |= {
+            "--enable-prompt-tokens-details": "",
+            "--enable-per-request-metrics": "",  # an unstreamed answer's TTFT
+            "--max-num-seqs": "512",  # set, so that admission knows it
+            "--max-num-batched-tokens": batch_budget(config.source_of(name)),
+            "--enable-auto-tool-choice": "" if parser else None,
+            "--tool-call-parser": parser,
+            "--reasoning-parser": family.reasoning_parser,
+            "--chat-template": str(family.chat_template) if family.chat_template else None,
+        }
+    else:
+        flags["--runner"] = "pooling"
+    if backend is Backend.CPU:
+        flags |= _CPU_FLAGS | (_CPU_GENERATE_FLAGS if model.task == "generate" else {})
+
+    def overridden(flag: str) -> bool:
+        return any(flag_value(model.vllm_args, each) is not None for each in (flag, f"--no-{flag[2:]}"))
+
+    ours = [(flag, value) for flag, value in flags.items() if value is not None and not overridden(flag)]
+    # The router refuses other domains already. To vLLM, no domain means all, so it gets one that cannot exist.
+    media = ["--allowed-media-domains", *(config.pool.media_domains or ["none.invalid"])]
+    return ([] if overridden(media[0]) else media) + [part for pair in ours for part in pair if part] + model.vllm_args
+
+
+def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
+    """Built from the environment of `pool up`, never from the replica's, which Ray has changed."""
+    pinning = {key: value for key, value in gpu.env.items() if key.endswith("_VISIBLE_DEVICES")}
+    # vLLM's default protocol is not the standard's.
+    tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": otel.protocol("TRACES")}
+    merged = {**gpu.tuning, **inherited, **_PRIVATE, **tracing, **gpu.env, **own, **pinning}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _find(setting: str) -> list[str] | None:
+    command, *args = [setting] if os.path.isfile(setting) else shlex.split(setting)
+    # The pool's own environment, where the vllm extra installs it, is often not on PATH.
+    path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    found = shutil.which(os.path.expanduser(command), path=path)
+    return [found, *args] if found else None
+
+
+def _python_of(program: Path) -> list[str] | None:
+    """The program itself, the one that its first line names, or the one beside it."""
+    first_line = ""
+    with contextlib.suppress(OSError), program.open(errors="replace") as file:
+        first_line = file.readline(4096)
+    named = first_line.removeprefix("#!").split() if first_line.startswith("#!") else []
+    beside = [str(folder / name) for folder in (program.parent, program.resolve().parent) for name in _PYTHONS]
+    pythons = (each for each in (str(program), *named, *beside) if Path(each).name.startswith("python"))
+    return next(([found] for each in pythons if (found := shutil.which(each))), None)

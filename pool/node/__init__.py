@@ -1,0 +1,1 @@
+"""Everything that touches the host: processes, logs, hardware, preflight checks and model weights."""

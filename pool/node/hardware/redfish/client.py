@@ -1,0 +1,139 @@
+"""One visit to a BMC: GETs, one at a time, within limits, and to no other host."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import aiohttp
+import msgspec
+
+from pool.config.schema import BmcTable
+from pool.node.hardware.redfish.document import MAX_ITEMS, Document
+
+REQUEST_TIMEOUT_S = 15
+VISIT_TIMEOUT_S = 90
+MAX_RESPONSE_BYTES = 2 << 20
+MAX_REQUESTS = 600
+MAX_PAGES = 16
+
+
+class BmcError(Exception):
+    """Names the cause and the cure."""
+
+
+class LoginError(BmcError):
+    pass
+
+
+class DocumentError(BmcError):
+    """One document cannot be had, though others may."""
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url
+        self._requests = 0
+        self.flaw = ""  # why the first document that was left out is missing
+
+    async def follow(self, reference: Document) -> Document:
+        """Empty where there is nothing to be had, so that one bad document does not hide the others."""
+        try:
+            return await self.get(reference.link) if reference.link else Document()
+        except DocumentError as error:
+            self.flaw = self.flaw or str(error)
+            return Document()
+
+    async def references(self, collection: Document) -> list[Document]:
+        """To each member, once: AMI's pages repeat what the first one listed."""
+        found: dict[str, Document] = {}
+        seen: set[str] = set()
+        while collection.link and collection.link not in seen and len(seen) < MAX_PAGES:
+            seen.add(collection.link)
+            page = await self.follow(collection)
+            found |= {each.link: each for each in page["Members"].items if each.link}
+            collection = page["Members@odata.nextLink"]
+        return list(found.values())[:MAX_ITEMS]
+
+    async def members(self, collection: Document, most: int) -> list[Document]:
+        return [member for each in (await self.references(collection))[:most] if (member := await self.follow(each))]
+
+    async def get(self, link: str) -> Document:
+        path = link.removeprefix(self._url).partition("#")[0]
+        if not (path.startswith("/redfish/") and path.isprintable()):  # the leading slash pins the host
+            raise DocumentError("The BMC links outside its own Redfish service. Check that bmc.url is the BMC itself.")
+        self._requests += 1
+        if self._requests > MAX_REQUESTS:
+            raise BmcError(f"Reading the BMC takes over {MAX_REQUESTS} requests. Check that bmc.url is one host's BMC.")
+        async with self._session.get(self._url + path, allow_redirects=False) as response:
+            if response.status == 404:  # collections list parts that are gone
+                return Document()
+            _require_success(response.status, path)
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > MAX_RESPONSE_BYTES:
+                    raise DocumentError(f"The BMC's {path} is over {MAX_RESPONSE_BYTES >> 20} MiB. Check bmc.url.")
+        try:
+            return Document(msgspec.json.decode(body))
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            raise DocumentError(f"The BMC's {path} is not JSON. Check bmc.url, and that Redfish is on.") from None
+
+
+@asynccontextmanager
+async def visit(settings: BmcTable) -> AsyncIterator[Client]:
+    headers = {"Authorization": _authorization(settings), "Accept": "application/json", "Accept-Encoding": "identity"}
+    tls = await asyncio.to_thread(_tls, settings.ca_file) if settings.verify_tls else None
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(ssl=tls or False),
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_S),
+        auto_decompress=False,
+        trust_env=False,  # no proxy sees the password
+    )
+    where = f"The BMC at {settings.url}"
+    try:
+        async with session, asyncio.timeout(VISIT_TIMEOUT_S):
+            yield Client(session, settings.url)
+    except TimeoutError:
+        raise BmcError(f"{where} did not answer in time. Check the network to it, or restart it.") from None
+    except aiohttp.ClientConnectorCertificateError as error:
+        reason = getattr(error.certificate_error, "verify_message", "it is not valid").rstrip(".")
+        cure = "Name its certificate or its CA in bmc.ca_file, and use a name that it holds in bmc.url."
+        raise BmcError(f"{where} has a certificate that is not trusted: {reason}. {cure}") from None
+    except aiohttp.ClientSSLError:
+        raise BmcError(f"{where} failed the TLS handshake. Check bmc.url, and that it offers TLS 1.2.") from None
+    except aiohttp.ClientConnectorError:
+        raise BmcError(f"{where} cannot be reached. Check bmc.url and the network to it.") from None
+    except (aiohttp.ClientError, OSError):  # their text may quote the request, and so the password
+        raise BmcError(f"{where} broke off, or does not speak HTTP. Check bmc.url, or restart it.") from None
+
+
+def _authorization(settings: BmcTable) -> str:
+    # The variable goes unnamed, in case the password itself was written in its place.
+    password = os.environ.get(settings.password_env, "").strip("\r\n")
+    if not (password and password.isprintable()):
+        raise BmcError("The variable that bmc.password_env names holds no password. Set it, and rerun `pool up`.")
+    return aiohttp.encode_basic_auth(settings.user, password)
+
+
+def _tls(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
+    except OSError:
+        raise BmcError(f"No certificate can be read from {ca_file}. Name a PEM file in bmc.ca_file.") from None
+    # Python 3.13's defaults, less its strictness about extensions, which BMCs' own certificates often lack.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
+def _require_success(status: int, path: str) -> None:
+    if status == 401:
+        raise LoginError("The BMC refused the login. Check bmc.user, the password, and that the account is not locked.")
+    if status == 403:
+        raise DocumentError(f"The BMC forbids {path}. Give bmc.user the ReadOnly role, with access to Redfish.")
+    if 300 <= status < 400:
+        raise DocumentError(f"The BMC redirects {path}, which is not followed. Put its final address in bmc.url.")
+    if status != 200:
+        raise DocumentError(f"The BMC answered {path} with status {status}. If that lasts, restart the BMC.")

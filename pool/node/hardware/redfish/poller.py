@@ -1,0 +1,59 @@
+"""Keeps the latest view of the host, so that no reader ever waits for the BMC."""
+
+import asyncio
+import logging
+
+from pool.config.schema import BmcTable
+from pool.domain.machine import Machine
+from pool.node.hardware.redfish.client import BmcError, LoginError, visit
+from pool.node.hardware.redfish.inventory import Inventory, take_inventory
+from pool.node.hardware.redfish.readings import take_readings
+
+POLL_S = 30
+POLLS_PER_INVENTORY = 120
+POLLS_PER_FLAWED_INVENTORY = 10
+AFTER_REFUSAL_S = 30 * 60  # BMCs lock an account after a few failed logins
+
+log = logging.getLogger(__name__)
+
+
+class Bmc:
+    def __init__(self, settings: BmcTable) -> None:
+        self.machine: Machine | None = None
+        self.problem = ""  # with its cure; empty while all is well
+        self._settings = settings
+        self._inventory: Inventory | None = None
+        self._polls_to_inventory = 0
+
+    async def run(self) -> None:
+        while True:
+            wait_s = await self.poll()
+            await asyncio.sleep(wait_s)
+
+    async def poll(self) -> float:
+        """Returns the seconds to wait before the next."""
+        try:
+            await self._read()
+        except LoginError as error:
+            self._fail(f"{error} It is tried every {AFTER_REFUSAL_S // 60} minutes.")
+            return AFTER_REFUSAL_S
+        except BmcError as error:
+            self._fail(str(error))
+        except Exception as error:  # whatever a BMC sends, the pool goes on serving
+            log.exception("Reading the BMC failed")
+            self._fail(f"Reading the BMC failed with {type(error).__name__}. Report it, with the pool's log.")
+        return POLL_S
+
+    async def _read(self) -> None:
+        async with visit(self._settings) as client:
+            if not self._inventory or self._polls_to_inventory <= 0:
+                self._inventory = await take_inventory(client)
+                self._polls_to_inventory = POLLS_PER_FLAWED_INVENTORY if client.flaw else POLLS_PER_INVENTORY
+                self.machine = self.machine or self._inventory.machine
+            self._polls_to_inventory -= 1
+            self.machine = await take_readings(client, self._inventory)
+            self.problem = client.flaw or self._inventory.flaw
+
+    def _fail(self, problem: str) -> None:
+        self.machine, self.problem = self.machine and self.machine.without_readings(), problem
+        self._inventory = None  # it may come back with new firmware, and other links

@@ -1,0 +1,103 @@
+"""Cards for hosts that have none."""
+
+import os
+from collections.abc import Collection, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+import psutil
+
+from pool.domain.gpu import MI350P_MEMORY_BYTES, Errors, Gpu, Hop, Sensors, Variables, Vitals
+from pool.errors import UsageError
+from pool.node.hardware import amd
+from pool.node.hardware.host import Host
+
+MAX_CARDS = 64
+
+_IDLE_BYTES = 300 << 20
+_ENGINE_BYTES = MI350P_MEMORY_BYTES * 9 // 10  # an engine takes its share at once, whatever its load
+
+
+class Fault(StrEnum):
+    NARROW_LINK = "narrow-link"
+    ECC_ERRORS = "ecc-errors"
+    WRONG_PRODUCT = "wrong-product"
+    CORRUPT_COPIES = "corrupt-copies"
+    HANGING_COLLECTIVE = "hanging-collective"
+
+
+class Plant(NamedTuple):
+    """A fault that shows wherever all of these cards take part."""
+
+    gpu_ids: frozenset[str]
+    fault: Fault
+
+    @classmethod
+    def parse(cls, text: str) -> "Plant":
+        cards, _, name = text.lower().replace("_", "-").replace(" ", "").partition("=")
+        indices = [index for index in range(MAX_CARDS) if str(index) in cards.split(",")]
+        of_fabric = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
+        given, most = cards.count(",") + 1, 2 if of_fabric else 1
+        if name not in list(Fault) or len(indices) != given or given > most:
+            raise UsageError(
+                f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_CARDS} and one of "
+                f"{', '.join(Fault)}. The last two also take a pair, as in 0,1=corrupt-copies."
+            )
+        return cls(frozenset(map(_stub_id, indices)), Fault(name))
+
+
+class StubHost(Host):
+    """MI350Ps, in turn on two sockets. To plug one in, raise `count`."""
+
+    def __init__(self, count: int, plants: Collection[Plant] = ()) -> None:
+        self.count = count
+        self._plants = plants
+
+    def gpus(self) -> list[Gpu]:
+        return [_stub_card(index) for index in range(self.count)]
+
+    def has(self, fault: Fault, gpus: Sequence[Gpu]) -> bool:
+        return any(it.fault is fault and it.gpu_ids <= {gpu.id for gpu in gpus} for it in self._plants)
+
+    def vitals(self, gpu: Gpu) -> Vitals:
+        def hop(address: str, width: int) -> Hop:
+            return Hop(address, width, 16, 32.0, 32.0, Errors(0, 0), redirects=False)
+
+        lanes = 4 if self.has(Fault.NARROW_LINK, [gpu]) else 16
+        path = hop(f"0000:{0x80 * (gpu.numa_node or 0):02x}:01.1", 16), hop(gpu.pci_address or "", lanes)
+        return Vitals(path, Errors(0, 3 * self.has(Fault.ECC_ERRORS, [gpu])), _IDLE_BYTES, "passthrough")
+
+    def sensors(self, gpu: Gpu, busy: float = 0) -> Sensors:
+        load = min(max(busy, 0.0), 1.0)
+        readings = Sensors(_ENGINE_BYTES if load else _IDLE_BYTES, load, 38 + 40 * load, 110 + 490 * load)
+        return readings.with_errors(self.ecc(gpu), Errors(0, 0))
+
+    def cards_on_bus(self) -> list[str]:
+        return [gpu.pci_address or "" for gpu in self.gpus()]
+
+    def balances_numa(self) -> bool:
+        return False
+
+
+class CpuHost(Host):
+    """Equal shares of the host. Left alone, every engine would bind its threads to the same cores."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def gpus(self) -> list[Gpu]:
+        env, memory_bytes = self.visible([]), psutil.virtual_memory().total // self._count
+        return [Gpu(f"GPU-c000{index:012x}", "CPU slot", None, memory_bytes, env=env) for index in range(self._count)]
+
+    def visible(self, gpus: Sequence[Gpu]) -> Variables:
+        threads = max(1, (os.cpu_count() or 1) // self._count)
+        return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(threads)}
+
+
+def _stub_id(index: int) -> str:
+    return f"GPU-57ab{index:012x}"
+
+
+def _stub_card(index: int) -> Gpu:
+    gpu_id, address = _stub_id(index), f"0000:{index + 1:02x}:00.0"
+    return Gpu(gpu_id, "simulated MI350P", address, MI350P_MEMORY_BYTES, index % 2, env=amd.pinning([gpu_id]))

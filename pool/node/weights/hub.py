@@ -1,0 +1,164 @@
+"""Finds a model in a folder, in the Hub's cache, or on the Hub. A model that is already here costs no call."""
+
+import errno
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.logging import set_verbosity
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from pool.errors import PoolError
+from pool.sizing import model_files
+from pool.sizing.architecture import from_config
+from pool.sizing.fit import gigabytes
+from pool.sizing.shape import Shape
+
+SPARE_DISK_BYTES = 1 << 30
+
+
+def keep_quiet() -> None:
+    """No telemetry, and no progress bars or advice among our own lines."""
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    disable_progress_bars()
+    set_verbosity(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class Download:
+    repository: str
+    revision: str
+    names: tuple[str, ...]
+    blobs: frozenset[str]  # their ids. The cache may hold other revisions' too
+    total_bytes: int
+
+    def fetched_bytes(self) -> int:
+        try:
+            own = (path for path in blobs_of(self.repository).iterdir() if path.name.partition(".")[0] in self.blobs)
+            return min(sum(path.stat().st_blocks * 512 for path in own), self.total_bytes)
+        except OSError:  # not begun, or a file was renamed just now
+            return 0
+
+    def missing_bytes(self) -> int:
+        return self.total_bytes - self.fetched_bytes()
+
+
+@dataclass(frozen=True)
+class Weights:
+    shape: Shape
+    location: Path | Download | str  # a bare name for the stub, which needs no files
+
+
+def locate(source: str, revision: str, base: Path) -> Weights:
+    """Raises a PoolError whose message completes "the model is not served: ..."."""
+    try:
+        if folder := local_folder(source, base):
+            return Weights(model_files.shape_of(folder), folder)
+        if folder := cached_folder(source, revision):
+            return _completed(source, folder)
+    except OSError as error:
+        raise PoolError(f"{error.filename} cannot be read ({error.strerror}); let the pool's user read it") from None
+    if source.startswith(("/", ".", "~")):
+        raise PoolError(f"the folder {base / os.path.expanduser(source)} does not exist; correct source")
+    return _ask_hub(source, revision)
+
+
+def local_folder(source: str, base: Path) -> Path | None:
+    folder = base / os.path.expanduser(source)
+    return folder if os.path.isdir(folder) else None
+
+
+def cached_folder(repository: str, revision: str) -> Path | None:
+    try:
+        configs = [hub.try_to_load_from_cache(repository, name, revision=revision) for name in model_files.CONFIGS]
+    except errors.HFValidationError:
+        return None
+    folders = (Path(config).parent for config in configs if isinstance(config, str))
+    return next(filter(model_files.is_complete, folders), None)
+
+
+def blobs_of(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}" / "blobs"
+
+
+def free_space() -> tuple[Path, int]:
+    cache = Path(constants.HF_HUB_CACHE)
+    return cache, shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists())).free
+
+
+def require_space(weights: Weights, after: Iterable[Weights]) -> None:
+    if not isinstance(weights.location, Download):
+        return
+    own = weights.location.missing_bytes()
+    others = {each.location for each in after} - {weights.location}
+    earlier = sum(each.missing_bytes() for each in others if isinstance(each, Download))
+    cache, free = free_space()
+    if own + earlier + SPARE_DISK_BYTES > free:
+        taken = f", of which the models before it need {gigabytes(earlier)}" if earlier else ""
+        raise PoolError(
+            f"its download needs {gigabytes(own)}, and {cache} has {gigabytes(free)} free{taken}; "
+            "make space, or set HF_HOME to a larger disk"
+        )
+
+
+def _completed(repository: str, cached: Path) -> Weights:
+    """Another tool may have fetched the weights alone. What they lack comes from the same commit, if it has that."""
+    if not model_files.has_tokenizer(path.name for path in cached.iterdir() if path.is_file()):
+        with suppress(PoolError):
+            found = _ask_hub(repository, cached.name)
+            if isinstance(found.location, Download) and model_files.has_tokenizer(found.location.names):
+                return found
+    return Weights(model_files.shape_of(cached), cached)
+
+
+def _ask_hub(repository: str, revision: str) -> Weights:
+    if constants.HF_HUB_OFFLINE:
+        raise PoolError(f"{repository} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set; unset it")
+    try:
+        return _on_hub(repository, revision)
+    except PoolError:
+        raise
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        raise PoolError(_explain(repository, error)) from error
+
+
+def _on_hub(repository: str, revision: str) -> Weights:
+    with suppress(errors.HfHubHTTPError):  # with no network this fails at once, where the listing retries for 23 s
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, model_files.CONFIGS[0], revision=revision))
+    tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
+    entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+    sizes = {name: entry.size for name, entry in entries.items()}
+    weights = model_files.weight_files(sizes)
+    config = next((name for name in model_files.CONFIGS if name in sizes), None)
+    if config is None or not weights:
+        raise PoolError(f"{repository} holds no {'safetensors weights' if config else 'config.json'}; correct source")
+    # Anyone may list a gated repository. Only asking for its weights shows whether we may have them.
+    hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
+    settings = model_files.read_json(Path(hub.hf_hub_download(repository, config, revision=revision)))
+    names = (*model_files.supporting_files(sizes), *weights)
+    blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in map(entries.__getitem__, names))
+    download = Download(repository, revision, names, blobs, sum(sizes[name] for name in names))
+    return Weights(from_config(settings, sum(sizes[name] for name in weights)), download)
+
+
+def _explain(repository: str, error: Exception) -> str:
+    page = f"https://huggingface.co/{repository}"
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated; accept its terms at {page}, and set HF_TOKEN to a token of that account"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repository} has no such revision; correct --revision in vllm_args"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+        return f"{repository} is neither a folder nor a model on the Hub; correct source, or set HF_TOKEN if private"
+    if status in (401, 403):
+        return f"the Hub refused access to {repository} ({status}); set HF_TOKEN to a token that may read {page}"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR):
+        return f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}); mend that, or set HF_HOME elsewhere"
+    cause = status or str(error).partition("\n")[0] or type(error).__name__
+    return f"the Hub cannot be reached for {repository} ({cause}); check the network, or set source to a folder"

@@ -1,0 +1,1 @@
+"""The rules for placement, rollouts, load order and rebalancing. They do no I/O."""

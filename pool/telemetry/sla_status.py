@@ -1,0 +1,37 @@
+"""Whether a model keeps its promise, and why not. Refusing everything would keep it too, so refusals count."""
+
+from pool.domain.status import Verdict
+from pool.telemetry.traffic import Span
+from router.protocol import ModelSpec
+
+TOLERATED = 0.01
+MANY_REFUSED = 0.02
+
+
+def judge(recent: Span, spec: ModelSpec, absence: str, on_demand: bool = False) -> tuple[Verdict, str]:
+    """`absence` is why it has no replica, if it has none."""
+    promise, asked = spec.promise, recent.admitted + recent.refused
+    late = sum(each > promise.ttft_s for each in recent.ttfts)
+    if absence:
+        return Verdict.DOWN if (spec.listed or recent.unavailable) and not on_demand else Verdict.WAITING, absence
+    off = "" if promise.enforce else "; admission is off (enforce = false)"
+    if _is_telling(late, len(recent.ttfts)):
+        return Verdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {promise.ttft_s:g} s{off}"
+    if _is_telling(recent.off_pace, recent.paced):
+        return (
+            Verdict.BROKEN,
+            f"{recent.off_pace:,} of {recent.paced:,} streams were under {promise.tokens_per_s:g} tokens/s{off}",
+        )
+    if _is_telling(failed := recent.failed + recent.unavailable * (not on_demand), asked):
+        return (
+            Verdict.FAILING,
+            f"{failed:,} requests failed, or found no replica; `pool logs requests` has them",
+        )
+    if recent.refused > MANY_REFUSED * asked:
+        return Verdict.REFUSING, f"{recent.refused / asked:.0%} of requests found no room; `pool add-gpu` adds some"
+    return Verdict.KEPT if asked else Verdict.IDLE, ""
+
+
+def _is_telling(misses: int, count: int) -> bool:
+    """At the promised rate, one or two misses among a few dozen requests are common."""
+    return misses > count * (TOLERATED if misses >= 3 else 10 * TOLERATED)

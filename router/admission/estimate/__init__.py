@@ -1,0 +1,1 @@
+"""How admission learns and predicts the cost of work."""

@@ -1,0 +1,90 @@
+"""What work costs on a typical replica of one model, learned from how long its replicas took."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from router.admission.estimate.regression import Regression
+
+
+class Work(NamedTuple):
+    """What an engine computes. All of it shows in the requests and their token streams."""
+
+    steps: float = 0  # that only decode
+    stream_steps: float = 0
+    context_read: float = 0  # tokens, over all stream-steps
+    prompts: float = 0
+    prompt_tokens: float = 0  # uncached
+    attended_pairs: float = 0  # of a prompt token and a token before it
+
+    def since(self, before: "Work") -> "Work":
+        return Work(*[now - then for now, then in zip(self, before, strict=True)])
+
+    def with_steps(self, steps: float) -> "Work":
+        """The same streams, had they made that many steps."""
+        scale = steps / self.steps
+        return Work(steps, scale * self.stream_steps, scale * self.context_read, *self[3:])
+
+
+# Seconds for one of each on a slow, large model, so that a cold start errs towards refusing.
+FIRST_GUESS = Work(0.02, 1e-4, 1e-7, 0.01, 1.6e-4, 2e-9)
+# The error of a timing: a share of it, a larger share of the prefill, whose tokens are estimated, and the clock's own.
+NOISE, PREFILL_NOISE, NOISE_S = 0.04, 0.15, 0.01
+SHORTEST_STEP_S = 1e-4
+TRUSTED_AFTER_TOKENS = 1024  # of timed prefill
+
+
+class _Line:
+    """A fixed cost and the costs of two quantities."""
+
+    def __init__(self, first: int, coefficients: Sequence[float], covariance: list[list[float]]) -> None:
+        own = slice(first, first + 3)
+        self._each, self._guess = coefficients[own], list(FIRST_GUESS)[own]
+        self._covariance = [row[own] for row in covariance[own]]
+
+    def likely_s(self, x: float, y: float) -> float:
+        fixed, per_x, per_y = self._each
+        return fixed + per_x * x + per_y * y
+
+    def at_most_s(self, x: float, y: float) -> float:
+        """Far from anything that has been timed, this approaches the first guess."""
+        (a, b, c), (_, d, e), (_, _, f) = self._covariance
+        error_s = math.sqrt(max(a + x * (2 * b + d * x) + y * (2 * c + 2 * e * x + f * y), 0))
+        likely_s, (fixed, per_x, per_y) = self.likely_s(x, y), self._guess
+        return min(likely_s + 2 * error_s, max(likely_s, fixed + per_x * x + per_y * y))
+
+
+class Costs:
+    step: _Line  # of streams and their context
+    prefill: _Line  # of tokens and attended pairs
+
+    def __init__(self) -> None:
+        self.regression = Regression(FIRST_GUESS, doubt=2, memory=0.999)
+        self.timed_tokens = 0.0
+        self.adopt()
+
+    @property
+    def trusted(self) -> bool:
+        return self.timed_tokens >= TRUSTED_AFTER_TOKENS
+
+    def seconds(self, work: Sequence[float]) -> float:
+        return sum(map(operator.mul, work, self._each), 0.0)
+
+    def prompt_s(self, tokens: float) -> float:
+        """Of one that is wholly uncached."""
+        return self.prefill.likely_s(tokens, tokens**2 / 2)
+
+    def noise_s(self, work: Work, seconds: float) -> float:
+        prefill_s = min(self.seconds((0, 0, 0, *work[3:])), seconds)
+        return NOISE * seconds + PREFILL_NOISE * prefill_s + NOISE_S
+
+    def observe(self, work: Work, seconds: float, noise_s: float) -> None:
+        self.regression.add(work, seconds, noise_s)
+        self.timed_tokens += work.prompt_tokens
+
+    def adopt(self) -> None:
+        """The regression's latest fit."""
+        step_s, *others = self.regression.coefficients
+        self._each, covariance = (max(step_s, SHORTEST_STEP_S), *others), self.regression.covariance()
+        self.step, self.prefill = _Line(0, self._each, covariance), _Line(3, self._each, covariance)

@@ -1,0 +1,46 @@
+"""How many tokens a prompt has. The router has no tokenizer, so it learns this from the usage that engines report."""
+
+import operator
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from router.admission.estimate.regression import Regression
+
+
+class Text(NamedTuple):
+    """What a prompt is made of, in the kinds that tokenizers treat differently."""
+
+    inputs: float = 1  # each gets a template or special tokens
+    letters: float = 0  # ASCII
+    spaces: float = 0
+    symbols: float = 0  # ASCII digits and punctuation
+    alphabetic: float = 0  # characters of Greek, Cyrillic, Arabic, Indic and such scripts
+    ideographic: float = 0  # the rest: Chinese, Japanese, Korean, emoji
+    media: float = 0
+    token_ids: float = 0
+
+
+FIRST_GUESS = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
+# Fields that the engine ignores are counted too, so one caller's prompts may be nothing like another's.
+LEAST_PLAUSIBLE = 0.4  # of the first guess
+TELLING_TOKENS = 200
+
+
+class TokenCounter:
+    def __init__(self) -> None:
+        self.regression = Regression(FIRST_GUESS, doubt=1, memory=0.998)
+        self._factors: dict[Hashable, float] = {}  # how each caller's counts differ
+
+    def estimate(self, text: Text, caller: Hashable = None) -> float:
+        return 1 + self._factors.get(caller, 1) * sum(map(operator.mul, text, self.regression.coefficients), 0.0)
+
+    def observe(self, text: Text, tokens: int, caller: Hashable = None) -> None:
+        if caller and max(usual := self.estimate(text), tokens) > TELLING_TOKENS:
+            # Quick to rise and slow to fall, since too low an estimate costs the other callers.
+            factor, seen = self._factors.get(caller, 1), min(tokens / usual, 4)
+            self._factors[caller] = factor + (seen - factor) * (0.5 if seen > factor else 0.1)
+            if tokens < LEAST_PLAUSIBLE * sum(map(operator.mul, text, FIRST_GUESS)):
+                return
+        if not self.regression.is_full:
+            # Judged against the larger of the two, so that one odd prompt cannot drag the others' estimates far.
+            self.regression.add(text, tokens, 0.1 * max(tokens, self.estimate(text)) + 10)

@@ -1,0 +1,1 @@
+"""Where a request waits for room, and which waiting request goes next."""

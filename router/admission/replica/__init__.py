@@ -1,0 +1,1 @@
+"""What admission knows about one replica: its requests, its progress and its caches."""

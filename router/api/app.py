@@ -1,0 +1,129 @@
+"""The HTTP interface. These routes are all that can be reached: nothing else is forwarded to an engine."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from router import errors
+from router.api import model_list
+from router.api.billing import Billing
+from router.body.reader import Body
+from router.dialects.chat import CHAT
+from router.dialects.messages import MESSAGES
+from router.dialects.requests import ROUTES
+from router.errors import ApiError
+from router.http import cors
+from router.request.handler import Endpoint
+from router.state import Dispatcher
+from router.tenants.tenant import Tenant
+
+_READ_PATHS = ("/v1/models", "/openrouter/models", "/health", "/ready")
+_ROUTE_LIST = ", ".join(
+    [*(f"POST {route.path}" for route in ROUTES), "POST /v1/billing", *(f"GET {path}" for path in _READ_PATHS)]
+)
+
+
+def build_app(dispatcher: Dispatcher, billing: Billing) -> ASGIApp:
+    """Inference requests go past FastAPI, whose layers would add a tenth to the cost of a short one."""
+    endpoints = {route.path: Endpoint(dispatcher, route) for route in ROUTES}
+    others = _fastapi(dispatcher, endpoints)
+    _add_catalog(others, dispatcher, billing)
+
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if origins := dispatcher.gate.access.cors_origins:
+            scope["reply"].headers += cors.headers_for(scope, origins)
+        if scope["method"] == "POST" and (endpoint := endpoints.get(scope["path"])):
+            return endpoint(scope, receive, send)
+        scope["reply"].hand_over()
+        is_preflight = origins and scope["method"] == "OPTIONS"
+        return (Response(status_code=204) if is_preflight else others)(scope, receive, send)
+
+    return app
+
+
+def _fastapi(dispatcher: Dispatcher, endpoints: dict[str, Endpoint]) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _error_response),
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    for path, endpoint in endpoints.items():  # so that another method gets 405
+        app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> dict[str, str]:
+        if dispatcher.closing:
+            raise errors.shutting_down()
+        if not any(model.admission.has_replica for model in dispatcher.catalog.models.values()):
+            raise errors.api_error(503, "model_unavailable", "No model has a ready replica.", retry_after_s=5)
+        return {"status": "ready"}
+
+    return app
+
+
+def _add_catalog(app: FastAPI, dispatcher: Dispatcher, billing: Billing) -> None:
+    catalog, gate = dispatcher.catalog, dispatcher.gate
+
+    def reader(request: Request) -> Tenant:
+        try:
+            return gate.identify(request.scope["headers"], dispatcher.date())
+        except ApiError:
+            if gate.access.public_catalog:
+                return gate.anyone
+            raise
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> dict[str, Any]:
+        tenant = reader(request)
+        models = (each for each in catalog.open_to(tenant) if catalog.is_listed(each, tenant))
+        return {"object": "list", "data": list(map(model_list.for_clients, models))}
+
+    @app.get("/v1/models/{name:path}")
+    async def show_model(request: Request, name: str) -> dict[str, Any]:
+        model = catalog.find(name, tenant := reader(request))
+        if not catalog.is_listed(model, tenant):
+            raise errors.model_unavailable(model.spec.name, model.spec.absence)
+        return model_list.for_clients(model) | ({} if name in (model.spec.name, *model.spec.aliases) else {"id": name})
+
+    @app.get("/openrouter/models")
+    async def feed(request: Request) -> dict[str, Any]:
+        tenant = reader(request)
+        models = (each for each in catalog.open_to(tenant) if each.spec.placed or catalog.is_listed(each, tenant))
+        return {"data": list(map(model_list.for_openrouter, models))}
+
+    @app.post("/v1/billing")
+    async def bill(request: Request) -> Response:
+        key = gate.identify(request.scope["headers"], dispatcher.date()).spec.name
+        with Body(dispatcher.intake) as body:
+            answer = await billing.answer(key, await body.read(request.scope, request.receive))
+        return Response(msgspec.json.encode(answer), media_type="application/json")
+
+
+async def _error_response(request: Request, cause: Exception) -> Response:
+    error = _as_api_error(request, cause)
+    headers = {name.decode(): value.decode() for name, value in error.headers}
+    is_anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    return Response((MESSAGES if is_anthropic else CHAT).error_body(error), error.status, headers, "application/json")
+
+
+def _as_api_error(request: Request, cause: Exception) -> ApiError:
+    if isinstance(cause, ApiError):
+        return cause
+    if not isinstance(cause, HTTPException):
+        return errors.internal()
+    path = errors.quoted(request.scope["path"])
+    if allowed := (cause.headers or {}).get("Allow"):
+        error = errors.api_error(405, "method_not_allowed", f"{path} takes {allowed}, not {request.method}.")
+        error.headers.append((b"allow", allowed.encode()))
+        return error
+    hint = " An Anthropic client's base URL has no /v1." if path.startswith("'/v1/v1/") else ""
+    return errors.api_error(404, "route_not_found", f"There is no route {path}.{hint} The routes are {_ROUTE_LIST}.")

@@ -1,0 +1,1 @@
+"""The HTTP server's side of a request: listening, client connections and writing responses."""

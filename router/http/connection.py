@@ -1,0 +1,175 @@
+"""A client's connection: uvicorn's HTTP protocol, with a limit on every way to hold on to it, and a `Reply`."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Any
+
+import httptools
+from uvicorn import Config
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
+
+from router import errors
+from router.http.response import Reply, new_id
+
+MAX_HEAD_BYTES = 64 << 10
+MAX_PIPELINED = 16
+REQUEST_TIMEOUT_S = 30.0  # to send a request, and a second more for each MIN_BYTES_PER_S of its body
+MIN_BYTES_PER_S = 128 << 10
+WRITE_TIMEOUT_S = 60.0  # for a client that has stopped reading
+# Longer than load balancers keep an idle connection (up to 600 s), so that it is never we who close first.
+IDLE_TIMEOUT_S = 620
+
+
+class _PipelineFullError(Exception):
+    pass
+
+
+class ClientConnection(HttpToolsProtocol):
+    def __init__(self, config: Config, state: ServerState, clock: Callable[[], float]) -> None:
+        super().__init__(config, state, {})
+        self.reply: Reply | None = None  # of the request being served
+        self.active_at = clock()
+        self._clock = clock
+        self._read_by = self.active_at + REQUEST_TIMEOUT_S
+        self._write_by = self._idle_by = math.inf
+        self._unparsed_bytes = 0
+        self._deaf = False
+
+    @property
+    def serving(self) -> bool:
+        """Whether a whole request waits for its answer. Otherwise the connection is idle, or we wait for the client."""
+        cycle = self.cycle
+        return bool(self.pipeline) or (cycle is not None and not cycle.more_body and not cycle.response_complete)
+
+    def enforce_deadlines(self, now: float) -> None:
+        if now > self._write_by:
+            self.transport.abort()
+        elif now > self._idle_by:
+            self.transport.close()
+        elif now > self._read_by:
+            if self.serving:  # a pipelined request, which we are not reading yet
+                self._read_by = now + REQUEST_TIMEOUT_S
+            else:
+                message = f"The request took over {REQUEST_TIMEOUT_S:.0f} s to arrive. Send it without pauses."
+                self._refuse(errors.api_error(408, "request_timeout", message))
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # the kernel's buffer is all the slack that a slow reader gets
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.reply and self.reply.handler:
+            self.reply.handler.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        self._unparsed_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, _PipelineFullError):
+                self._deaf, self.cycle.keep_alive = True, False  # HTTP has the client send the rest again
+            elif isinstance(error.__context__, errors.ApiError):
+                self._refuse(error.__context__)
+            else:
+                cause = "it is TLS; use an http:// address" if data.startswith(b"\x16\x03") else error
+                self._refuse(errors.api_error(400, "invalid_http", f"The request is not valid HTTP/1.1: {cause}."))
+        else:
+            if self._unparsed_bytes > MAX_HEAD_BYTES:
+                self._refuse(_head_too_large())
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.active_at = self._clock()
+        self._read_by, self._idle_by = self.active_at + REQUEST_TIMEOUT_S, math.inf
+
+    def on_headers_complete(self) -> None:
+        if self._unparsed_bytes > MAX_HEAD_BYTES and self._head_size() > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        self._unparsed_bytes = 0
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise _PipelineFullError
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            if self.pipeline:
+                self.flow.resume_reading()  # or the client could leave unnoticed
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
+        if not self.cycle.response_started:
+            self._read_by += len(body) / MIN_BYTES_PER_S
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._read_by = math.inf
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        """As uvicorn's, but with a deadline for the tick to check, where it would set and cancel a timer."""
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            if self.pipeline:
+                self._start_asgi_task(*self.pipeline.pop())
+            elif self._read_by == math.inf:  # or the next request is on its way
+                self._idle_by = self._clock() + IDLE_TIMEOUT_S
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_by = self._clock() + WRITE_TIMEOUT_S
+        if self.reply and self.reply.on_congestion:
+            self.reply.on_congestion()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._write_by = math.inf
+        if self.reply and self.reply.on_congestion:
+            self.reply.on_congestion()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        reply = self.reply = Reply(cycle, new_id())
+        # The application gets a copy of the scope. The cycle's own would close a reference cycle through the reply.
+        super()._start_asgi_task(cycle, lambda scope, receive, send: app({**scope, "reply": reply}, receive, send))
+
+    def _head_size(self) -> int:
+        return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 on every request, and the parser stops at such an offer, before the body."""
+        method = self.parser.get_method()
+        if method == b"CONNECT":
+            return self._refuse(errors.api_error(405, "method_not_allowed", "gpu-pool is not a proxy."))
+        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, self.parser.get_http_version().encode(), b"".join(lines))
+        self.parser = httptools.HttpRequestParser(self)
+        self.loop.call_soon(self._resume_after_upgrade, head + rest)
+        self.transport.pause_reading()
+
+    def _resume_after_upgrade(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.resume_reading()
+            self.data_received(data)
+
+    def _refuse(self, error: errors.ApiError) -> None:
+        """Answers a request that never became whole, and closes."""
+        self._deaf, self._read_by = True, math.inf
+        if self.transport.is_closing():
+            return
+        if self.serving:
+            self.cycle.keep_alive = False
+            return
+        if not (self.cycle and self.cycle.more_body and self.cycle.response_started):
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close" % len(error.body)
+            self.transport.write(b"%b%b\r\n\r\n%b" % (STATUS_LINE[error.status], head, error.body))
+        self.transport.close()
+
+
+def _head_too_large() -> errors.ApiError:
+    message = f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB."
+    return errors.api_error(431, "headers_too_large", message)

@@ -1,0 +1,119 @@
+"""The models by name, with their live replicas, as the last snapshot described them."""
+
+import math
+import time
+from urllib.parse import quote
+
+from router import errors
+from router.admission.controller import Admission
+from router.admission.ticket import Stage, Ticket
+from router.dialects.requests import ROUTES, Request
+from router.errors import ApiError
+from router.protocol import ModelLoad, ModelSpec, Snapshot, Task
+from router.tenants.tenant import Tenant
+from router.upstream.connection import Engine
+from router.upstream.pump import Pump
+
+
+class Model:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.admission = Admission(spec.learned)
+        self.in_flight = self.flex_in_flight = 0
+        self.created = int(time.time())
+        self.quoted_name = quote(spec.name, safe="/:@+").encode()
+
+    def expected_tokens(self, request: Request) -> float:
+        demand, learning = request.demand, self.admission.learning
+        answer = min(demand.max_tokens or math.inf, learning.habits.mean_length)
+        return (
+            learning.tokens.estimate(demand.text, demand.caller) + demand.streams * answer if request.route.task else 0
+        )
+
+    def submit(self, request: Request, now: float, arrived_at: float) -> Ticket:
+        spec = self.spec
+        if request.route.task not in (spec.task, None):
+            paths = " or ".join(route.path for route in ROUTES if route.task == spec.task)
+            raise errors.invalid(f"The model {spec.name!r} does not serve {request.route.path}. Use {paths}.", "model")
+        if request.media:
+            request.media.check(spec.media_domains, is_shared=request.demand.caller is not None)
+        if not self.admission.has_replica:
+            raise errors.model_unavailable(spec.name, spec.absence)
+        if request.route.task is None:
+            return self.admission.submit_errand(request.demand, now)
+        return self.admission.submit(request.demand, now, arrived_at)
+
+    def refusal(self, ticket: Ticket) -> ApiError:
+        name, promise = self.spec.name, self.spec.promise
+        if ticket.stage is Stage.TOO_LONG:
+            return errors.prompt_too_long(
+                name, round(ticket.tokens), self.admission.guard.longest_prompt(), promise.ttft_s
+            )
+        if not self.admission.has_replica:
+            return errors.model_unavailable(name, self.spec.absence)
+        if ticket.is_errand:
+            return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
+        if ticket.flex:
+            cause = f"{name!r} had no room for this flex request within {promise.flex_wait_s:g} s"
+            return errors.overloaded(cause, ticket.retry_after_s)
+        cause = f"{name!r} has no room to start this request within {promise.ttft_s:g} s and keep its streams on pace"
+        return errors.overloaded(cause, ticket.retry_after_s, ', or send "service_tier": "flex" to wait for room')
+
+    def load(self, saving: bool) -> ModelLoad:
+        admission = self.admission
+        learned = admission.learning.save() if saving else None
+        return ModelLoad(self.in_flight, self.flex_in_flight, admission.waiting, admission.guard.pace_dropped, learned)
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self.models: dict[str, Model] = {}
+        self.engines: dict[str, Engine] = {}
+        self._by_any_name: dict[str, Model] = {}
+        self._catch_all: dict[Task, str] = {}
+        self._pump = Pump()
+
+    def open_to(self, tenant: Tenant) -> list[Model]:
+        return [model for model in self.models.values() if tenant.may_use(model.spec)]
+
+    def find(self, name: str, tenant: Tenant, task: Task | None = None) -> Model:
+        model = self._by_any_name.get(name) or self.models.get(self._catch_all.get(task or "generate", ""))
+        if model is None:
+            known = (each for each, model in self._by_any_name.items() if tenant.may_use(model.spec))
+            raise errors.model_not_found(name, known)
+        if not tenant.may_use(model.spec):
+            raise errors.model_not_allowed(name)
+        return model
+
+    def choices(self, request: Request, tenant: Tenant) -> list[Model]:
+        """The model that was asked for, then its fallbacks."""
+        first = self.find(request.model, tenant, request.route.task)
+        return self._with_fallbacks(first, tenant) if first.spec.fallbacks else [first]
+
+    def is_listed(self, model: Model, tenant: Tenant) -> bool:
+        return any(each.spec.listed for each in self._with_fallbacks(model, tenant))
+
+    def _with_fallbacks(self, first: Model, tenant: Tenant) -> list[Model]:
+        others = filter(None, map(self._by_any_name.get, first.spec.fallbacks))
+        return [first, *dict.fromkeys(model for model in others if tenant.may_use(model.spec))]
+
+    def apply(self, snapshot: Snapshot, now: float) -> set[Engine]:
+        """Keeps the accounts and connections of all that stays, and returns the engines that have gone."""
+        before = set(self.engines.values())
+        for name in self.models.keys() - {spec.name for spec in snapshot.models}:
+            self.models[name].admission.refuse_all(now)
+        self.models = {spec.name: self.models.get(spec.name) or Model(spec) for spec in snapshot.models}
+        self.engines = {
+            replica.id: self.engines.get(replica.id) or Engine(replica, self._pump, now)
+            for spec in snapshot.models
+            for replica in spec.replicas
+        }
+        self._by_any_name, self._catch_all = {}, snapshot.catch_all
+        for spec in snapshot.models:
+            model = self.models[spec.name]
+            model.spec = spec
+            for replica in spec.replicas:
+                self.engines[replica.id].spec = replica
+            model.admission.configure(spec.promise, spec.replicas, spec.context_length)
+            self._by_any_name |= dict.fromkeys((spec.name, *spec.aliases), model)
+        return before - set(self.engines.values())

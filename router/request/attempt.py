@@ -1,0 +1,98 @@
+"""One try of a request, from its ticket to its engine: it waits for admission, and tells admission what it sees."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import Self
+
+from router import errors
+from router.admission.estimate.statistics import GRACE_S
+from router.admission.ticket import Stage, Ticket
+from router.dialects.requests import Request
+from router.dialects.stream_parser import Answer
+from router.errors import EngineLostError
+from router.models import Model
+from router.protocol import Flex, Record
+from router.state import Dispatcher
+from router.upstream.exchange import Exchange, Recipient
+
+
+class Trip:
+    """Leaving the `with` block ends the ticket."""
+
+    def __init__(self, dispatcher: Dispatcher, model: Model, ticket: Ticket) -> None:
+        self.model = model
+        self.ticket = ticket
+        self._dispatcher = dispatcher
+        self._exchange: Exchange | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        result = None
+        if self._exchange:
+            self._dispatcher.exchanges.remove(self._exchange)
+            result = self._exchange.answer.result()
+        self.model.admission.end(self.ticket, result, self._dispatcher.clock())
+
+    async def admitted(self, record: Record) -> str:
+        """Returns the replica's id."""
+        ticket = self.ticket
+        record.flex = ticket.flex
+        record.flex_because = (Flex.ASKED if ticket.demand.flex else Flex.LONG) if ticket.flex else None
+        if ticket.stage is Stage.WAITING:
+            decided = asyncio.Event()
+            ticket.on_decision = decided.set
+            await decided.wait()
+        if ticket.replica is None:
+            record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
+            raise (
+                errors.shutting_down()
+                if self._dispatcher.closing
+                else self.model.refusal(ticket).because(ticket.obstacle)
+            )
+        return ticket.replica.name
+
+    def exchange(self, request: Request, recipient: Recipient, on_first_output: Callable[[], None]) -> Exchange:
+        dispatcher, ticket = self._dispatcher, self.ticket
+        engine = dispatcher.catalog.engines.get(ticket.replica.name) if ticket.replica else None
+        if engine is None:
+            raise EngineLostError("it stopped")
+
+        def note_first_output(exchange: Exchange) -> None:
+            engine.heard_at = now = dispatcher.clock()
+            on_first_output()
+            if ticket.demand.shows_first_token:
+                self.model.admission.first_token(ticket, exchange.watch_chunks, now)
+
+        self._exchange = Exchange(request, engine, recipient, note_first_output)
+        dispatcher.exchanges.add(self._exchange)
+        return self._exchange
+
+    def note_placement(self, record: Record) -> None:
+        ticket = self.ticket
+        record.queue_s, record.work_s = ticket.sent_at - ticket.arrived_at, ticket.work_s
+        if ticket.replica and not ticket.is_errand:
+            record.choice, record.beside = ticket.choice, ticket.replica.in_flight - 1
+            record.predicted_ttft_s, record.predicted_cached_tokens = (
+                ticket.due_at - ticket.arrived_at,
+                round(ticket.cached),
+            )
+
+    def note_answer(self, record: Record, answer: Answer) -> None:
+        """Of one that has begun."""
+        ticket, now, promise = self.ticket, self._dispatcher.clock(), self.model.spec.promise
+        record.usage = usage = answer.usage(round(ticket.tokens), round(ticket.cached))
+        first_at = ticket.first_at
+        if not ticket.demand.shows_first_token:
+            record.ttft_estimated = (engine_s := answer.engine_ttft_s) is None
+            first_at = (now if math.isnan(first_at) else first_at) if engine_s is None else ticket.sent_at + engine_s
+        record.ttft_s = first_at - ticket.arrived_at
+        record.in_time = None if ticket.flex else record.ttft_s <= promise.ttft_s
+        if answer.completed and not record.ttft_estimated and usage.completion_tokens > ticket.demand.streams > 0:
+            gaps, decode_s = usage.completion_tokens / ticket.demand.streams - 1, max(now - first_at, 0)
+            record.token_s = decode_s / gaps
+            client_lagged = ticket.chunks and ticket.chunks() is None
+            if not (ticket.flex or client_lagged) and self.model.admission.guard.pace_s < math.inf:
+                record.on_pace = decode_s <= gaps / promise.tokens_per_s + GRACE_S

@@ -1,0 +1,96 @@
+"""Sends the requests that admission asks for itself. They take the same way as a caller's, and leave no record."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from router.admission.estimate.probes import Probe
+from router.admission.estimate.tokens import Text
+from router.admission.replica.state import Replica
+from router.admission.ticket import Demand
+from router.dialects.requests import BY_PATH, Request
+from router.errors import ApiError, EngineLostError, Headers
+from router.models import Model
+from router.request.attempt import Trip
+from router.state import Dispatcher
+
+_COMMON = (  # each word is one token in most vocabularies
+    "the of and to in that for with was this from have they one had word but not what all were when your can said "
+    "there use each which she how their will other about out many then them these some her would make like him into "
+    "time has look two more write see number way could people than first water been call who now find long down day"
+)
+WORDS = _COMMON.split()
+_PATHS = {"generate": "/v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}  # no chat template needed
+
+
+log = logging.getLogger(__name__)
+
+
+class _Nobody:
+    congested = False
+
+    def __init__(self) -> None:
+        self.id = f"probe-{secrets.token_hex(8)}"
+        self.on_congestion: Callable[[], None] | None = None
+
+    def start(self, status: int, headers: Headers, length: int | None) -> None:
+        pass
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        pass
+
+    def cut(self) -> None:
+        pass
+
+
+class Probing:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
+        for _ in range(probe.copies):
+            self._start_one(model, replica, probe, now)
+
+    def _start_one(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
+        request = _request(model, probe)
+        trip = Trip(self._dispatcher, model, model.admission.start_probe(replica, probe, request.demand, now))
+        exchange = trip.exchange(request, _Nobody(), lambda: None)
+        trip.ticket.on_decision = lambda: exchange.fail(EngineLostError("it is no longer needed"))
+
+        async def run() -> None:
+            try:
+                with trip, contextlib.suppress(EngineLostError):  # the control plane judges an engine's health
+                    await exchange.run()
+            except ApiError as error:
+                log.warning("replica %s answered a probe with %d: %.300s", replica.name, error.status, error.body)
+
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._tasks.discard)
+
+
+def _request(model: Model, probe: Probe) -> Request:
+    task, half_context = model.spec.task, (model.spec.context_length or 4096) // 2
+    words = random.choices(WORDS, k=max(min(probe.prompt_tokens, half_context - 16), 1))
+    text, max_tokens = " ".join(words), min(probe.output_tokens, half_context)
+    fields: dict[str, Any] = {
+        "generate": {
+            "prompt": text,
+            "max_tokens": max_tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        },
+        "embed": {"input": text},
+        "rerank": {"query": words[0], "documents": [text]},
+    }[task]  # type: ignore[assignment]
+    spaces = len(words) - 1
+    demand = Demand(Text(letters=len(text) - spaces, spaces=spaces), streams=task == "generate", max_tokens=max_tokens)
+    raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
+    return Request(BY_PATH[_PATHS[task]], model.spec.name, False, demand, raw)

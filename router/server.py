@@ -1,0 +1,134 @@
+"""The router as a whole: it obeys the control plane's commands, reports back, and keeps the deadlines."""
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import Callable
+
+from router import errors
+from router.admission.controller import TICK_S
+from router.api.app import build_app
+from router.api.billing import Billing
+from router.channel import Channel
+from router.errors import EngineLostError
+from router.http.listener import Listener
+from router.models import Catalog
+from router.protocol import Command, Costs, CostsWanted, Record, ReplicaLoad, Report, Snapshot, Stop, Sync
+from router.request.probes import Probing
+from router.state import Dispatcher
+
+REPORT_S = 0.2
+DEADLINES_S = 1.0
+SAVE_S = 2.0
+MAX_UNSENT_RECORDS = 100_000
+
+
+class Router:
+    def __init__(
+        self, sock: socket.socket, channel: Channel[Report, Command], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._channel = channel
+        self._clock = clock
+        self._records: list[Record] = []
+        self._lost_records = self._serial = 0
+        self._stop_at = math.inf
+        self._save_at = -math.inf
+        self.catalog = Catalog()
+        self.dispatcher = Dispatcher(self.catalog, clock, self._keep)
+        self._probing = Probing(self.dispatcher)
+        self._billing = Billing(self._report)
+        self.listener = Listener(sock, build_app(self.dispatcher, self._billing), clock)
+
+    async def run(self) -> None:
+        """Serves until told to stop, or until the control plane has gone."""
+        async with asyncio.TaskGroup() as tasks:
+            obeying = tasks.create_task(self._obey_all())
+            next_tick = next_report = self._clock()
+            while (now := self._clock()) < self._stop_at and not self._drained():
+                self.admit(now)
+                if now >= next_tick:
+                    self.tick(now)
+                    next_tick = now + DEADLINES_S
+                if now >= next_report and self._records and not self._channel.unsent_bytes:
+                    self._report()
+                    next_report = now + REPORT_S
+                await asyncio.sleep(TICK_S)
+            obeying.cancel()
+        for model in self.catalog.models.values():
+            model.admission.refuse_all(self._clock())
+        for exchange in list(self.dispatcher.exchanges):
+            exchange.fail(errors.shutting_down())
+        await asyncio.sleep(REPORT_S)  # for those requests to say so
+        self.listener.close()
+        self.obey(Snapshot(()))
+        self._report()
+
+    def obey(self, command: Command) -> None:
+        match command:
+            case Snapshot():
+                self.dispatcher.gate.apply(command.access, self._clock())
+                self.dispatcher.sampled_share = command.sampled_share
+                gone = self.catalog.apply(command, self._clock())
+                for exchange in [each for each in self.dispatcher.exchanges if each.engine in gone]:
+                    exchange.fail(EngineLostError("it stopped or hung"))
+                for engine in gone:
+                    engine.close_idle()
+            case Sync():
+                self._serial = command.serial
+                self._report()
+            case Costs():
+                self._billing.on_costs(command)
+            case Stop():
+                self.dispatcher.closing = True
+                self._stop_at = min(self._stop_at, self._clock() + command.grace_s)
+
+    def admit(self, now: float) -> None:
+        for model in self.catalog.models.values():
+            calibrating = len(model.admission.prober.calibrations)
+            for replica, probe in model.admission.tick(now):
+                self._probing.start(model, replica, probe, now)
+            if len(model.admission.prober.calibrations) < calibrating:
+                self._save_at = now
+                self._report()
+
+    def tick(self, now: float) -> None:
+        self.listener.tick(now)
+        for exchange in self.dispatcher.exchanges:
+            exchange.tick(now)
+        if not self._channel.unsent_bytes:
+            self._report()
+
+    async def _obey_all(self) -> None:
+        async for command in self._channel:
+            self.obey(command)
+        self.obey(Stop(grace_s=0))
+
+    def _drained(self) -> bool:
+        return self.dispatcher.closing and not any(
+            client.serving or client.flow.write_paused for client in self.listener.connections
+        )
+
+    def _keep(self, record: Record) -> None:
+        if len(self._records) < MAX_UNSENT_RECORDS:
+            self._records.append(record)
+        else:
+            self._lost_records += 1
+
+    def _report(self, costs_wanted: CostsWanted | None = None) -> None:
+        now, models = self._clock(), self.catalog.models
+        if saving := now >= self._save_at:
+            self._save_at = now + SAVE_S
+        loads = {name: model.load(saving) for name, model in models.items()}
+        replicas = {
+            name: ReplicaLoad(
+                offer.replica.in_flight + len(offer.replica.errands),
+                now - self.catalog.engines[name].heard_at,
+                offer.replica in model.admission.prober.calibrations,
+                offer.routable,
+            )
+            for model in models.values()
+            for name, offer in model.admission.offers.items()
+        }
+        self._channel.send(Report(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
+        self._records, self._lost_records = [], 0
