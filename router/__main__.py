@@ -11,7 +11,7 @@ import uvloop
 from router.channel import Channel
 from router.gc_tuning import collect_garbage
 from router.http.listener import raise_file_limit
-from router.protocol import Command, Report
+from router.protocol import Command, RouterReport
 from router.server import Router
 
 
@@ -22,11 +22,11 @@ class JsonLines(logging.Formatter):
 
 
 async def serve(listening: socket.socket, control: socket.socket) -> None:
-    channel: Channel[Report, Command] = await Channel.over(control, Command)
+    channel: Channel[RouterReport, Command] = await Channel.over(control, Command)
     catalog = await channel.receive()  # before any client is accepted, or it would be told that no model exists
     if catalog is not None:
         router = Router(listening, channel)
-        router.obey(catalog)
+        router.handle(catalog)
         collecting = asyncio.create_task(collect_garbage(lambda: len(router.listener.connections)))
         await router.run()
         collecting.cancel()

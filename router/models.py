@@ -38,25 +38,23 @@ class Model:
         if request.media:
             request.media.check(spec.media_domains, is_shared=request.demand.caller is not None)
         if not self.admission.has_replica:
-            raise errors.model_unavailable(spec.name, spec.absence)
+            raise errors.model_unavailable(spec.name, spec.unavailable_reason)
         if request.route.task is None:
             return self.admission.submit_errand(request.demand, now)
         return self.admission.submit(request.demand, now, arrived_at)
 
     def refusal(self, ticket: Ticket) -> ApiError:
-        name, promise = self.spec.name, self.spec.promise
+        name, sla = self.spec.name, self.spec.sla
         if ticket.stage is Stage.TOO_LONG:
-            return errors.prompt_too_long(
-                name, round(ticket.tokens), self.admission.guard.longest_prompt(), promise.ttft_s
-            )
+            return errors.prompt_too_long(name, round(ticket.tokens), self.admission.guard.longest_prompt(), sla.ttft_s)
         if not self.admission.has_replica:
-            return errors.model_unavailable(name, self.spec.absence)
+            return errors.model_unavailable(name, self.spec.unavailable_reason)
         if ticket.is_errand:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
         if ticket.flex:
-            cause = f"{name!r} had no room for this flex request within {promise.flex_wait_s:g} s"
+            cause = f"{name!r} had no room for this flex request within {sla.flex_wait_s:g} s"
             return errors.overloaded(cause, ticket.retry_after_s)
-        cause = f"{name!r} has no room to start this request within {promise.ttft_s:g} s and keep its streams on pace"
+        cause = f"{name!r} has no room to start this request within {sla.ttft_s:g} s and keep its streams on pace"
         return errors.overloaded(cause, ticket.retry_after_s, ', or send "service_tier": "flex" to wait for room')
 
     def load(self, saving: bool) -> ModelLoad:
@@ -114,6 +112,6 @@ class Catalog:
             model.spec = spec
             for replica in spec.replicas:
                 self.engines[replica.id].spec = replica
-            model.admission.configure(spec.promise, spec.replicas, spec.context_length)
+            model.admission.configure(spec.sla, spec.replicas, spec.context_length)
             self._by_any_name |= dict.fromkeys((spec.name, *spec.aliases), model)
         return before - set(self.engines.values())

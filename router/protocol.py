@@ -9,7 +9,7 @@ Task = Literal["generate", "embed", "rerank"]
 MAX_COST_NANO = 10**15  # of one request, so that no engine's count can overflow the ledger
 
 
-class Tier(Struct, frozen=True):
+class KvTier(Struct, frozen=True):
     """A slower and larger store behind the KV cache."""
 
     tokens: int
@@ -21,7 +21,7 @@ class Capacity(Struct, frozen=True):
 
     streams: int | None = None
     kv_tokens: int | None = None
-    tiers: tuple[Tier, ...] = ()  # the fastest first
+    tiers: tuple[KvTier, ...] = ()  # the fastest first
 
 
 class ReplicaSpec(Struct, frozen=True):
@@ -38,7 +38,7 @@ class ReplicaSpec(Struct, frozen=True):
     calibrate: bool = False  # it takes no traffic until the router has timed a few requests of its own on it
 
 
-class Promise(Struct, frozen=True):
+class Sla(Struct, frozen=True):
     enforce: bool = True
     ttft_s: float = 2.0
     tokens_per_s: float = 30.0  # 0: no pace is promised
@@ -70,11 +70,11 @@ class ModelSpec(Struct, frozen=True):
     name: str
     task: Task = "generate"
     aliases: tuple[str, ...] = ()
-    promise: Promise = Promise()
+    sla: Sla = Sla()
     replicas: tuple[ReplicaSpec, ...] = ()
     listed: bool = True  # whether /v1/models offers it
     context_length: int | None = None
-    absence: str = "it is loading"  # why, should it have no routable replica
+    unavailable_reason: str = "it is loading"  # why, should it have no routable replica
     learned: bytes | None = None  # what an earlier router reported; it is read only when the model is new
     placed: bool = False  # it has a card or urls, so it will be served
     price: Price | None = None
@@ -125,12 +125,12 @@ class Stop(Struct, frozen=True, tag=True):
     grace_s: float
 
 
-class Costs(Struct, frozen=True, tag=True):
+class BilledCosts(Struct, frozen=True, tag=True):
     serial: int  # of the question
     nano: dict[str, int] | None  # by request id; None if the ledger cannot be read
 
 
-Command = Snapshot | Sync | Stop | Costs
+Command = Snapshot | Sync | Stop | BilledCosts
 
 
 class Outcome(StrEnum):
@@ -153,7 +153,7 @@ class Choice(StrEnum):
     LOAD_OVER_PREFIX = "load over prefix"
 
 
-class Flex(StrEnum):
+class FlexReason(StrEnum):
     ASKED = "asked"
     LONG = "long"
 
@@ -185,7 +185,7 @@ class Record(Struct, gc=False):
     in_time: bool | None = None  # None where nothing was promised, or could be seen
     on_pace: bool | None = None
 
-    flex_because: Flex | None = None
+    flex_because: FlexReason | None = None
     choice: Choice | None = None
     work_s: float = 0.0  # the replica time that it took
     refused_work_s: float = 0.0  # that it would have taken of the model that was asked for
@@ -217,7 +217,7 @@ class ModelLoad(Struct, frozen=True):
     learned: bytes | None = None  # only now and then
 
 
-class Report(Struct, frozen=True):
+class RouterReport(Struct, frozen=True):
     serial: int  # of the last Sync
     records: list[Record]  # ended since the last report
     lost_records: int  # dropped since the last report, because the control plane was not reading

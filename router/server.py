@@ -14,9 +14,9 @@ from router.channel import Channel
 from router.errors import EngineLostError
 from router.http.listener import Listener
 from router.models import Catalog
-from router.protocol import Command, Costs, CostsWanted, Record, ReplicaLoad, Report, Snapshot, Stop, Sync
+from router.protocol import BilledCosts, Command, CostsWanted, Record, ReplicaLoad, RouterReport, Snapshot, Stop, Sync
 from router.request.probes import Probing
-from router.state import Dispatcher
+from router.state import RouterState
 
 REPORT_S = 0.2
 DEADLINES_S = 1.0
@@ -26,7 +26,7 @@ MAX_UNSENT_RECORDS = 100_000
 
 class Router:
     def __init__(
-        self, sock: socket.socket, channel: Channel[Report, Command], clock: Callable[[], float] = time.monotonic
+        self, sock: socket.socket, channel: Channel[RouterReport, Command], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._channel = channel
         self._clock = clock
@@ -35,7 +35,7 @@ class Router:
         self._stop_at = math.inf
         self._save_at = -math.inf
         self.catalog = Catalog()
-        self.dispatcher = Dispatcher(self.catalog, clock, self._keep)
+        self.dispatcher = RouterState(self.catalog, clock, self._keep)
         self._probing = Probing(self.dispatcher)
         self._billing = Billing(self._report)
         self.listener = Listener(sock, build_app(self.dispatcher, self._billing), clock)
@@ -43,7 +43,7 @@ class Router:
     async def run(self) -> None:
         """Serves until told to stop, or until the control plane has gone."""
         async with asyncio.TaskGroup() as tasks:
-            obeying = tasks.create_task(self._obey_all())
+            obeying = tasks.create_task(self._handle_commands())
             next_tick = next_report = self._clock()
             while (now := self._clock()) < self._stop_at and not self._drained():
                 self.admit(now)
@@ -61,10 +61,10 @@ class Router:
             exchange.fail(errors.shutting_down())
         await asyncio.sleep(REPORT_S)  # for those requests to say so
         self.listener.close()
-        self.obey(Snapshot(()))
+        self.handle(Snapshot(()))
         self._report()
 
-    def obey(self, command: Command) -> None:
+    def handle(self, command: Command) -> None:
         match command:
             case Snapshot():
                 self.dispatcher.gate.apply(command.access, self._clock())
@@ -77,7 +77,7 @@ class Router:
             case Sync():
                 self._serial = command.serial
                 self._report()
-            case Costs():
+            case BilledCosts():
                 self._billing.on_costs(command)
             case Stop():
                 self.dispatcher.closing = True
@@ -99,10 +99,10 @@ class Router:
         if not self._channel.unsent_bytes:
             self._report()
 
-    async def _obey_all(self) -> None:
+    async def _handle_commands(self) -> None:
         async for command in self._channel:
-            self.obey(command)
-        self.obey(Stop(grace_s=0))
+            self.handle(command)
+        self.handle(Stop(grace_s=0))
 
     def _drained(self) -> bool:
         return self.dispatcher.closing and not any(
@@ -130,5 +130,5 @@ class Router:
             for model in models.values()
             for name, offer in model.admission.offers.items()
         }
-        self._channel.send(Report(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
+        self._channel.send(RouterReport(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
         self._records, self._lost_records = [], 0

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from router.body.reader import Intake
 from router.models import Catalog
 from router.protocol import Record
-from router.tenants.auth import Gate
+from router.tenants.auth import Authenticator
 from router.upstream.exchange import Exchange
 
 
-class Dispatcher:
+class RouterState:
     def __init__(self, catalog: Catalog, clock: Callable[[], float], on_record: Callable[[Record], None]) -> None:
         self.catalog = catalog
         self.clock = clock
         self.date: Callable[[], float] = time.time  # for expiries and the ledger; durations use `clock`
         self.on_record = on_record
-        self.gate = Gate()
+        self.gate = Authenticator()
         self.intake = Intake()
         self.exchanges: set[Exchange] = set()
         self.sampled_share: float | None = None

@@ -13,7 +13,7 @@ from collections import deque
 from router.admission.controller import Admission
 from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand, Result, Stage, Ticket
-from router.protocol import Promise, ReplicaSpec
+from router.protocol import ReplicaSpec, Sla
 
 REPLICAS, STREAMS, DECISIONS = 30, 3840, 20_000
 STEP_S, OUTPUT_TOKENS = 0.0288, 512
@@ -28,7 +28,7 @@ def main() -> None:
     times_us = []
     for index in range(3 * STREAMS + DECISIONS):
         if index in (0, 2 * STREAMS):  # it fills up and learns first, with nothing refused
-            admission.configure(Promise(enforce=index > 0), replicas)
+            admission.configure(Sla(enforce=index > 0), replicas)
         blocks = [*range(8), *itertools.islice(fresh, 8)]
         demand = Demand(Text(letters=6400, spaces=1600), blocks, max_tokens=OUTPUT_TOKENS)
         began_at = time.perf_counter()

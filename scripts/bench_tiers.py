@@ -14,27 +14,27 @@ from pool.bench.results import Summary, summarize
 from pool.bench.sessions import Sessions
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load
-from pool.domain.kv_tiers import Tiers
+from pool.domain.kv_tiers import KvTiers
 from pool.engines.stub.scheduler import Scheduler
 from pool.engines.stub.setup import hardware, parse_flags
 from pool.engines.vllm.command import batch_budget
-from router.protocol import Promise, Tier
+from router.protocol import KvTier, Sla
 
 MODEL = "llama-3.3-70b"
 SECONDS, WARM_S = 4000, 2000
 CASES = {  # and how many times slower they are than the router is told
-    "None": (Tiers(0), 1),
-    "128 GB of memory": (Tiers(128 * 10**9), 1),
-    "64 GB, and 500 GB of disk": (Tiers(64 * 10**9, 500 * 10**9), 1),
-    "The same, at a third of the speed": (Tiers(64 * 10**9, 500 * 10**9), 3),
+    "None": (KvTiers(0), 1),
+    "128 GB of memory": (KvTiers(128 * 10**9), 1),
+    "64 GB, and 500 GB of disk": (KvTiers(64 * 10**9, 500 * 10**9), 1),
+    "The same, at a third of the speed": (KvTiers(64 * 10**9, 500 * 10**9), 3),
 }
 
 
-def engine(tiers: Tiers, slowness: float) -> Engine:
+def engine(tiers: KvTiers, slowness: float) -> Engine:
     flags = ["serve", MODEL, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", batch_budget(MODEL)]
     timing, limits = hardware(parse_flags(flags))
     it = Engine(timing, replace(limits, tiers=tiers.in_tokens(timing.shape)))
-    slower = tuple(Tier(tier.tokens, slowness * tier.token_s) for tier in it.limits.tiers)
+    slower = tuple(KvTier(tier.tokens, slowness * tier.token_s) for tier in it.limits.tiers)
     it.scheduler = Scheduler(timing, replace(limits, tiers=slower))
     return it
 
@@ -58,9 +58,9 @@ def main() -> None:
     header = ["Tiers of each replica", "TTFT P50, P99", "On pace", "P99 with flex", "Refused", "Flex", "Cached"]
     print("|", " | ".join([*header, "Good requests/s, tokens/s"]), "|\n|" + "---|" * (len(header) + 1))
     for name, case in CASES.items():
-        simulation = Simulation([engine(*case) for _ in range(options.replicas)], Promise(), seed=options.seed)
+        simulation = Simulation([engine(*case) for _ in range(options.replicas)], Sla(), seed=options.seed)
         samples = simulation.run(Load(Sessions(options.users).asks(options.seed), SECONDS))
-        summary = summarize(name, samples, Promise(), WARM_S, SECONDS)
+        summary = summarize(name, samples, Sla(), WARM_S, SECONDS)
         print("|", " | ".join([name, *row(summary)]), "|", flush=True)
         missed += [] if summary.promise_kept else [name]
     sys.exit(f"The promise was missed with: {'; '.join(missed)}." if missed else 0)

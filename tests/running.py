@@ -15,7 +15,8 @@ from pathlib import Path
 import openai
 import psutil
 
-from pool.node.child import Child, is_running, python_module
+from pool.interpreter import python_module
+from pool.node.child import Child, is_running
 
 ROOT = Path(__file__).parent.parent
 

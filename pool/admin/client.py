@@ -35,12 +35,12 @@ class NotRunningError(PoolError):
 
 
 @contextlib.asynccontextmanager
-async def listening(state: StateFolder, obey: Callable[[Order, Caller], Awaitable[None]]) -> AsyncIterator[None]:
+async def listening(state: StateFolder, handle: Callable[[Order, Caller], Awaitable[None]]) -> AsyncIterator[None]:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 prints a traceback for a handler that ends as cancelled.
         with contextlib.suppress(asyncio.CancelledError), contextlib.closing(Caller(reader, writer, Order)) as caller:
             if order := await caller.receive():
-                await obey(order, caller)
+                await handle(order, caller)
 
     with contextlib.closing(await asyncio.start_unix_server(answer, state.control_socket)):
         state.control_socket.chmod(0o600)  # its folder is private already

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pool.admin.view import History, Notice, View
 from pool.control.health import Health
 from pool.control.ports import Ports
-from pool.control.router_process import RouterLink
+from pool.control.router_process import RouterProcess
 from pool.control.state import Fleet
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, Status, UrlStatus
 from pool.node.preflight.report import Level, Report
-from pool.telemetry.recorder import Telemetry
+from pool.telemetry.recorder import Recorder
 from pool.telemetry.sensors import Readings
 from pool.telemetry.sla_status import judge
 from pool.telemetry.traffic import SPAN_S, WINDOW_S, Span, p99, share
@@ -22,7 +22,7 @@ LEAST_SPANS = 12
 
 
 class Overview:
-    def __init__(self, fleet: Fleet, router: RouterLink, telemetry: Telemetry, ports: Ports) -> None:
+    def __init__(self, fleet: Fleet, router: RouterProcess, telemetry: Recorder, ports: Ports) -> None:
         self.readings = Readings(fleet)
         self._fleet = fleet
         self._router = router
@@ -107,7 +107,7 @@ class Overview:
         total, recent = traffic.total(), traffic.recent(now)
         ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
         causes = self._fleet.on_hold | self._fleet.lineup.refusals
-        detail, on_demand = causes.get(spec.name, spec.absence), self._fleet.is_on_call(spec.name)
+        detail, on_demand = causes.get(spec.name, spec.unavailable_reason), self._fleet.is_on_call(spec.name)
         if ready_replicas:
             detail = ""
         elif not spec.placed and (problems := self._fleet.lack_of_room_for(spec.name)):
@@ -117,8 +117,8 @@ class Overview:
             name=spec.name,
             task=spec.task,
             aliases=spec.aliases,
-            ttft_target_s=spec.promise.ttft_s,
-            tokens_per_s=spec.promise.tokens_per_s,
+            ttft_target_s=spec.sla.ttft_s,
+            tokens_per_s=spec.sla.tokens_per_s,
             ready_replicas=ready_replicas,
             in_flight=load.in_flight,
             admitted=total.admitted + load.in_flight,

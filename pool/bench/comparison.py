@@ -13,21 +13,22 @@ from pathlib import Path
 from pool.admin import client
 from pool.control.operations.messages import Down, GetStatus
 from pool.errors import PoolError
+from pool.interpreter import python_module
 from pool.node import logs
-from pool.node.child import Child, python_module
+from pool.node.child import Child
 from pool.store.folder import StateFolder
-from router.protocol import Promise
+from router.protocol import Sla
 
 SIDES = {"admission off": False, "admission on": True}
 START_S = 60.0
 
 
 @contextlib.asynccontextmanager
-async def stub_pool(engine_args: list[str], replicas: int, promise: Promise) -> AsyncIterator[str]:
+async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIterator[str]:
     """Yields its address. Its models are named as SIDES. With `urls` engines it needs no Ray, and starts in seconds."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, children = Path(name), []
-        catalog = f"[sla]\nttft_s = {promise.ttft_s}\ntokens_per_s = {promise.tokens_per_s}\n"
+        catalog = f"[sla]\nttft_s = {sla.ttft_s}\ntokens_per_s = {sla.tokens_per_s}\n"
         for side, enforce in SIDES.items():
             urls = []
             for _ in range(replicas):
@@ -57,4 +58,4 @@ async def _address(state: StateFolder, children: list[Child]) -> str:
             if (status := await client.ask(state, GetStatus())).ready:
                 return status.url
         await asyncio.sleep(0.1)
-    raise PoolError("The comparison's own pool did not start: " + " | ".join(logs.telling_lines(state.path / "log")))
+    raise PoolError("The comparison's own pool did not start: " + " | ".join(logs.error_lines(state.path / "log")))

@@ -8,14 +8,14 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from pool.bench.results import Fate, Run, Sample
-from router.protocol import Promise
+from router.protocol import Sla
 
 MAX_POINTS = 1500  # for each run
 _FATES = {"kept the promise": "#2a9d5c", "broke it": "#d1432f", "flex": "#5b8fd1", "refused": "#b8b8b8", "failed": "k"}
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
 
 
-def draw(path: Path, title: str, runs: Sequence[Run], promise: Promise) -> None:
+def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(11, 5 + 0.3 * len(runs)), layout="constrained")
         figure.suptitle(title)
@@ -25,12 +25,12 @@ def draw(path: Path, title: str, runs: Sequence[Run], promise: Promise) -> None:
             started = [each for each in run.samples if each.ttft_s is not None and not each.flex]
             shown = started[:: len(started) // MAX_POINTS + 1]
             ttft.scatter([it.sent_at for it in shown], [it.ttft_s or 0 for it in shown], s=12, label=run.summary.label)
-        ttft.axhline(promise.ttft_s, color="k", linestyle="--", linewidth=1, label=f"target, {promise.ttft_s:g} s")
+        ttft.axhline(sla.ttft_s, color="k", linestyle="--", linewidth=1, label=f"target, {sla.ttft_s:g} s")
         ttft.set(xlabel="sent at, s", ylabel="time to first token, s", ylim=(0, None))
         ttft.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
         rows, left = range(len(runs)), [0.0] * len(runs)
-        counts = [Counter(_fate(each, promise) for each in run.samples if each.sent_at >= run.start) for run in runs]
+        counts = [Counter(_fate(each, sla) for each in run.samples if each.sent_at >= run.start) for run in runs]
         for fate, color in _FATES.items():
             shares = [100 * count[fate] / max(count.total(), 1) for count in counts]
             if any(shares):
@@ -46,7 +46,7 @@ def draw(path: Path, title: str, runs: Sequence[Run], promise: Promise) -> None:
         figure.savefig(path, dpi=110)
 
 
-def _fate(sample: Sample, promise: Promise) -> str:
+def _fate(sample: Sample, sla: Sla) -> str:
     if sample.fate is not Fate.SERVED:
         return sample.fate.name.lower()
-    return "flex" if sample.flex else "kept the promise" if sample.is_good(promise) else "broke it"
+    return "flex" if sample.flex else "kept the promise" if sample.is_good(sla) else "broke it"

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from pool.bench.workload import Ask
 from router.admission.estimate.statistics import GRACE_S
-from router.protocol import Promise
+from router.protocol import Sla
 
 
 class Fate(Enum):
@@ -40,14 +40,14 @@ class Sample:
     def decode_s(self) -> float:
         return self.ended_at - self.sent_at - (self.ttft_s or 0)
 
-    def is_on_pace(self, promise: Promise) -> bool:
+    def is_on_pace(self, sla: Sla) -> bool:
         """Where the first token's time is unknown, the answer is given the whole TTFT target."""
-        spare_s = GRACE_S + (promise.ttft_s if self.ttft_s is None else 0)
-        return not promise.tokens_per_s or self.decode_s <= (self.output_tokens - 1) / promise.tokens_per_s + spare_s
+        spare_s = GRACE_S + (sla.ttft_s if self.ttft_s is None else 0)
+        return not sla.tokens_per_s or self.decode_s <= (self.output_tokens - 1) / sla.tokens_per_s + spare_s
 
-    def is_good(self, promise: Promise) -> bool:
-        in_time = (self.ttft_s or 0) <= promise.ttft_s
-        return self.fate is Fate.SERVED and not self.flex and in_time and self.is_on_pace(promise)
+    def is_good(self, sla: Sla) -> bool:
+        in_time = (self.ttft_s or 0) <= sla.ttft_s
+        return self.fate is Fate.SERVED and not self.flex and in_time and self.is_on_pace(sla)
 
 
 class Percentiles(Struct):
@@ -110,8 +110,8 @@ class Run:
     summary: Summary
 
     @classmethod
-    def of(cls, label: str, samples: Sequence[Sample], promise: Promise, start: float, end: float) -> "Run":
-        return cls(samples, start, summarize(label, samples, promise, start, end))
+    def of(cls, label: str, samples: Sequence[Sample], sla: Sla, start: float, end: float) -> "Run":
+        return cls(samples, start, summarize(label, samples, sla, start, end))
 
 
 def percentiles(values: Iterable[float]) -> Percentiles | None:
@@ -119,16 +119,16 @@ def percentiles(values: Iterable[float]) -> Percentiles | None:
     return Percentiles(*(ordered[math.ceil(q * len(ordered)) - 1] for q in (0.5, 0.9, 0.99))) if ordered else None
 
 
-def summarize(label: str, samples: Sequence[Sample], promise: Promise, start: float, end: float) -> Summary:
+def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end: float) -> Summary:
     """Of the requests sent from `start` to `end`. Output is counted as it was generated, whenever it was asked for."""
     sent = [each for each in samples if start <= each.sent_at < end]
     fates = Counter(each.fate for each in sent)
     served = [each for each in sent if each.fate is Fate.SERVED]
     standard = [each for each in served if not each.flex]
-    good = [each for each in standard if each.is_good(promise)]
+    good = [each for each in standard if each.is_good(sla)]
     ttft_s = percentiles(each.ttft_s for each in standard if each.ttft_s is not None)
     ttft_all_s = percentiles(each.ttft_s for each in served if each.ttft_s is not None)
-    on_pace = sum(each.is_on_pace(promise) for each in standard) / len(standard) if standard else None
+    on_pace = sum(each.is_on_pace(sla) for each in standard) / len(standard) if standard else None
     paced = [each for each in standard if each.output_tokens > 1 and each.ttft_s is not None]
     return Summary(
         label=label,
@@ -142,7 +142,7 @@ def summarize(label: str, samples: Sequence[Sample], promise: Promise, start: fl
         ttft_p99_all_s=ttft_all_s.p99 if ttft_all_s else None,
         inter_token_s=percentiles(each.decode_s / (each.output_tokens - 1) for each in paced),
         on_pace=on_pace,
-        promise_kept=(on_pace or 0) >= 0.99 and (ttft_s is None or ttft_s.p99 <= promise.ttft_s),
+        promise_kept=(on_pace or 0) >= 0.99 and (ttft_s is None or ttft_s.p99 <= sla.ttft_s),
         output_tokens_per_s=sum(_output_within(each, start, end) for each in samples) / (end - start),
         good_requests_per_s=len(good) / (end - start),
         good_tokens_per_s=sum(each.prompt_tokens + each.output_tokens for each in good) / (end - start),

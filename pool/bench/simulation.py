@@ -21,7 +21,7 @@ from router.admission.controller import TICK_S, Admission
 from router.admission.estimate.tokens import Text
 from router.admission.replica import prefixes
 from router.admission.ticket import Demand, Result, Stage, Ticket
-from router.protocol import Capacity, Promise, ReplicaSpec
+from router.protocol import Capacity, ReplicaSpec, Sla
 
 ESTIMATE_ERROR = 0.10
 STEP_NOISE = 0.03
@@ -54,7 +54,7 @@ class Simulation:
     def __init__(
         self,
         engines: Sequence[Engine],
-        promise: Promise,
+        sla: Sla,
         *,
         managed: bool = True,
         calibrate: bool = True,
@@ -83,7 +83,7 @@ class Simulation:
             )
             for name, it in self._engines.items()
         ]
-        self.admission.configure(promise, replicas)
+        self.admission.configure(sla, replicas)
         self._tick()
         self._run_while(lambda: bool(self.admission.prober.calibrations))
 

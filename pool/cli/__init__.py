@@ -16,7 +16,7 @@ from pool.cli.usage import UsageOptions, show_usage
 from pool.config.schema import Locations
 from pool.control.operations.messages import DEFAULT_DRAIN_S, AddGpu, Apply, Care, Move, RemoveGpu, Restart, Task
 from pool.errors import PoolError, UsageError
-from pool.node.hardware.simulated import MAX_CARDS, Fault
+from pool.node.hardware.simulated import MAX_GPUS, Fault
 
 app = typer.Typer(
     help="Serve a catalog of models at one address, with one vLLM replica on each GPU.",
@@ -44,7 +44,7 @@ Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalog.
 
 
 def _count(meaning: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, max=MAX_CARDS, help=meaning)
+    option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, max=MAX_GPUS, help=meaning)
     return option
 
 
@@ -89,11 +89,11 @@ def up(
     plants: Plants = None,
 ) -> None:
     """Run the pool in the foreground, on the host's GPUs by default. Ctrl-C drains and stops it."""
-    from pool.cli.hosts import Cards
+    from pool.cli.hosts import HostOptions
     from pool.cli.start import start
 
     flags = {"host": host, "port": port, "ops_port": ops_port, "allow_anonymous": allow_anonymous or None}
-    start(_locations(config), flags, Cards(stub, cpu, plants or []))
+    start(_locations(config), flags, HostOptions(stub, cpu, plants or []))
 
 
 @app.command()
@@ -184,9 +184,9 @@ def check(
 ) -> None:
     """Test the cards, their fabric and the model folder. Exits 1 if a card fails. Needs no running pool."""
     from pool.cli.check import check
-    from pool.cli.hosts import Cards
+    from pool.cli.hosts import HostOptions
 
-    check(_locations(config), Cards(stub, cpu, plants or []), as_json)
+    check(_locations(config), HostOptions(stub, cpu, plants or []), as_json)
 
 
 @app.command()

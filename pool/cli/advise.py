@@ -6,7 +6,7 @@ import shlex
 from pool.admin import client
 from pool.cli.output import say, say_json, say_table
 from pool.control.operations.messages import Advice, Gain
-from pool.scheduling.rebalance import Patience
+from pool.scheduling.rebalance import Cooldown
 from pool.store.folder import StateFolder
 
 
@@ -27,7 +27,7 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
         for it in advice.models
     ]
     say_table(("MODEL", "CARDS", "BUSY", "WORK REFUSED", "LOAD TIME"), rows)
-    few = ", which is too little to go by: the cards changed then" if advice.window_s < Patience.LEAST_S else ""
+    few = ", which is too little to go by: the cards changed then" if advice.window_s < Cooldown.LEAST_S else ""
     say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_card(advice)}")
 
 

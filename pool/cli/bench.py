@@ -23,6 +23,7 @@ from pool.cli.output import printable, say
 from pool.config import models_file
 from pool.config.schema import Config, Locations, Model, base_url
 from pool.control.operations.messages import GetStatus
+from pool.domain.backend import Backend
 from pool.domain.status import Status
 from pool.engines.stub import setup
 from pool.engines.vllm import command
@@ -31,7 +32,7 @@ from pool.sizing.fit import gigabytes
 from pool.sizing.shape import from_name
 from pool.store.folder import StateFolder
 from router.http.listener import raise_file_limit
-from router.protocol import Promise
+from router.protocol import Sla
 
 STUB_MODEL = "llama-3.3-70b"
 MAX_RATE = 10_000
@@ -63,7 +64,7 @@ class _Bench:
         self._bars = bars
         self._replicas = options.replicas or (4 if options.simulate else 2)
         self._traffic, self._points = _traffic(options), _points(options, self._replicas)
-        self._promise = Promise()
+        self._promise = Sla()
         shapes = self._traffic.shapes
         if options.trace and not shapes[-1].at and any(not point.users for point in self._points):
             raise UsageError(f"All requests in {options.trace} have one timestamp. Replay it with --concurrency.")
@@ -78,8 +79,8 @@ class _Bench:
         if not (options.simulate or options.compare):
             return await self._against_addresses()
         model = options.model or STUB_MODEL
-        args, promise = _stub_of(model)
-        self._aim(promise)
+        args, sla = _stub_of(model)
+        self._aim(sla)
         timing, limits = setup.hardware(setup.parse_flags(args))
         if options.simulate:
             for side, enforce in comparison.SIDES.items() if options.compare else [("", True)]:
@@ -99,24 +100,24 @@ class _Bench:
         for target in targets:
             await target.prepare()
         own = [it for it in (status.models if status else ()) if targets[0].model in (it.name, *it.aliases)]
-        self._aim(Promise(True, own[0].ttft_target_s, own[0].tokens_per_s) if own else Promise())
+        self._aim(Sla(True, own[0].ttft_target_s, own[0].tokens_per_s) if own else Sla())
         for target in targets:
             await self._sweep(partial(self._send, target, target.url if len(targets) > 1 else ""))
         return self._report(
             Source.STUB if any(it.is_stub for it in targets) else Source.MEASURED, targets[0].model or ""
         )
 
-    def _aim(self, promise: Promise) -> None:
-        ttft_s, pace = self._options.ttft or promise.ttft_s, self._options.pace
-        self._promise = replace(promise, ttft_s=ttft_s, tokens_per_s=promise.tokens_per_s if pace is None else pace)
+    def _aim(self, sla: Sla) -> None:
+        ttft_s, pace = self._options.ttft or sla.ttft_s, self._options.pace
+        self._promise = replace(sla, ttft_s=ttft_s, tokens_per_s=sla.tokens_per_s if pace is None else pace)
 
     async def _sweep(self, run_at: Runner) -> None:
         runs = [await run_at(point) for point in self._points] or await series.search(run_at)
         self.runs += runs
 
     async def _simulate(self, engine: Callable[[], Engine], side: str, enforce: bool, point: Point) -> Run:
-        promise = replace(self._promise, enforce=enforce)
-        simulation = Simulation([engine() for _ in range(self._replicas)], promise, seed=self._options.seed)
+        sla = replace(self._promise, enforce=enforce)
+        simulation = Simulation([engine() for _ in range(self._replicas)], sla, seed=self._options.seed)
         return self._judge(side, point, simulation.run(self._traffic.load(point), self._progress(side, point)))
 
     async def _send(self, target: live.Target, side: str, point: Point) -> Run:
@@ -178,7 +179,7 @@ def _points(options: BenchOptions, replicas: int) -> list[Point]:
     return [Point() if options.trace else Point(rate=COMPARED_RATE * replicas) if options.compare else Point(8)]
 
 
-def _stub_of(model: str) -> tuple[list[str], Promise]:
+def _stub_of(model: str) -> tuple[list[str], Sla]:
     """The stub's command line for a model of the catalog, or for any other name, and that model's targets."""
     config = models_file.load(models_file.locate(Locations()))
     if (name := config.owners.get(model)) is None:
@@ -191,8 +192,8 @@ def _stub_of(model: str) -> tuple[list[str], Promise]:
         say(f"{model} is not in the catalog, so the stub guesses {size} of weights.{close}", aside=True)
     if config.models[name].task != "generate":
         raise UsageError(f"pool bench measures generation, and {model!r} does not generate. Name another --model.")
-    args = ["serve", config.source_of(name), *command.arguments(config, name, command.Backend.STUB)]
-    return args, replace(config.sla_of(name).promise(), enforce=True)
+    args = ["serve", config.source_of(name), *command.arguments(config, name, Backend.STUB)]
+    return args, replace(config.sla_of(name).for_router(), enforce=True)
 
 
 async def _running_pool() -> Status:

@@ -6,7 +6,7 @@ from pool.bench.results import Percentiles, Report, Run, Source, Summary
 from pool.cli.bench_options import BenchOptions, Preset
 from pool.cli.output import say, say_json, say_table
 from pool.errors import PoolError
-from router.protocol import Promise
+from router.protocol import Sla
 
 _SOURCES = {
     Source.MEASURED: "Measured",
@@ -30,7 +30,7 @@ def say_report(report: Report, runs: list[Run], options: BenchOptions) -> None:
         from pool.bench import plot
 
         try:
-            plot.draw(options.plot, title, runs, Promise(True, report.ttft_target_s, report.tokens_per_s))
+            plot.draw(options.plot, title, runs, Sla(True, report.ttft_target_s, report.tokens_per_s))
         except OSError as error:
             raise PoolError(f"Cannot write {options.plot}: {error.strerror}.") from None
         print(f"The plot is in {options.plot}.", file=sys.stderr)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import groupby
 
 from pool.cli.output import say, say_table
-from pool.node.preflight.report import CardReport, Finding, Level, ModelRead, PairReport, Report
+from pool.node.preflight.report import Finding, GpuReport, Level, ModelRead, PairReport, Report
 from pool.sizing.fit import gigabytes
 
 _CHECKS = ("setup", "link", "aer", "ecc", "memory", "compute", "peer", "collective")
@@ -31,7 +31,7 @@ def say_report(report: Report) -> None:
     say(f"\n{usable} of {len(cards)} {'simulated ' * report.simulated}cards can serve.")
 
 
-def _card_row(card: CardReport) -> tuple[object, ...]:
+def _card_row(card: GpuReport) -> tuple[object, ...]:
     marks = {finding.check: _MARKS[finding.result] for finding in card.findings}
     path = " > ".join(address.removeprefix("0000:") for address in card.path) or card.pci_address
     return card.numa_node, card.index, card.id, path, *map(marks.get, _CHECKS)
@@ -42,14 +42,14 @@ def _read_row(model: ModelRead) -> tuple[object, ...]:
     return model.name, weights, None if model.read_s is None else f"{model.read_s:,.1f} s"
 
 
-def _say_matrix(cards: list[CardReport], pairs: list[PairReport]) -> None:
+def _say_matrix(cards: list[GpuReport], pairs: list[PairReport]) -> None:
     cells = {frozenset(pair.gpus): _cell(pair) for pair in pairs}
     sockets = [list(group) for _, group in groupby(cards, key=lambda card: card.numa_node)]
 
     def across(each_card: dict[str, str]) -> list[str]:
         return [cell for socket in sockets for cell in ("|", *(each_card[card.id] for card in socket))]
 
-    def row(card: CardReport) -> list[object]:
+    def row(card: GpuReport) -> list[object]:
         own = {it.id: "." if it is card else cells.get(frozenset((card.id, it.id)), "-") for it in cards}
         return [card.numa_node, card.index, *across(own)]
 
@@ -63,7 +63,7 @@ def _cell(pair: PairReport) -> str:
     return f"{pair.gb_per_s:.0f}{'!' * (pair.result is Level.WARNING)}"
 
 
-def _notable(cards: list[CardReport]) -> list[tuple[str, str, Level, Finding]]:
+def _notable(cards: list[GpuReport]) -> list[tuple[str, str, Level, Finding]]:
     """The worst come last, nearest the prompt. What holds for several cards is said once."""
     concerned: defaultdict[Finding, list[int]] = defaultdict(list)
     for card in cards:

@@ -13,7 +13,7 @@ from pool.planning.hosts import card_named
 from pool.planning.subject import Finder, Origin, Subject
 from pool.sizing.engine_memory import fit_of
 from pool.sizing.fit import Fit, gigabytes
-from pool.sizing.gpu_types import CardType
+from pool.sizing.gpu_types import GpuType
 from pool.sizing.shape import PRECISIONS
 
 _KV_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
@@ -48,7 +48,7 @@ def _choice(flag: str, given: str | None, choices: dict[str, float] | dict[str, 
     return None if given is None else choices[given.strip().lower()]
 
 
-def _say_json(subject: Subject, card: CardType, fit: Fit, notes: list[str]) -> None:
+def _say_json(subject: Subject, card: GpuType, fit: Fit, notes: list[str]) -> None:
     say_json(
         {
             "model": subject.name,
@@ -70,7 +70,7 @@ def _say_json(subject: Subject, card: CardType, fit: Fit, notes: list[str]) -> N
     )
 
 
-def _say_text(subject: Subject, card: CardType, fit: Fit, notes: list[str]) -> None:
+def _say_text(subject: Subject, card: GpuType, fit: Fit, notes: list[str]) -> None:
     shape, verdict = fit.shape, "fits" if fit.fits else "does not fit"
     say(f"{subject.name} {verdict} one {card.name}.\n")
     say_table(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pool.engines.vllm.command import Backend
+from pool.domain.backend import Backend
 from pool.errors import UsageError
 from pool.node.hardware.detection import detect
 from pool.node.hardware.host import Host
@@ -11,7 +11,7 @@ from pool.node.hardware.simulated import CpuHost, Plant, StubHost
 
 
 @dataclass(frozen=True)
-class Cards:
+class HostOptions:
     stub: int | None
     cpu: int | None
     plants: list[str]

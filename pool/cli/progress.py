@@ -8,10 +8,10 @@ from typing import Any
 from pool.cli.output import Narrator, say, say_table
 from pool.cli.running import by_warning
 from pool.control.main import ControlPlane
-from pool.control.resolver import Lineup, downloads
+from pool.control.resolver import Resolver, downloads
 from pool.control.state import Fleet
+from pool.domain.backend import Backend
 from pool.domain.status import Status
-from pool.engines.vllm.command import Backend
 from pool.node.preflight.report import Level, Report
 from pool.node.weights import hub
 from pool.scheduling.placement import describe_shortfall
@@ -57,7 +57,7 @@ class Progress:
             _announce(await self._plane.status())
 
 
-def refusal_lines(lineup: Lineup) -> list[str]:
+def refusal_lines(lineup: Resolver) -> list[str]:
     return [f"{name} is not served: {reason}." for name, reason in lineup.refusals.items()]
 
 

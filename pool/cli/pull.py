@@ -12,9 +12,10 @@ from msgspec import Struct
 from pool.cli.output import Narrator, say, say_json, say_table
 from pool.config import models_file
 from pool.config.schema import Config, Locations
+from pool.domain.weights import Download, Weights
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.weights import hub
-from pool.node.weights.downloader import Library
+from pool.node.weights.downloader import Downloader
 from pool.sizing.fit import gigabytes
 
 
@@ -40,7 +41,7 @@ def pull(locations: Locations, wanted: Sequence[str], as_json: bool) -> None:
     try:
         found = _locate(models, config, path.parent, narrator)
         with tempfile.TemporaryDirectory() as scratch:
-            asyncio.run(_fetch(found, Library(Path(scratch, "download.log")), narrator))
+            asyncio.run(_fetch(found, Downloader(Path(scratch, "download.log")), narrator))
     except KeyboardInterrupt:
         raise PoolError("Interrupted. Run `pool pull` again, and it resumes.") from None
     if as_json:
@@ -65,9 +66,9 @@ def _chosen(config: Config, wanted: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(owners[name] for name in wanted)) or list(config.managed)
 
 
-def _locate(models: list[Pulled], config: Config, base: Path, narrator: Narrator) -> list[tuple[Pulled, hub.Weights]]:
+def _locate(models: list[Pulled], config: Config, base: Path, narrator: Narrator) -> list[tuple[Pulled, Weights]]:
     """Every model is checked before the first download, so that a refusal is seen now and not hours later."""
-    found: list[tuple[Pulled, hub.Weights]] = []
+    found: list[tuple[Pulled, Weights]] = []
     for model in models:
         try:
             weights = hub.locate(model.source, config.revision_of(model.name), base)
@@ -81,11 +82,11 @@ def _locate(models: list[Pulled], config: Config, base: Path, narrator: Narrator
     return found
 
 
-async def _fetch(found: list[tuple[Pulled, hub.Weights]], library: Library, narrator: Narrator) -> None:
+async def _fetch(found: list[tuple[Pulled, Weights]], downloader: Downloader, narrator: Narrator) -> None:
     for model, weights in found:
-        if await library.fetch_aloud(weights, partial(narrator.tell, model.name)):
-            model.state = "downloaded" if isinstance(weights.location, hub.Download) else "present"
-            model.path = library.path(weights)
+        if await downloader.fetch_with_progress(weights, partial(narrator.tell, model.name)):
+            model.state = "downloaded" if isinstance(weights.location, Download) else "present"
+            model.path = downloader.path(weights)
         else:
-            model.problem = f"{library.failure(weights)}; run `pool pull` again, and it resumes"
+            model.problem = f"{downloader.failure(weights)}; run `pool pull` again, and it resumes"
         narrator.tell(model.name, model.state)

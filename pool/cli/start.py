@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pool.cli.hosts import Cards
+from pool.cli.hosts import HostOptions
 from pool.cli.inventory import problem_lines
 from pool.cli.output import Sayer, say
 from pool.cli.progress import Progress, refusal_lines
@@ -17,8 +17,8 @@ from pool.config import models_file
 from pool.config.schema import Locations
 from pool.control import ports
 from pool.control.main import ControlPlane
-from pool.control.resolver import Lineup, api_keys
-from pool.engines.vllm.command import Backend
+from pool.control.resolver import Resolver, api_keys
+from pool.domain.backend import Backend
 from pool.errors import PoolError
 from pool.node.hardware.detection import no_gpu_advice
 from pool.node.hardware.host import Host
@@ -26,11 +26,11 @@ from pool.node.hardware.simulated import StubHost
 from pool.node.weights import hub
 from pool.store import target
 from pool.store.folder import StateFolder
-from pool.store.key_watcher import Keyring
+from pool.store.key_watcher import KeyWatcher
 from pool.store.target import Target
 
 
-def start(locations: Locations, flags: dict[str, Any], cards: Cards) -> None:
+def start(locations: Locations, flags: dict[str, Any], cards: HostOptions) -> None:
     if (path := models_file.locate(locations)) is models_file.SHIPPED:
         say("There is no models.toml here, so the pool uses the shipped catalog.")
         say(f"To change it: cp {shlex.quote(str(path))} models.toml")
@@ -39,8 +39,8 @@ def start(locations: Locations, flags: dict[str, Any], cards: Cards) -> None:
     hub.keep_quiet()
     _log_to_terminal()
 
-    keyring = Keyring(state.keys)
-    with state.owned(), ports.listening(lineup.config.pool, has_keys=keyring.keys is not None) as sockets:
+    key_watcher = KeyWatcher(state.keys)
+    with state.owned(), ports.listening(lineup.config.pool, has_keys=key_watcher.keys is not None) as sockets:
         stored = target.load(state.target)
         if isinstance(host, StubHost):
             _plug_in_again(host, stored)
@@ -48,7 +48,7 @@ def start(locations: Locations, flags: dict[str, Any], cards: Cards) -> None:
             _refuse_what_cannot_work(host, lineup, stored, locations.sysfs)
         with state.running():
             try:
-                asyncio.run(_run(partial(ControlPlane, host, lineup, read, stored, keyring, state, sockets)))
+                asyncio.run(_run(partial(ControlPlane, host, lineup, read, stored, key_watcher, state, sockets)))
             except* PoolError as failures:
                 raise failures.exceptions[0] from None
     say("Stopped.")
@@ -59,10 +59,10 @@ async def _run(make_plane: Callable[[], ControlPlane]) -> None:
     await plane.run(Progress(plane))
 
 
-def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Lineup:
+def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Resolver:
     path = models_file.locate(locations)
     config = models_file.load(path, flags)
-    return Lineup(config, backend, path, api_keys(config, os.environ))
+    return Resolver(config, backend, path, api_keys(config, os.environ))
 
 
 def _plug_in_again(host: StubHost, stored: Target) -> None:
@@ -74,7 +74,7 @@ def _plug_in_again(host: StubHost, stored: Target) -> None:
         stored.plugged = None
 
 
-def _refuse_what_cannot_work(host: Host, lineup: Lineup, stored: Target, sysfs: Path) -> None:
+def _refuse_what_cannot_work(host: Host, lineup: Resolver, stored: Target, sysfs: Path) -> None:
     """Before any process starts, and before the minutes that preflight may take."""
     config, gpus = lineup.config, host.gpus()
     if not gpus:

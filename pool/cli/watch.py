@@ -13,7 +13,7 @@ from rich.text import Text
 from pool.admin import client
 from pool.admin.view import History, View
 from pool.cli.output import printable, say_json
-from pool.domain.status import GpuStatus, ModelStatus, Status, Verdict
+from pool.domain.status import GpuStatus, ModelStatus, SlaVerdict, Status
 from pool.errors import PoolError
 from pool.store.folder import StateFolder
 
@@ -58,7 +58,7 @@ def _screen(console: Console, in_place: bool) -> Iterator[Callable[[RenderableTy
 
 def _sections(view: View, width: int) -> Iterator[RenderableType]:
     status = view.status
-    models = sorted(status.models, key=lambda model: list(Verdict).index(model.recent.verdict))
+    models = sorted(status.models, key=lambda model: list(SlaVerdict).index(model.recent.verdict))
     yield _text(_headline(status))
     yield from (_text(problem, "error") for problem in filter(None, (*status.problems, status.bmc_problem)))
     header = "MODEL", "PROMISE", "TTFT P99/TARGET", "WITH FLEX", "REFUSED", "FLEX", "CACHED", "TOKENS/S"
@@ -67,7 +67,7 @@ def _sections(view: View, width: int) -> Iterator[RenderableType]:
     yield from (
         _text(f"{it.name}: {it.recent.why}.", it.recent.verdict)
         for it in models
-        if it.recent.why and it.recent.verdict is not Verdict.WAITING
+        if it.recent.why and it.recent.verdict is not SlaVerdict.WAITING
     )
     if cards := sorted(status.gpus, key=lambda gpu: gpu.numa_node or 0):
         header = "SOCKET", "#", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER"

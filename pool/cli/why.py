@@ -9,7 +9,7 @@ from pool.cli.common import refresh_pool, state_folder
 from pool.cli.output import say, say_json
 from pool.errors import PoolError, UsageError
 from pool.store import ledger
-from router.protocol import Choice, Flex, Outcome
+from router.protocol import Choice, FlexReason, Outcome
 
 Row = dict[str, Any]
 
@@ -20,8 +20,8 @@ _CHOICES = {
     Choice.LOAD_OVER_PREFIX: "the replica that held more of the prompt's prefix was too busy",
 }
 _TIERS = {
-    Flex.ASKED: "flex, as the request or its key asked",
-    Flex.LONG: "flex, because its prompt could not start in time even on an idle replica",
+    FlexReason.ASKED: "flex, as the request or its key asked",
+    FlexReason.LONG: "flex, because its prompt could not start in time even on an idle replica",
 }
 _OUTCOMES = {
     Outcome.COMPLETED: "It was completed.",

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pool.config import toml_file
-from pool.config.schema import BmcTable, Config, KvTiers, Locations, Model, Overrides, PoolTable, Price, Sla
+from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model, Overrides, PoolTable, Price, SlaTable
 from pool.config.toml_file import cure, key, mistakes, show
 from pool.errors import UsageError
 
@@ -18,10 +18,10 @@ SHIPPED = _PACKAGE / "shipped.toml" if (_PACKAGE / "shipped.toml").exists() else
 
 _TABLES: dict[str | int, type[BaseModel]] = {
     "pool": PoolTable,
-    "sla": Sla,
+    "sla": SlaTable,
     "price": Price,
     "bmc": BmcTable,
-    "kv_tiers": KvTiers,
+    "kv_tiers": KvTiersTable,
 }
 _TABLE_HINT = 'A model\'s table looks like [models."org/name-1.5"], with the name in quotes.'
 

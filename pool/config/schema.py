@@ -12,10 +12,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from pool.config.vllm_flags import flag_value, flag_values, reject_reserved
-from pool.domain.kv_tiers import OWN_FLAGS, Tiers
+from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, reject_reserved
 from router import protocol
-from router.protocol import Promise, Task
+from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
@@ -124,15 +123,15 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
-class Sla(Table):
+class SlaTable(Table):
     enforce: bool = True
     ttft_s: Annotated[Amount, Field(gt=0)] = 2.0
     tokens_per_s: Amount = 30
     long_prompts: Annotated[Literal["flex", "refuse"], AnyCase] = "flex"
     flex_wait_s: Amount = 120
 
-    def promise(self) -> Promise:
-        return Promise(self.enforce, self.ttft_s, self.tokens_per_s, self.long_prompts == "refuse", self.flex_wait_s)
+    def for_router(self) -> Sla:
+        return Sla(self.enforce, self.ttft_s, self.tokens_per_s, self.long_prompts == "refuse", self.flex_wait_s)
 
 
 class Price(Table):
@@ -147,7 +146,7 @@ class Price(Table):
         return protocol.Price(*(round(usd * 1e9) for usd in (self.input, cached, self.output)))
 
 
-class KvTiers(Table):
+class KvTiersTable(Table):
     """For each replica."""
 
     memory_gb: Annotated[Amount, Field(ge=1)]
@@ -162,10 +161,6 @@ class KvTiers(Table):
             raise ValueError("the disk tier holds a copy of the memory tier, so raise disk_gb above memory_gb")
         return self
 
-    def in_bytes(self) -> Tiers:
-        path = Path(self.disk_path) if self.disk_path else None
-        return Tiers(round(self.memory_gb * 1e9), round(self.disk_gb * 1e9), path)
-
 
 class Model(Table):
     source: Annotated[str, AfterValidator(_source)] | None = None
@@ -177,12 +172,12 @@ class Model(Table):
     vllm: Command | None = None
     vllm_args: Annotated[list[Argument], AfterValidator(reject_reserved)] = []
     env: dict[Variable, Argument] = {}
-    kv_tiers: KvTiers | None = None
+    kv_tiers: KvTiersTable | None = None
     price: Price | None = None
     fallbacks: list[Name] = []
     urls: Annotated[list[Annotated[str, AfterValidator(base_url)]], Field(min_length=1, max_length=256)] = []
     api_key_env: Variable | None = None
-    sla: Sla = Sla()
+    sla: SlaTable = SlaTable()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -201,7 +196,7 @@ class Model(Table):
         if self.kv_tiers and (self.urls or self.task != "generate"):
             raise ValueError("kv_tiers is for models that generate on the pool's own cards; remove it")
         given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # --flag.key sets a JSON key
-        if self.kv_tiers and (flag := next((each for each in given if each in OWN_FLAGS), None)):
+        if self.kv_tiers and (flag := next((each for each in given if each in OFFLOAD_FLAGS), None)):
             raise ValueError(f"kv_tiers and {flag} in vllm_args both set up offloading; remove one")
         return self
 
@@ -250,7 +245,7 @@ class Config(Table):
 
     version: Literal[1] = 1
     pool: PoolTable = PoolTable()
-    sla: Sla = Sla()
+    sla: SlaTable = SlaTable()
     bmc: BmcTable | None = None
     models: Annotated[dict[Name, Model], Field(max_length=MAX_MODELS)] = {}
 
@@ -290,10 +285,7 @@ class Config(Table):
         own = flag_values(self.models[name].vllm_args, "--allowed-media-domains")
         return tuple(domain.lower() for domain in own or self.pool.media_domains)
 
-    def tiers_of(self, name: str) -> Tiers | None:
-        return tiers.in_bytes() if (tiers := self.models[name].kv_tiers) else None
-
-    def sla_of(self, name: str) -> Sla:
+    def sla_of(self, name: str) -> SlaTable:
         return self.sla.model_copy(update=self.models[name].sla.model_dump(exclude_unset=True))
 
 

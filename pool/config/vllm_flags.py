@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
+
 _LISTENS = "the pool gives each engine a private socket"
 _RESERVED = {
     "--host": _LISTENS,

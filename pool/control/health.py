@@ -25,19 +25,19 @@ class Health(Enum):
 
 
 @dataclass(frozen=True)
-class Patience:
+class HealthTimeouts:
     read_counters_s: float  # of silence while requests wait
     idle_probe_s: float
     hung_after_s: float
 
 
-MANAGED = Patience(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
+MANAGED = HealthTimeouts(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
 # Someone else's engine may charge for a probe, and may have no counters to show that it is only busy.
-EXTERNAL = Patience(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300)
+EXTERNAL = HealthTimeouts(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300)
 
 
 class Monitor:
-    def __init__(self, client: EngineClient, names: tuple[str, ...], task: Task, patience: Patience) -> None:
+    def __init__(self, client: EngineClient, names: tuple[str, ...], task: Task, timeouts: HealthTimeouts) -> None:
         self.health = Health.LOADING
         self.served = Served(names[0])
         self.problem = ""
@@ -46,7 +46,7 @@ class Monitor:
         self._client = client
         self._names = names
         self._task = task
-        self._patience = patience
+        self._timeouts = timeouts
         self._alive_at = self._idle_at = self._probed_at = 0.0
         self._doubted_at: float | None = None
         self._progress: list[bytes] | None = None
@@ -79,8 +79,8 @@ class Monitor:
                 self._judge(now, at_best=Health.UNRESPONSIVE)
             return
         waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
-        doubted = self._doubted_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._patience.idle_probe_s
-        silent = waited_s >= self._patience.read_counters_s
+        doubted = self._doubted_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._timeouts.idle_probe_s
+        silent = waited_s >= self._timeouts.read_counters_s
         before, self._progress = self._progress, await self._client.progress() if doubted or silent else None
         moved = before != self._progress if before and self._progress else None
         self.stalled = silent and moved is False
@@ -119,7 +119,7 @@ class Monitor:
         if self._doubted_at is None:
             self._doubted_at = now
         doubted_s = now - self._doubted_at
-        if doubted_s >= self._patience.hung_after_s:
+        if doubted_s >= self._timeouts.hung_after_s:
             self.health = Health.HUNG
         else:
             self.health = Health.UNRESPONSIVE if doubted_s >= UNROUTED_AFTER_S else at_best

@@ -30,8 +30,8 @@ from pool.control.operations.messages import (
 )
 from pool.control.operations.queue import Desk
 from pool.control.ports import Ports
-from pool.control.resolver import Lineup
-from pool.control.router_process import RouterLink
+from pool.control.resolver import Resolver
+from pool.control.router_process import RouterProcess
 from pool.control.snapshot import snapshot
 from pool.control.startup import open_pool
 from pool.control.state import Fleet
@@ -40,14 +40,14 @@ from pool.node import logs
 from pool.node.child import is_running
 from pool.node.engine_process import STOP_WAIT_S
 from pool.node.hardware.host import Host
-from pool.node.kv_cleaner import Keeper
+from pool.node.kv_cleaner import KvCleaner
 from pool.node.preflight.report import Report
 from pool.serve.cluster import Cluster
 from pool.store.folder import StateFolder
-from pool.store.key_watcher import Keyring
-from pool.store.ledger_writer import Books
+from pool.store.key_watcher import KeyWatcher
+from pool.store.ledger_writer import LedgerWriter
 from pool.store.target import Target
-from pool.telemetry.recorder import Telemetry
+from pool.telemetry.recorder import Recorder
 from router.protocol import Snapshot
 
 PUBLISH_S = 0.2
@@ -67,23 +67,23 @@ class ControlPlane:
     def __init__(
         self,
         host: Host,
-        lineup: Lineup,
-        reread: Callable[[], Lineup],
+        lineup: Resolver,
+        reread: Callable[[], Resolver],
         stored: Target,
-        keyring: Keyring,
+        key_watcher: KeyWatcher,
         state: StateFolder,
         ports: Ports,
     ) -> None:
         self.fleet = Fleet(host, lineup, stored, state, self._sync)
-        self._keyring = keyring
-        self._books = Books(state.ledger)
-        self._telemetry = Telemetry(state.log("requests"), self.last_status)
-        self.router = RouterLink(state, ports.api, self._books, self._telemetry)
+        self._key_watcher = key_watcher
+        self._ledger_writer = LedgerWriter(state.ledger)
+        self._telemetry = Recorder(state.log("requests"), self.last_status)
+        self.router = RouterProcess(state, ports.api, self._ledger_writer, self._telemetry)
         self.overview = Overview(self.fleet, self.router, self._telemetry, ports)
         self._desk = Desk(self.fleet, self._telemetry, reread)
         self._balancer = Balancer(self.fleet, self._desk, self._telemetry.traffic)
         self._cluster = Cluster(state)
-        self._tiers = Keeper.of(self.fleet)
+        self._tiers = KvCleaner.of(self.fleet)
         self._state = state
         self._ports = ports
         self._changing: set[asyncio.Task[None]] = set()
@@ -111,7 +111,7 @@ class ControlPlane:
                 tasks.create_task(self._telemetry.run()),
                 tasks.create_task(self.overview.readings.run()),
                 tasks.create_task(CostKeeper(self.fleet, self.router.learned).run()),
-                tasks.create_task(self._books.run(lambda: self.fleet.catalog.pool)),
+                tasks.create_task(self._ledger_writer.run(lambda: self.fleet.catalog.pool)),
             ]
             try:
                 await self._stop_asked.wait()
@@ -119,7 +119,7 @@ class ControlPlane:
                 await asyncio.wait([router], timeout=self.fleet.catalog.pool.drain_s + ROUTER_EXIT_S)
             finally:
                 await _cancel([router, *tending, *self._changing])
-                await self._books.close()
+                await self._ledger_writer.close()
                 await asyncio.gather(self._stop_engines(), self._telemetry.close())
                 await _cancel([ray])
                 await self._tiers.close()
@@ -137,7 +137,7 @@ class ControlPlane:
         return self.last_status(await self._sync() and ready)
 
     def last_status(self, ready: bool = False) -> Status:
-        problems = list(filter(None, (self._books.problem, self._keyring.problem)))
+        problems = list(filter(None, (self._ledger_writer.problem, self._key_watcher.problem)))
         return self.overview.status(self._snapshot(), ready, self._stop_asked.is_set(), problems)
 
     def view(self) -> View:
@@ -160,7 +160,7 @@ class ControlPlane:
             caller.send(self._balancer.adviser.advise(time.monotonic()))
         elif isinstance(order, Refresh):
             await self._sync()
-            await self._books.write()
+            await self._ledger_writer.write()
             caller.send(self.last_status())
         elif isinstance(order, Down):
             self.stop()
@@ -188,7 +188,7 @@ class ControlPlane:
         self.stop()
 
     def _snapshot(self) -> Snapshot:
-        access = self._keyring.access(self.fleet.catalog.pool, self._books)
+        access = self._key_watcher.access(self.fleet.catalog.pool, self._ledger_writer)
         return snapshot(self.fleet, self.router.learned, access, self._telemetry.sampled_share)
 
     def _publish(self) -> None:

@@ -10,9 +10,9 @@ from pool.control.reconciler import Card, Standing
 from pool.control.state import STEP_S, Fleet
 from pool.errors import PoolError
 from pool.node.engine_process import LOCK_WAIT_S
+from pool.node.preflight.checks import OnProgress, Preflight, runner_for
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome
-from pool.node.preflight.examiner import Examiner, Say, runner_for
-from pool.node.preflight.report import CardReport, Finding, Level, Report
+from pool.node.preflight.report import Finding, GpuReport, Level, Report
 from pool.store.folder import try_lock
 
 PARTNER_DRAIN_S = 30.0
@@ -35,14 +35,14 @@ class Inspector:
         self._evidence = Evidence()
         self.report: Report | None = None  # the latest
 
-    async def at_start(self, say: Say) -> Report:
+    async def at_start(self, say: OnProgress) -> Report:
         """With no other card, those in quarantine get another chance: only a running pool could lift it."""
-        fleet, examiner = self._fleet, self._examiner(say)
+        fleet, preflight = self._fleet, self._examiner(say)
         cards = fleet.members() or [card for card in fleet.cards.values() if card.standing is Standing.MEMBER]
         with _checking(*cards):
             await until(lambda: not any(map(_is_held, cards)), LOCK_WAIT_S)  # a killed pool's engines are still dying
-            await examiner.examine([card.gpu for card in cards])
-        found = {each.id: each for each in examiner.report({}).gpus}
+            await preflight.examine([card.gpu for card in cards])
+        found = {each.id: each for each in preflight.report({}).gpus}
         for card in cards:
             if self._evidence.readings[card.gpu.id].in_use:
                 fleet.quarantine(card, card.quarantine or _HELD, lasting=False)
@@ -50,18 +50,18 @@ class Inspector:
                 card.quarantine = ""
                 fleet.target.quarantined.pop(card.gpu.id, None)
                 fleet.target.must_pass.pop(card.gpu.id, None)
-        return self._conclude(examiner, cards)
+        return self._conclude(preflight, cards)
 
-    async def admit(self, card: Card, say: Say) -> None:
+    async def admit(self, card: Card, say: OnProgress) -> None:
         """Raises unless the card may serve."""
-        examiner, gpu_id = self._examiner(say), card.gpu.id
+        preflight, gpu_id = self._examiner(say), card.gpu.id
         self._evidence.forget(gpu_id)
         with _checking(card):
-            async with examiner.holding([card.gpu]) as idle:
+            async with preflight.holding([card.gpu]) as idle:
                 if not idle:
                     raise PoolError(f"{gpu_id} cannot be used: {_HELD}.")
-                partners = await self._with_partners(card, examiner, say) if await examiner.alone(idle) else []
-        report = self._conclude(examiner, [card, *(each for each in partners if each.is_free)])
+                partners = await self._with_partners(card, preflight, say) if await preflight.alone(idle) else []
+        report = self._conclude(preflight, [card, *(each for each in partners if each.is_free)])
         own = next((each for each in report.gpus if each.id == gpu_id), None)
         if own is None:
             raise PoolError(f"{gpu_id} left the host while it was tested. Check its slot, and `sudo dmesg`.")
@@ -79,32 +79,32 @@ class Inspector:
         for line in card.warnings or ["passed its checks"]:
             say(line)
 
-    async def recheck(self, say: Say) -> Report:
+    async def recheck(self, say: OnProgress) -> Report:
         """A free card that fails is quarantined. Cards that serve are only read, and keep their last probes."""
-        cards, examiner = list(self._fleet.cards.values()), self._examiner(say)
+        cards, preflight = list(self._fleet.cards.values()), self._examiner(say)
         idle = [card for card in cards if not card.model]
-        await examiner.read([card.gpu for card in cards if card.model])
+        await preflight.read([card.gpu for card in cards if card.model])
         with _checking(*idle):
-            await examiner.examine([card.gpu for card in idle])
-        return self._conclude(examiner, [card for card in idle if not card.quarantine])
+            await preflight.examine([card.gpu for card in idle])
+        return self._conclude(preflight, [card for card in idle if not card.quarantine])
 
-    def _still_owed(self, report: CardReport) -> Finding | None:
+    def _still_owed(self, report: GpuReport) -> Finding | None:
         """A probe that the card once failed, and has not passed now."""
         fleet = self._fleet
         owed = set(fleet.target.must_pass.get(report.id, ())) - set(fleet.catalog.pool.skip_checks)
         return next((it for it in report.findings if it.check in owed and it.result is not Level.PASSED), None)
 
-    async def _with_partners(self, card: Card, examiner: Examiner, say: Say) -> list[Card]:
+    async def _with_partners(self, card: Card, preflight: Preflight, say: OnProgress) -> list[Card]:
         partners: list[Card] = []
         tried: list[Card] = []
         while len(partners) < MAX_PARTNERS and (partner := self._partner(but=[card, *tried])):
             tried.append(partner)
             say(f"testing it with {partner.gpu.id}, which is {'free' if partner.is_free else 'drained meanwhile'}")
-            async with self._borrowed(partner, examiner) as is_fit:
+            async with self._borrowed(partner, preflight) as is_fit:
                 if is_fit:
                     idle = [each.gpu for each in partners if each.is_free]
                     partners.append(partner)
-                    if await examiner.together([card.gpu, *idle, partner.gpu]):
+                    if await preflight.together([card.gpu, *idle, partner.gpu]):
                         break
                 elif partner.model:
                     say(f"{partner.gpu.id} did not drain within {PARTNER_DRAIN_S:g} s")
@@ -119,17 +119,17 @@ class Inspector:
         return next((card for card in cards if card.is_free), least_busy)
 
     @contextlib.asynccontextmanager
-    async def _borrowed(self, partner: Card, examiner: Examiner) -> AsyncIterator[bool]:
+    async def _borrowed(self, partner: Card, preflight: Preflight) -> AsyncIterator[bool]:
         """A serving card keeps its engine: the probe fits in the memory that vLLM leaves."""
         with _checking(partner):
             if deployment := partner.deployment:
                 yield await until(lambda: deployment.is_drained, PARTNER_DRAIN_S)
             else:
-                async with examiner.holding([partner.gpu]) as idle:
-                    yield bool(await examiner.alone(idle))
+                async with preflight.holding([partner.gpu]) as idle:
+                    yield bool(await preflight.alone(idle))
 
-    def _conclude(self, examiner: Examiner, examined: list[Card]) -> Report:
-        report = self.report = examiner.report(
+    def _conclude(self, preflight: Preflight, examined: list[Card]) -> Report:
+        report = self.report = preflight.report(
             {it.gpu.id: it.quarantine for it in self._fleet.cards.values() if it not in examined}
         )
         for each in report.gpus:
@@ -149,13 +149,13 @@ class Inspector:
         if lasting or not (card.quarantine or card.gpu.problems):
             self._fleet.quarantine(card, "; ".join(map(str, failures)), bool(lasting))
 
-    def _examiner(self, say: Say) -> Examiner:
+    def _examiner(self, say: OnProgress) -> Preflight:
         fleet = self._fleet
         runner = runner_for(fleet.host, fleet.lineup.config, fleet.state.log("probe"))
-        return Examiner(fleet.host, runner, fleet.catalog, self._evidence, say)
+        return Preflight(fleet.host, runner, fleet.catalog, self._evidence, say)
 
 
-def _warnings(report: CardReport) -> Iterator[str]:
+def _warnings(report: GpuReport) -> Iterator[str]:
     yield from map(str, report.at(Level.WARNING))
     not_run = {finding.check: finding for finding in report.at(Level.NOT_RUN)}
     if "compute" in not_run:

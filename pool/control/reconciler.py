@@ -9,11 +9,11 @@ from collections.abc import Container
 from enum import Enum, auto
 
 from pool.control.health import Health
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.status import GpuState
 from pool.node import logs
-from pool.node.weights.downloader import Library
+from pool.node.weights.downloader import Downloader
 from pool.serve.deployment import Deployment, Exit, Loads
 from pool.store.folder import StateFolder
 
@@ -30,9 +30,9 @@ class Standing(Enum):
 class Card:
     """Others set what it should do. Only `step` starts and ends its engines."""
 
-    def __init__(self, gpu: Gpu, library: Library, state: StateFolder) -> None:
+    def __init__(self, gpu: Gpu, downloader: Downloader, state: StateFolder) -> None:
         self.gpu = gpu
-        self.recipe: Recipe | None = None
+        self.recipe: EngineSpec | None = None
         self.standing = Standing.MEMBER
         self.seen_at = 0.0  # by a scan of the host
         self.quarantine = ""  # the cause
@@ -43,7 +43,7 @@ class Card:
         self.failure = ""  # of its last start, if none has gone well since
         self.cause = ""  # the telling lines of that start's log
         self.failed_starts: list[float] = []  # when each of those in a row was launched
-        self._library = library
+        self._downloader = downloader
         self._state = state
         self._log = state.log(gpu.id)
         self._restarting = self._crashed = self._queued = self._has_turn = False
@@ -105,8 +105,8 @@ class Card:
             standing = {Standing.NEW: "it is new", Standing.REMOVED: "it was removed"}.get(self.standing)
             free = f"{standing}; `pool add-gpu {self.gpu.id}` puts it to work" if standing else ""
             return "; ".join(self.gpu.problems) or self.quarantine or free
-        if deployment is None and self._library.path(self.recipe.weights) is None:
-            return self._library.progress(self.recipe.weights)
+        if deployment is None and self._downloader.path(self.recipe.weights) is None:
+            return self._downloader.progress(self.recipe.weights)
         if self._queued:
             return "; ".join(filter(None, ("waiting for its turn to read weights", self.failure)))
         if deployment is None or deployment.instance is None:
@@ -131,7 +131,7 @@ class Card:
         """How long it has held a turn, while it holds one."""
         return now - self._launched_at if self._has_turn else None
 
-    def assign(self, recipe: Recipe | None, drain_until: float = math.inf, afresh: bool = False) -> None:
+    def assign(self, recipe: EngineSpec | None, drain_until: float = math.inf, afresh: bool = False) -> None:
         """Until its engine is ended, assigning the old recipe again calls off a drain."""
         self.recipe, self._drain_until = recipe, drain_until
         self._restarting = self.deployment is not None and (afresh or self.deployment.ended_at is not None)
@@ -164,7 +164,7 @@ class Card:
     def _startable(self, now: float) -> str | None:
         """The path of its weights, if an engine is due and they are here."""
         if self.recipe and self.deployment is None and now >= self._retry_at:
-            return self._library.path(self.recipe.weights)
+            return self._downloader.path(self.recipe.weights)
         return None
 
     def _back_off(self, exited: Exit, now: float) -> None:
@@ -174,5 +174,5 @@ class Card:
         if exited is Exit.FAILED_START:
             self.failed_starts.append(self._launched_at)
         what = "failed to start" if exited is Exit.FAILED_START else "crashed soon after its start"
-        self.cause = " | ".join(logs.telling_lines(self._log))
+        self.cause = " | ".join(logs.error_lines(self._log))
         self.failure = f"{what}, next try after {delay_s:.0f} s (`pool logs {self.gpu.id}`): {self.cause}"

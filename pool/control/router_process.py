@@ -9,32 +9,34 @@ import time
 from msgspec.structs import replace
 
 from pool.domain.status import PACE_DROPPED
-from pool.node.child import python_module
-from pool.node.helper_process import Link
+from pool.interpreter import python_module
+from pool.node.helper_process import HelperProcess
 from pool.store.folder import StateFolder
-from pool.store.ledger_writer import Books
-from pool.telemetry.recorder import Telemetry
-from router.protocol import Command, CostsWanted, ModelLoad, ReplicaLoad, Report, Stop, Sync
+from pool.store.ledger_writer import LedgerWriter
+from pool.telemetry.recorder import Recorder
+from router.protocol import Command, CostsWanted, ModelLoad, ReplicaLoad, RouterReport, Stop, Sync
 
 SYNC_TIMEOUT_S = 2.0
 
 log = logging.getLogger(__name__)
 
 
-class RouterLink(Link[Command, Report]):
-    def __init__(self, state: StateFolder, listening: socket.socket, books: Books, telemetry: Telemetry) -> None:
+class RouterProcess(HelperProcess[Command, RouterReport]):
+    def __init__(
+        self, state: StateFolder, listening: socket.socket, ledger_writer: LedgerWriter, telemetry: Recorder
+    ) -> None:
         command = [*python_module("router"), str(listening.fileno())]
-        super().__init__("router", command, Report, state, pass_fds=[listening.fileno()])
-        self.report = Report(0, [], 0, {}, {})
+        super().__init__("router", command, RouterReport, state, pass_fds=[listening.fileno()])
+        self.report = RouterReport(0, [], 0, {}, {})
         self.learned: dict[str, bytes] = {}  # by model, for the next router
-        self._books = books
+        self._ledger_writer = ledger_writer
         self._telemetry = telemetry
         self._answering: set[asyncio.Task[None]] = set()
         self._reported_at = 0.0
         self._serial = 0
         self._reported = asyncio.Event()
 
-    def on_message(self, message: Report) -> None:
+    def on_message(self, message: RouterReport) -> None:
         for name, load in message.models.items():
             if load.learned:
                 self.learned[name] = load.learned
@@ -42,7 +44,7 @@ class RouterLink(Link[Command, Report]):
                 log.warning("%s: %s.", name, PACE_DROPPED)
         self.report, self._reported_at = message, time.monotonic()
         self._telemetry.note(message.records, message.lost_records)
-        self._books.note(message.records)
+        self._ledger_writer.note(message.records)
         if message.costs_wanted:
             self._answering.add(task := asyncio.create_task(self._answer(message.costs_wanted)))
             task.add_done_callback(self._answering.discard)
@@ -71,6 +73,6 @@ class RouterLink(Link[Command, Report]):
         self.send(Stop(grace_s))
 
     async def _answer(self, wanted: CostsWanted) -> None:
-        asker, costs = self.pid, await self._books.costs(wanted)
+        asker, costs = self.pid, await self._ledger_writer.costs(wanted)
         if self.pid == asker:  # a new router counts its questions afresh
             self.send(costs)

@@ -6,12 +6,12 @@ from pool.control.preflight import Inspector
 from pool.control.reconciler import Standing
 from pool.control.state import Fleet
 from pool.errors import PoolError
-from pool.node.preflight.examiner import Say
+from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Level, Report
 from pool.scheduling.placement import place
 
 
-async def open_pool(fleet: Fleet, inspector: Inspector, say: Say) -> Report | None:
+async def open_pool(fleet: Fleet, inspector: Inspector, say: OnProgress) -> Report | None:
     config, stored, report = fleet.lineup.config, fleet.target, None
     if config.managed:
         report = await inspector.at_start(say)

@@ -9,16 +9,17 @@ from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, S
 from pool.config.schema import Config
 from pool.control.external import External, terms_in
 from pool.control.reconciler import Card, Standing
-from pool.control.resolver import Lineup
-from pool.domain.engine_spec import Recipe
+from pool.control.resolver import Resolver
+from pool.domain.backend import Backend
+from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu, is_called
-from pool.engines.vllm.command import Backend
+from pool.domain.kv_tiers import KvTiers
 from pool.errors import PoolError, UsageError
 from pool.node import host_budget
 from pool.node.hardware.host import Host
-from pool.node.host_budget import Claim, Room
-from pool.node.kv_files import Files
-from pool.node.weights.downloader import Library
+from pool.node.host_budget import Claim, HostBudget
+from pool.node.kv_files import KvFiles
+from pool.node.weights.downloader import Downloader
 from pool.scheduling.load_order import Waiting, next_turns
 from pool.serve.deployment import Loads
 from pool.store import versioned
@@ -34,7 +35,12 @@ log = logging.getLogger(__name__)
 
 class Fleet:
     def __init__(
-        self, host: Host, lineup: Lineup, stored: Target, state: StateFolder, published: Callable[[], Awaitable[object]]
+        self,
+        host: Host,
+        lineup: Resolver,
+        stored: Target,
+        state: StateFolder,
+        published: Callable[[], Awaitable[object]],
     ) -> None:
         self.published = published  # returns once the router has the fleet as it is now
         self.host = host
@@ -43,8 +49,8 @@ class Fleet:
         self.started_with = lineup.config.pool
         self.target = stored
         self.state = state
-        self.library = Library(state.log("download"))
-        self.room = Room()  # for KV tiers
+        self.downloader = Downloader(state.log("download"))
+        self.room = HostBudget()  # for KV tiers
         self.cards: dict[str, Card] = {}
         self.externals = [External(*each) for each in terms_in(lineup.config, lineup.api_keys).items()]
         self.has_served: set[str] = set()  # a model stays listed through a restart of its engines
@@ -60,7 +66,7 @@ class Fleet:
     def is_settled(self) -> bool:
         """Whether every engine's first start has had a result, and at least one serves."""
         cards = (
-            card.is_ready or card.failure or self.library.failure(card.recipe.weights)
+            card.is_ready or card.failure or self.downloader.failure(card.recipe.weights)
             for card in self.cards.values()
             if card.recipe
         )
@@ -92,14 +98,14 @@ class Fleet:
         cards = self.cards.values()
         return [card for card in cards if card.standing is Standing.MEMBER and card.gpu.usable and not card.quarantine]
 
-    def lack_of_room(self, planned: Mapping[Card, Recipe | None]) -> list[str]:
+    def lack_of_room(self, planned: Mapping[Card, EngineSpec | None]) -> list[str]:
         """Why the KV tiers would not fit the host, if these cards had these recipes."""
         claims = [(it.model, it.tiers) for it in planned.values() if it]
         return self.room.problems([*self._claims(but=planned), *claims], self._claims())
 
     def lack_of_room_for(self, name: str, card: Card | None = None) -> list[str]:
         """For a replica on that card, or on one that is yet to come."""
-        tiers = self.catalog.tiers_of(name)
+        tiers = KvTiers.of(self.catalog.models[name])
         return self.room.problems([*self._claims(but=[card]), (name, tiers)], self._claims()) if tiers else []
 
     def may_take(self, name: str, card: Card) -> bool:
@@ -107,7 +113,7 @@ class Fleet:
 
     async def measure_room(self, *coming: Config) -> None:
         if self.lineup.backend is not Backend.STUB:  # its tiers exist only in its timing
-            self.room = await asyncio.to_thread(host_budget.measure, [self.lineup.config, *coming], Files(self.state))
+            self.room = await asyncio.to_thread(host_budget.measure, [self.lineup.config, *coming], KvFiles(self.state))
 
     def find(self, wanted: str) -> Card:
         for index, card in enumerate(self.cards.values()):
@@ -194,7 +200,7 @@ class Fleet:
         while True:
             recipes = {card.recipe.model: card.recipe for card in self.cards.values() if card.recipe}
             fetched = [
-                await self.library.fetch(recipes[name].weights) for name in self.catalog.models if name in recipes
+                await self.downloader.fetch(recipes[name].weights) for name in self.catalog.models if name in recipes
             ]
             await asyncio.sleep(STEP_S if all(fetched) else DOWNLOAD_AGAIN_S)
 
@@ -212,7 +218,7 @@ class Fleet:
                 self.cards[gpu_id] = card
 
     def _card(self, gpu: Gpu, standing: Standing) -> Card:
-        card = Card(gpu, self.library, self.state)
+        card = Card(gpu, self.downloader, self.state)
         card.standing = Standing.REMOVED if gpu.id in self.target.removed else standing
         card.quarantine = self.target.quarantined.get(gpu.id, "")
         if card.standing is Standing.NEW:

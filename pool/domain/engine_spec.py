@@ -7,19 +7,19 @@ from pathlib import Path
 
 from pool.config.vllm_flags import flag_value
 from pool.domain.gpu import Gpu
-from pool.domain.kv_tiers import Tiers
+from pool.domain.kv_tiers import KvTiers
+from pool.domain.weights import Weights
 from pool.engines.vllm import command
 from pool.engines.vllm.compile_caches import with_lasting_caches
 from pool.node.engine_process import Launch
-from pool.node.kv_files import Files
-from pool.node.weights.hub import Weights
+from pool.node.kv_files import KvFiles
 from pool.sizing.engine_memory import fit_of
 from pool.store.folder import StateFolder
-from router.protocol import Task, Tier
+from router.protocol import KvTier, Task
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EngineSpec:
     model: str
     task: Task
     source: str
@@ -29,17 +29,17 @@ class Recipe:
     env: Mapping[str, str]
     context_length: int | None
     weights: Weights = field(compare=False)  # they are the same before and after their download
-    tiers: Tiers | None = None
+    tiers: KvTiers | None = None
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
 
-    def tiers_in_tokens(self) -> tuple[Tier, ...]:
+    def tiers_in_tokens(self) -> tuple[KvTier, ...]:
         if not self.tiers:
             return ()
         return self.tiers.in_tokens(fit_of(self.weights.shape, 0, self.arguments).shape)
 
-    def misfit(self, gpu: Gpu) -> str | None:
+    def fit_error(self, gpu: Gpu) -> str | None:
         """Why it cannot run on a card, if that is known."""
         if gpu.memory_bytes is None:
             return None
@@ -49,7 +49,7 @@ class Recipe:
         # As if its environment were activated: vLLM builds kernels with tools that are installed beside it.
         path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(self.program[0])])
         inherited = {key: value for key, value in os.environ.items() if key not in withheld} | {"PATH": path}
-        name = Files(state).new_name() if self.tiers else ""
+        name = KvFiles(state).new_name() if self.tiers else ""
         offloading = self.tiers.arguments(name) if self.tiers else []
         return Launch(
             command=[*self.program, "serve", weights_path, *self.arguments, *offloading],

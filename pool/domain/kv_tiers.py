@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pool.config.schema import Model
 from pool.sizing.shape import Shape
-from router.protocol import Tier
+from router.protocol import KvTier
 
 FLAG = "--kv-transfer-config"
-OWN_FLAGS = (FLAG, "--kv-offloading-size", "--kv-offloading-backend")
 CHUNK_BLOCKS = 16  # in one file. vLLM's default of one would make millions of files
 # Assumed for each replica. The stub keeps to them, and the router starts from them.
 MEMORY_BYTES_PER_S = 25e9
@@ -20,10 +20,17 @@ DISK_BYTES_PER_S = 5e9
 
 
 @dataclass(frozen=True)
-class Tiers:
+class KvTiers:
     memory_bytes: int
     disk_bytes: int = 0
     disk_path: Path | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> "KvTiers | None":
+        if (table := model.kv_tiers) is None:
+            return None
+        path = Path(table.disk_path) if table.disk_path else None
+        return cls(round(table.memory_gb * 1e9), round(table.disk_gb * 1e9), path)
 
     def arguments(self, name: str) -> list[str]:
         """vLLM calls its shared memory after `name`, and so does the pool its folder."""
@@ -45,16 +52,16 @@ class Tiers:
         return [FLAG, json.dumps(config, separators=(",", ":"))]
 
     @classmethod
-    def parse(cls, value: str) -> "Tiers":
+    def parse(cls, value: str) -> "KvTiers":
         """The sizes in the flag's value."""
         extra = json.loads(value).get("kv_connector_extra_config", {})
         return cls(int(extra.get("cpu_bytes_to_use", 0)), int(extra.get("pool_disk_bytes", 0)))
 
-    def exceeds(self, other: "Tiers | None") -> bool:
+    def exceeds(self, other: "KvTiers | None") -> bool:
         return not other or self.memory_bytes > other.memory_bytes or self.disk_bytes > other.disk_bytes
 
-    def in_tokens(self, shape: Shape) -> tuple[Tier, ...]:
+    def in_tokens(self, shape: Shape) -> tuple[KvTier, ...]:
         """Layers with a sliding window count in full, since a tier keeps their old blocks too."""
         each = shape.layers * shape.kv_values * shape.kv_value_bytes
         sizes = (self.memory_bytes, MEMORY_BYTES_PER_S), (self.disk_bytes, DISK_BYTES_PER_S)
-        return tuple(Tier(size // each, each / speed) for size, speed in sizes if size and each)
+        return tuple(KvTier(size // each, each / speed) for size, speed in sizes if size and each)

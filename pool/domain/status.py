@@ -43,7 +43,7 @@ class UrlStatus(Struct, frozen=True):
     detail: str
 
 
-class Verdict(StrEnum):
+class SlaVerdict(StrEnum):
     """From worst to best."""
 
     DOWN = "down"
@@ -58,7 +58,7 @@ class Verdict(StrEnum):
 class Recent(Struct, frozen=True):
     """The last 5 minutes."""
 
-    verdict: Verdict = Verdict.IDLE
+    verdict: SlaVerdict = SlaVerdict.IDLE
     why: str = ""
     requests: int = 0  # admitted or refused
     refused_share: float | None = None

@@ -5,7 +5,6 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -17,11 +16,6 @@ import psutil
 # when the parent dies, even by SIGKILL, and the shell then kills the group. Unlike Linux's parent-death signal, this
 # is portable and reaches grandchildren, such as vLLM's engine core.
 _LIFELINE = """{ (trap '' HUP INT TERM; read -r _ <&9; kill -s KILL 0) & } 9<&0; exec "$@" </dev/null"""
-
-
-def python_module(name: str) -> list[str]:
-    """-P keeps a user's own router.py or pool/ in the working folder from being imported instead of ours."""
-    return [sys.executable, "-P", "-m", name]
 
 
 def is_running(pid: int) -> bool:

@@ -57,7 +57,7 @@ class Instance(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Berth:
+class ReplicaFiles:
     """A launch's place in the private folder."""
 
     run: Path
@@ -93,7 +93,7 @@ class Berth:
 class EngineProcess:
     """Never raises for an engine that cannot start: the reconciler sees that in the berth, and decides what follows."""
 
-    def __init__(self, berth: Berth) -> None:
+    def __init__(self, berth: ReplicaFiles) -> None:
         self._child: Child | None = None
         if (launch := berth.launch()) is None:
             return

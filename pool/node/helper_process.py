@@ -20,7 +20,7 @@ MAX_CRASHES = 5
 log = logging.getLogger(__name__)
 
 
-class Link(Generic[Sent, Received]):
+class HelperProcess(Generic[Sent, Received]):
     def __init__(
         self,
         name: str,
@@ -63,7 +63,7 @@ class Link(Generic[Sent, Received]):
             # A kill comes from outside. A quick exit of its own, time after time, will not mend itself.
             crashes = crashes + 1 if status >= 0 and time.monotonic() - started_at < 60 else 0
             if crashes == MAX_CRASHES:
-                cause = "\n".join(logs.telling_lines(self._log))
+                cause = "\n".join(logs.error_lines(self._log))
                 raise PoolError(f"The {self._name} process keeps failing. See `pool logs {self._name}`.\n{cause}")
             log.warning("The %s process %s. Starting it again.", self._name, describe_exit(status))
             await asyncio.sleep(RESTART_DELAY_S)

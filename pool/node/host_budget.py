@@ -13,16 +13,16 @@ from typing import NamedTuple
 import psutil
 
 from pool.config.schema import Config
-from pool.domain.kv_tiers import Tiers
+from pool.domain.kv_tiers import KvTiers
 from pool.node import kv_files
-from pool.node.kv_files import Files
+from pool.node.kv_files import KvFiles
 from pool.sizing.fit import gigabytes
 
 MEMORY_SHARE = 0.8  # the rest is for the engines themselves, and for loading weights
 SPARE_DISK_SHARE, MOST_SPARE_BYTES = 0.05, 100e9
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
 
-Claim = tuple[str, Tiers | None]  # one replica's model and tiers
+Claim = tuple[str, KvTiers | None]  # one replica's model and tiers
 Sizes = list[tuple[str, int]]
 
 
@@ -33,7 +33,7 @@ class Disk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class HostBudget:
     """What the host had when it was measured. Until then, there is room for anything."""
 
     memory_bytes: float = math.inf
@@ -79,18 +79,20 @@ class Room:
         return sizes
 
 
-def measure(configs: Iterable[Config], own: Files) -> Room:
+def measure(configs: Iterable[Config], own: KvFiles) -> HostBudget:
     """For the tiers that these name. It blocks."""
-    claims = [(name, tiers) for config in configs for name in config.models if (tiers := config.tiers_of(name))]
+    claims = [
+        (name, tiers) for config in configs for name in config.models if (tiers := KvTiers.of(config.models[name]))
+    ]
     if not claims:
-        return Room()
+        return HostBudget()
     held: Counter[int] = Counter()
     for folder in own.folders().values():
         with suppress(OSError):  # the keeper reports a broken disk
             held[_existing(folder).stat().st_dev] += sum(chunk.size for chunk in kv_files.chunks(folder))
     disks = {path: _disk(_existing(path), held) for path in _paths(claims)}
     shared_bytes = shutil.disk_usage(kv_files.SHARED_MEMORY).total if kv_files.SHARED_MEMORY.exists() else 0
-    return Room(host_memory_bytes(), shared_bytes, disks)
+    return HostBudget(host_memory_bytes(), shared_bytes, disks)
 
 
 def usable_bytes(path: Path) -> float:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pool.control.health import Health
 from pool.control.state import Fleet
-from pool.engines.vllm.command import Backend
+from pool.domain.backend import Backend
 from pool.node import kv_files
 from pool.node.host_budget import usable_bytes
-from pool.node.kv_files import Files
+from pool.node.kv_files import KvFiles
 from pool.serve.deployment import Deployment
 
 FOLLOW_S = 1.0
@@ -25,18 +25,18 @@ KEPT_SHARE = 0.9  # of a tier's size; the rest is for what is written until the 
 log = logging.getLogger(__name__)
 
 
-class Keeper:
-    def __init__(self, own: Files, deployments: Callable[[], Iterable[Deployment]]) -> None:
+class KvCleaner:
+    def __init__(self, own: KvFiles, deployments: Callable[[], Iterable[Deployment]]) -> None:
         self._own = own
         self._deployments = deployments
         self._troubled: set[Path] = set()
 
     @classmethod
-    def of(cls, fleet: Fleet) -> "Keeper":
+    def of(cls, fleet: Fleet) -> "KvCleaner":
         """The stub's tiers exist only in its timing."""
         is_real = fleet.lineup.backend is not Backend.STUB
         return cls(
-            Files(fleet.state), lambda: [it.deployment for it in fleet.cards.values() if is_real and it.deployment]
+            KvFiles(fleet.state), lambda: [it.deployment for it in fleet.cards.values() if is_real and it.deployment]
         )
 
     async def run(self) -> None:

@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     path: str
 
 
-class Files:
+class KvFiles:
     def __init__(self, state: StateFolder) -> None:
         self._mark = f"gpu-pool-{hashlib.sha256(os.fsencode(state.path.resolve())).hexdigest()[:12]}-"
         self._links = state.path / "kv-tiers"  # they lead to a killed pool's folders, whatever models.toml says by then

@@ -11,7 +11,7 @@ OWN_PREFIX = "[pool] "
 START_LINE = f"{OWN_PREFIX}starting "
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\(\w+ pid=\d+\) *|(?:INFO|WARNING|ERROR) [\d :-]+\[\S+\] *")
-_TELLING = re.compile(r"^\S*(?:Error|Exception)\b.*:|\berror[:,]|not found|No such file|Permission denied")
+_ERROR_LINE = re.compile(r"^\S*(?:Error|Exception)\b.*:|\berror[:,]|not found|No such file|Permission denied")
 _STAGE = re.compile(r"(Loading \w+ checkpoint shards|Capturing CUDA graphs)[^:]*: +(\d+%)")
 _WEIGHTS_READ = re.compile(r"Loading weights took|Model loading took")
 
@@ -30,10 +30,10 @@ def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:
         return []
 
 
-def telling_lines(log: Path) -> list[str]:
+def error_lines(log: Path) -> list[str]:
     """Why the last start failed. vLLM's last error only points back to its first, so keep both ends."""
     lines = [_DECORATION.sub("", line).strip()[:400] for line in _since_last_start(tail(log)) if line.strip()]
-    errors = list(dict.fromkeys(line for line in lines if _TELLING.search(line)))
+    errors = list(dict.fromkeys(line for line in lines if _ERROR_LINE.search(line)))
     return errors[:2] + errors[2:][-1:] or lines[-3:]
 
 

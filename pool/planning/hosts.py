@@ -6,10 +6,10 @@ from pathlib import Path
 from pool.errors import UsageError
 from pool.node.hardware.detection import detect
 from pool.sizing import gpu_types
-from pool.sizing.gpu_types import CardType
+from pool.sizing.gpu_types import GpuType
 
 
-def card_named(text: str, sysfs: Path) -> CardType:
+def card_named(text: str, sysfs: Path) -> GpuType:
     """Of the host's cards it takes the largest, as `pool up` does before it refuses a model."""
     if text.strip().lower() != "host":
         return gpu_types.parse(text)
@@ -20,5 +20,5 @@ def card_named(text: str, sysfs: Path) -> CardType:
     return as_found(name, memory_bytes)
 
 
-def as_found(name: str, memory_bytes: int) -> CardType:
-    return replace(gpu_types.known_as(name) or CardType(name, 0), memory_bytes=memory_bytes)
+def as_found(name: str, memory_bytes: int) -> GpuType:
+    return replace(gpu_types.known_as(name) or GpuType(name, 0), memory_bytes=memory_bytes)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pool.config import toml_file
+from pool.domain.backend import Backend
 from pool.engines.stub import setup
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import Work
-from pool.engines.vllm.command import Backend
 from pool.errors import UsageError
 from pool.planning import search, speed
 from pool.planning.hosts import card_named
@@ -20,14 +20,14 @@ from pool.planning.subject import Finder, Origin, Subject
 from pool.planning.trial import ANSWER_SPREAD, Outcome, Rig, Trial
 from pool.sizing import gpu_types
 from pool.sizing.engine_memory import fit_of
-from pool.sizing.gpu_types import CardType
+from pool.sizing.gpu_types import GpuType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
-from router.protocol import Promise
+from router.protocol import Sla
 
 EFFORT = 2_500_000  # of one trial of each model, together
 CARDS_IN_A_HOST = 30
 MAX_KV_TOKENS = 10**8  # for a model that caches next to nothing
-USUAL_PACE = Promise().tokens_per_s
+USUAL_PACE = Sla().tokens_per_s
 NEAR_PACE = 0.7  # the share of a token's time that a step of one stream takes
 
 _GRACE_NOTE = (
@@ -64,7 +64,7 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
     return list(groups.values())
 
 
-def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> CardType:
+def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> GpuType:
     """By default, one on which every model has been measured."""
     measured = {name.casefold(): speed.card_of(each) for group in groups for name, each in group.measured.items()}
     if named is not None:
@@ -73,7 +73,7 @@ def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> Card
     return common[-1] if common else gpu_types.DEFAULT
 
 
-def plan(file: JobsFile, groups: Sequence[Group], card: CardType, on_model: Callable[[str], object]) -> Plan:
+def plan(file: JobsFile, groups: Sequence[Group], card: GpuType, on_model: Callable[[str], object]) -> Plan:
     models = []
     for group in groups:
         on_model(group.subject.name)
@@ -93,7 +93,7 @@ def plan(file: JobsFile, groups: Sequence[Group], card: CardType, on_model: Call
     )
 
 
-def power_kw(file: JobsFile, card: CardType, gpus: int) -> float | None:
+def power_kw(file: JobsFile, card: GpuType, gpus: int) -> float | None:
     """With every card at its limit."""
     power = file.power
     if (watts := card.watts if power.card_watts is None else power.card_watts) is None:
@@ -101,7 +101,7 @@ def power_kw(file: JobsFile, card: CardType, gpus: int) -> float | None:
     return (gpus * (watts + power.slot_watts) + math.ceil(gpus / CARDS_IN_A_HOST) * power.host_watts) / 1000
 
 
-def plan_model(file: JobsFile, group: Group, card: CardType, effort: float) -> ModelPlan:
+def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> ModelPlan:
     subject, jobs, measured = group.subject, group.jobs, group.measured.get(card.name)
     arguments = subject.arguments(Backend(measured.setup.backend) if measured else Backend.GPU)
     fit = fit_of(subject.shape, card.memory_bytes, arguments)
@@ -126,7 +126,7 @@ def plan_model(file: JobsFile, group: Group, card: CardType, effort: float) -> M
     is_near_pace = timing.step_s(Work(1, 1, streams=1)) * sla.tokens_per_s > NEAR_PACE
     if is_near_pace and not measured and sla.tokens_per_s <= USUAL_PACE:
         result.notes.append(_GRACE_NOTE)
-    rig = Rig(jobs, timing, limits, Promise(True, sla.ttft_s, sla.tokens_per_s), effort)
+    rig = Rig(jobs, timing, limits, Sla(True, sla.ttft_s, sla.tokens_per_s), effort)
     result.problem = next(filter(None, (search.obstacle(rig, job) for job in jobs)), None)
     if result.problem:
         return result
@@ -159,7 +159,7 @@ def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
     return Limits(kv_tokens, flags.max_num_batched_tokens, flags.max_num_seqs)
 
 
-def _notes(group: Group, card: CardType) -> Iterator[str]:
+def _notes(group: Group, card: GpuType) -> Iterator[str]:
     yield from group.subject.notes
     measured = group.measured.get(card.name)
     if group.subject.origin is Origin.GUESS:

@@ -13,22 +13,22 @@ MOST_OVER_STEADY = 16  # times the cards of an even load. Where those are too fe
 
 def obstacle(rig: Rig, job: Job) -> str | None:
     """Why even a card of its own would not keep the promise to one request."""
-    scheduler, promise = Scheduler(rig.timing, rig.limits), rig.promise
+    scheduler, sla = Scheduler(rig.timing, rig.limits), rig.sla
     scheduler.add(sequence := Sequence(job.prompt_tokens, job.answer_tokens))
     ttft_s = decode_s = 0.0
     while not sequence.generated:
         ttft_s += scheduler.step().duration_s
     while scheduler.busy:
         decode_s += scheduler.step().duration_s
-    if ttft_s > promise.ttft_s:
+    if ttft_s > sla.ttft_s:
         return (
             f"a prompt of {job.prompt_tokens:,} tokens takes {ttft_s:.2f} s on an idle card, over the target of "
-            f"{promise.ttft_s:g} s, so it would be served as flex; raise ttft_s under [sla], or shorten the prompt"
+            f"{sla.ttft_s:g} s, so it would be served as flex; raise ttft_s under [sla], or shorten the prompt"
         )
-    if (decode_s - GRACE_S) * promise.tokens_per_s > job.answer_tokens - 1:
+    if (decode_s - GRACE_S) * sla.tokens_per_s > job.answer_tokens - 1:
         return (
             f"one stream alone makes {(job.answer_tokens - 1) / decode_s:.1f} tokens/s, under the target of "
-            f"{promise.tokens_per_s:g}; lower tokens_per_s under [sla], or use a lower precision"
+            f"{sla.tokens_per_s:g}; lower tokens_per_s under [sla], or use a lower precision"
         )
     return None
 
@@ -53,10 +53,10 @@ def fewest(rig: Rig) -> Trial:
 
 
 def _steady_estimate(rig: Rig) -> int:
-    promise, longest = rig.promise, max(job.answer_tokens for job in rig.jobs)
-    step_s = promise.ttft_s / 2
-    if promise.tokens_per_s:
-        step_s = min(step_s, 1 / promise.tokens_per_s + GRACE_S / 2 / longest)
+    sla, longest = rig.sla, max(job.answer_tokens for job in rig.jobs)
+    step_s = sla.ttft_s / 2
+    if sla.tokens_per_s:
+        step_s = min(step_s, 1 / sla.tokens_per_s + GRACE_S / 2 / longest)
 
     def holds(gpus: int) -> bool:
         steady = Steady.of(rig.jobs, gpus, rig.timing)

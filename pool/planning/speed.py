@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pool.domain.backend import Backend
 from pool.engines.stub.timing import Card, Timing, Work
-from pool.engines.vllm.command import Backend
 from pool.errors import UsageError
 from pool.planning.hosts import as_found
 from pool.planning.subject import Subject
-from pool.sizing.gpu_types import CARDS, CardType
+from pool.sizing.gpu_types import GPU_TYPES, GpuType
 from pool.sizing.shape import Shape
 from pool.store.costs import Learned, UnitCosts
 
@@ -29,7 +29,7 @@ class LearnedTiming(Timing):
         )
 
 
-def card_of(learned: Learned) -> CardType:
+def card_of(learned: Learned) -> GpuType:
     return as_found(learned.setup.card, learned.setup.memory_bytes)
 
 
@@ -43,12 +43,12 @@ def measurements(subject: Subject, learned: Sequence[Learned]) -> dict[str, Lear
     }
 
 
-def timing_of(name: str, shape: Shape, card: CardType, measured: Learned | None) -> Timing:
+def timing_of(name: str, shape: Shape, card: GpuType, measured: Learned | None) -> Timing:
     if measured:
         return LearnedTiming(shape, costs=measured.costs)
     if card.bytes_per_s and card.fp8_flops:
         return Timing(shape, Card(card.memory_bytes, card.bytes_per_s, card.fp8_flops))
     raise UsageError(
         f"The speed of one {card.name} is not known. Serve {name} on it once with `pool up`, which measures it, "
-        f"or set card to one of {', '.join(key for key, each in CARDS.items() if each.bytes_per_s)}."
+        f"or set card to one of {', '.join(key for key, each in GPU_TYPES.items() if each.bytes_per_s)}."
     )

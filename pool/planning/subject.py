@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pool.config import models_file
 from pool.config.schema import MAX_NAME_LENGTH, Config, Model
+from pool.domain.backend import Backend
 from pool.engines.vllm import command
-from pool.engines.vllm.command import Backend
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.weights import hub
 from pool.sizing import model_files

@@ -18,7 +18,7 @@ from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import Timing
 from pool.planning.jobs import Job
 from pool.planning.steady import Steady
-from router.protocol import Promise
+from router.protocol import Sla
 
 # What simulating each takes, where a generated token takes 1.
 EFFORT_OF_STEP, EFFORT_OF_REQUEST, EFFORT_OF_SECOND = 25, 500, 700
@@ -67,13 +67,13 @@ class Rig:
     jobs: Sequence[Job]
     timing: Timing
     limits: Limits
-    promise: Promise
+    sla: Sla
     effort: float
 
     def trial(self, gpus: int) -> Trial:
         steady = Steady.of(self.jobs, gpus, self.timing)
         # Admission holds an overloaded replica to about the pace.
-        step_s = min(steady.step_s, 2 / (self.promise.tokens_per_s or 1 / steady.step_s))
+        step_s = min(steady.step_s, 2 / (self.sla.tokens_per_s or 1 / steady.step_s))
         answer_s = max(job.answer_tokens + 1 for job in self.jobs) * step_s
         steps = min(steady.streams, 1) * EFFORT_OF_STEP + min(steady.streams, self.limits.sequences)
         card_seconds = self.effort / (steps / step_s + EFFORT_OF_REQUEST * steady.requests_per_s + EFFORT_OF_SECOND)
@@ -83,10 +83,10 @@ class Rig:
 
         rng = random.Random(0)
         loads = [_load(job, cards / gpus, seconds, answer_s, rng) for job in self.jobs]
-        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(cards)], self.promise)
+        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(cards)], self.sla)
         start = max(WARM_UP_ANSWERS * answer_s, WARM_UP_SHARE * seconds)
         outcomes = [
-            Outcome(job, summarize("", samples, self.promise, start, seconds), (job.users or 1) / (load.users or 1))
+            Outcome(job, summarize("", samples, self.sla, start, seconds), (job.users or 1) / (load.users or 1))
             for job, load, samples in zip(self.jobs, loads, simulation.run_together(loads), strict=True)
         ]
         return Trial(gpus, cards, outcomes)

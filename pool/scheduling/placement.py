@@ -47,8 +47,8 @@ def place(
                 break
             assign(max(spare, key=surplus), name)
     for gpu in gpus:
-        if gpu not in placed and (takers := [name for name in models if has_room(name, gpu)]):
-            assign(gpu, min(takers, key=counts.__getitem__))
+        if gpu not in placed and (recipients := [name for name in models if has_room(name, gpu)]):
+            assign(gpu, min(recipients, key=counts.__getitem__))
     return {gpu: placed[gpu] for gpu in gpus if gpu in placed}
 
 

@@ -19,7 +19,7 @@ SHARPNESS = 6  # of the bend from serving all to serving a capacity's worth
 
 
 @dataclass(frozen=True)
-class Position:
+class ModelDemand:
     """One model's recent business. All rates are per second."""
 
     name: str
@@ -77,31 +77,31 @@ class Position:
         return float(demand / (1 + (demand / (cards * self._capacity)) ** SHARPNESS) ** (1 / SHARPNESS))
 
 
-def best_moves(positions: Sequence[Position]) -> list[tuple[Position, Position]]:
+def best_moves(positions: Sequence[ModelDemand]) -> list[tuple[ModelDemand, ModelDemand]]:
     """The pairs of a giver and a taker that would pay, best first."""
     profits = {}
-    for giver, taker in permutations(positions, 2):
-        if giver.can_give and taker.gain >= LEAST_GAIN * USUAL_CAPACITY:
-            loss, gain = giver.loss, taker.gain * (1 - taker.load_s / max(HORIZON_S, 3 * taker.load_s))
-            if giver.usd is not None and taker.usd:
-                loss, gain = giver.yields(loss, giver.usd), taker.yields(gain, taker.usd)
+    for donor, recipient in permutations(positions, 2):
+        if donor.can_give and recipient.gain >= LEAST_GAIN * USUAL_CAPACITY:
+            loss, gain = donor.loss, recipient.gain * (1 - recipient.load_s / max(HORIZON_S, 3 * recipient.load_s))
+            if donor.usd is not None and recipient.usd:
+                loss, gain = donor.yields(loss, donor.usd), recipient.yields(gain, recipient.usd)
             if gain > MARGIN * loss:
-                profits[giver, taker] = taker.gain * (1 - loss / gain)
+                profits[donor, recipient] = recipient.gain * (1 - loss / gain)
     return sorted(profits, key=lambda pair: (-profits[pair], pair[0].busy))
 
 
-def best_taker(positions: Sequence[Position]) -> Position | None:
+def best_recipient(positions: Sequence[ModelDemand]) -> ModelDemand | None:
     """Of the next card."""
-    takers = [each for each in positions if each.gain]
-    by_usd = all(each.usd for each in takers)
-    return max(takers, key=lambda it: it.yields(it.gain, it.usd) if by_usd else it.gain, default=None)
+    recipients = [each for each in positions if each.gain]
+    by_usd = all(each.usd for each in recipients)
+    return max(recipients, key=lambda it: it.yields(it.gain, it.usd) if by_usd else it.gain, default=None)
 
 
-def cheapest_givers(positions: Sequence[Position]) -> list[Position]:
+def cheapest_donors(positions: Sequence[ModelDemand]) -> list[ModelDemand]:
     return sorted((each for each in positions if each.can_give), key=lambda each: each.loss)
 
 
-class Patience:
+class Cooldown:
     """When to act: never on figures from before the last change of cards, nor on a moment's advice."""
 
     LEAST_S, MOST_S = 60.0, 300.0
@@ -117,8 +117,10 @@ class Patience:
             self._cards, self._changed_at, self._advised_since = cards, now, {}
         return min(now - self._changed_at, self.MOST_S)
 
-    def confirmed(self, moves: list[tuple[Position, Position]], now: float) -> list[tuple[Position, Position]]:
+    def confirmed(
+        self, moves: list[tuple[ModelDemand, ModelDemand]], now: float
+    ) -> list[tuple[ModelDemand, ModelDemand]]:
         """Of the moves advised now, those that have been for long enough."""
-        pairs = [(giver.name, taker.name) for giver, taker in moves]
+        pairs = [(donor.name, recipient.name) for donor, recipient in moves]
         since = self._advised_since = {pair: self._advised_since.get(pair, now) for pair in pairs}
         return [move for move, pair in zip(moves, pairs, strict=True) if now >= since[pair] + self.CONFIRM_S]

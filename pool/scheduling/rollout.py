@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from pool.control.reconciler import Card, Standing
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 
-Planned = Mapping[Card, Recipe | None]
+Planned = Mapping[Card, EngineSpec | None]
 
 
 class Step(NamedTuple):
     card: Card
-    recipe: Recipe | None  # the one that it has already: a restart
+    recipe: EngineSpec | None  # the one that it has already: a restart
     outage: bool = False  # its model has no replica meanwhile, or from then on
 
 
@@ -25,11 +25,11 @@ class Planner:
         cards = list(cards)
         self._needed = needed  # the models that must stay up
         self._lack_of_room = lack_of_room
-        self._planned: dict[Card, Recipe | None] = {}
+        self._planned: dict[Card, EngineSpec | None] = {}
         self._ready = {card: card.recipe for card in cards if card.is_ready and card.recipe}
         self._free = sorted((card for card in cards if card.is_free), key=lambda card: card.standing.value)
 
-    def plan(self, card: Card, recipe: Recipe | None) -> list[Step]:
+    def plan(self, card: Card, recipe: EngineSpec | None) -> list[Step]:
         self._free = [each for each in self._free if each is not card]
         old = self._ready.get(card)
         counts = Counter(each.model for each in self._ready.values())
@@ -46,13 +46,13 @@ class Planner:
                 return [*self.plan(spare, old), self._step(card, recipe)]
         return [self._step(card, recipe)._replace(outage=True)]
 
-    def _can_hold(self, spare: Card, recipe: Recipe, step: Step) -> bool:
+    def _can_hold(self, spare: Card, recipe: EngineSpec, step: Step) -> bool:
         """Both before the step and after it."""
         before = self._planned | {spare: recipe}
         after = before | {step.card: step.recipe}
-        return not (recipe.misfit(spare.gpu) or self._lack_of_room(before) or self._lack_of_room(after))
+        return not (recipe.fit_error(spare.gpu) or self._lack_of_room(before) or self._lack_of_room(after))
 
-    def _step(self, card: Card, recipe: Recipe | None) -> Step:
+    def _step(self, card: Card, recipe: EngineSpec | None) -> Step:
         self._planned[card] = recipe
         self._ready.pop(card, None)
         if recipe:

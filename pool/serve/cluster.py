@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from pool.node.child import python_module
-from pool.node.helper_process import Link
+from pool.interpreter import python_module
+from pool.node.helper_process import HelperProcess
 from pool.store.folder import StateFolder, write_whole
 
 _SETTINGS = {
@@ -37,7 +37,7 @@ def ray_environment(state: StateFolder) -> dict[str, str]:
     return inherited | _SETTINGS | {"HOME": str(home), "PYTHONUSERBASE": user_base, "RAY_AUTH_TOKEN_PATH": str(token)}
 
 
-class Cluster(Link[set[str], None]):
+class Cluster(HelperProcess[set[str], None]):
     """Publish the names of the berths that should have a replica."""
 
     def __init__(self, state: StateFolder) -> None:

@@ -7,11 +7,11 @@ from enum import Enum, auto
 from pathlib import Path
 
 from pool.control.health import MANAGED, Health, Monitor
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.engines.vllm.client import EngineClient
 from pool.node import logs
 from pool.node.child import signal_group
-from pool.node.engine_process import STOP_WAIT_S, Berth, Instance, Launch
+from pool.node.engine_process import STOP_WAIT_S, Instance, Launch, ReplicaFiles
 from router.protocol import ReplicaLoad
 
 FROZEN_S = 1.0  # a profiler stops a process for less
@@ -27,11 +27,11 @@ class Exit(Enum):
 
 
 class Deployment:
-    def __init__(self, recipe: Recipe, launch: Launch, run: Path, gpu_id: str) -> None:
+    def __init__(self, recipe: EngineSpec, launch: Launch, run: Path, gpu_id: str) -> None:
         self.recipe = recipe
         self.tiers_name = launch.tiers_name
         # A name of its own keeps Serve's late removal of the card's last application from ending this one.
-        self.berth = Berth(run, f"{gpu_id}-{secrets.token_hex(4)}")
+        self.berth = ReplicaFiles(run, f"{gpu_id}-{secrets.token_hex(4)}")
         self.instance: Instance | None = None
         self.monitor: Monitor | None = None
         self.load: ReplicaLoad | None = None

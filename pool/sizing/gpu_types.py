@@ -9,7 +9,7 @@ MAX_GIB = 4096
 
 
 @dataclass(frozen=True)
-class CardType:
+class GpuType:
     name: str
     memory_bytes: int
     bytes_per_s: float | None = None
@@ -17,35 +17,35 @@ class CardType:
     watts: float | None = None  # its limit
 
 
-CARDS = {
+GPU_TYPES = {
     card.name.lower(): card
     for card in (
-        CardType("MI350P", 144 << 30, 4e12, 2.3e15, 600),
-        CardType("MI300X", 192 << 30, 5.3e12, 2.6e15, 750),
-        CardType("MI308X", 192 << 30),
-        CardType("MI325X", 256 << 30, 6e12, 2.6e15, 1000),
-        CardType("MI350X", 288 << 30, 8e12, 4.6e15, 1000),
-        CardType("MI355X", 288 << 30, 8e12, 5e15, 1400),
-        CardType("H100", 79 << 30, 3.35e12, 1.98e15, 700),  # these two offer a little less than their labels say
-        CardType("H200", 139 << 30, 4.8e12, 1.98e15, 700),
+        GpuType("MI350P", 144 << 30, 4e12, 2.3e15, 600),
+        GpuType("MI300X", 192 << 30, 5.3e12, 2.6e15, 750),
+        GpuType("MI308X", 192 << 30),
+        GpuType("MI325X", 256 << 30, 6e12, 2.6e15, 1000),
+        GpuType("MI350X", 288 << 30, 8e12, 4.6e15, 1000),
+        GpuType("MI355X", 288 << 30, 8e12, 5e15, 1400),
+        GpuType("H100", 79 << 30, 3.35e12, 1.98e15, 700),  # these two offer a little less than their labels say
+        GpuType("H200", 139 << 30, 4.8e12, 1.98e15, 700),
     )
 }
-DEFAULT = CARDS["mi350p"]
+DEFAULT = GPU_TYPES["mi350p"]
 
 
-def known_as(name: str) -> CardType | None:
+def known_as(name: str) -> GpuType | None:
     """By any name that holds its own as a word, such as "AMD Instinct MI350P"."""
-    return next((CARDS[word] for word in re.findall(r"[a-z\d]+", name.lower()) if word in CARDS), None)
+    return next((GPU_TYPES[word] for word in re.findall(r"[a-z\d]+", name.lower()) if word in GPU_TYPES), None)
 
 
-def parse(text: str) -> CardType:
+def parse(text: str) -> GpuType:
     """A name, or a size. Makers say GB for 2**30 bytes, so both spellings mean that."""
     if card := known_as(text):
         return card
     size = re.fullmatch(r"(\d{1,4}(?:\.\d{1,3})?) ?(?:g|gb|gib)?", text.strip().lower())
     if size and 1 <= float(size[1]) <= MAX_GIB:
-        return CardType(f"{float(size[1]):g} GiB card", int(float(size[1]) * 2**30))
+        return GpuType(f"{float(size[1]):g} GiB card", int(float(size[1]) * 2**30))
     raise UsageError(
-        f"{text!r:.100} is not a card.{did_you_mean(text[:100], CARDS)} Use one of {', '.join(CARDS)}; "
+        f"{text!r:.100} is not a card.{did_you_mean(text[:100], GPU_TYPES)} Use one of {', '.join(GPU_TYPES)}; "
         f"a size from 1GB to {MAX_GIB}GB; or host, for this host's own."
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from pool.config.schema import PoolTable
 from pool.errors import PoolError
 from pool.store import keys
-from pool.store.ledger_writer import Books
+from pool.store.ledger_writer import LedgerWriter
 from router.protocol import Access, KeySpec
 
 SPEND_S = 2.0  # the router counts for itself, so it needs the ledger's sums only now and then
@@ -16,7 +16,7 @@ SPEND_S = 2.0  # the router counts for itself, so it needs the ledger's sums onl
 log = logging.getLogger(__name__)
 
 
-class Keyring:
+class KeyWatcher:
     def __init__(self, path: Path) -> None:
         self.keys: tuple[KeySpec, ...] | None = None  # None: there has never been one
         self.problem = ""
@@ -26,11 +26,13 @@ class Keyring:
         self._spent_at, self._month_ends_at = -math.inf, 0.0
         self._read()
 
-    def access(self, settings: PoolTable, books: Books) -> Access:
+    def access(self, settings: PoolTable, ledger_writer: LedgerWriter) -> Access:
         self._follow()
-        if time.monotonic() >= self._spent_at + SPEND_S or self._month_ends_at != books.month_ends_at:
-            self._spent_nano = books.spent_nano(key.name for key in self.keys or () if key.budget_nano is not None)
-            self._spent_at, self._month_ends_at = time.monotonic(), books.month_ends_at
+        if time.monotonic() >= self._spent_at + SPEND_S or self._month_ends_at != ledger_writer.month_ends_at:
+            self._spent_nano = ledger_writer.spent_nano(
+                key.name for key in self.keys or () if key.budget_nano is not None
+            )
+            self._spent_at, self._month_ends_at = time.monotonic(), ledger_writer.month_ends_at
         origins = tuple(settings.cors_origins)
         return Access(self.keys, self._month_ends_at, self._spent_nano, settings.public_catalog, origins)
 

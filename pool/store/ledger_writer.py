@@ -15,7 +15,7 @@ from pool.config.schema import PoolTable
 from pool.errors import PoolError
 from pool.store import ledger
 from pool.store.ledger import DAY_S, Entries, Ledger
-from router.protocol import Costs, CostsWanted, Outcome, Record
+from router.protocol import BilledCosts, CostsWanted, Outcome, Record
 
 WRITE_S = 0.4
 RETRY_S = 3.0
@@ -27,7 +27,7 @@ _FAILURES = (sqlite3.Error, OSError, OverflowError)
 log = logging.getLogger(__name__)
 
 
-class Books:
+class LedgerWriter:
     def __init__(self, path: Path, date: Callable[[], float] = time.time) -> None:
         """Raises only for a ledger that is damaged or too new."""
         self.problem = ""
@@ -68,13 +68,13 @@ class Books:
     async def write(self) -> None:
         await asyncio.shield(self._write())  # the thread cannot be cancelled, and its result must be known
 
-    async def costs(self, wanted: CostsWanted) -> Costs:
+    async def costs(self, wanted: CostsWanted) -> BilledCosts:
         await self.write()
         async with self._turn:
             with contextlib.suppress(PoolError, *_FAILURES):
                 found = await asyncio.to_thread(lambda: self._opened().costs(wanted.key, wanted.request_ids))
-                return Costs(wanted.serial, found)
-        return Costs(wanted.serial, None)
+                return BilledCosts(wanted.serial, found)
+        return BilledCosts(wanted.serial, None)
 
     async def close(self) -> None:
         await self.write()

@@ -29,7 +29,7 @@ MAX_UNLOGGED_BATCHES = 100
 LAST_EXPORT_S = 3.0
 
 
-class Telemetry:
+class Recorder:
     def __init__(self, request_log: Path, status: Callable[[], Status]) -> None:
         self.traffic = Traffic()
         self.journal = Journal()

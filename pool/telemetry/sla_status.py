@@ -1,6 +1,6 @@
 """Whether a model keeps its promise, and why not. Refusing everything would keep it too, so refusals count."""
 
-from pool.domain.status import Verdict
+from pool.domain.status import SlaVerdict
 from pool.telemetry.traffic import Span
 from router.protocol import ModelSpec
 
@@ -8,28 +8,30 @@ TOLERATED = 0.01
 MANY_REFUSED = 0.02
 
 
-def judge(recent: Span, spec: ModelSpec, absence: str, on_demand: bool = False) -> tuple[Verdict, str]:
+def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: bool = False) -> tuple[SlaVerdict, str]:
     """`absence` is why it has no replica, if it has none."""
-    promise, asked = spec.promise, recent.admitted + recent.refused
-    late = sum(each > promise.ttft_s for each in recent.ttfts)
-    if absence:
-        return Verdict.DOWN if (spec.listed or recent.unavailable) and not on_demand else Verdict.WAITING, absence
-    off = "" if promise.enforce else "; admission is off (enforce = false)"
+    sla, asked = spec.sla, recent.admitted + recent.refused
+    late = sum(each > sla.ttft_s for each in recent.ttfts)
+    if unavailable_reason:
+        return SlaVerdict.DOWN if (
+            spec.listed or recent.unavailable
+        ) and not on_demand else SlaVerdict.WAITING, unavailable_reason
+    off = "" if sla.enforce else "; admission is off (enforce = false)"
     if _is_telling(late, len(recent.ttfts)):
-        return Verdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {promise.ttft_s:g} s{off}"
+        return SlaVerdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {sla.ttft_s:g} s{off}"
     if _is_telling(recent.off_pace, recent.paced):
         return (
-            Verdict.BROKEN,
-            f"{recent.off_pace:,} of {recent.paced:,} streams were under {promise.tokens_per_s:g} tokens/s{off}",
+            SlaVerdict.BROKEN,
+            f"{recent.off_pace:,} of {recent.paced:,} streams were under {sla.tokens_per_s:g} tokens/s{off}",
         )
     if _is_telling(failed := recent.failed + recent.unavailable * (not on_demand), asked):
         return (
-            Verdict.FAILING,
+            SlaVerdict.FAILING,
             f"{failed:,} requests failed, or found no replica; `pool logs requests` has them",
         )
     if recent.refused > MANY_REFUSED * asked:
-        return Verdict.REFUSING, f"{recent.refused / asked:.0%} of requests found no room; `pool add-gpu` adds some"
-    return Verdict.KEPT if asked else Verdict.IDLE, ""
+        return SlaVerdict.REFUSING, f"{recent.refused / asked:.0%} of requests found no room; `pool add-gpu` adds some"
+    return SlaVerdict.KEPT if asked else SlaVerdict.IDLE, ""
 
 
 def _is_telling(misses: int, count: int) -> bool:

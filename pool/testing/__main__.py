@@ -14,7 +14,7 @@ from pool.testing.replies import Replies
 from pool.testing.server import serving
 
 
-def obey(replies: Replies, verb: str, value: Any) -> str | None:
+def handle(replies: Replies, verb: str, value: Any) -> str | None:
     """Returns the mistake, if there is one."""
     try:
         match verb:
@@ -34,7 +34,7 @@ async def serve() -> None:
     async with serving(0, replies) as urls:
         print(json.dumps(urls), flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
-            print(json.dumps(obey(replies, *json.loads(line))), flush=True)
+            print(json.dumps(handle(replies, *json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from pool.errors import PoolError
 from pool.sizing.shape import from_name
 from router.channel import Channel
 from router.http.listener import raise_file_limit
-from router.protocol import Command, Costs, ModelSpec, Promise, ReplicaSpec, Report, Snapshot, Stop, Task
+from router.protocol import BilledCosts, Command, ModelSpec, ReplicaSpec, RouterReport, Sla, Snapshot, Stop, Task
 from router.server import Router
 
 HOST = "127.0.0.1"
@@ -57,17 +57,17 @@ async def _engines(script: Script) -> AsyncIterator[Snapshot]:
             stack.push_async_callback(runner.cleanup)
             await web.SockSite(runner, listening := _listen(0), backlog=BACKLOG).start()
             replicas = (ReplicaSpec(task, "stub", _url(listening), served_name=""),)
-            models.append(ModelSpec(f"stub-{task}", task, (), Promise(False), replicas, context_length=CONTEXT_LENGTH))
+            models.append(ModelSpec(f"stub-{task}", task, (), Sla(False), replicas, context_length=CONTEXT_LENGTH))
         yield Snapshot(tuple(models), {model.task: model.name for model in models})
 
 
 @asynccontextmanager
 async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator[None]:
     ours, theirs = socket.socketpair()
-    control: Channel[Command, Report] = await Channel.over(ours, Report)
-    channel: Channel[Report, Command] = await Channel.over(theirs, Command)
+    control: Channel[Command, RouterReport] = await Channel.over(ours, RouterReport)
+    channel: Channel[RouterReport, Command] = await Channel.over(theirs, Command)
     router = Router(listening, channel)
-    router.obey(snapshot)
+    router.handle(snapshot)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(router.run()).add_done_callback(lambda _: channel.close())
         tasks.create_task(_read_reports(control))
@@ -75,11 +75,11 @@ async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator
         control.send(Stop(grace_s=0))
 
 
-async def _read_reports(control: Channel[Command, Report]) -> None:
+async def _read_reports(control: Channel[Command, RouterReport]) -> None:
     """Unread, they would pile up in the router. With no ledger, no request has a cost."""
     async for report in control:
         if report.costs_wanted:
-            control.send(Costs(report.costs_wanted.serial, {}))
+            control.send(BilledCosts(report.costs_wanted.serial, {}))
     control.close()
 
 

@@ -19,7 +19,7 @@ from router.admission.queues.standard import Standard
 from router.admission.replica.state import Replica
 from router.admission.routing import Offer, Placement
 from router.admission.ticket import Caller, Demand, Result, Stage, Ticket
-from router.protocol import Promise, ReplicaSpec
+from router.protocol import ReplicaSpec, Sla
 
 AIM = 0.94  # of the TTFT target; the rest is for the trip to the client
 TICK_S = 0.04
@@ -52,9 +52,9 @@ class Admission:
     def waiting(self) -> int:
         return len(self.standard.waiting) + len(self.flex.waiting)
 
-    def configure(self, promise: Promise, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
+    def configure(self, sla: Sla, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
         """A replica that has gone takes its account and its prefixes with it."""
-        self.guard.promise, self.guard.context_length = promise, context_length or math.inf
+        self.guard.sla, self.guard.context_length = sla, context_length or math.inf
         for spec in replicas:
             if spec.id not in self.offers:
                 replica = Replica(spec, self.learning.costs, self.learning.habits)
@@ -68,10 +68,10 @@ class Admission:
 
     def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
         """There must be a replica. If the ticket is left waiting, its `on_decision` is called later."""
-        promise, placement, offers = self.guard.promise, self._placement, self.trusted(now) or self._routable
+        sla, placement, offers = self.guard.sla, self._placement, self.trusted(now) or self._routable
         ticket = self._ticket(demand, now if arrived_at is None else arrived_at)
         matches = placement.matches(ticket, offers)
-        if not promise.enforce:
+        if not sla.enforce:
             placement.place(ticket, offers, matches, now)
             return ticket
 
@@ -80,18 +80,18 @@ class Admission:
         is_long = not demand.flex and self.guard.is_long(ticket.tokens - placement.cached(ticket, blocks), needed_s)
         if blocks and (tiers := offers[matches.index(blocks)].replica.tiers) and (load_s := tiers.load_s(ticket)):
             needed_s += load_s
-            ticket.flex |= needed_s > AIM * promise.ttft_s
-        if is_long and promise.refuse_long_prompts and self.learning.costs.trusted:
+            ticket.flex |= needed_s > AIM * sla.ttft_s
+        if is_long and sla.refuse_long_prompts and self.learning.costs.trusted:
             ticket.stage = Stage.TOO_LONG
             self.prober.doubts_limit = True
         elif is_long or ticket.flex:
-            ticket.flex, ticket.give_up_at = True, ticket.arrived_at + promise.flex_wait_s
+            ticket.flex, ticket.give_up_at = True, ticket.arrived_at + sla.flex_wait_s
             self.flex.pass_time(now, len(self._routable))
             self.flex.waiting.add(ticket)
             self.flex.serve(self._open(now), now)
         else:
             # Time that it has already lost, such as on a replica that failed, is not held against an idle one.
-            ticket.start_by = max(ticket.arrived_at + AIM * promise.ttft_s, now + needed_s)
+            ticket.start_by = max(ticket.arrived_at + AIM * sla.ttft_s, now + needed_s)
             ticket.give_up_at = ticket.start_by - max(needed_s, self.learning.habits.quickest_s)
             if demand.can_fall_back:
                 ticket.give_up_at = (now + ticket.give_up_at) / 2
@@ -112,14 +112,14 @@ class Admission:
         return ticket
 
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
-        replica, promise = ticket.replica, self.guard.promise
+        replica, sla = ticket.replica, self.guard.sla
         assert replica
-        queued = replica.progress.has_queued(ticket, promise.ttft_s, now)
+        queued = replica.progress.has_queued(ticket, sla.ttft_s, now)
         ticket.chunks = chunks
         replica.first_token(ticket, now)
         replica.slots.note_start(replica.batch.streams, queued)
         if not queued:
-            self.learning.from_first_token(ticket, now - ticket.sent_at, promise)
+            self.learning.from_first_token(ticket, now - ticket.sent_at, sla)
         self._changed(replica, now)
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:
@@ -138,7 +138,7 @@ class Admission:
                 self._placement.charge(ticket, ticket.prefill_s, output_tokens, now)
             if result:
                 alone = replica.solo is ticket and self.guard.is_healthy(replica)
-                self.learning.from_result(ticket, result, self.guard.promise, alone, now)
+                self.learning.from_result(ticket, result, self.guard.sla, alone, now)
             elif ticket.probe is probes.RECHECK:  # it failed, so only real requests can check this replica
                 replica.meter.forget()
             self._changed(replica, now)
@@ -212,7 +212,7 @@ class Admission:
             for replica in replicas:
                 replica.meter.update()
                 if replica.solo:
-                    self.learning.from_running(replica.solo, self.guard.promise, now)
+                    self.learning.from_running(replica.solo, self.guard.sla, now)
             ranked = sorted([it.replica for it in self._routable] or replicas, key=lambda it: it.meter.slowness)
             self.guard.fastest, self.guard.best_slowness = ranked[0], ranked[0].meter.slowness
             for replica in replicas:

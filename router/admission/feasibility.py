@@ -8,10 +8,10 @@ import math
 from bisect import bisect
 
 from router.admission.estimate.cost import SHORTEST_STEP_S, Costs
-from router.admission.estimate.statistics import Habits
+from router.admission.estimate.statistics import WorkloadStats
 from router.admission.replica.state import Replica
 from router.admission.ticket import Ticket
-from router.protocol import Promise
+from router.protocol import Sla
 
 BACKLOG_SHARE = 0.25  # of the TTFT target. Beyond it a request waits here, where it can still go to another replica
 UNTRUSTED_TOKENS = 2048  # of backlog, until some prefill has been timed
@@ -28,8 +28,8 @@ _BACKLOG = "it had a backlog of prompts, which this one would have made late or 
 
 
 class Guard:
-    def __init__(self, costs: Costs, habits: Habits) -> None:
-        self.promise = Promise()
+    def __init__(self, costs: Costs, habits: WorkloadStats) -> None:
+        self.sla = Sla()
         self.context_length = math.inf
         self.fastest: Replica | None = None
         self.kept: Replica | None = None  # for the long prompts of modest callers
@@ -41,14 +41,14 @@ class Guard:
     @property
     def pace_dropped(self) -> bool:
         """One stream alone cannot keep the pace, so no refusal would help."""
-        return self._habits.solo_token_s * self.promise.tokens_per_s > 1
+        return self._habits.solo_token_s * self.sla.tokens_per_s > 1
 
     @property
     def pace_s(self) -> float:
         """The longest step that keeps the pace."""
-        if not self.promise.tokens_per_s or self.pace_dropped:
+        if not self.sla.tokens_per_s or self.pace_dropped:
             return math.inf
-        return self._habits.fewest_tokens_per_step / self.promise.tokens_per_s
+        return self._habits.fewest_tokens_per_step / self.sla.tokens_per_s
 
     def is_healthy(self, replica: Replica) -> bool:
         return replica is self.fastest or replica.meter.slowness <= HEALTHY_SLOWNESS * self.best_slowness
@@ -60,7 +60,7 @@ class Guard:
 
     def is_long(self, uncached_tokens: float, idle_ttft_s: float) -> bool:
         """What was seen outranks a forecast, which load may have misled."""
-        return idle_ttft_s > self.promise.ttft_s and uncached_tokens > self._habits.proven_tokens
+        return idle_ttft_s > self.sla.ttft_s and uncached_tokens > self._habits.proven_tokens
 
     def longest_prompt(self) -> int:
         """The most uncached tokens that a standard request can have, to the nearest hundred."""
@@ -68,7 +68,7 @@ class Guard:
         def ttft_s(tokens: int) -> float:
             return self.idle_ttft_s(self._costs.prompt_s(tokens))
 
-        return 100 * bisect(range(100, 10**8, 100), self.promise.ttft_s, key=ttft_s)
+        return 100 * bisect(range(100, 10**8, 100), self.sla.ttft_s, key=ttft_s)
 
     def work_s(self, ticket: Ticket, prefill_s: float, output_tokens: float | None = None) -> float:
         """The replica time that it takes from others. Streams on pace leave only a share of that time to spare."""
@@ -86,7 +86,7 @@ class Guard:
         """The longest prefill that the replica could take now. `obstacle` has the last word."""
         if not replica.in_flight:
             return math.inf
-        backlog_s, ttft_s, habits = replica.progress.backlog_s(now), self.promise.ttft_s, self._habits
+        backlog_s, ttft_s, habits = replica.progress.backlog_s(now), self.sla.ttft_s, self._habits
         # An engine that is far away takes that long however little it has to do.
         backed_up = backlog_s > BACKLOG_SHARE * ttft_s and backlog_s > 1.25 * habits.quickest_s
         if backed_up or replica.streams >= replica.slots.count:
@@ -126,7 +126,7 @@ class Guard:
         # vLLM schedules one step ahead, so a prompt waits for two.
         forecast_s = habits.latency_s + self._wait_s(replica, now) + prefill_s + 2 * step_s
         # A prompt that needs most of the target could never have more than the margin that made it standard.
-        is_large = prefill_s > self.promise.ttft_s / 2 and not replica.prefilling
+        is_large = prefill_s > self.sla.ttft_s / 2 and not replica.prefilling
         if now + (min(habits.margin, IDLE_MARGIN) if is_large else habits.margin) * forecast_s > start_by:
             return _LATE
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from router.admission.estimate.cost import Costs
-from router.admission.estimate.statistics import Habits
+from router.admission.estimate.statistics import WorkloadStats
 from router.admission.feasibility import Guard
 from router.admission.queues.fair_share import Shares
 from router.admission.replica.state import Replica
@@ -44,7 +44,7 @@ class Offer:
 
 
 class Placement:
-    def __init__(self, costs: Costs, habits: Habits, guard: Guard, shares: Shares) -> None:
+    def __init__(self, costs: Costs, habits: WorkloadStats, guard: Guard, shares: Shares) -> None:
         self._costs = costs
         self._habits = habits
         self._guard = guard
@@ -53,7 +53,7 @@ class Placement:
 
     def refresh(self, offer: Offer, now: float) -> None:
         offer.note_change(now)
-        if self._guard.promise.enforce:
+        if self._guard.sla.enforce:
             offer.room_s = self._guard.room_s(offer.replica, now) / offer.slowness
 
     def expect_length(self, ticket: Ticket) -> None:
@@ -80,12 +80,12 @@ class Placement:
     def place(self, ticket: Ticket, offers: list[Offer], matches: list[int], now: float) -> Offer | None:
         """Checks and reserves in one step."""
         prefills = {blocks: self.prefill_s(ticket, blocks) for blocks in set(matches)}
-        weight, enforce = 1.0, self._guard.promise.enforce
+        weight, enforce = 1.0, self._guard.sla.enforce
         if len(prefills) > 1:
             longest = max(prefills)
             uses = offers[matches.index(longest)].replica.prefixes.uses(ticket.demand.blocks[longest - 1])
             weight = AFFINITY / uses
-            patience_s = PATIENCE * min(ticket.give_up_at - ticket.arrived_at, self._guard.promise.ttft_s)
+            patience_s = PATIENCE * min(ticket.give_up_at - ticket.arrived_at, self._guard.sla.ttft_s)
             if enforce and uses <= PRIVATE_USES and now < ticket.arrived_at + patience_s:
                 most_s = prefills[longest] + WORTH_WAITING_S
                 prefills = {blocks: each if each <= most_s else math.inf for blocks, each in prefills.items()}

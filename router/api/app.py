@@ -18,7 +18,7 @@ from router.dialects.requests import ROUTES
 from router.errors import ApiError
 from router.http import cors
 from router.request.handler import Endpoint
-from router.state import Dispatcher
+from router.state import RouterState
 from router.tenants.tenant import Tenant
 
 _READ_PATHS = ("/v1/models", "/openrouter/models", "/health", "/ready")
@@ -27,7 +27,7 @@ _ROUTE_LIST = ", ".join(
 )
 
 
-def build_app(dispatcher: Dispatcher, billing: Billing) -> ASGIApp:
+def build_app(dispatcher: RouterState, billing: Billing) -> ASGIApp:
     """Inference requests go past FastAPI, whose layers would add a tenth to the cost of a short one."""
     endpoints = {route.path: Endpoint(dispatcher, route) for route in ROUTES}
     others = _fastapi(dispatcher, endpoints)
@@ -45,7 +45,7 @@ def build_app(dispatcher: Dispatcher, billing: Billing) -> ASGIApp:
     return app
 
 
-def _fastapi(dispatcher: Dispatcher, endpoints: dict[str, Endpoint]) -> FastAPI:
+def _fastapi(dispatcher: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
@@ -70,7 +70,7 @@ def _fastapi(dispatcher: Dispatcher, endpoints: dict[str, Endpoint]) -> FastAPI:
     return app
 
 
-def _add_catalog(app: FastAPI, dispatcher: Dispatcher, billing: Billing) -> None:
+def _add_catalog(app: FastAPI, dispatcher: RouterState, billing: Billing) -> None:
     catalog, gate = dispatcher.catalog, dispatcher.gate
 
     def reader(request: Request) -> Tenant:
@@ -91,7 +91,7 @@ def _add_catalog(app: FastAPI, dispatcher: Dispatcher, billing: Billing) -> None
     async def show_model(request: Request, name: str) -> dict[str, Any]:
         model = catalog.find(name, tenant := reader(request))
         if not catalog.is_listed(model, tenant):
-            raise errors.model_unavailable(model.spec.name, model.spec.absence)
+            raise errors.model_unavailable(model.spec.name, model.spec.unavailable_reason)
         return model_list.for_clients(model) | ({} if name in (model.spec.name, *model.spec.aliases) else {"id": name})
 
     @app.get("/openrouter/models")

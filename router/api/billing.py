@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from router import errors
-from router.protocol import Costs, CostsWanted
+from router.protocol import BilledCosts, CostsWanted
 
 MAX_IDS = 10_000
 MAX_BODY_BYTES = 2 << 20
@@ -24,12 +24,12 @@ class Billing:
     def __init__(self, ask: Callable[[CostsWanted], None]) -> None:
         self._ask = ask
         self._serials = itertools.count()
-        self._pending: dict[int, tuple[str, asyncio.Future[Costs]]] = {}
+        self._pending: dict[int, tuple[str, asyncio.Future[BilledCosts]]] = {}
 
     async def answer(self, key: str, body: bytearray) -> dict[str, Any]:
         if len(self._pending) >= MAX_PENDING or sum(asker == key for asker, _ in self._pending.values()) >= 2:
             raise errors.overloaded("earlier billing requests are still being answered")
-        ids, serial, future = _ids_in(body), next(self._serials), asyncio.Future[Costs]()
+        ids, serial, future = _ids_in(body), next(self._serials), asyncio.Future[BilledCosts]()
         self._pending[serial] = key, future
         try:
             self._ask(CostsWanted(serial, key, ids))
@@ -42,7 +42,7 @@ class Billing:
             raise errors.api_error(503, "ledger_unavailable", "The ledger cannot be read now.", retry_after_s=30)
         return {"requests": [{"requestId": each, "costNanoUsd": costs[each]} for each in ids if each in costs]}
 
-    def on_costs(self, costs: Costs) -> None:
+    def on_costs(self, costs: BilledCosts) -> None:
         if costs.serial in self._pending and not (future := self._pending[costs.serial][1]).done():
             future.set_result(costs)
 

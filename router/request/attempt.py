@@ -12,15 +12,15 @@ from router.dialects.requests import Request
 from router.dialects.stream_parser import Answer
 from router.errors import EngineLostError
 from router.models import Model
-from router.protocol import Flex, Record
-from router.state import Dispatcher
+from router.protocol import FlexReason, Record
+from router.state import RouterState
 from router.upstream.exchange import Exchange, Recipient
 
 
-class Trip:
+class Attempt:
     """Leaving the `with` block ends the ticket."""
 
-    def __init__(self, dispatcher: Dispatcher, model: Model, ticket: Ticket) -> None:
+    def __init__(self, dispatcher: RouterState, model: Model, ticket: Ticket) -> None:
         self.model = model
         self.ticket = ticket
         self._dispatcher = dispatcher
@@ -40,7 +40,7 @@ class Trip:
         """Returns the replica's id."""
         ticket = self.ticket
         record.flex = ticket.flex
-        record.flex_because = (Flex.ASKED if ticket.demand.flex else Flex.LONG) if ticket.flex else None
+        record.flex_because = (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None
         if ticket.stage is Stage.WAITING:
             decided = asyncio.Event()
             ticket.on_decision = decided.set
@@ -82,17 +82,17 @@ class Trip:
 
     def note_answer(self, record: Record, answer: Answer) -> None:
         """Of one that has begun."""
-        ticket, now, promise = self.ticket, self._dispatcher.clock(), self.model.spec.promise
+        ticket, now, sla = self.ticket, self._dispatcher.clock(), self.model.spec.sla
         record.usage = usage = answer.usage(round(ticket.tokens), round(ticket.cached))
         first_at = ticket.first_at
         if not ticket.demand.shows_first_token:
             record.ttft_estimated = (engine_s := answer.engine_ttft_s) is None
             first_at = (now if math.isnan(first_at) else first_at) if engine_s is None else ticket.sent_at + engine_s
         record.ttft_s = first_at - ticket.arrived_at
-        record.in_time = None if ticket.flex else record.ttft_s <= promise.ttft_s
+        record.in_time = None if ticket.flex else record.ttft_s <= sla.ttft_s
         if answer.completed and not record.ttft_estimated and usage.completion_tokens > ticket.demand.streams > 0:
             gaps, decode_s = usage.completion_tokens / ticket.demand.streams - 1, max(now - first_at, 0)
             record.token_s = decode_s / gaps
             client_lagged = ticket.chunks and ticket.chunks() is None
             if not (ticket.flex or client_lagged) and self.model.admission.guard.pace_s < math.inf:
-                record.on_pace = decode_s <= gaps / promise.tokens_per_s + GRACE_S
+                record.on_pace = decode_s <= gaps / sla.tokens_per_s + GRACE_S

@@ -12,9 +12,9 @@ from router.errors import ApiError, EngineLostError
 from router.http.response import Reply
 from router.models import Model
 from router.protocol import Outcome, Record
-from router.request.attempt import Trip
+from router.request.attempt import Attempt
 from router.request.tracing import continue_trace
-from router.state import Dispatcher
+from router.state import RouterState
 from router.tenants.tenant import Permit
 from router.upstream.exchange import Exchange
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Endpoint:
     """One inference route, as a bare ASGI application."""
 
-    def __init__(self, dispatcher: Dispatcher, route: Route) -> None:
+    def __init__(self, dispatcher: RouterState, route: Route) -> None:
         self._dispatcher = dispatcher
         self._route = route
 
@@ -40,7 +40,7 @@ class Endpoint:
 
 
 class Call:
-    def __init__(self, dispatcher: Dispatcher, route: Route, reply: Reply) -> None:
+    def __init__(self, dispatcher: RouterState, route: Route, reply: Reply) -> None:
         self._record = Record(reply.id, route=route.path)
         self._dispatcher = dispatcher
         self._route = route
@@ -119,7 +119,7 @@ class Call:
         for last_try in (False, True):
             if dispatcher.closing:
                 raise errors.shutting_down()
-            with Trip(dispatcher, model, model.submit(request, dispatcher.clock(), self._received_at)) as trip:
+            with Attempt(dispatcher, model, model.submit(request, dispatcher.clock(), self._received_at)) as trip:
                 replica = await trip.admitted(self._record)
                 try:
                     return await self._relay(trip, request, body)
@@ -138,7 +138,7 @@ class Call:
             self._record.lost_replica = self._record.lost_replica or self._record.replica
         return can_retry
 
-    async def _relay(self, trip: Trip, request: Request, body: Body) -> None:
+    async def _relay(self, trip: Attempt, request: Request, body: Body) -> None:
         record, ticket, model = self._record, trip.ticket, trip.model
 
         def release_body() -> None:

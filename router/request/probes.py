@@ -17,8 +17,8 @@ from router.admission.ticket import Demand
 from router.dialects.requests import BY_PATH, Request
 from router.errors import ApiError, EngineLostError, Headers
 from router.models import Model
-from router.request.attempt import Trip
-from router.state import Dispatcher
+from router.request.attempt import Attempt
+from router.state import RouterState
 
 _COMMON = (  # each word is one token in most vocabularies
     "the of and to in that for with was this from have they one had word but not what all were when your can said "
@@ -50,7 +50,7 @@ class _Nobody:
 
 
 class Probing:
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: RouterState) -> None:
         self._dispatcher = dispatcher
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -60,7 +60,7 @@ class Probing:
 
     def _start_one(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
         request = _request(model, probe)
-        trip = Trip(self._dispatcher, model, model.admission.start_probe(replica, probe, request.demand, now))
+        trip = Attempt(self._dispatcher, model, model.admission.start_probe(replica, probe, request.demand, now))
         exchange = trip.exchange(request, _Nobody(), lambda: None)
         trip.ticket.on_decision = lambda: exchange.fail(EngineLostError("it is no longer needed"))
 

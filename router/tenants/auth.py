@@ -13,7 +13,7 @@ def digest_of(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-class Gate:
+class Authenticator:
     def __init__(self) -> None:
         self.access = Access()
         self.anyone = Tenant(KeySpec("", ""), 0)

@@ -15,7 +15,8 @@ from typing import Any
 import aiohttp
 import psutil
 
-from pool.node.child import is_running, python_module
+from pool.interpreter import python_module
+from pool.node.child import is_running
 
 Status = dict[str, Any]
 

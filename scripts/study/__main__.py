@@ -57,7 +57,7 @@ class Study:
             [["Capacity, requests/s a replica", *map("{:.2f}".format, self._capacity.values())]],
         )
 
-    def promise(self) -> None:
+    def sla(self) -> None:
         """Each cell is the worst of its loads."""
         rows = []
         for condition, options in CONDITIONS.items():

@@ -13,7 +13,7 @@ from pool.bench.simulation import Simulation
 from pool.bench.workload import WARM_UP_SHARE, Load
 from pool.engines.stub.timing import Timing, Work
 from router.admission.ticket import Caller
-from router.protocol import Promise
+from router.protocol import Sla
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Contest:
             own = [replace(ask, caller=caller, parts=()) for ask in rng.sample(shapes, len(shapes))]
             streams.append(workload.poisson(own, rate * self.replicas, rng))
         engines = [engine_of(self.scenario, own_flags=True) for _ in range(self.replicas)]
-        samples = Simulation(engines, Promise()).run(Load(heapq.merge(*streams, key=lambda ask: ask.at), seconds))
+        samples = Simulation(engines, Sla()).run(Load(heapq.merge(*streams, key=lambda ask: ask.at), seconds))
         by_caller = ([each for each in samples if each.ask.caller == caller] for caller in self.rates)
         start, timing = WARM_UP_SHARE * seconds, engines[0].timing
         return [
             (
-                summarize("", own, Promise(), start, seconds),
+                summarize("", own, Sla(), start, seconds),
                 sum(_work_s(it, timing) for it in own if it.sent_at > start),
             )
             for own in by_caller

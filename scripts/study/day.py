@@ -15,19 +15,19 @@ from scenarios import engine_of, shapes_of
 from pool.bench.results import Fate, Sample
 from pool.bench.simulation import Simulation
 from pool.bench.workload import Ask
-from pool.scheduling.rebalance import Patience, Position, best_moves
+from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves
 from pool.telemetry.traffic import ModelTraffic
 from router.admission.ticket import Caller
-from router.protocol import Capacity, Promise, ReplicaSpec
+from router.protocol import Capacity, ReplicaSpec, Sla
 
 MODELS = {"a": "72B-conv", "b": "72B-code", "c": "72B-conv", "d": "72B-code"}
 A_CARDS_RATE = {"72B-conv": 1.1, "72B-code": 0.7}  # requests a second that one card serves with few refusals
-CARDS, LOAD_S, HOUR_S, LOOK_S = 8, 180, 3600, 10
+GPU_TYPES, LOAD_S, HOUR_S, LOOK_S = 8, 180, 3600, 10
 PEAK = (2.5, 6, 6, 6, 6, 2.5) + (0.5,) * 18  # in cards, by the hour
 MOVING = {name: PEAK[-6 * turn :] + PEAK[: -6 * turn] for turn, name in enumerate(MODELS)}
 STEADY = {name: (cards,) * 3 for name, cards in zip(MODELS, (1.8, 2, 2.4, 2.8), strict=True)}
 LOPSIDED = {name: (cards,) * 3 for name, cards in zip(MODELS, (1.2, 1.8, 2.2, 3), strict=True)}
-PROMISE = Promise()
+PROMISE = Sla()
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Model(Simulation):
     """One model's replicas, which come and go."""
 
     def __init__(self, scenario: str, asks: Iterator[Ask], tally: Tally) -> None:
-        super().__init__([engine_of(scenario, own_flags=True) for _ in range(CARDS // len(MODELS))], PROMISE)
+        super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPU_TYPES // len(MODELS))], PROMISE)
         self.traffic = ModelTraffic()
         self.leaving: str | None = None
         self._scenario, self._asks, self._next = scenario, asks, next(asks)
@@ -116,29 +116,29 @@ class Model(Simulation):
 
 def rebalanced(demand: dict[str, Sequence[float]], folder: Path) -> Tally:
     """The real admission code and the real advice, from an even split. One card moves at a time."""
-    tally, patience, capacities = Tally(), Patience(), defaultdict(lambda: None)
+    tally, patience, capacities = Tally(), Cooldown(), defaultdict(lambda: None)
     models = {name: Model(scenario, _arrivals(name, demand[name], folder), tally) for name, scenario in MODELS.items()}
-    giver = taker = None
+    donor = recipient = None
     loaded_at = math.inf
     for now in range(LOOK_S, HOUR_S * len(demand["a"]) + 1, LOOK_S):
         for model in models.values():
             model.advance(now)
         window_s = patience.window_s([model.cards for model in models.values()], now)
-        if giver and giver.let_go():
-            giver, loaded_at = None, now + LOAD_S
+        if donor and donor.let_go():
+            donor, loaded_at = None, now + LOAD_S
         elif now >= loaded_at:
-            taker.add_one()
-            taker, loaded_at = None, math.inf
-        elif not taker and window_s >= Patience.LEAST_S:
+            recipient.add_one()
+            recipient, loaded_at = None, math.inf
+        elif not recipient and window_s >= Cooldown.LEAST_S:
             positions = []
             for name, model in models.items():
                 recent = model.traffic.recent(now, window_s)
                 rates = recent.work_s / window_s, recent.refused_work_s / window_s
-                positions.append(Position(name, model.cards, 1, math.inf, *rates, 0, None, LOAD_S, capacities[name]))
+                positions.append(ModelDemand(name, model.cards, 1, math.inf, *rates, 0, None, LOAD_S, capacities[name]))
                 capacities[name] = positions[-1].seen_capacity
             for away, to in patience.confirmed(best_moves(positions), now)[:1]:
-                giver, taker = models[away.name], models[to.name]
-                giver.drain_one()
+                donor, recipient = models[away.name], models[to.name]
+                donor.drain_one()
                 tally.moves.append((now / HOUR_S, away.name, to.name))
     return tally
 
@@ -155,7 +155,7 @@ def best_fixed(rates: dict[tuple[str, int, float], float]) -> tuple[float, tuple
             rates[MODELS[name], cards, it] for name, cards in zip(MODELS, split, strict=True) for it in MOVING[name]
         )
 
-    splits = (each for each in itertools.product(range(1, 6), repeat=len(MODELS)) if sum(each) == CARDS)
+    splits = (each for each in itertools.product(range(1, 6), repeat=len(MODELS)) if sum(each) == GPU_TYPES)
     return max((good_tokens(split), split) for split in splits)
 
 

@@ -10,9 +10,9 @@ from pool.bench.results import Fate, Summary, summarize
 from pool.bench.simulation import block_hashes
 from pool.engines.stub.cache import BLOCK_TOKENS, KvCache, blocks_for
 from pool.engines.stub.scheduler import Sequence
-from router.protocol import Promise
+from router.protocol import Sla
 
-PROMISE = Promise()
+PROMISE = Sla()
 
 
 def outcome(run: Run, folder: Path) -> tuple[Summary, float]:

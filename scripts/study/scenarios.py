@@ -16,7 +16,7 @@ from pool.engines.vllm.command import batch_budget
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
 from router.admission.controller import Admission
-from router.protocol import Promise
+from router.protocol import Sla
 
 CONV, CODE, MOONCAKE = (
     "AzureLLMInferenceTrace_conv.csv",
@@ -102,7 +102,7 @@ class Run:
     def samples(self, folder: Path, rival: Admission | None = None) -> list[Sample]:
         managed = not (self.urls or rival)
         options = {"managed": managed, "calibrate": managed and not self.cold, "admission": rival, "seed": self.seed}
-        simulation = Simulation(self.engines(own_flags=managed), Promise(), **options)
+        simulation = Simulation(self.engines(own_flags=managed), Sla(), **options)
         return simulation.run(Load(self.asks(folder), self.seconds))
 
 
@@ -129,7 +129,7 @@ def good_rate(scenario: str, users: int, folder: Path) -> float:
     """Of one replica in a closed loop with no admission. As in the study that defined capacity, pace has no grace."""
     seconds, shapes = SCENARIOS[scenario].seconds[1], shapes_of(scenario, folder)
     shuffled = random.Random(0).sample(shapes, len(shapes))  # or only the trace's start would count
-    simulation = Simulation([engine_of(scenario)], Promise(enforce=False))
+    simulation = Simulation([engine_of(scenario)], Sla(enforce=False))
     samples = simulation.run(Load(workload.looped(shuffled), seconds, users))
     warm = [each for each in samples if each.sent_at > WARM_UP_SHARE * seconds]
     good = sum(each.ttft_s <= 2 and each.decode_s <= (each.output_tokens - 1) / 30 + 1e-9 for each in warm)

@@ -9,9 +9,9 @@ from pool.bench.workload import Ask, Load
 from pool.engines.stub import setup
 from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand
-from router.protocol import Promise
+from router.protocol import Sla
 
-PROMISE = Promise()
+PROMISE = Sla()
 _rng = random.Random(0)
 CHAT = [Ask(int(_rng.lognormvariate(6.8, 0.7)) % 8000 + 1, int(_rng.lognormvariate(5, 0.8)) + 1) for _ in range(2000)]
 
@@ -27,7 +27,7 @@ def simulation(count=1, model="72b-fp8", **options):
 def run(sim, rate, seconds, shapes=CHAT, unstreamed=0):
     rng = random.Random(1)
     samples = sim.run(Load(workload.mixed(workload.poisson(shapes, rate, rng), unstreamed, 0, rng), seconds))
-    return summarize("", samples, sim.admission.guard.promise, 0, seconds)
+    return summarize("", samples, sim.admission.guard.sla, 0, seconds)
 
 
 def play(sim, asks):

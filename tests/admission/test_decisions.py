@@ -13,7 +13,7 @@ from router.admission.queues.retry_after import RetrySlots
 from router.admission.replica import prefixes
 from router.admission.replica.prefixes import PrefixIndex
 from router.admission.ticket import Demand, Result, Stage
-from router.protocol import Capacity, Promise, ReplicaSpec
+from router.protocol import Capacity, ReplicaSpec, Sla
 from tests.accounts import assert_settled
 from tests.admission.conftest import demand, run, simulation
 
@@ -29,9 +29,9 @@ def specs(names, **fields):
     return [ReplicaSpec(name, name, "", "", **fields) for name in names]
 
 
-def admission_of(names, learned=None, context_length=None, **promise):
+def admission_of(names, learned=None, context_length=None, **sla):
     admission = Admission(learned)
-    admission.configure(Promise(**promise), specs(names), context_length)
+    admission.configure(Sla(**sla), specs(names), context_length)
     return admission
 
 
@@ -49,7 +49,7 @@ def test_costs_are_learned_and_outlive_the_router(model, tokens):
 
 def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
     admission = Admission()
-    admission.configure(Promise(), specs("a", is_vllm=True, calibrate=True))
+    admission.configure(Sla(), specs("a", is_vllm=True, calibrate=True))
     for now in range(20):
         for replica, probe in admission.tick(now):
             assert not admission.has_replica
@@ -121,7 +121,7 @@ def test_a_slow_replica_that_cannot_be_probed_is_tried_again(learned):
     admission = admission_of("a", learned)
     for now in (0, 20):
         stall(admission, now)
-    admission.configure(Promise(), specs("ab"))
+    admission.configure(Sla(), specs("ab"))
     ((replica, probe),) = admission.tick(40)
     admission.end(admission.start_probe(replica, probe, demand(64), 40), None, 40)
     assert replica.name == "a" and admission.guard.is_healthy(replica)
@@ -154,7 +154,7 @@ def test_a_prefix_is_forgotten_with_its_replica_or_if_it_was_never_computed(lear
         return ticket.cached
 
     assert [cached(False), cached(True)] == [0, 0] and cached(True) > 3800
-    admission.configure(Promise(), specs("cd"))
+    admission.configure(Sla(), specs("cd"))
     assert cached(True) == 0
 
 
@@ -210,7 +210,7 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_accou
     admission = Admission(rng.choice((None, learned)))
 
     def reconfigure():
-        promise = Promise(rng.random() < 0.9, rng.choice((0.2, 2)), rng.choice((0, 30)), rng.random() < 0.2, 5)
+        sla = Sla(rng.random() < 0.9, rng.choice((0.2, 2)), rng.choice((0, 30)), rng.random() < 0.2, 5)
         replicas = [
             ReplicaSpec(
                 name,
@@ -225,7 +225,7 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_accou
             )
             for name in rng.sample("abcde", rng.randint(0, 4))
         ]
-        admission.configure(promise, replicas, rng.choice((None, 8192)))
+        admission.configure(sla, replicas, rng.choice((None, 8192)))
         seen.update(offer.replica for offer in admission.offers.values())
 
     def arrive():

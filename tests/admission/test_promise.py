@@ -8,13 +8,13 @@ from pool.bench.results import Fate, summarize
 from pool.bench.simulation import Simulation
 from pool.bench.workload import Ask
 from pool.engines.stub.timing import Timing
-from router.protocol import Promise
+from router.protocol import Sla
 from tests.accounts import assert_settled
 from tests.admission.conftest import CHAT, PROMISE, demand, engines, play, run, simulation
 
 
 def test_without_admission_the_same_overload_breaks_it():
-    kept, broken = (run(Simulation(engines(2), Promise(enforce=each)), 12, 40) for each in (True, False))
+    kept, broken = (run(Simulation(engines(2), Sla(enforce=each)), 12, 40) for each in (True, False))
     assert kept.promise_kept and kept.refused
     assert broken.ttft_s.p99 > 2 and broken.on_pace < 0.5 and not broken.refused
     assert kept.good_tokens_per_s > 3 * broken.good_tokens_per_s
@@ -88,7 +88,7 @@ def test_the_limit_on_streams_of_someone_elses_engine_is_found():
 
 def test_with_no_pace_target_the_kv_cache_is_still_not_overfilled():
     (engine,) = fleet = engines(1, "72b-fp8", "--gpu-memory-utilization", "0.52")
-    summary = run(Simulation(fleet, Promise(tokens_per_s=0)), 3, 100, [Ask(2000, 1000)])
+    summary = run(Simulation(fleet, Sla(tokens_per_s=0)), 3, 100, [Ask(2000, 1000)])
     assert summary.promise_kept and summary.refused and engine.scheduler.preemptions == 0
 
 

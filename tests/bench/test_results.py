@@ -2,7 +2,7 @@ import pytest
 
 from pool.bench.results import Fate, Sample, summarize
 from pool.bench.workload import Ask
-from router.protocol import Promise
+from router.protocol import Sla
 
 
 def served(ttft_s, decode_s, sent_at=1, flex=False):
@@ -18,7 +18,7 @@ def test_only_standard_requests_that_keep_both_targets_are_good():
         served(7, 1, 0),
     )
     refused, failed = Sample(Ask(900, 1), 2, Fate.REFUSED), Sample(Ask(100, 1), 2, error="502")
-    summary = summarize("", [good, late, slow, flex, warming, refused, failed], Promise(), 1, 21)
+    summary = summarize("", [good, late, slow, flex, warming, refused, failed], Sla(), 1, 21)
     assert (summary.sent, summary.served, summary.refused, summary.failed, summary.flex) == (6, 4, 1, 1, 1)
     assert (summary.ttft_s.p99, summary.ttft_p99_all_s, summary.promise_kept) == (2.1, 9, False)
     assert (summary.on_pace, summary.good_tokens_per_s) == pytest.approx((2 / 3, 131 / 20))
@@ -27,8 +27,8 @@ def test_only_standard_requests_that_keep_both_targets_are_good():
 
 
 def test_an_answer_with_no_known_first_token_is_judged_on_its_whole_time():
-    assert [served(None, seconds).is_good(Promise()) for seconds in (4, 4.1)] == [True, False]
+    assert [served(None, seconds).is_good(Sla()) for seconds in (4, 4.1)] == [True, False]
 
 
 def test_refusing_everything_keeps_no_promise():
-    assert not summarize("", [Sample(Ask(1, 1), 1, Fate.REFUSED)], Promise(), 0, 2).promise_kept
+    assert not summarize("", [Sample(Ask(1, 1), 1, Fate.REFUSED)], Sla(), 0, 2).promise_kept

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from pool.config import models_file
-from pool.control.resolver import Lineup, RefusedError
-from pool.engines.vllm.command import Backend
+from pool.control.resolver import RefusedError, Resolver
+from pool.domain.backend import Backend
 from pool.node.hardware.simulated import StubHost
 from pool.sizing.shape import SHIPPED_SOURCES
 from tests import hub
@@ -60,7 +60,7 @@ def test_it_refuses_exactly_what_pool_up_refuses(pool, tmp_path):
         args = '["--gpu-memory-utilization", "0.6"]'
         catalog.write_text(f'[models.a]\nsource = "llama-3.3-70b"\ncontext_length = {context}\nvllm_args = {args}')
         try:
-            Lineup(models_file.load(catalog), Backend.STUB, catalog, {}).recipe("a", gpu)
+            Resolver(models_file.load(catalog), Backend.STUB, catalog, {}).recipe("a", gpu)
         except RefusedError as error:
             return pool("fit", "a", "--json").json, str(error)
         return pool("fit", "a", "--json").json, None

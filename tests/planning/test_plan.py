@@ -10,13 +10,13 @@ from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Ask, Load
 from pool.config import models_file
 from pool.control.cost_saver import CostKeeper
-from pool.control.resolver import Lineup
+from pool.control.resolver import Resolver
+from pool.domain.backend import Backend
 from pool.engines.stub import setup
-from pool.engines.vllm.command import Backend
 from pool.node.hardware.simulated import StubHost
 from pool.store import costs
 from pool.store.folder import StateFolder
-from router.protocol import Promise
+from router.protocol import Sla
 from tests.running import ROOT
 
 JOB = '[[job]]\nmodel = "large"\nprompt_tokens = 2048\noutput_tokens = 256\n'
@@ -104,14 +104,14 @@ def test_a_mistake_exits_2_with_its_cause(plan, text, said):
 def learned():
     """What a router learns of the 70B model on the stub's timing."""
     flags = ["serve", "llama-3.3-70b", "--kv-cache-dtype=fp8", "--max-num-batched-tokens=1024"]
-    simulation = Simulation([Engine(*setup.hardware(setup.parse_flags(flags)))], Promise())
+    simulation = Simulation([Engine(*setup.hardware(setup.parse_flags(flags)))], Sla())
     simulation.run(Load(itertools.cycle([Ask(2048, 256), Ask(500, 300), Ask(3000, 100)]), 120, users=6))
     return {"llama-3.3-70b": simulation.admission.learning.save()}
 
 
 @pytest.fixture
 def fleet(tmp_path):
-    lineup = Lineup(models_file.load(models_file.SHIPPED), Backend.STUB, models_file.SHIPPED, {})
+    lineup = Resolver(models_file.load(models_file.SHIPPED), Backend.STUB, models_file.SHIPPED, {})
     gpu = StubHost(1).gpus()[0]
     card = SimpleNamespace(is_ready=True, gpu=gpu, recipe=lineup.recipe("llama-3.3-70b", gpu))
     return SimpleNamespace(lineup=lineup, cards={gpu.id: card}, externals=[], state=StateFolder(tmp_path))

@@ -5,26 +5,26 @@ from dataclasses import replace
 
 import pytest
 
-from pool.scheduling.rebalance import Patience, Position, best_moves, best_taker
+from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves, best_recipient
 
 
 def model(name, cards, demand, capacity=0.8, **terms):
     served = min(demand, cards * capacity)
-    return replace(Position(name, cards, 1, math.inf, served, demand - served, 100 * served, None, 180), **terms)
+    return replace(ModelDemand(name, cards, 1, math.inf, served, demand - served, 100 * served, None, 180), **terms)
 
 
 def moves(*positions):
-    return [(giver.name, taker.name) for giver, taker in best_moves(positions)]
+    return [(donor.name, recipient.name) for donor, recipient in best_moves(positions)]
 
 
 def test_the_idlest_model_gives_to_the_one_that_refuses_most():
     positions = model("idle", 3, 0.2), model("busy", 2, 1.5), model("short", 2, 1.8), model("flooded", 1, 5)
-    assert moves(*positions)[0] == ("idle", "flooded") and "busy" not in [giver for giver, _ in moves(*positions)[:2]]
-    assert best_taker(positions).name == "flooded" and best_taker(positions[:2]) is None
+    assert moves(*positions)[0] == ("idle", "flooded") and "busy" not in [donor for donor, _ in moves(*positions)[:2]]
+    assert best_recipient(positions).name == "flooded" and best_recipient(positions[:2]) is None
 
 
 @pytest.mark.parametrize(
-    ("giver", "taker"),
+    ("donor", "recipient"),
     [
         (model("a", 2, 0, min_cards=2), model("b", 1, 5)),
         (model("a", 1, 0, min_cards=0), model("b", 1, 5)),
@@ -34,8 +34,8 @@ def test_the_idlest_model_gives_to_the_one_that_refuses_most():
     ],
     ids=["min_gpus", "its last card", "max_gpus", "few refusals", "both are full"],
 )
-def test_nothing_moves(giver, taker):
-    assert moves(giver, taker) == []
+def test_nothing_moves(donor, recipient):
+    assert moves(donor, recipient) == []
 
 
 def test_prices_decide_between_two_that_are_full():
@@ -53,8 +53,8 @@ def test_a_burst_at_light_load_does_not_make_a_model_full():
 
 
 def test_a_slow_load_must_be_worth_more():
-    giver = model("a", 2, 1.3)
-    assert [bool(moves(giver, model("b", 1, 5, load_s=load_s))) for load_s in (10, 600)] == [True, False]
+    donor = model("a", 2, 1.3)
+    assert [bool(moves(donor, model("b", 1, 5, load_s=load_s))) for load_s in (10, 600)] == [True, False]
 
 
 @pytest.mark.parametrize("capacity", [0.4, 0.8, 1.3])
@@ -73,11 +73,11 @@ def test_steady_demand_soon_leaves_the_cards_alone(demands, capacity):
 
 
 def test_advice_is_followed_only_once_it_has_stood_for_two_minutes():
-    patience, advised = Patience(), best_moves([model("a", 3, 0), model("b", 1, 5)])
+    patience, advised = Cooldown(), best_moves([model("a", 3, 0), model("b", 1, 5)])
     looks = (advised, 0), ([], 100), (advised, 110), (advised, 220), (advised, 230)
     assert [patience.confirmed(*look) for look in looks] == [[], [], [], [], advised]
 
 
 def test_figures_from_before_a_change_are_not_used():
-    patience = Patience()
+    patience = Cooldown()
     assert [patience.window_s(cards, now) for cards, now in ((1, 0), (1, 100), (1, 999), (2, 1000))] == [0, 100, 300, 0]

@@ -14,17 +14,17 @@ from pool.scheduling.rollout import Planner
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EngineSpec:
     model: str
 
-    def misfit(self, gpu):
+    def fit_error(self, gpu):
         return self.model == "big" and gpu == "small"
 
 
 @dataclass(eq=False)
 class Card:
     gpu: str
-    recipe: Recipe | None = None
+    recipe: EngineSpec | None = None
     standing: Standing = Standing.MEMBER
     is_ready: bool = True
 
@@ -35,11 +35,11 @@ class Card:
 
 def plan(cards, *moves, needed=("a", "b", "big"), lack_of_room=lambda planned: []):
     planner, by_name = Planner(cards, needed, lack_of_room), {card.gpu: card for card in cards}
-    steps = [step for name, model in moves for step in planner.plan(by_name[name], model and Recipe(model))]
+    steps = [step for name, model in moves for step in planner.plan(by_name[name], model and EngineSpec(model))]
     return [f"{it.card.gpu}={it.recipe.model if it.recipe else ''}{'!' * it.outage}" for it in steps]
 
 
-A = Recipe("a")
+A = EngineSpec("a")
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ A = Recipe("a")
         ([Card("0", A), Card("1", None, Standing.REMOVED)], [("0", "a")], ["1=a", "0=a", "1="]),
         ([Card("0", A), Card("1", None, Standing.REMOVED)], [("0", None)], ["0=!"]),
         ([Card("0", A), Card("1", None, Standing.REMOVED), Card("2")], [("0", "a")], ["2=a", "0=a", "2="]),
-        ([Card("0", Recipe("big")), Card("small")], [("0", "big")], ["0=big!"]),
+        ([Card("0", EngineSpec("big")), Card("small")], [("0", "big")], ["0=big!"]),
         ([Card("0", A), Card("1")], [("1", "b"), ("0", "a")], ["1=b", "0=a!"]),
-        ([Card("0", Recipe("dropped"))], [("0", "a")], ["0=a"]),
+        ([Card("0", EngineSpec("dropped"))], [("0", "a")], ["0=a"]),
     ],
 )
 def test_only_a_last_replica_needs_a_stand_in_and_without_one_it_is_an_outage(cards, moves, expected):

@@ -4,8 +4,9 @@ from pool.config import models_file
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
 from pool.control.resolver import api_keys
+from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES
-from pool.engines.vllm.command import Backend, arguments
+from pool.engines.vllm.command import arguments
 from pool.errors import UsageError
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name

@@ -8,11 +8,12 @@ import jinja2
 import pytest
 
 from pool.config.schema import Config, Model
-from pool.engines.vllm.command import Backend, arguments, environment
+from pool.domain.backend import Backend
+from pool.engines.vllm.command import arguments, environment
 from pool.engines.vllm.families import family_of
 from pool.node import engine_process, logs
 from pool.node.child import Child
-from pool.node.engine_process import Berth, EngineProcess, Launch
+from pool.node.engine_process import EngineProcess, Launch, ReplicaFiles
 from pool.node.hardware.simulated import StubHost
 from tests.running import eventually, survivors
 
@@ -100,12 +101,12 @@ os.kill(os.getpid(), 9)
 
 def test_a_card_holds_one_engine_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(engine_process, "LOCK_WAIT_S", 0)
-    berth, log = Berth(tmp_path, "GPU-1"), tmp_path / "log"
+    berth, log = ReplicaFiles(tmp_path, "GPU-1"), tmp_path / "log"
     berth.put(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), str(tmp_path / "lock"), str(log)))
     first = EngineProcess(berth)
     assert first.is_running() and berth.instance().is_running()
     assert not EngineProcess(berth).is_running()
-    assert "holds this card" in logs.telling_lines(log)[0]
+    assert "holds this card" in logs.error_lines(log)[0]
     first.stop()
     monkeypatch.undo()
     second = EngineProcess(berth)
@@ -129,7 +130,7 @@ def test_a_failed_start_is_told_by_its_root_cause(log):
             "(EngineCore pid=7) torch.OutOfMemoryError: HIP out of memory.\n"
             "\x1b[0;36m(APIServer pid=6)\x1b[0m RuntimeError: Engine core initialization failed.\nnanobind: leaked\n"
         )
-    assert logs.telling_lines(log) == [
+    assert logs.error_lines(log) == [
         "torch.OutOfMemoryError: HIP out of memory.",
         "RuntimeError: Engine core initialization failed.",
     ]

@@ -10,8 +10,8 @@ from pool.cli import app
 from pool.config.schema import PoolTable
 from pool.errors import PoolError, UsageError
 from pool.store import keys
-from pool.store.key_watcher import Keyring
-from pool.store.ledger_writer import Books
+from pool.store.key_watcher import KeyWatcher
+from pool.store.ledger_writer import LedgerWriter
 from router.protocol import KeySpec
 from router.tenants.auth import digest_of
 
@@ -32,7 +32,7 @@ def run(*args):
 
 def test_format_1_opens(tmp_path):
     (tmp_path / "keys.json").write_text(FORMAT_1)
-    assert Keyring(tmp_path / "keys.json").keys == (KeySpec("a", "d", ("m",), 1, 2, 3, 4, 5, 6, True, True),)
+    assert KeyWatcher(tmp_path / "keys.json").keys == (KeySpec("a", "d", ("m",), 1, 2, 3, 4, 5, 6, True, True),)
 
 
 def test_terms_that_would_do_nothing_are_named_from_the_catalog(path, tmp_path, monkeypatch):
@@ -47,9 +47,9 @@ def test_a_key_is_shown_once_and_its_terms_can_change(path):
     assert secret not in path.read_text() + str(run("list")) and path.stat().st_mode & 0o777 == 0o600
     run("set", "acme", "--clear", "rpm", "--expires", "2100-01-01")
     terms = {"models": ("a", "b"), "budget_nano": 100_000_000, "expires_at": 4_102_444_800, "flex": True}
-    assert Keyring(path).keys == (KeySpec("acme", digest_of(secret.encode()), **terms),)
+    assert KeyWatcher(path).keys == (KeySpec("acme", digest_of(secret.encode()), **terms),)
     run("revoke", "acme")
-    assert Keyring(path).keys == ()
+    assert KeyWatcher(path).keys == ()
     assert run("create", "acme")["key"] != secret
     assert [each["state"] for each in run("list")["keys"]] == ["revoked", "live"]
 
@@ -82,19 +82,23 @@ def test_commands_at_once_lose_no_key(path):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(create, "abcdefghijklmnop"))
-    assert len(Keyring(path).keys) == 16
+    assert len(KeyWatcher(path).keys) == 16
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.unlink()])
 async def test_a_damaged_file_never_opens_a_running_pool(path, tmp_path, damage):
-    keyring, books = Keyring(path), Books(tmp_path / "ledger.db")
-    assert keyring.access(PoolTable(), books).keys is None
+    key_watcher, ledger_writer = KeyWatcher(path), LedgerWriter(tmp_path / "ledger.db")
+    assert key_watcher.access(PoolTable(), ledger_writer).keys is None
     with keys.editing(path) as stored:
         stored.create("acme", 0)
-    before = keyring.access(PoolTable(), books).keys
+    before = key_watcher.access(PoolTable(), ledger_writer).keys
     damage(path)
-    assert (keyring.access(PoolTable(), books).keys, len(before), "Restore it" in keyring.problem) == (before, 1, True)
-    await books.close()
+    assert (key_watcher.access(PoolTable(), ledger_writer).keys, len(before), "Restore it" in key_watcher.problem) == (
+        before,
+        1,
+        True,
+    )
+    await ledger_writer.close()
     path.write_text("{")
     with pytest.raises(PoolError, match="Restore"):
-        Keyring(path)
+        KeyWatcher(path)

@@ -13,7 +13,7 @@ from pool.cli import app
 from pool.errors import PoolError, UsageError
 from pool.store import ledger
 from pool.store.ledger import DAY_S
-from pool.store.ledger_writer import Books
+from pool.store.ledger_writer import LedgerWriter
 from router.protocol import CostsWanted, Outcome, Record, Usage
 
 NEW_YEAR = 1_798_761_600  # 2027
@@ -41,51 +41,53 @@ def path(tmp_path, monkeypatch):
 
 
 async def keep(path, *records):
-    books = Books(path)
-    books.note(records)
-    await books.close()
+    ledger_writer = LedgerWriter(path)
+    ledger_writer.note(records)
+    await ledger_writer.close()
 
 
 async def test_spending_outlives_a_restart_and_ends_with_the_month(path):
     await keep(path, record(NEW_YEAR - 32 * DAY_S), record(NEW_YEAR - 9))
     now = NEW_YEAR - 1
-    books = Books(path, lambda: now)
-    books.note([record(now)])
-    await books.write()
-    assert (books.spent_nano(["a", "b"]), books.month_ends_at) == ({"a": 14, "b": 0}, NEW_YEAR)
+    ledger_writer = LedgerWriter(path, lambda: now)
+    ledger_writer.note([record(now)])
+    await ledger_writer.write()
+    assert (ledger_writer.spent_nano(["a", "b"]), ledger_writer.month_ends_at) == ({"a": 14, "b": 0}, NEW_YEAR)
     now = NEW_YEAR
-    assert (books.spent_nano(["a"]), books.month_ends_at) == ({"a": 0}, NEW_YEAR + 31 * DAY_S)
-    await books.close()
+    assert (ledger_writer.spent_nano(["a"]), ledger_writer.month_ends_at) == ({"a": 0}, NEW_YEAR + 31 * DAY_S)
+    await ledger_writer.close()
 
 
 async def test_a_key_is_told_the_cost_of_its_own_requests_only_and_at_once(path):
-    books, records = Books(path), [record(1), record(2, key="b"), record(3, outcome=Outcome.FAILED)]
-    books.note(records)
-    costs = await books.costs(CostsWanted(5, "a", [each.id for each in records] + ["') OR 1 --"]))
+    ledger_writer, records = LedgerWriter(path), [record(1), record(2, key="b"), record(3, outcome=Outcome.FAILED)]
+    ledger_writer.note(records)
+    costs = await ledger_writer.costs(CostsWanted(5, "a", [each.id for each in records] + ["') OR 1 --"]))
     assert (costs.serial, costs.nano) == (5, {records[0].id: 7, records[2].id: 0})
-    await books.close()
+    await ledger_writer.close()
 
 
 async def test_a_full_disk_is_reported_and_loses_no_total(path, monkeypatch, caplog):
     monkeypatch.setattr(ledger, "MAX_HELD_ROWS", 1500)
-    books = Books(path)
-    books._ledger._db.execute("PRAGMA max_page_count = 5")
+    ledger_writer = LedgerWriter(path)
+    ledger_writer._ledger._db.execute("PRAGMA max_page_count = 5")
     for start in (0, 1000):
-        books.note(map(record, range(start, start + 1000)))
-        await books.write()
-    assert "disk is full. 2,000 requests are held" in books.problem and caplog.text.count("cannot be written") == 1
-    books._ledger._db.execute("PRAGMA max_page_count = 5000")
-    await books.close()
-    assert (books.problem, totals(path, "key"), rows_in(path)) == ("", [("a", 2000, 14_000)], 1500)
+        ledger_writer.note(map(record, range(start, start + 1000)))
+        await ledger_writer.write()
+    assert (
+        "disk is full. 2,000 requests are held" in ledger_writer.problem and caplog.text.count("cannot be written") == 1
+    )
+    ledger_writer._ledger._db.execute("PRAGMA max_page_count = 5000")
+    await ledger_writer.close()
+    assert (ledger_writer.problem, totals(path, "key"), rows_in(path)) == ("", [("a", 2000, 14_000)], 1500)
 
 
 async def test_a_ledger_that_is_moved_away_keeps_its_rows_and_a_new_one_begins(path, caplog):
-    books = Books(path)
-    books.note([record(1)])
-    await books.write()
+    ledger_writer = LedgerWriter(path)
+    ledger_writer.note([record(1)])
+    await ledger_writer.write()
     moved = path.rename(path.with_name("moved.db"))
-    books.note([record(2), record(3)])
-    await books.close()
+    ledger_writer.note([record(2), record(3)])
+    await ledger_writer.close()
     assert (rows_in(moved), rows_in(path), "moved or deleted" in caplog.text) == (1, 2, True)
 
 
@@ -100,7 +102,7 @@ async def test_old_rows_go_by_age_and_by_size_and_their_totals_stay(path):
     assert (rows_in(path), totals(path, "day")) == (4000, [("2027-01-01", 20_000, 140_000)])
 
 
-@pytest.mark.parametrize("opening", [Books, lambda path: totals(path, "key")])
+@pytest.mark.parametrize("opening", [LedgerWriter, lambda path: totals(path, "key")])
 def test_a_damaged_or_newer_ledger_is_named_and_left_alone(path, opening):
     with closing(sqlite3.connect(path)) as database:
         database.execute("PRAGMA user_version = 2")

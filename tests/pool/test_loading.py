@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from pool.config.schema import Config
-from pool.control.resolver import Lineup
+from pool.control.resolver import Resolver
 from pool.control.state import Fleet
-from pool.engines.vllm.command import Backend
+from pool.domain.backend import Backend
 from pool.engines.vllm.compile_caches import with_lasting_caches
 from pool.node import logs
 from pool.node.child import Child
@@ -55,7 +55,7 @@ def fleet_of(tmp_path, backend):
     model_folder(tmp_path / "m", 100)
     models = {"a": {"source": "m"}, "b": {"source": "m"}}
     config = Config.model_validate({"pool": {"vllm": "true", "parallel_loads": 1}, "models": models})
-    state, lineup = StateFolder(tmp_path), Lineup(config, backend, tmp_path / "models.toml", {})
+    state, lineup = StateFolder(tmp_path), Resolver(config, backend, tmp_path / "models.toml", {})
     state.run.mkdir()
     state.logs.mkdir()
     fleet = Fleet(StubHost(3, []), lineup, target.load(state.target), state, None)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from pool.node.weights.hub import Download, blobs_of
+from pool.domain.weights import Download
+from pool.node.weights.hub import blobs_of, missing_bytes
 from tests import hub
 from tests.running import Pool, eventually
 
@@ -86,5 +87,5 @@ def test_another_revisions_files_do_not_count_as_fetched(tmp_path, monkeypatch):
     (blobs := blobs_of("org/m")).mkdir(parents=True)
     for name in ("old", "new.part"):
         (blobs / name).write_bytes(random.randbytes(1 << 20))
-    missing = Download("org/m", "main", (), frozenset({"new"}), 3 << 20).missing_bytes()
+    missing = missing_bytes(Download("org/m", "main", (), frozenset({"new"}), 3 << 20))
     assert missing == pytest.approx(2 << 20, rel=0.1)

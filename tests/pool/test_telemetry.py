@@ -37,7 +37,7 @@ def test_the_p99_is_of_recent_requests_and_refusals_stand_beside_it():
     ],
 )
 def test_a_verdict_says_why(recent, verdict, why):
-    found, cause = judge(recent, ModelSpec("m"), absence="")
+    found, cause = judge(recent, ModelSpec("m"), unavailable_reason="")
     assert (found, why in cause) == (verdict, True)
 
 

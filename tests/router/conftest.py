@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from router.channel import Channel
-from router.protocol import Access, Command, KeySpec, ModelSpec, Promise, ReplicaSpec, Report, Snapshot, Sync
+from router.protocol import Access, Command, KeySpec, ModelSpec, ReplicaSpec, RouterReport, Sla, Snapshot, Sync
 from router.server import Router
 from router.tenants.auth import digest_of
 from tests.accounts import assert_settled
@@ -81,7 +81,7 @@ class Rig:
         listening = self._stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
         self.port = listening.getsockname()[1]
         ours, theirs = socket.socketpair()
-        self.control = await Channel.over(ours, Report)
+        self.control = await Channel.over(ours, RouterReport)
         channel = await Channel.over(theirs, Command)
         self.router = Router(listening, channel, lambda: self.now)
         self.running = asyncio.create_task(self.router.run())
@@ -90,13 +90,13 @@ class Rig:
         self.a, self.b = await self.engine("a"), await self.engine("b")
         self.serve(ModelSpec("m", replicas=(self.a,)))
 
-    def serve(self, *models, **promise):
+    def serve(self, *models, **sla):
         """With no promise given, all is admitted: the test's engines keep no time."""
-        self._models = tuple(replace(it, promise=Promise(bool(promise), **promise)) for it in models)
-        self.router.obey(Snapshot(self._models, access=self.router.dispatcher.gate.access))
+        self._models = tuple(replace(it, sla=Sla(bool(sla), **sla)) for it in models)
+        self.router.handle(Snapshot(self._models, access=self.router.dispatcher.gate.access))
 
     def allow(self, *keys, **access):
-        self.router.obey(Snapshot(self._models, access=Access(**{"keys": keys} | access)))
+        self.router.handle(Snapshot(self._models, access=Access(**{"keys": keys} | access)))
 
     @property
     def admission(self):

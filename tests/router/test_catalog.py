@@ -32,7 +32,7 @@ async def test_an_unknown_model_gets_close_matches(rig):
 
 
 async def test_a_model_without_a_replica_is_unlisted_and_says_why(rig):
-    rig.serve(ModelSpec("m", listed=False, absence="it waits for `pool add-gpu`"))
+    rig.serve(ModelSpec("m", listed=False, unavailable_reason="it waits for `pool add-gpu`"))
     response = await rig.ask(chat())
     assert (response.status, response.error["code"], response.headers["retry-after"]) == (503, "model_unavailable", "5")
     assert "pool add-gpu" in response.error["message"]

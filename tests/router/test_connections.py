@@ -270,7 +270,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
 
 async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig):
     _, call, response = await rig.streaming()
-    rig.router.obey(Stop(grace_s=30))
+    rig.router.handle(Stop(grace_s=30))
     assert (await rig.ask(chat())).status == (await rig.get("/ready")).status == 503
     call.finish()
     assert (await response.read_body()).body == DONE
@@ -279,7 +279,7 @@ async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig):
 
 async def test_a_stream_that_outlasts_the_grace_is_told_so(rig):
     _, _, response = await rig.streaming()
-    rig.router.obey(Stop(grace_s=30))
+    rig.router.handle(Stop(grace_s=30))
     rig.now += 31
     assert events_of((await response.read_body()).body)[0]["error"]["code"] == "shutting_down"
     await rig.running

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from router.protocol import Costs, ModelSpec, Price, Usage
+from router.protocol import BilledCosts, ModelSpec, Price, Usage
 from tests.router.conftest import bearer, chat, key
 from tests.wire import DONE, END, STREAM_HEAD, chunk, delta, post, usage, whole
 
@@ -161,7 +161,7 @@ async def test_billing_asks_the_ledger_in_the_keys_own_name(rig):
     while not (wanted := (await rig.control.receive()).costs_wanted):
         pass
     assert (wanted.key, wanted.request_ids) == ("a", ["1", "2"])
-    rig.control.send(Costs(wanted.serial, {"2": 7}))
+    rig.control.send(BilledCosts(wanted.serial, {"2": 7}))
     assert (await client.response()).json == {"requests": [{"requestId": "2", "costNanoUsd": 7}]}
     for bad in ({}, {"requestIds": [1]}, {"requestIds": ["x"] * 10_001}):
         assert (await rig.ask(bad, path="/v1/billing", headers=bearer("a"))).status == 400

@@ -16,8 +16,8 @@ ON_DEMAND = "[pool]\nidle_s = 8\n[models.steady]\n[models.x]\nmin_gpus = 0\n[mod
 HUGE = "[models.huge-480b]\nmin_gpus = 0\n"
 SOON = """
 import pool.scheduling.rebalance
-pool.scheduling.rebalance.Patience.LEAST_S = 6
-pool.scheduling.rebalance.Patience.CONFIRM_S = 1
+pool.scheduling.rebalance.Cooldown.LEAST_S = 6
+pool.scheduling.rebalance.Cooldown.CONFIRM_S = 1
 """
 
 

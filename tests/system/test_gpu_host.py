@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from pool.node.child import Child, python_module
+from pool.interpreter import python_module
+from pool.node.child import Child
 from tests import hub
 from tests.running import Pool, eventually
 from tests.sysfs import add_card

@@ -4,7 +4,8 @@ import shutil
 import socket
 import sys
 
-from pool.node.child import Child, python_module
+from pool.interpreter import python_module
+from pool.node.child import Child
 from tests.running import Pool, eventually, steady_load
 from tests.sysfs import attach, write
 

@@ -3,10 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from pool.config.schema import Config, KvTiers, Model
+from pool.config.schema import Config, KvTiersTable, Model
 from pool.control.health import Health
-from pool.control.resolver import Lineup
-from pool.engines.vllm.command import Backend
+from pool.control.resolver import Resolver
+from pool.domain.backend import Backend
 from pool.node import kv_files
 from pool.node.hardware.simulated import StubHost
 from pool.store.folder import StateFolder
@@ -28,8 +28,8 @@ def shm(tmp_path, monkeypatch):
 
 
 def recipe(name="llama-3.3-70b", **tiers):
-    config = Config(models={name: Model(kv_tiers=KvTiers(**tiers) if tiers else None)})
-    return Lineup(config, Backend.STUB, Path("models.toml"), {}).recipe(name, GPU)
+    config = Config(models={name: Model(kv_tiers=KvTiersTable(**tiers) if tiers else None)})
+    return Resolver(config, Backend.STUB, Path("models.toml"), {}).recipe(name, GPU)
 
 
 def deployment(name, tiers, health=Health.READY):

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from pool.control.health import Health
-from pool.domain.kv_tiers import Tiers
+from pool.domain.kv_tiers import KvTiers
 from pool.node import kv_cleaner
-from pool.node.kv_cleaner import Keeper
-from pool.node.kv_files import Files
+from pool.node.kv_cleaner import KvCleaner
+from pool.node.kv_files import KvFiles
 from pool.store.folder import StateFolder
 from tests.tiers.conftest import deployment
 
@@ -18,9 +18,9 @@ from tests.tiers.conftest import deployment
 async def tier(state, shm, tmp_path, monkeypatch):
     """A tier of 500 bytes that holds ten chunks of 100, written in the order of their names."""
     monkeypatch.setattr(kv_cleaner, "usable_bytes", lambda folder: 10**9)
-    own = Files(state)
-    live = [deployment(own.new_name(), Tiers(1, 500, tmp_path / "kv"))]
-    care, folder = Keeper(own, lambda: live), tmp_path / "kv" / live[0].tiers_name
+    own = KvFiles(state)
+    live = [deployment(own.new_name(), KvTiers(1, 500, tmp_path / "kv"))]
+    care, folder = KvCleaner(own, lambda: live), tmp_path / "kv" / live[0].tiers_name
     await care.tend_disks()
     for age in range(10):
         (path := folder / f"model_r0/abc/{age}_g0/{age}.bin").parent.mkdir(parents=True)
@@ -53,23 +53,23 @@ async def test_a_tier_gives_way_when_its_disk_fills(tier, monkeypatch):
 
 
 async def test_tiers_on_one_disk_give_way_alike(state, shm, tmp_path, monkeypatch):
-    own = Files(state)
-    live = [deployment(own.new_name(), Tiers(1, 5000, tmp_path / "kv")) for _ in range(3)]
+    own = KvFiles(state)
+    live = [deployment(own.new_name(), KvTiers(1, 5000, tmp_path / "kv")) for _ in range(3)]
     folders = [tmp_path / "kv" / each.tiers_name for each in live]
     for folder, age in itertools.product(folders, range(10)):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{age}.bin").write_bytes(bytes(100))
     monkeypatch.setattr(kv_cleaner, "usable_bytes", lambda _: 2100 - 100 * len(held(tmp_path)))
-    await Keeper(own, lambda: live).tend_disks()
+    await KvCleaner(own, lambda: live).tend_disks()
     assert [(len(held(folder)), folder.stat().st_mode & 0o777) for folder in folders] == [(7, 0o700)] * 3
 
 
 async def test_a_folder_on_a_disk_that_is_away_is_removed_once_it_is_back(tier, state, tmp_path):
     _, folder = tier
     folder.parent.rename(tmp_path / "away")
-    await Keeper(Files(state), list).tend_disks()
+    await KvCleaner(KvFiles(state), list).tend_disks()
     (tmp_path / "away").rename(folder.parent)
-    await Keeper(Files(state), list).tend_disks()
+    await KvCleaner(KvFiles(state), list).tend_disks()
     assert not folder.exists()
 
 
@@ -82,10 +82,10 @@ async def test_the_next_pool_removes_a_killed_ones_folders_and_nothing_else(tier
     await care.tend_disks()
     (tmp_path / "copy").mkdir()
     (tmp_path / "copy/kv-tiers").symlink_to(state.path / "kv-tiers")
-    await Keeper(Files(StateFolder(tmp_path / "copy")), list).tend_disks()
+    await KvCleaner(KvFiles(StateFolder(tmp_path / "copy")), list).tend_disks()
     assert held(folder) == [6, 7, 8, 9]
-    await Keeper(Files(state), list).tend_disks()
-    assert not folder.exists() and theirs.exists() and not Files(state).folders()
+    await KvCleaner(KvFiles(state), list).tend_disks()
+    assert not folder.exists() and theirs.exists() and not KvFiles(state).folders()
 
 
 async def test_a_folder_that_is_replaced_by_a_link_is_left_alone(tier, tmp_path):
@@ -97,11 +97,11 @@ async def test_a_folder_that_is_replaced_by_a_link_is_left_alone(tier, tmp_path)
 
 
 async def test_only_a_loading_engines_memory_keeps_its_name(state, shm):
-    own = Files(state)
+    own = KvFiles(state)
     loading, ready, killed = (own.new_name() for _ in range(3))
     for name in (loading, ready, killed, "someone-elses"):
         (shm / f"vllm_offload_{name}.mmap").touch()
-    care = Keeper(own, lambda: [deployment(loading, Tiers(1), Health.LOADING), deployment(ready, Tiers(1))])
+    care = KvCleaner(own, lambda: [deployment(loading, KvTiers(1), Health.LOADING), deployment(ready, KvTiers(1))])
     await care.free_memory()
     assert list(own.in_memory()) == [loading]
     await care.close()
@@ -110,8 +110,8 @@ async def test_only_a_loading_engines_memory_keeps_its_name(state, shm):
 
 async def test_a_broken_disk_is_reported_once(state, tmp_path, caplog):
     (tmp_path / "file").touch()
-    live = [deployment(Files(state).new_name(), Tiers(1, 2, tmp_path / "file"))]
-    care = Keeper(Files(state), lambda: live)
+    live = [deployment(KvFiles(state).new_name(), KvTiers(1, 2, tmp_path / "file"))]
+    care = KvCleaner(KvFiles(state), lambda: live)
     await care.tend_disks()
     await care.tend_disks()
     assert caplog.text.count("cannot be looked after") == 1

@@ -12,12 +12,12 @@ import httpx
 import pytest
 
 from pool.config.schema import Config, Model
-from pool.domain.kv_tiers import Tiers
+from pool.domain.kv_tiers import KvTiers
 from pool.engines.vllm import command
 from pool.node import kv_files
 from pool.node.child import Child
-from pool.node.kv_cleaner import Keeper
-from pool.node.kv_files import Files
+from pool.node.kv_cleaner import KvCleaner
+from pool.node.kv_files import KvFiles
 from tests.running import eventually
 from tests.tiers.conftest import GPU, deployment
 
@@ -51,9 +51,9 @@ async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
     (info := tmp_path / "no_copy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: no_copy\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nno_copy = no_copy:install\n")
-    own, tiers, log = Files(state), Tiers(30 * 10**6, 10**9, tmp_path / "kv"), tmp_path / "log"
+    own, tiers, log = KvFiles(state), KvTiers(30 * 10**6, 10**9, tmp_path / "kv"), tmp_path / "log"
     name, socket = own.new_name(), str(tmp_path / "s")
-    care = Keeper(own, lambda: [deployment(name, tiers)])
+    care = KvCleaner(own, lambda: [deployment(name, tiers)])
     await care.tend_disks()
     # A card, and a memory tier, that hold one prompt of two chunks.
     small = ["--block-size", "32", "--num-gpu-blocks-override", "40", "--max-model-len", "1100"]

@@ -15,11 +15,11 @@ from router.admission.estimate.tokens import Text
 from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import MAX_BLOCKS
 from router.admission.ticket import Demand, Ticket
-from router.protocol import Capacity, Tier
+from router.protocol import Capacity, KvTier
 from tests.admission.conftest import PROMISE, play
 
 TIMING = Timing(from_name("72b-fp8"))
-TIERS = Tier(40_000, 6e-6), Tier(1_000_000, 30e-6)
+TIERS = KvTier(40_000, 6e-6), KvTier(1_000_000, 30e-6)
 
 
 def serve(scheduler, session):
@@ -50,14 +50,14 @@ def test_a_sequence_that_is_aborted_while_it_loads_gives_its_blocks_back():
 
 
 def test_the_index_remembers_as_much_as_the_largest_tier():
-    index = TieredIndex(Capacity(kv_tokens=100_000, tiers=(Tier(200_000, 0), Tier(4_000_000, 0))))
+    index = TieredIndex(Capacity(kv_tokens=100_000, tiers=(KvTier(200_000, 0), KvTier(4_000_000, 0))))
     for start in range(0, 40_000, 100):
         index.add(range(start, start + 100), 128)
     assert len(index.blocks) == 0.85 * 4_000_000 // 128 > MAX_BLOCKS
 
 
 def test_a_load_too_slow_for_the_promise_is_served_as_flex():
-    sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(Tier(10**6, 110e-6),)))], PROMISE)
+    sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(KvTier(10**6, 110e-6),)))], PROMISE)
     asks = [Ask(20_480, 10, 30 * turn, (session,) * 40) for turn, session in enumerate([1, 1, 2, 3, 1])]
     _, on_card, _, _, loaded = play(sim, asks)
     assert not on_card.flex and on_card.ttft_s < 0.2
@@ -68,7 +68,7 @@ def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promis
     def summary(tiers, slowness=1):
         engines = [Engine(TIMING, Limits(60_000, 1024, tiers=tiers)) for _ in range(2)]
         for it in engines:
-            slower = tuple(Tier(tier.tokens, slowness * tier.token_s) for tier in tiers)
+            slower = tuple(KvTier(tier.tokens, slowness * tier.token_s) for tier in tiers)
             it.scheduler = Scheduler(TIMING, replace(it.limits, tiers=slower))
         asks = Sessions(60, pause_s=30, first_tokens=2048, last_tokens=10_240, output_tokens=30).asks()
         return summarize("", Simulation(engines, PROMISE).run(Load(asks, 360)), PROMISE, 150, 360)
@@ -82,7 +82,7 @@ def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promis
 
 def test_hits_that_come_from_a_faster_tier_barely_move_a_slow_ones_forecast():
     def forecast_after(took_s):
-        index = TieredIndex(Capacity(kv_tokens=100, tiers=(Tier(10**6, 1e-4),)))
+        index = TieredIndex(Capacity(kv_tokens=100, tiers=(KvTier(10**6, 1e-4),)))
         index.add(range(100), 100)
         ticket = Ticket(Demand(Text(), range(100)), 0, 10_000, flex=False)
         index.book(ticket, 0)

@@ -8,10 +8,11 @@ import pytest
 from pool.config import models_file
 from pool.config.schema import Config, Model
 from pool.config.vllm_flags import flag_value
+from pool.domain.kv_tiers import KvTiers
 from pool.engines.stub import setup
 from pool.errors import UsageError
 from pool.node import host_budget
-from pool.node.kv_files import Files
+from pool.node.kv_files import KvFiles
 from tests.tiers.conftest import GPU, recipe
 
 Usage = namedtuple("Usage", "total free")
@@ -64,7 +65,7 @@ def test_another_size_is_another_recipe_so_apply_rolls_it():
 def claims(state, **tiers):
     """The room for these models, and a replica of each."""
     config = Config(models={name: Model(kv_tiers=it) for name, it in tiers.items()})
-    return host_budget.measure([config], Files(state)), *((name, config.tiers_of(name)) for name in tiers)
+    return host_budget.measure([config], KvFiles(state)), *((name, KvTiers.of(config.models[name])) for name in tiers)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_folders_on_one_disk_share_its_room_and_what_they_hold_is_not_counted_tw
     found, one, other = claims(state, **tiers)
     (problem,) = found.problems([one, other], [one])
     assert "need 1,002.0 GB" in problem and "has room for 1,000.0 GB" in problem
-    (own := Files(state)).make(folder := tmp_path / "a" / own.new_name())
+    (own := KvFiles(state)).make(folder := tmp_path / "a" / own.new_name())
     with (folder / "sparse.bin").open("wb") as file:
         file.truncate(2 * 10**9)
     assert not claims(state, **tiers)[0].problems([one, other], [one])

@@ -15,10 +15,10 @@ from pool.control.operations.queue import CALLED_OFF, Desk
 from pool.control.operations.transaction import Change
 from pool.control.reconciler import Card
 from pool.control.state import Fleet
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError
 from pool.scheduling.placement import by_need
-from pool.scheduling.rebalance import cheapest_givers
+from pool.scheduling.rebalance import cheapest_donors
 from pool.scheduling.rollout import Step
 from pool.telemetry.traffic import Traffic
 
@@ -81,15 +81,15 @@ class Balancer:
             if not counts[name] and now < self._called_at(name) + CALLED_S:
                 yield from (_Move(card, name, "it was called") for card in self._to_spare(name, now))
 
-    def _to_spare(self, taker: str, now: float) -> Iterator[Card]:
+    def _to_spare(self, recipient: str, now: float) -> Iterator[Card]:
         """An idle model keeps its card for as long as its load took, or two of them would do nothing but load."""
         fleet, adviser = self._fleet, self.adviser
-        yield from (card for card in fleet.members() if card.is_free and fleet.may_take(taker, card))
+        yield from (card for card in fleet.members() if card.is_free and fleet.may_take(recipient, card))
         for name, idle_s in sorted(self._idle_s(now).items(), key=lambda each: -each[1]):
             if idle_s >= min(max(adviser.load_s.get(name, 0), LEAST_HOLD_S), fleet.catalog.pool.idle_s):
-                yield from adviser.cards_of(name, taker)
-        for giver in cheapest_givers(adviser.positions(now)):
-            yield from adviser.cards_of(giver.name, taker)
+                yield from adviser.cards_of(name, recipient)
+        for donor in cheapest_donors(adviser.positions(now)):
+            yield from adviser.cards_of(donor.name, recipient)
 
     def _when_idle(self, now: float) -> Iterator[_Move]:
         """A card that no other model can use stays as it is, ready for the next call."""
@@ -97,14 +97,16 @@ class Balancer:
         for name in [name for name, idle_s in self._idle_s(now).items() if idle_s >= fleet.catalog.pool.idle_s]:
             steady = {each: it for each, it in fleet.catalog.managed.items() if it.min_gpus}
             refusals = {each: self._traffic.models[each].recent(now).refused for each in steady}
-            for taker in by_need(steady, fleet.card_counts(), refusals):
-                if taker not in fleet.lineup.refusals:
-                    yield from (_Move(card, taker, f"{name} is idle") for card in self.adviser.cards_of(name, taker))
+            for recipient in by_need(steady, fleet.card_counts(), refusals):
+                if recipient not in fleet.lineup.refusals:
+                    yield from (
+                        _Move(card, recipient, f"{name} is idle") for card in self.adviser.cards_of(name, recipient)
+                    )
 
     def _for_profit(self, now: float) -> Iterator[_Move]:
         if self._fleet.catalog.pool.rebalance:
-            for giver, taker, card in self.adviser.confirmed_moves(now):
-                yield _Move(card, taker.name, f"it refuses requests, and {giver.name} is {giver.busy:.0%} busy")
+            for donor, recipient, card in self.adviser.confirmed_moves(now):
+                yield _Move(card, recipient.name, f"it refuses requests, and {donor.name} is {donor.busy:.0%} busy")
 
     def _called_at(self, name: str) -> float:
         return self._traffic.models[name].called_at
@@ -118,7 +120,7 @@ class Balancer:
             recipe = await asyncio.to_thread(self._lineup.recipe, name, move.card.gpu)
         except PoolError as error:
             return self._hold(name, str(error))
-        if self._fleet.library.path(recipe.weights) is None:  # the choice is made afresh once it is here
+        if self._fleet.downloader.path(recipe.weights) is None:  # the choice is made afresh once it is here
             self._downloads[name] = asyncio.create_task(self._download(recipe))
             return
         log.info("%s goes to %s, because %s.", gpu_id, name, move.why)
@@ -130,13 +132,13 @@ class Balancer:
         else:
             self._hold(name, reply.message.splitlines()[0])
 
-    async def _download(self, recipe: Recipe) -> None:
+    async def _download(self, recipe: EngineSpec) -> None:
         log.info("Downloading %s.", recipe.source)
-        if not await self._fleet.library.fetch(recipe.weights):
-            self._hold(recipe.model, f"Its download failed: {self._fleet.library.failure(recipe.weights)}")
+        if not await self._fleet.downloader.fetch(recipe.weights):
+            self._hold(recipe.model, f"Its download failed: {self._fleet.downloader.failure(recipe.weights)}")
         del self._downloads[recipe.model]
 
-    async def _hand_over(self, move: _Move, recipe: Recipe, change: Change) -> Done:
+    async def _hand_over(self, move: _Move, recipe: EngineSpec, change: Change) -> Done:
         fleet = self._fleet
         if fleet.lineup.is_current(recipe) and move.card in fleet.members():  # a command may have come first
             change.needed -= set(fleet.catalog.on_demand)

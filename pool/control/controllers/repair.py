@@ -11,7 +11,7 @@ from pool.control.operations.queue import CALLED_OFF, Desk
 from pool.control.operations.transaction import Change
 from pool.control.reconciler import Card
 from pool.control.state import Fleet
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Errors
 from pool.node.preflight.passive import ECC_CURE, MANY_CORRECTED
 from pool.scheduling.rollout import Step
@@ -48,7 +48,7 @@ class Healer:
         self._desk = desk
         self._trends: dict[Card, EccTrend] = {}
         self._retried_elsewhere: set[Card] = set()
-        self._wanting: asyncio.Queue[tuple[Card, Recipe]] = asyncio.Queue()
+        self._wanting: asyncio.Queue[tuple[Card, EngineSpec]] = asyncio.Queue()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -97,10 +97,10 @@ class Healer:
             elif isinstance(reply, Failed):
                 log.warning("No card took the place of %s: %s", card.gpu.id, reply.message)
 
-    def _spare_for(self, recipe: Recipe) -> Card | None:
-        return next((it for it in self._fleet.members() if it.is_free and not recipe.misfit(it.gpu)), None)
+    def _spare_for(self, recipe: EngineSpec) -> Card | None:
+        return next((it for it in self._fleet.members() if it.is_free and not recipe.fit_error(it.gpu)), None)
 
-    async def _cover(self, card: Card, recipe: Recipe, change: Change) -> Done:
+    async def _cover(self, card: Card, recipe: EngineSpec, change: Change) -> Done:
         """A spare takes the model of a card in quarantine. For one that keeps failing, that is also the test."""
         fleet, spare = self._fleet, self._spare_for(recipe)
         if spare and (card.quarantine or card.failed_starts) and fleet.lineup.is_current(recipe):

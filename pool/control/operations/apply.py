@@ -18,9 +18,9 @@ from pool.control.operations.messages import Apply, Done
 from pool.control.operations.transaction import Change, describe_outage
 from pool.control.preflight import until
 from pool.control.reconciler import Card
-from pool.control.resolver import Lineup
+from pool.control.resolver import Resolver
 from pool.control.state import Fleet
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.engines.vllm.command import python_of_engine
 from pool.errors import PoolError
 from pool.scheduling.placement import describe_shortfall
@@ -35,7 +35,7 @@ class _Turn(IntEnum):
     HAND_OVER = auto()
 
 
-async def apply(change: Change, order: Apply, reread: Callable[[], Lineup]) -> Done:
+async def apply(change: Change, order: Apply, reread: Callable[[], Resolver]) -> Done:
     fleet, old = change.fleet, change.fleet.lineup
     new = await asyncio.to_thread(reread)
     python_of_engine(new.config)  # a wrong probe_python would fail every later check
@@ -72,7 +72,7 @@ async def apply(change: Change, order: Apply, reread: Callable[[], Lineup]) -> D
     return Done(f"Applied {new.path}.", differences=lines)
 
 
-async def _place(fleet: Fleet, new: Lineup) -> dict[str, Recipe]:
+async def _place(fleet: Fleet, new: Resolver) -> dict[str, EngineSpec]:
     """Only a model that is new, cured or asks for more may take another's card."""
     old, members = fleet.lineup, fleet.members()
     before = {name: model for name, model in old.config.managed.items() if name not in old.refusals}
@@ -88,11 +88,11 @@ async def _place(fleet: Fleet, new: Lineup) -> dict[str, Recipe]:
     return placed
 
 
-def _runs_as_placed(fleet: Fleet, placed: dict[str, Recipe]) -> list[bool]:
+def _runs_as_placed(fleet: Fleet, placed: dict[str, EngineSpec]) -> list[bool]:
     return [placed.get(card.gpu.id) == card.recipe for card in fleet.members() if card.recipe]
 
 
-def _plan(change: Change, placed: dict[str, Recipe], dropped: set[str]) -> tuple[list[Step], list[Step]]:
+def _plan(change: Change, placed: dict[str, EngineSpec], dropped: set[str]) -> tuple[list[Step], list[Step]]:
     """The steps before callers are switched to the new catalog, and after: those take a dropped model's last card."""
     counts = change.fleet.card_counts()
     wanted = {card: placed.get(card.gpu.id) for card in change.fleet.members()}
@@ -123,7 +123,7 @@ def _describe(steps: list[Step]) -> Iterator[str]:
             yield describe_outage(step)
 
 
-def _shortfalls(config: Config, placed: dict[str, Recipe]) -> Iterator[str]:
+def _shortfalls(config: Config, placed: dict[str, EngineSpec]) -> Iterator[str]:
     counts = Counter(recipe.model for recipe in placed.values())
     for name, model in config.managed.items():
         if counts[name] < model.min_gpus:
@@ -148,7 +148,7 @@ def _offer(change: Change, config: Config, models: dict[str, Model]) -> None:
     change.fleet.catalog = config.model_copy(update={"models": models})
 
 
-async def _connect(change: Change, new: Lineup) -> list[External]:
+async def _connect(change: Change, new: Resolver) -> list[External]:
     """Adds the new `urls` engines, and returns those that are no longer wanted."""
     fleet, wanted = change.fleet, terms_in(new.config, new.api_keys)
     outdated = [each for each in fleet.externals if each.terms not in wanted]

@@ -9,9 +9,9 @@ from pool.control.operations.transaction import Change
 from pool.control.reconciler import Card, Standing
 from pool.control.resolver import RefusedError
 from pool.control.state import Fleet
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError, UsageError, did_you_mean
-from pool.node.hardware.simulated import MAX_CARDS, CpuHost, StubHost
+from pool.node.hardware.simulated import MAX_GPUS, CpuHost, StubHost
 from pool.scheduling.placement import by_need, describe_shortfall
 from pool.scheduling.rollout import Step
 
@@ -73,12 +73,12 @@ async def restart(change: Change, order: Restart) -> Done:
 
 
 async def _take_for_good(change: Change, steps: list[Step]) -> None:
-    giver = steps[-1].card.model
+    donor = steps[-1].card.model
     await change.take(steps)
     for step in steps[:-1]:  # a card that took over stays
         change.set_standing(step.card, Standing.MEMBER)
-    if giver and (least := change.fleet.shortfalls().get(giver)):
-        change.say("", describe_shortfall(giver, change.fleet.card_counts()[giver], least))
+    if donor and (least := change.fleet.shortfalls().get(donor)):
+        change.say("", describe_shortfall(donor, change.fleet.card_counts()[donor], least))
 
 
 def _model_called(fleet: Fleet, wanted: str) -> str:
@@ -103,8 +103,8 @@ async def _plug_in(change: Change) -> Card:
     fleet, host = change.fleet, change.fleet.host
     if not isinstance(host, StubHost):
         raise PoolError(await _no_free_card(fleet))
-    if host.count == MAX_CARDS:
-        raise PoolError(f"A stub pool holds at most {MAX_CARDS} cards. Free one with `pool remove-gpu`.")
+    if host.count == MAX_GPUS:
+        raise PoolError(f"A stub pool holds at most {MAX_GPUS} cards. Free one with `pool remove-gpu`.")
     before, card = fleet.target.plugged, None
 
     async def unplug() -> None:
@@ -126,13 +126,13 @@ async def _no_free_card(fleet: Fleet) -> str:
         return "No slot is free. Start the pool with a larger --cpu, or use `pool move`."
     lines = ["No card is free. Attach one, and run this again once `pool gpus` lists it."]
     known = {card.gpu.pci_address for card in fleet.cards.values()}
-    if left := [address for address in await asyncio.to_thread(fleet.host.cards_on_bus) if address not in known]:
+    if left := [address for address in await asyncio.to_thread(fleet.host.gpus_on_bus) if address not in known]:
         lines.append(f"The driver did not take the cards at {', '.join(left)}. `sudo dmesg` gives its reason.")
     idle = (card for card in fleet.cards.values() if not card.model)
     return "\n".join(lines + [f"{it.gpu.id} is {it.state}: {it.detail}. Name it to test it again." for it in idle])
 
 
-async def _recipe_for(fleet: Fleet, name: str, card: Card) -> Recipe:
+async def _recipe_for(fleet: Fleet, name: str, card: Card) -> EngineSpec:
     if fleet.card_counts()[name] >= (fleet.catalog.models[name].max_gpus or math.inf):
         raise RefusedError(name, "it has all the cards that max_gpus allows; raise that, and run `pool apply`")
     recipe = await asyncio.to_thread(fleet.lineup.recipe, name, card.gpu)
@@ -141,7 +141,7 @@ async def _recipe_for(fleet: Fleet, name: str, card: Card) -> Recipe:
     return recipe
 
 
-async def _neediest(change: Change, card: Card, refusals: Mapping[str, int]) -> Recipe:
+async def _neediest(change: Change, card: Card, refusals: Mapping[str, int]) -> EngineSpec:
     fleet = change.fleet
     for name in by_need(fleet.catalog.managed, fleet.card_counts(), refusals):
         try:

@@ -96,7 +96,7 @@ class Checked(Struct, tag=True):
     report: Report
 
 
-class Business(Struct):
+class ModelUtilization(Struct):
     name: str
     cards: int  # that are ready
     busy: float
@@ -118,7 +118,7 @@ class Advice(Struct):
 
     window_s: int
     rebalance: bool
-    models: list[Business]
+    models: list[ModelUtilization]
     move: Gain | None
     next_card: Gain | None
 

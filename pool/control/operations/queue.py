@@ -25,13 +25,13 @@ from pool.control.operations.messages import (
     Restart,
     Task,
 )
-from pool.control.operations.transaction import Change, Say
+from pool.control.operations.transaction import Change, OnProgress
 from pool.control.preflight import Inspector
-from pool.control.resolver import Lineup
+from pool.control.resolver import Resolver
 from pool.control.state import Fleet
 from pool.errors import PoolError
 from pool.node.preflight import storage
-from pool.telemetry.recorder import Telemetry
+from pool.telemetry.recorder import Recorder
 
 CALLED_OFF = "It was called off."
 OWN_WORK_S = 2 * 3600.0
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 class Desk:
-    def __init__(self, fleet: Fleet, telemetry: Telemetry, reread: Callable[[], Lineup]) -> None:
+    def __init__(self, fleet: Fleet, telemetry: Recorder, reread: Callable[[], Resolver]) -> None:
         self.inspector = Inspector(fleet)
         self.turn = asyncio.Lock()
         self.busy_with = "the start of the pool"
@@ -51,7 +51,7 @@ class Desk:
         self._telemetry = telemetry
         self._reread = reread
 
-    async def serve(self, task: Task, say: Say, called_off: Awaitable[object]) -> Reply:
+    async def serve(self, task: Task, say: OnProgress, called_off: Awaitable[object]) -> Reply:
         if task.care.force:
             self.interrupt_own_work()
         change = Change(self._fleet, self.inspector, task.care, say)

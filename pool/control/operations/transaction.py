@@ -9,15 +9,15 @@ from pool.control.operations.messages import Care
 from pool.control.preflight import Inspector
 from pool.control.reconciler import Card, Standing
 from pool.control.state import STEP_S, Fleet
-from pool.domain.engine_spec import Recipe
+from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError
 from pool.scheduling.rollout import Planner, Step
 
-Say = Callable[[str, str], None]  # the subject, and what is new of it
+OnProgress = Callable[[str, str], None]  # the subject, and what is new of it
 
 
 class Change:
-    def __init__(self, fleet: Fleet, inspector: Inspector, care: Care, say: Say) -> None:
+    def __init__(self, fleet: Fleet, inspector: Inspector, care: Care, say: OnProgress) -> None:
         self.fleet = fleet
         self.inspector = inspector
         self.care = care
@@ -63,10 +63,10 @@ class Change:
             card.quarantine, self._failed_check = "", False
             self.on_undo(lambda: setattr(card, "quarantine", card.quarantine or cause))
 
-    async def fetch(self, recipe: Recipe) -> None:
-        library = self.fleet.library
-        if not await library.fetch_aloud(recipe.weights, partial(self.say, recipe.model)):
-            raise PoolError(f"The download of {recipe.source} failed: {library.failure(recipe.weights)}")
+    async def fetch(self, recipe: EngineSpec) -> None:
+        downloader = self.fleet.downloader
+        if not await downloader.fetch_with_progress(recipe.weights, partial(self.say, recipe.model)):
+            raise PoolError(f"The download of {recipe.source} failed: {downloader.failure(recipe.weights)}")
 
     def set_standing(self, card: Card, standing: Standing) -> None:
         self._touched.add(card)
@@ -104,7 +104,7 @@ class Change:
         self.on_undo(partial(self._restore, card, before, wait=card.is_ready or before is None))
         await self._put(card, recipe, afresh=True)
 
-    async def _put(self, card: Card, recipe: Recipe | None, afresh: bool = False) -> None:
+    async def _put(self, card: Card, recipe: EngineSpec | None, afresh: bool = False) -> None:
         gpu_id = card.gpu.id
         if recipe and card.quarantine:
             raise PoolError(f"{gpu_id} is quarantined: {card.quarantine}.")
@@ -119,7 +119,7 @@ class Change:
         await self.fleet.published()
         self.say(f"{gpu_id}  {recipe.model}" if recipe else gpu_id, card.state)
 
-    async def _restore(self, card: Card, recipe: Recipe | None, wait: bool) -> None:
+    async def _restore(self, card: Card, recipe: EngineSpec | None, wait: bool) -> None:
         if card.is_ready and card.model in self._lost and self.fleet.ready_replicas()[card.model] == 1:
             self.say(card.gpu.id, f"keeps serving {card.model}, since no other card does")
         elif wait:

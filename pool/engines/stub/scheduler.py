@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pool.engines.stub.cache import BLOCK_TOKENS, KvCache, blocks_for
 from pool.engines.stub.tiers import TieredCache
 from pool.engines.stub.timing import STEP_S, Timing, Work
-from router.protocol import Tier
+from router.protocol import KvTier
 
 
 @dataclass(eq=False)
@@ -46,7 +46,7 @@ class Limits:
     kv_tokens: int
     batched_tokens: int = 8192
     sequences: int = 256
-    tiers: tuple[Tier, ...] = ()
+    tiers: tuple[KvTier, ...] = ()
 
 
 class Scheduler:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pool.domain.kv_tiers import FLAG, Tiers
+from pool.domain.kv_tiers import FLAG, KvTiers
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing
@@ -28,7 +28,7 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     parser.add_argument("--max-num-seqs", type=int, default=Limits.sequences)
     parser.add_argument("--max-num-queued-reqs", type=int)
     parser.add_argument("--gpu-memory-utilization", type=float, default=DEFAULT_UTILIZATION)
-    parser.add_argument(FLAG, type=Tiers.parse, default=Tiers(0), dest="tiers")
+    parser.add_argument(FLAG, type=KvTiers.parse, default=KvTiers(0), dest="tiers")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
     for flag in ("--uds", "--served-model-name", "--runner", "--kv-cache-dtype", "--reasoning-parser"):
         parser.add_argument(flag)

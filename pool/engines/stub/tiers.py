@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from pool.domain.kv_tiers import CHUNK_BLOCKS
 from pool.engines.stub.cache import BLOCK_TOKENS
-from router.protocol import Tier
+from router.protocol import KvTier
 
 CHUNK_TOKENS = CHUNK_BLOCKS * BLOCK_TOKENS
 
 
 @dataclass
 class _Store:
-    tier: Tier
+    tier: KvTier
     chunks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently used first
     busy_until: float = 0.0  # it serves one load at a time
 
@@ -22,7 +22,7 @@ class _Store:
 
 
 class TieredCache:
-    def __init__(self, tiers: Sequence[Tier]) -> None:
+    def __init__(self, tiers: Sequence[KvTier]) -> None:
         self._stores = [_Store(tier) for tier in tiers]
 
     def store(self, hashes: Sequence[int]) -> None:

@@ -6,24 +6,17 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from enum import StrEnum
 from pathlib import Path
 
 from pool.config import otel
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
+from pool.domain.backend import Backend
 from pool.domain.gpu import Gpu
 from pool.engines.vllm.families import LLAMA_3, Family, family_of
 from pool.errors import PoolError, UsageError
-from pool.node.child import python_module
+from pool.interpreter import python_module
 from pool.sizing.shape import from_name
-
-
-class Backend(StrEnum):
-    GPU = "gpu"
-    CPU = "cpu"
-    STUB = "stub"
-
 
 Flags = dict[str, str | None]  # "" for a switch, None for a flag to leave out
 

@@ -61,7 +61,7 @@ class AmdHost(PciHost):
         readings = Sensors(self.used_bytes(gpu), load, _temperature_c(device), _power_w(device))
         return readings.with_errors(self.ecc(gpu), pcie_errors(device))
 
-    def cards_on_bus(self) -> list[str]:
+    def gpus_on_bus(self) -> list[str]:
         return list(devices(self.sysfs, "0x1002", ("0x1200", "0x0380")))  # the two classes of Instinct cards
 
 

@@ -10,12 +10,12 @@ from pool.node.hardware.nvidia import NvidiaHost
 def detect(sysfs: Path) -> PciHost:
     amd, nvidia = AmdHost(sysfs), NvidiaHost(sysfs)
     # NVML knows only the real host, so another tree has NVIDIA cards only where it lists some.
-    may_be_nvidia = sysfs == Path("/sys") or nvidia.cards_on_bus()
+    may_be_nvidia = sysfs == Path("/sys") or nvidia.gpus_on_bus()
     return nvidia if may_be_nvidia and not any(gpu.usable for gpu in amd.gpus()) and nvidia.gpus() else amd
 
 
 def no_gpu_advice(sysfs: Path) -> str:
-    on_bus = AmdHost(sysfs).cards_on_bus() + NvidiaHost(sysfs).cards_on_bus()
+    on_bus = AmdHost(sysfs).gpus_on_bus() + NvidiaHost(sysfs).gpus_on_bus()
     return (
         f"No AMD GPU was found under {sysfs / NODES}, and no NVIDIA GPU through NVML.\n"
         + (f"The PCI bus has cards that no driver offers: {', '.join(on_bus)}.\n" if on_bus else "")

@@ -27,7 +27,7 @@ class Host(ABC):
     def ecc(self, gpu: Gpu) -> Errors | None:
         return self.vitals(gpu).ecc
 
-    def cards_on_bus(self) -> list[str]:
+    def gpus_on_bus(self) -> list[str]:
         """By PCI address, whether or not the driver took them."""
         return []
 

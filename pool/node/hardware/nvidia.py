@@ -35,7 +35,7 @@ class NvidiaHost(PciHost):
         readings, ecc = _ask(gpu, lambda card: (_readings(card), _if_supported(_ecc, card))) or (Sensors(), None)
         return readings.with_errors(ecc, sysfs.pcie_errors(gpu.device) if gpu.device else None)
 
-    def cards_on_bus(self) -> list[str]:
+    def gpus_on_bus(self) -> list[str]:
         return list(sysfs.devices(self.sysfs, "0x10de", ("0x0300", "0x0302")))
 
     def _card(self, card: Any) -> Gpu:

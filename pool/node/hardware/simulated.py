@@ -12,7 +12,7 @@ from pool.errors import UsageError
 from pool.node.hardware import amd
 from pool.node.hardware.host import Host
 
-MAX_CARDS = 64
+MAX_GPUS = 64
 
 _IDLE_BYTES = 300 << 20
 _ENGINE_BYTES = MI350P_MEMORY_BYTES * 9 // 10  # an engine takes its share at once, whatever its load
@@ -35,12 +35,12 @@ class Plant(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Plant":
         cards, _, name = text.lower().replace("_", "-").replace(" ", "").partition("=")
-        indices = [index for index in range(MAX_CARDS) if str(index) in cards.split(",")]
+        indices = [index for index in range(MAX_GPUS) if str(index) in cards.split(",")]
         of_fabric = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
         given, most = cards.count(",") + 1, 2 if of_fabric else 1
         if name not in list(Fault) or len(indices) != given or given > most:
             raise UsageError(
-                f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_CARDS} and one of "
+                f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_GPUS} and one of "
                 f"{', '.join(Fault)}. The last two also take a pair, as in 0,1=corrupt-copies."
             )
         return cls(frozenset(map(_stub_id, indices)), Fault(name))
@@ -72,7 +72,7 @@ class StubHost(Host):
         readings = Sensors(_ENGINE_BYTES if load else _IDLE_BYTES, load, 38 + 40 * load, 110 + 490 * load)
         return readings.with_errors(self.ecc(gpu), Errors(0, 0))
 
-    def cards_on_bus(self) -> list[str]:
+    def gpus_on_bus(self) -> list[str]:
         return [gpu.pci_address or "" for gpu in self.gpus()]
 
     def balances_numa(self) -> bool:

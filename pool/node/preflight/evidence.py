@@ -53,7 +53,7 @@ class Readings:
 class Evidence:
     readings: dict[str, Readings] = field(default_factory=dict)
     results: dict[Job, Results] = field(default_factory=lambda: {job: {} for job in Job})
-    cards_on_bus: list[str] = field(default_factory=list)
+    gpus_on_bus: list[str] = field(default_factory=list)
     balances_numa: bool | None = None
 
     def forget(self, gpu_id: str) -> None:

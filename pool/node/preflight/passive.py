@@ -65,10 +65,10 @@ def aer(readings: Readings, addresses: Collection[str]) -> Finding:
 
 
 def of_host(gpus: Sequence[Gpu], evidence: Evidence) -> Iterator[Finding]:
-    if left := sorted(set(evidence.cards_on_bus) - {gpu.pci_address for gpu in gpus}):
+    if left := sorted(set(evidence.gpus_on_bus) - {gpu.pci_address for gpu in gpus}):
         cure = "see `sudo dmesg` for the driver's reason; older kernels stop at 8 cards, and a container needs each one"
         yield Finding("driver", Level.WARNING, f"the driver did not take the cards at {', '.join(left)}", cure)
-    elif evidence.cards_on_bus:
+    elif evidence.gpus_on_bus:
         yield Finding("driver", Level.PASSED, "it took every card on the bus")
     else:
         yield Finding("driver", Level.NOT_RUN, "sysfs lists no cards on the PCI bus")

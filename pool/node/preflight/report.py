@@ -24,7 +24,7 @@ class Finding(Struct, frozen=True):
         return f"{self.detail}; {self.cure}" if self.cure else self.detail
 
 
-class CardReport(Struct, frozen=True):
+class GpuReport(Struct, frozen=True):
     index: int
     id: str
     pci_address: str | None
@@ -60,7 +60,7 @@ class Report(Struct, frozen=True):
     ok: bool  # nothing failed
     simulated: bool
     host: list[Finding]
-    gpus: list[CardReport]
+    gpus: list[GpuReport]
     fabric: list[Finding]
     pairs: list[PairReport]  # peer copies
     storage: StorageReport | None = None

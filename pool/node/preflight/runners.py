@@ -79,7 +79,7 @@ async def _process(command: list[str], env: dict[str, str], log: Path) -> Result
     for line in logs.tail(log):
         if line.startswith(probe.ANSWER):
             return msgspec.json.decode(line.removeprefix(probe.ANSWER), type=Result)
-    cause = " | ".join(logs.telling_lines(log)) or "it printed nothing"
+    cause = " | ".join(logs.error_lines(log)) or "it printed nothing"
     return Result(Outcome.CRASHED, f"the probe {describe_exit(status)}: {cause}")
 
 

@@ -11,7 +11,7 @@ from pool.domain.gpu import Gpu
 from pool.node.preflight import passive
 from pool.node.preflight.blame import blamed
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome, Result
-from pool.node.preflight.report import CardReport, Finding, Level, PairReport, Report
+from pool.node.preflight.report import Finding, GpuReport, Level, PairReport, Report
 
 SLOW_SHARE = 0.5  # of the median of like pairs: within a socket, or between two
 MAX_NAMED = 4
@@ -43,7 +43,7 @@ class Verdict:
         host = list(passive.of_host(list(self._gpus.values()), self._evidence))
         return Report(ok, simulated, host, cards, fabric, pairs)
 
-    def _card(self, index: int, gpu: Gpu) -> CardReport:
+    def _card(self, index: int, gpu: Gpu) -> GpuReport:
         readings = self._evidence.readings.get(gpu.id)
         path = [hop.address for hop in readings.after.path] if readings else []
         findings, usable = self._findings(gpu), self.is_usable(gpu)
@@ -53,7 +53,7 @@ class Verdict:
                 [*findings, Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", cure)],
                 False,
             )
-        return CardReport(index, gpu.id, gpu.pci_address, gpu.numa_node, path, usable, findings)
+        return GpuReport(index, gpu.id, gpu.pci_address, gpu.numa_node, path, usable, findings)
 
     def _findings(self, gpu: Gpu) -> list[Finding]:
         readings = self._evidence.readings.get(gpu.id)

@@ -4,15 +4,17 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
+from pool.domain.weights import Download, Weights
+from pool.interpreter import python_module
 from pool.node import logs
-from pool.node.child import Child, describe_exit, python_module
-from pool.node.weights.hub import Download, Weights, cached_folder
+from pool.node.child import Child, describe_exit
+from pool.node.weights.hub import cached_folder, fetched_bytes
 from pool.sizing.fit import gigabytes
 
 PROGRESS_S = 0.2
 
 
-class Library:
+class Downloader:
     def __init__(self, log: Path) -> None:
         self._log = log
         self._folders: dict[Download, Path] = {}
@@ -31,7 +33,7 @@ class Library:
     def progress(self, weights: Weights) -> str:
         if self._fetching and weights.location == self._fetching:
             total = self._fetching.total_bytes
-            return f"downloading {gigabytes(total)}: {self._fetching.fetched_bytes() / max(total, 1):.0%}"
+            return f"downloading {gigabytes(total)}: {fetched_bytes(self._fetching) / max(total, 1):.0%}"
         failure = self.failure(weights)
         return f"the download failed and will resume: {failure}" if failure else "waiting to download"
 
@@ -52,10 +54,10 @@ class Library:
                 self._folders[download] = folder
                 self._failures.pop(download, None)
             else:
-                self._failures[download] = " ".join(logs.telling_lines(self._log)) or f"it {describe_exit(status)}"
+                self._failures[download] = " ".join(logs.error_lines(self._log)) or f"it {describe_exit(status)}"
         return folder is not None
 
-    async def fetch_aloud(self, weights: Weights, say: Callable[[str], None]) -> bool:
+    async def fetch_with_progress(self, weights: Weights, say: Callable[[str], None]) -> bool:
         fetching = asyncio.create_task(self.fetch(weights))
         try:
             while not (await asyncio.wait([fetching], timeout=PROGRESS_S))[0]:

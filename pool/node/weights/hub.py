@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -14,11 +13,11 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.logging import set_verbosity
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
 from pool.sizing import model_files
 from pool.sizing.architecture import from_config
 from pool.sizing.fit import gigabytes
-from pool.sizing.shape import Shape
 
 SPARE_DISK_BYTES = 1 << 30
 
@@ -28,31 +27,6 @@ def keep_quiet() -> None:
     constants.HF_HUB_DISABLE_TELEMETRY = True
     disable_progress_bars()
     set_verbosity(logging.ERROR)
-
-
-@dataclass(frozen=True)
-class Download:
-    repository: str
-    revision: str
-    names: tuple[str, ...]
-    blobs: frozenset[str]  # their ids. The cache may hold other revisions' too
-    total_bytes: int
-
-    def fetched_bytes(self) -> int:
-        try:
-            own = (path for path in blobs_of(self.repository).iterdir() if path.name.partition(".")[0] in self.blobs)
-            return min(sum(path.stat().st_blocks * 512 for path in own), self.total_bytes)
-        except OSError:  # not begun, or a file was renamed just now
-            return 0
-
-    def missing_bytes(self) -> int:
-        return self.total_bytes - self.fetched_bytes()
-
-
-@dataclass(frozen=True)
-class Weights:
-    shape: Shape
-    location: Path | Download | str  # a bare name for the stub, which needs no files
 
 
 def locate(source: str, revision: str, base: Path) -> Weights:
@@ -87,6 +61,18 @@ def blobs_of(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}" / "blobs"
 
 
+def fetched_bytes(download: Download) -> int:
+    try:
+        own = (it for it in blobs_of(download.repository).iterdir() if it.name.partition(".")[0] in download.blobs)
+        return min(sum(path.stat().st_blocks * 512 for path in own), download.total_bytes)
+    except OSError:  # not begun, or a file was renamed just now
+        return 0
+
+
+def missing_bytes(download: Download) -> int:
+    return download.total_bytes - fetched_bytes(download)
+
+
 def free_space() -> tuple[Path, int]:
     cache = Path(constants.HF_HUB_CACHE)
     return cache, shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists())).free
@@ -95,9 +81,9 @@ def free_space() -> tuple[Path, int]:
 def require_space(weights: Weights, after: Iterable[Weights]) -> None:
     if not isinstance(weights.location, Download):
         return
-    own = weights.location.missing_bytes()
+    own = missing_bytes(weights.location)
     others = {each.location for each in after} - {weights.location}
-    earlier = sum(each.missing_bytes() for each in others if isinstance(each, Download))
+    earlier = sum(missing_bytes(each) for each in others if isinstance(each, Download))
     cache, free = free_space()
     if own + earlier + SPARE_DISK_BYTES > free:
         taken = f", of which the models before it need {gigabytes(earlier)}" if earlier else ""

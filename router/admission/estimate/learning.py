@@ -4,11 +4,11 @@ import msgspec
 
 from router.admission.estimate.cost import Costs, Work
 from router.admission.estimate.meter import WINDOW_S
-from router.admission.estimate.statistics import GRACE_S, Habits
+from router.admission.estimate.statistics import GRACE_S, WorkloadStats
 from router.admission.estimate.tokens import TokenCounter
 from router.admission.replica.state import Replica
 from router.admission.ticket import Result, Ticket
-from router.protocol import Promise
+from router.protocol import Sla
 
 MIN_TIMED_TOKENS = 8  # of an answer, for its speed to mean anything
 MIN_RECKONED_TOKENS = 64  # the same, where the time of its first token is not known
@@ -18,7 +18,7 @@ MIN_CHECKED_HIT = 512  # tokens; an engine's own blocks blur a smaller one
 
 
 class _Saved(msgspec.Struct):
-    habits: Habits
+    habits: WorkloadStats
     costs: list[list[float]]
     timed_tokens: float
     tokens: list[list[float]]
@@ -28,7 +28,7 @@ class Learning:
     def __init__(self, saved: bytes | None = None) -> None:
         self.costs = Costs()
         self.tokens = TokenCounter()
-        self.habits = Habits()
+        self.habits = WorkloadStats()
         if saved:
             before = msgspec.msgpack.decode(saved, type=_Saved)
             self.habits, self.costs.timed_tokens = before.habits, before.timed_tokens
@@ -47,25 +47,23 @@ class Learning:
             self.costs.adopt()
         self.tokens.regression.fit()
 
-    def from_first_token(self, ticket: Ticket, took_s: float, promise: Promise) -> None:
+    def from_first_token(self, ticket: Ticket, took_s: float, sla: Sla) -> None:
         if ticket.load_s and ticket.replica and ticket.replica.tiers:
             ticket.replica.tiers.note_first_token(ticket, took_s)
         if not (ticket.own_delay or ticket.may_hit_more) and ticket.replica:
-            self.habits.note_prompt(
-                ticket.tokens - ticket.cached, took_s / promise.ttft_s, ticket.replica.solo is ticket
-            )
+            self.habits.note_prompt(ticket.tokens - ticket.cached, took_s / sla.ttft_s, ticket.replica.solo is ticket)
         if not ticket.own_delay and self.costs.trusted and not ticket.probe:
-            self.habits.note_first_token(ticket.forecast_at - ticket.sent_at, took_s, promise.ttft_s)
+            self.habits.note_first_token(ticket.forecast_at - ticket.sent_at, took_s, sla.ttft_s)
 
-    def from_running(self, solo: Ticket, promise: Promise, now: float) -> None:
+    def from_running(self, solo: Ticket, sla: Sla, now: float) -> None:
         """Until an answer has ended, a lone stream at under half the pace shows that the pace is out of reach."""
         chunks = solo.chunks and solo.chunks()
         if not self.habits.solo_token_s and chunks and chunks > 2 and now > solo.first_at + GRACE_S / 2:
             chunk_s = (now - solo.first_at) / chunks
-            if chunk_s * promise.tokens_per_s > 2:
+            if chunk_s * sla.tokens_per_s > 2:
                 self.habits.note_token_time(chunk_s, alone=True)
 
-    def from_result(self, ticket: Ticket, result: Result, promise: Promise, alone: bool, now: float) -> None:
+    def from_result(self, ticket: Ticket, result: Result, sla: Sla, alone: bool, now: float) -> None:
         """`alone`: it had a healthy replica to itself. That replica has released it."""
         habits, demand, replica = self.habits, ticket.demand, ticket.replica
         assert replica
@@ -83,12 +81,12 @@ class Learning:
 
         first_at = ticket.first_at
         if not demand.shows_first_token:
-            if not replica.capacity.streams and _note_crowding(ticket, replica, result, promise, now):
+            if not replica.capacity.streams and _note_crowding(ticket, replica, result, sla, now):
                 return
             self._from_unseen(ticket, replica, tokens, result.ttft_s, now)
             if result.ttft_s is not None:
                 first_at = ticket.sent_at + result.ttft_s
-                self.from_first_token(ticket, result.ttft_s, promise)
+                self.from_first_token(ticket, result.ttft_s, sla)
                 self._from_long_prefill(ticket, replica, result.ttft_s)
             elif ticket.own_delay or tokens < MIN_RECKONED_TOKENS:
                 return
@@ -101,10 +99,10 @@ class Learning:
         token_s = (now - first_at) / (tokens - 1)
         if alone:  # a long context is this request's own burden
             token_s *= self.costs.step.likely_s(1, 0) / self.costs.step.likely_s(1, ticket.tokens)
-        if alone or token_s * promise.tokens_per_s <= 1:
+        if alone or token_s * sla.tokens_per_s <= 1:
             habits.note_token_time(token_s, alone)
-        if promise.tokens_per_s and not ticket.flex and not ticket.probe:
-            habits.note_pace(now - first_at - (tokens - 1) / promise.tokens_per_s, now)
+        if sla.tokens_per_s and not ticket.flex and not ticket.probe:
+            habits.note_pace(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
 
     def _from_long_prefill(self, ticket: Ticket, replica: Replica, ttft_s: float) -> None:
         """An unseen prefill is taken to end when it is due. So if it overran, only the engine's figure shows that."""
@@ -133,13 +131,13 @@ class Learning:
         replica.progress.correct(ticket, more, late_s, now)
 
 
-def _note_crowding(ticket: Ticket, replica: Replica, result: Result, promise: Promise, now: float) -> bool:
+def _note_crowding(ticket: Ticket, replica: Replica, result: Result, sla: Sla, now: float) -> bool:
     """An unstreamed answer that was far too late in a crowd has probably queued behind a limit on streams."""
     if result.ttft_s is not None:
-        late = ticket.sent_at + result.ttft_s > ticket.forecast_at + promise.ttft_s / 2
+        late = ticket.sent_at + result.ttft_s > ticket.forecast_at + sla.ttft_s / 2
     else:
         decode_s = result.completion_tokens / ticket.demand.streams * replica.progress.step_s()
-        late = now > ticket.forecast_at + 1.5 * decode_s + promise.ttft_s
+        late = now > ticket.forecast_at + 1.5 * decode_s + sla.ttft_s
     queued = late and not ticket.own_delay and ticket.sent_beside >= MIN_CROWD
     replica.slots.note_start(int(0.9 * ticket.sent_beside) if queued else ticket.sent_beside + 1, queued)
     return queued

@@ -47,7 +47,7 @@ class Prober:
             if replica in self.calibrations:
                 if not replica.in_flight and (probe := self._calibrate(replica)):
                     yield replica, probe
-            elif not self._guard.promise.enforce:
+            elif not self._guard.sla.enforce:
                 continue
             elif not replica.in_flight:
                 if not self._guard.is_healthy(replica) and now > replica.progress.ended_at + RECHECK_S:
@@ -90,7 +90,7 @@ class Prober:
         while left:
             probe = left.pop(0)
             took_s = self._costs.prompt_s(probe.prompt_tokens)
-            if probe.prompt_tokens <= ALWAYS_SENT_TOKENS or took_s <= self._guard.promise.ttft_s / 2:
+            if probe.prompt_tokens <= ALWAYS_SENT_TOKENS or took_s <= self._guard.sla.ttft_s / 2:
                 return probe
         del self.calibrations[replica]
         return None

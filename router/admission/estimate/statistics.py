@@ -13,7 +13,7 @@ FIRST_LENGTH, FIRST_MEAN_LENGTH = 4096.0, 256.0
 LENGTH_MEMORY = 0.995
 
 
-class Habits(Struct):
+class WorkloadStats(Struct):
     margin: float = 1.3  # times a forecast of the first token
     latency_s: float = 0.0  # that every first token takes on top of the work, such as tokenizing or a network
     quickest_s: float = 0.0  # of recent first tokens

@@ -53,8 +53,8 @@ class Flex:
                 self.remove(ticket)
                 if now <= self.standard_at + STANDARD_GONE_S:
                     self._spent_s += self._guard.work_s(ticket, ticket.prefill_s)
-                if ticket.prefill_s > self._guard.promise.ttft_s:
-                    self._prefills_until = now + ticket.prefill_s + self._guard.promise.ttft_s
+                if ticket.prefill_s > self._guard.sla.ttft_s:
+                    self._prefills_until = now + ticket.prefill_s + self._guard.sla.ttft_s
                 ticket.announce()
 
     def hold_back(self, offers: list[Offer], now: float) -> None:

@@ -53,7 +53,7 @@ class Standard:
         """Overload does not shorten the wait of a modest caller, who did not cause it."""
         overloaded = bool(self.waiting) and now > self._empty_at + BURST_S
         self._guard.least_room_s = OVERLOAD_ROOM_S if overloaded else 0
-        arrived_by = now - OVERLOAD_WAIT_SHARE * self._guard.promise.ttft_s if overloaded else -math.inf
+        arrived_by = now - OVERLOAD_WAIT_SHARE * self._guard.sla.ttft_s if overloaded else -math.inf
         return [
             each
             for each in self.waiting

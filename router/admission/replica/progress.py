@@ -4,7 +4,7 @@ import math
 
 from router.admission.estimate.cost import Costs
 from router.admission.estimate.meter import Meter
-from router.admission.estimate.statistics import Habits
+from router.admission.estimate.statistics import WorkloadStats
 from router.admission.replica.batch import Batch
 from router.admission.ticket import Stage, Ticket
 
@@ -15,7 +15,7 @@ UNSEEN_MARGIN = 1.1  # on a prefill that nothing will confirm, so that errors dr
 
 
 class Progress:
-    def __init__(self, costs: Costs, habits: Habits, has_known_slots: bool) -> None:
+    def __init__(self, costs: Costs, habits: WorkloadStats, has_known_slots: bool) -> None:
         self.meter = Meter(costs)
         self.batch = Batch()
         self.prefilling: list[Ticket] = []  # in the order sent, which is the order served

@@ -2,7 +2,7 @@
 
 from router.admission.estimate.cost import Costs
 from router.admission.estimate.meter import SHORTEST_WINDOW_S, WINDOW_S
-from router.admission.estimate.statistics import Habits
+from router.admission.estimate.statistics import WorkloadStats
 from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import PrefixIndex
 from router.admission.replica.progress import Progress
@@ -15,7 +15,7 @@ FORECAST_S = 1.0
 
 
 class Replica:
-    def __init__(self, spec: ReplicaSpec, costs: Costs, habits: Habits) -> None:
+    def __init__(self, spec: ReplicaSpec, costs: Costs, habits: WorkloadStats) -> None:
         self.name, self.is_vllm = spec.id, spec.is_vllm
         self.capacity = capacity = spec.capacity
         self.slots = Slots(capacity.streams)

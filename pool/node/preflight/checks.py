@@ -23,7 +23,7 @@ from pool.store.folder import try_lock
 SAMPLE_S = 1.0
 MAX_HANGS = 3  # of one card. Each costs a whole deadline, so after these it is tried only with its neighbours
 
-Say = Callable[[str], None]
+OnProgress = Callable[[str], None]
 
 
 def runner_for(host: Host, config: Config, log: Path | None) -> Runner:
@@ -33,8 +33,8 @@ def runner_for(host: Host, config: Config, log: Path | None) -> Runner:
     return ProcessRunner(command.python_of_engine(config), host, device_type, config.pool.probe_timeout_s, log)
 
 
-class Examiner:
-    def __init__(self, host: Host, runner: Runner, config: Config, evidence: Evidence, say: Say) -> None:
+class Preflight:
+    def __init__(self, host: Host, runner: Runner, config: Config, evidence: Evidence, say: OnProgress) -> None:
         self._host = host
         self._runner = runner
         self._settings = config.pool
@@ -58,7 +58,7 @@ class Examiner:
     async def read(self, gpus: Sequence[Gpu], idle: Sequence[Gpu] = ()) -> None:
         host, evidence = self._host, self._evidence
         self._gpus = await asyncio.to_thread(host.gpus)
-        evidence.cards_on_bus, evidence.balances_numa = await asyncio.to_thread(host.cards_on_bus), host.balances_numa()
+        evidence.gpus_on_bus, evidence.balances_numa = await asyncio.to_thread(host.gpus_on_bus), host.balances_numa()
         for gpu in gpus:
             vitals = await asyncio.to_thread(host.vitals, gpu)
             evidence.readings[gpu.id] = Readings(vitals, vitals, in_use=gpu not in idle)
