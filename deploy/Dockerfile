@@ -6,19 +6,19 @@ FROM ${VLLM_IMAGE}
 COPY pyproject.toml constraints.txt README.md models.toml /usr/src/gpu-pool/
 COPY pool /usr/src/gpu-pool/pool
 COPY router /usr/src/gpu-pool/router
-# Only `pool` goes on PATH: python3 and vllm stay the image's, with the packages that it chose.
+# Only `pool` goes on PATH, so python3 and vllm remain the base image's, with its own packages.
 RUN python3 -m venv /opt/gpu-pool \
     && /opt/gpu-pool/bin/pip install --no-cache-dir -c /usr/src/gpu-pool/constraints.txt /usr/src/gpu-pool \
     && ln -s /opt/gpu-pool/bin/pool /usr/local/bin/pool
 COPY models.toml /etc/gpu-pool/
 
-# Variables, not flags, so that `docker exec` and the health check see the same settings.
+# These are variables rather than flags, so that `docker exec` and the health check see the same settings.
 ENV POOL_CONFIG=/etc/gpu-pool/models.toml \
     POOL_STATE_DIR=/var/lib/gpu-pool \
     POOL_PORT=8000
 EXPOSE 8000
 
-# Healthy once some model serves. A load can take 20 minutes, and failures in the start period do not count.
+# Healthy once any model serves. Loading a model can take 20 minutes, hence the long start period.
 HEALTHCHECK --start-period=30m --interval=30s --timeout=10s \
     CMD ["sh", "-c", "curl -fsS --noproxy '*' http://127.0.0.1:$POOL_PORT/ready || exit 1"]
 

@@ -3,7 +3,7 @@ groups:
   - name: gpu-pool
     rules:
       - alert: PoolPromiseBroken
-        # At least three misses, since one late request among a few says little.
+        # Requires at least three misses, because one late request among a few means little.
         expr: |
           rate(pool_promise_missed_total[10m]) / rate(pool_promise_judged_total[10m]) > 0.01
             and increase(pool_promise_missed_total[10m]) >= 3
@@ -25,7 +25,7 @@ groups:
           description: "It needs another card: `pool add-gpu` or `pool move`."
 
       - alert: PoolRequestsFailing
-        # A model on demand answers 503 while it loads.
+        # On-demand models answer 503 while they load, so their 503s are not counted.
         expr: |
           sum without (pool_tier, pool_outcome) (
               rate(pool_requests_total{pool_outcome="failed"}[5m])

@@ -23,9 +23,9 @@ FACTS = [
 if len(sys.argv) != 5:
     sys.exit(__doc__)
 base_url, chat_model, embed_model, rerank_model = sys.argv[1:]
-os.environ.setdefault("OPENAI_API_KEY", "none")  # a pool with no keys takes any
+os.environ.setdefault("OPENAI_API_KEY", "none")  # a pool without keys accepts any key
 chat = ChatOpenAI(base_url=base_url, model=chat_model, max_completion_tokens=24)
-# Otherwise LangChain sends OpenAI's token ids, which another model's vocabulary misreads.
+# Without this option LangChain sends OpenAI's token ids, which another model's vocabulary would misread.
 embeddings = OpenAIEmbeddings(base_url=base_url, model=embed_model, check_embedding_ctx_length=False)
 
 

@@ -1,4 +1,4 @@
-"""Failures that a user is told about. The message names the cause and the cure."""
+"""Errors that are shown to the user. Each message names the cause and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,7 +9,7 @@ class PoolError(Exception):
 
 
 class UsageError(PoolError):
-    """A wrong command line or configuration."""
+    """A mistake in the command line or the configuration."""
 
     exit_status = 2
 

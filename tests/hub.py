@@ -1,4 +1,4 @@
-"""A small model hub on loopback."""
+"""A small fake Hugging Face Hub on loopback."""
 
 import hashlib
 import json
@@ -6,11 +6,11 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-STALL_AT = 15_000_000  # where a file stops while the server's `flowing` is clear
+STALL_AT = 15_000_000  # a download pauses at this byte until the server's `flowing` event is set
 TOKEN = "hf_accepted"
 CONFIG = json.dumps({"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}).encode()
 _SMALL = {"config.json": CONFIG, "tokenizer.json": b"{}", "model.safetensors": b"w" * 5000}
-# A number stands for a file too large to hold.
+# A number in place of a file's content is the size of a file too large to keep in memory.
 REPOSITORIES = {
     "org/small": _SMALL | {"pytorch_model.bin": b"again", "original/model.safetensors": b"and again"},
     "org/gated": _SMALL,
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(home):
-    """Yields the server, whose `env` points the Hub's client at it and `asked` lists its requests."""
+    """Yields the server. Its `env` points the Hub's client at it, and its `asked` lists the requests received."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.asked, server.resumed_at, server.flowing = [], [], threading.Event()
         server.flowing.set()

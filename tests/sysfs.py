@@ -1,4 +1,4 @@
-"""A made-up sysfs tree, in the layout of the amdgpu driver."""
+"""Builds a fake sysfs tree in the layout of the amdgpu driver."""
 
 NODES = "class/kfd/kfd/topology/nodes"
 
@@ -21,7 +21,7 @@ def add_card(sysfs, node, unique_id, bus, function=0, gib=144, **pci_files):
 
 
 def attach(sysfs, node, unique_id, bus, uplink="0000:c0:01.1", **pci_files):
-    """A healthy MI350P behind its own two bridges. Returns the folders of its path, from the root port."""
+    """Adds a healthy MI350P behind its own two bridges. Returns the folders on its PCIe path, root port first."""
     names = [uplink, f"0000:{bus - 2:02x}:00.0", f"0000:{bus - 1:02x}:00.0", f"0000:{bus:02x}:00.0"]
     path = [sysfs.joinpath("devices/pci0000:c0", *names[: depth + 1]) for depth in range(len(names))]
     for hop in path:

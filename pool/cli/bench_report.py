@@ -1,4 +1,4 @@
-"""What `pool bench` prints."""
+"""Prints the report of `pool bench`."""
 
 import sys
 

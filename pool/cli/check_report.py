@@ -1,4 +1,4 @@
-"""A preflight report for people: the cards and their pairs by socket, then each finding that needs a look."""
+"""Prints a preflight report: tables of the GPUs and GPU pairs by socket, then the findings that need attention."""
 
 from collections import defaultdict
 from itertools import groupby
@@ -64,7 +64,7 @@ def _cell(pair: PairReport) -> str:
 
 
 def _notable(cards: list[GpuReport]) -> list[tuple[str, str, Level, Finding]]:
-    """The worst come last, nearest the prompt. What holds for several cards is said once."""
+    """Returns one row for each distinct finding that did not pass. The worst come last, nearest the shell prompt."""
     concerned: defaultdict[Finding, list[int]] = defaultdict(list)
     for card in cards:
         for finding in card.findings:

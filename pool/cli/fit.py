@@ -1,4 +1,4 @@
-"""pool fit"""
+"""`pool fit`: shows whether a model fits a GPU, and how much KV cache is left."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Which cards `pool up` and `pool check` use."""
+"""Chooses between real GPUs, simulated GPUs and CPU slots for `pool up` and `pool check`."""
 
 from dataclasses import dataclass
 from pathlib import Path

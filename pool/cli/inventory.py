@@ -1,4 +1,4 @@
-"""pool gpus"""
+"""`pool gpus`: lists the host's GPUs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The options of `pool keys create` and `set`."""
+"""The options of `pool keys create` and `pool keys set`."""
 
 import re
 import time
@@ -15,7 +15,7 @@ from router.protocol import KeySpec
 MAX_MODELS = 1000
 MAX_RATE = 10**12
 
-_FIELDS = {  # of a key, by the option's name
+_FIELDS = {  # option name -> KeySpec field
     **{name: name for name in ("rpm", "tpm", "concurrency", "weight")},
     "model": "models",
     "budget": "budget_nano",
@@ -46,7 +46,7 @@ class Terms:
     as_json: Json = False
 
     def for_spec(self) -> dict[str, Any]:
-        """Only those that were given."""
+        """Returns the KeySpec fields for the options that were given."""
         if self.tier is not None and self.tier.lower() not in ("standard", "flex"):
             raise UsageError(f"--tier {self.tier!r} is not a tier. Use standard or flex.")
         names = tuple(dict.fromkeys(each.strip() for given in self.models or () for each in given.split(",")))

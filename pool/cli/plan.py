@@ -1,4 +1,4 @@
-"""pool plan"""
+"""`pool plan`: shows how many GPUs a set of jobs needs."""
 
 import sys
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""pool pull"""
+"""`pool pull`: downloads the weights of the catalog's models."""
 
 import asyncio
 import tempfile
@@ -20,7 +20,7 @@ from pool.sizing.fit import gigabytes
 
 
 class Pulled(Struct):
-    """These fields are the command's JSON."""
+    """The result for one model. Its fields are the JSON output of `pool pull`."""
 
     name: str
     source: str
@@ -67,7 +67,7 @@ def _chosen(config: Config, wanted: Sequence[str]) -> list[str]:
 
 
 def _locate(models: list[Pulled], config: Config, base: Path, narrator: Narrator) -> list[tuple[Pulled, Weights]]:
-    """Every model is checked before the first download, so that a refusal is seen now and not hours later."""
+    """Finds every model's weights before any download starts, so that a problem shows now and not hours later."""
     found: list[tuple[Pulled, Weights]] = []
     for model in models:
         try:

@@ -1,4 +1,4 @@
-"""pool stub."""
+"""`pool stub`: serves instant answers for an application's tests."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ async def _serve(port: int, replies: Replies, as_json: bool) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    from pool.testing.server import serving  # most of the start, which a signal may interrupt
+    from pool.testing.server import serving  # a slow import, so the signal handlers are installed first
 
     async with serving(port, replies) as urls:
         if as_json:

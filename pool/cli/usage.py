@@ -1,4 +1,4 @@
-"""pool usage"""
+"""`pool usage`: reports requests, tokens and cost from the ledger."""
 
 import csv
 import io
@@ -17,7 +17,7 @@ from pool.errors import UsageError
 from pool.store import ledger
 from pool.store.ledger import GROUPS, TOTALS
 
-# What a spreadsheet would run as a formula, or turn into a number or a date.
+# Matches cells that a spreadsheet would run as a formula, or convert to a number or a date.
 _NOT_TEXT = re.compile(r"[=+\-@'\t\r\uff1d\uff0b\uff0d\uff20]|[\d.$(][\d\s.,:/%eE+()-]*$|(true|false)$", re.IGNORECASE)
 _COLUMNS = (*TOTALS[:-1], "cost_usd")
 _totals_of = operator.itemgetter(*TOTALS)
@@ -47,7 +47,7 @@ def show_usage(options: UsageOptions) -> None:
     status = refresh_pool()
     with ledger.reading(state_folder().ledger) as book:
         rows = book.usage(by, *period, options.key, options.model)
-        # The ledger has no aliases. A name that it does have comes first, since that model may have gone.
+        # The ledger stores no aliases. The name is tried as given first, since it may be that of a removed model.
         if options.model and not rows and (known := known_models(status)):
             rows = book.usage(by, *period, options.key, known.owners.get(options.model, options.model))
     if options.as_json:
@@ -96,10 +96,10 @@ def _say_csv(by: list[str], rows: list[dict[str, Any]]) -> None:
     writer.writerows(
         [*(row[name] if name == "day" else _as_text(row[name]) for name in by), *_figures(row)] for row in rows
     )
-    # Excel needs the mark to read UTF-8, and other programs are better off without it.
+    # Excel needs a byte order mark to read UTF-8. Other programs dislike the mark, so ASCII output has none.
     sys.stdout.buffer.write(text.getvalue().encode("utf-8" if text.getvalue().isascii() else "utf-8-sig"))
 
 
 def _as_text(name: str | None) -> str:
-    """Also after a semicolon, at which spreadsheets in many countries start a new cell."""
+    """Escapes a name for spreadsheets. Each part after a semicolon is escaped too, as many locales split there."""
     return ";".join(f"'{part}" if _NOT_TEXT.match(part.lstrip(' "')) else part for part in (name or "").split(";"))

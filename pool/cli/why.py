@@ -1,4 +1,4 @@
-"""pool why"""
+"""`pool why`: explains what happened to one request."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What differs between two readings of the catalog, a line for each key."""
+"""Describes the differences between two versions of the catalog, one line for each changed key."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from pool.config.schema import Config
 
-AT_NEXT_START = ("host", "port", "ops_host", "ops_port", "allow_anonymous")  # the sockets stay open
+AT_NEXT_START = ("host", "port", "ops_host", "ops_port", "allow_anonymous")  # these need new sockets
 
 
 def differences(old: Config, new: Config) -> Iterator[str]:
@@ -31,7 +31,7 @@ def _settings(config: Config, name: str) -> dict[str, Any]:
 
 def _of_tables(table: str, old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
     for key in (key for key in new if old[key] != new[key]):
-        if key == "env":  # its values may be secrets
+        if key == "env":  # the values may be secrets, so only names are shown
             changed = sorted(name for name in old[key] | new[key] if old[key].get(name) != new[key].get(name))
             yield f"~ {table}: env changes {', '.join(changed)}"
         else:

@@ -13,7 +13,7 @@ from pool.config.toml_file import cure, key, mistakes, show
 from pool.errors import UsageError
 
 _PACKAGE = Path(__file__).parent.parent
-# A wheel carries a copy of the catalog; a checkout has it at the top.
+# A wheel contains a copy of the default catalog. In a checkout, the catalog is at the repository root.
 SHIPPED = _PACKAGE / "shipped.toml" if (_PACKAGE / "shipped.toml").exists() else _PACKAGE.parent / "models.toml"
 
 _TABLES: dict[str | int, type[BaseModel]] = {
@@ -68,7 +68,7 @@ def _explain(mistake: ErrorDetails) -> str:
 
 
 def _masked(name: str | int, value: Any) -> Any:
-    """A password that was put in the file by mistake must not reach a log too."""
+    """Hides values that look like passwords, so that a password put in the file by mistake is not logged."""
     if isinstance(value, dict):
         return {key: _masked(key, each) for key, each in value.items()}
     if isinstance(value, list):

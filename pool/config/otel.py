@@ -1,4 +1,4 @@
-"""Where the OTEL_* variables send each signal. With none of them, nothing is sent."""
+"""Reads the OTEL_* variables that say where traces and metrics go. If none is set, nothing is sent."""
 
 import os
 from typing import Literal
@@ -9,7 +9,7 @@ Signal = Literal["TRACES", "METRICS"]
 
 
 def protocol(signal: Signal) -> str | None:
-    """None where the signal is off."""
+    """Returns the OTLP protocol for traces or metrics, or None if that signal is turned off."""
     exporters = set(_variable(f"OTEL_{signal}_EXPORTER").lower().replace(",", " ").split())
     is_asked_for = "otlp" in exporters if exporters else bool(_otlp(signal, "ENDPOINT"))
     if _variable("OTEL_SDK_DISABLED").lower() == "true" or not is_asked_for:
@@ -29,7 +29,7 @@ def traces_endpoint() -> str | None:
 
 
 def sampled_share() -> float | None:
-    """Of the traces that start here. The router must know it, to tell an engine whether to trace."""
+    """Returns the share of new traces to sample. The router needs it to tell an engine whether to trace."""
     sampler = _variable("OTEL_TRACES_SAMPLER").lower()
     if protocol("TRACES") is None:
         return None

@@ -1,4 +1,4 @@
-"""What an operator can set. Flags win over POOL_* variables, which win over models.toml."""
+"""The settings that an operator can change. Flags override POOL_* variables, which override models.toml."""
 
 import ipaddress
 import os
@@ -135,7 +135,7 @@ class SlaTable(Table):
 
 
 class Price(Table):
-    """USD per million tokens."""
+    """A model's prices, in USD per million tokens."""
 
     input: Amount = 0
     cached_input: Amount | None = None
@@ -147,7 +147,7 @@ class Price(Table):
 
 
 class KvTiersTable(Table):
-    """For each replica."""
+    """The sizes of the memory and disk tiers that each replica offloads its KV cache to."""
 
     memory_gb: Annotated[Amount, Field(ge=1)]
     disk_gb: Amount = 0
@@ -241,7 +241,7 @@ class BmcTable(Table):
 
 
 class Config(Table):
-    """models.toml."""
+    """The contents of models.toml."""
 
     version: Literal[1] = 1
     pool: PoolTable = PoolTable()
@@ -251,7 +251,7 @@ class Config(Table):
 
     @property
     def managed(self) -> dict[str, Model]:
-        """The models that run on the pool's cards."""
+        """The models that run on the pool's own GPUs, as opposed to models at external URLs."""
         return {name: model for name, model in self.models.items() if not model.urls}
 
     @property
@@ -260,12 +260,12 @@ class Config(Table):
 
     @property
     def owners(self) -> dict[str, str]:
-        """The model that each name and alias stands for."""
+        """Maps each model name and alias to the model's name."""
         return {each: name for name, model in self.models.items() for each in (name, *model.aliases)}
 
     @property
     def secret_variables(self) -> frozenset[str]:
-        """Those that hold keys of the pool's own. An engine may run a model's code, and has no use for them."""
+        """The variables that hold the pool's own secrets. Engines may run a model's code, so they do not get them."""
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
@@ -290,7 +290,7 @@ class Config(Table):
 
 
 class Overrides(BaseSettings, PoolTable):
-    """The [pool] table as flags and variables give it."""
+    """The [pool] settings that come from flags and POOL_* variables."""
 
     model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True, strict=False)
 
@@ -303,7 +303,7 @@ Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(p
 
 
 class Locations(BaseSettings):
-    """Never in models.toml, so that a broken file cannot keep `pool down` from finding the pool."""
+    """File locations. They are not set in models.toml, so `pool down` finds the pool even if that file is broken."""
 
     model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True)
 

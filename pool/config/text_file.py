@@ -1,4 +1,4 @@
-"""Reads a file that a person has saved, in whichever Unicode form their editor chose."""
+"""Reads a text file in UTF-8 or UTF-16, whichever the user's editor saved."""
 
 import codecs
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reads a TOML file as people really save it, and explains each mistake: the key, the value, the valid choices."""
+"""Reads a hand-written TOML file, and explains each mistake with its key, its value and the valid choices."""
 
 import json
 import re
@@ -64,7 +64,7 @@ def explain(mistake: ErrorDetails) -> str:
 
 
 def unknown_key(mistake: ErrorDetails, table: type[BaseModel], hint: str = "") -> str:
-    """The hint is for a key that resembles no valid one."""
+    """Returns the message for an unknown key. `hint` is shown if the key resembles no valid key."""
     location, choices = mistake["loc"], table.model_fields
     hint = did_you_mean(str(location[-1]), choices) or hint
     return f"{key(location)} = {show(mistake['input'])}: unknown key.{hint} The valid keys are {', '.join(choices)}."

@@ -18,7 +18,7 @@ _PARALLEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp",
 
 
 def flag_value(args: Sequence[str], flag: str) -> str | None:
-    """None where the flag is absent, and "" where it has no value. The last one wins."""
+    """Returns a flag's last value: "" if the flag has no value, and None if the flag is absent."""
     for index in reversed(range(len(args))):
         name, equals, value = args[index].partition("=")
         if name.replace("_", "-") == flag:
@@ -28,7 +28,7 @@ def flag_value(args: Sequence[str], flag: str) -> str | None:
 
 
 def flag_values(args: Sequence[str], flag: str) -> list[str]:
-    """Of a flag that takes several."""
+    """Returns the values of a flag that takes several."""
     if not (first := flag_value(args, flag)):
         return []
     start = max(index for index, arg in enumerate(args) if arg.partition("=")[0].replace("_", "-") == flag)

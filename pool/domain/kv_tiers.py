@@ -1,6 +1,6 @@
-"""One replica's tiers: the flag that asks vLLM for them, and what they hold.
+"""One replica's KV cache offload tiers (memory and disk): their sizes, and the vLLM flag that sets them up.
 
-vLLM writes every prompt through to all tiers, so they hold as much as the largest does, not their sum.
+vLLM writes every prompt to all tiers, so their total capacity is that of the largest tier, not the sum.
 """
 
 import json
@@ -13,8 +13,8 @@ from pool.sizing.shape import Shape
 from router.protocol import KvTier
 
 FLAG = "--kv-transfer-config"
-CHUNK_BLOCKS = 16  # in one file. vLLM's default of one would make millions of files
-# Assumed for each replica. The stub keeps to them, and the router starts from them.
+CHUNK_BLOCKS = 16  # KV blocks per file; vLLM's default of one would create millions of files
+# Assumed read speeds for one replica. The stub simulates them, and the router uses them as first estimates.
 MEMORY_BYTES_PER_S = 25e9
 DISK_BYTES_PER_S = 5e9
 
@@ -33,7 +33,7 @@ class KvTiers:
         return cls(round(table.memory_gb * 1e9), round(table.disk_gb * 1e9), path)
 
     def arguments(self, name: str) -> list[str]:
-        """vLLM calls its shared memory after `name`, and so does the pool its folder."""
+        """Returns the vLLM arguments for these tiers. `name` names the shared memory file and the disk folder."""
         extra: dict[str, Any] = {
             "spec_name": "TieringOffloadingSpec",
             "cpu_bytes_to_use": self.memory_bytes,
@@ -41,19 +41,19 @@ class KvTiers:
         }
         if self.disk_path:
             extra["secondary_tiers"] = [{"type": "fs", "root_dir": str(self.disk_path / name)}]
-            extra["pool_disk_bytes"] = self.disk_bytes  # for the stub: vLLM has no such limit, and ignores it
+            extra["pool_disk_bytes"] = self.disk_bytes  # only the stub reads this; vLLM has no disk limit
         config = {
             "kv_connector": "OffloadingConnector",
             "kv_role": "kv_both",
             "engine_id": name,
-            "kv_load_failure_policy": "recompute",  # the default fails the request
+            "kv_load_failure_policy": "recompute",  # by default, a failed load fails the request
             "kv_connector_extra_config": extra,
         }
         return [FLAG, json.dumps(config, separators=(",", ":"))]
 
     @classmethod
     def parse(cls, value: str) -> "KvTiers":
-        """The sizes in the flag's value."""
+        """Reads the tier sizes back from a value of --kv-transfer-config."""
         extra = json.loads(value).get("kv_connector_extra_config", {})
         return cls(int(extra.get("cpu_bytes_to_use", 0)), int(extra.get("pool_disk_bytes", 0)))
 
@@ -61,7 +61,7 @@ class KvTiers:
         return not other or self.memory_bytes > other.memory_bytes or self.disk_bytes > other.disk_bytes
 
     def in_tokens(self, shape: Shape) -> tuple[KvTier, ...]:
-        """Layers with a sliding window count in full, since a tier keeps their old blocks too."""
+        """Returns each tier's size and speed in tokens. Tiers keep old blocks, so sliding-window layers count fully."""
         each = shape.layers * shape.kv_values * shape.kv_value_bytes
         sizes = (self.memory_bytes, MEMORY_BYTES_PER_S), (self.disk_bytes, DISK_BYTES_PER_S)
         return tuple(KvTier(size // each, each / speed) for size, speed in sizes if size and each)

@@ -1,4 +1,4 @@
-"""What a BMC says of its host. None means unknown."""
+"""The host's inventory and sensor readings, as its BMC reports them. None means unknown."""
 
 import msgspec
 
@@ -11,7 +11,7 @@ class Machine(msgspec.Struct, frozen=True):
     bmc_firmware: str | None = None
     processors: list[str] = msgspec.field(default_factory=list)
     memory_gib: float | None = None
-    power_w: float | None = None  # of the whole host
+    power_w: float | None = None  # the power draw of the whole host
     inlet_c: float | None = None
     temperatures: dict[str, float | None] = msgspec.field(default_factory=dict)
     fans_rpm: dict[str, float | None] = msgspec.field(default_factory=dict)

@@ -1,7 +1,7 @@
-"""What a pool's tiers leave on the host: files in shared memory, and folders on disk. All of this blocks.
+"""Manages the files of KV cache offload tiers, in shared memory and on disk. All functions here block.
 
-Each launch of an engine has a name that starts with its pool's mark. The pool touches only what bears that mark, and
-follows no link inside a folder.
+Each engine launch gets a name that starts with a prefix unique to its pool. The pool touches only files with that
+prefix, and never follows a symlink inside a folder.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
 class KvFiles:
     def __init__(self, state: StateFolder) -> None:
         self._mark = f"gpu-pool-{hashlib.sha256(os.fsencode(state.path.resolve())).hexdigest()[:12]}-"
-        self._links = state.path / "kv-tiers"  # they lead to a killed pool's folders, whatever models.toml says by then
+        self._links = state.path / "kv-tiers"  # symlinks that find a killed pool's folders even if disk_path changes
 
     def new_name(self) -> str:
         return self._mark + secrets.token_hex(6)
@@ -40,13 +40,13 @@ class KvFiles:
     def folders(self) -> dict[str, Path]:
         folders = {}
         for link in self._links.glob(f"{self._mark}*"):
-            with suppress(OSError):  # it is no link, or was removed just now
+            with suppress(OSError):  # the entry is not a symlink, or was just removed
                 if (folder := link.readlink()).name == link.name and not folder.is_symlink():
                     folders[link.name] = folder
         return folders
 
     def make(self, folder: Path) -> None:
-        """Private, because a KV cache gives its prompts away."""
+        """Creates a disk tier's folder. Only the owner may read it, because a KV cache reveals its prompts."""
         if folder.is_symlink():
             raise OSError("it is a link")
         self._links.mkdir(0o700, exist_ok=True)
@@ -58,12 +58,12 @@ class KvFiles:
     def remove(self, folder: Path) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree(folder)
-        if folder.parent.exists():  # or its disk may only be unmounted
+        if folder.parent.exists():  # otherwise the disk may just be unmounted, so the link is kept
             (self._links / folder.name).unlink(missing_ok=True)
 
 
 def chunks(folder: Path | str) -> Iterator[Chunk]:
-    """vLLM gives a file its .bin name only once it is whole."""
+    """Yields the complete chunk files under a folder. vLLM gives a file its .bin suffix only once it is complete."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
@@ -71,15 +71,15 @@ def chunks(folder: Path | str) -> Iterator[Chunk]:
             elif entry.name.endswith(".bin") and entry.is_file(follow_symlinks=False):
                 with suppress(FileNotFoundError):
                     stat = entry.stat(follow_symlinks=False)
-                    if stat.st_atime_ns > stat.st_mtime_ns:  # relatime notes only the first read after a change
+                    if stat.st_atime_ns > stat.st_mtime_ns:  # relatime records only the first read after a change
                         os.utime(entry.path, ns=(stat.st_atime_ns, stat.st_atime_ns))
                     yield Chunk(max(stat.st_atime_ns, stat.st_mtime_ns), stat.st_size, entry.path)
 
 
 def trim(folder: Path, most_bytes: float, shed_bytes: float = 0) -> None:
-    """Evicts the least recently used, down to `most_bytes` and by at least `shed_bytes`.
+    """Deletes the least recently used chunks until at most `most_bytes` remain and at least `shed_bytes` are freed.
 
-    A file that vLLM has opened stays readable, and one that it no longer finds is a miss.
+    This is safe while vLLM runs: a file that it has open stays readable, and a deleted file is a cache miss.
     """
     held = sorted(chunks(folder))
     excess = max(sum(chunk.size for chunk in held) - most_bytes, shed_bytes)
@@ -90,5 +90,5 @@ def trim(folder: Path, most_bytes: float, shed_bytes: float = 0) -> None:
         path = Path(chunk.path)
         path.unlink(missing_ok=True)
         if path.parent != folder:
-            with suppress(OSError):  # nearly every file has a folder to itself, and they would pile up
+            with suppress(OSError):  # most files have their own folder, and empty folders would pile up
                 path.parent.rmdir()

@@ -1,1 +1,1 @@
-"""How large a model is, and whether it fits a card."""
+"""Estimates how large a model is, and whether it fits a GPU."""

@@ -1,4 +1,4 @@
-"""Reads a model's config.json, in the many spellings that families use. What it leaves unsaid counts as nothing."""
+"""Reads a model's dimensions from config.json, whose key names vary by family. A missing number counts as 0."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _GEMMA_3 = {
     "vocab_size": 262208,
     "tie_word_embeddings": True,
 }
-# What these families' files leave to the defaults in their code.
+# The values that these families omit from config.json, because their code has defaults for them.
 _DEFAULTS: dict[str, Mapping[str, object]] = {
     "gemma": {"tie_word_embeddings": True},
     "gemma2": {"sliding_window_pattern": 2, "tie_word_embeddings": True},
@@ -31,7 +31,7 @@ _UNGATED = re.compile(r"bert|^(gpt2|gptj|gpt_neox|gpt_bigcode|opt|phi|falcon|sta
 class Parameters(NamedTuple):
     embeddings: int
     layers: int
-    asleep: int  # of those in the layers: the experts that one token does not use
+    asleep: int  # the part of `layers` in experts that a given token does not use
 
 
 class Architecture:
@@ -46,7 +46,7 @@ class Architecture:
         self.head_size = self._number("head_dim") or self.hidden // max(self.heads, 1)
 
     def shape(self, file_bytes: float | None) -> Shape:
-        """Without the size of its files, the weights are counted."""
+        """Returns the model's shape. If `file_bytes` is None, the weights' size comes from the parameter count."""
         counted, each = self.parameters(), self._bytes_per_parameter()
         total = counted.embeddings + counted.layers
         if file_bytes is None:  # embeddings are never quantized
@@ -68,7 +68,7 @@ class Architecture:
         )
 
     def parameters(self) -> Parameters:
-        """Of the language model. Norms and biases are too small to count."""
+        """Counts the language model's parameters. Norms and biases are too small to matter."""
         number, hidden = self._number, self.hidden
         matrices = 2 if _UNGATED.search(self._family) else 3
         inner = number("intermediate_size", "hidden_dim", "n_inner", "ffn_dim") or 4 * hidden
@@ -97,14 +97,14 @@ class Architecture:
         return queries + hidden * self._kv_values() + latent * heads * (plain + value) + heads * value * hidden
 
     def _kv_values(self) -> int:
-        if latent := self._number("kv_lora_rank"):  # one compressed vector, and the part of the key that rotates
+        if latent := self._number("kv_lora_rank"):  # latent attention caches one compressed vector and the RoPE key
             return latent + self._number("qk_rope_head_dim")
         one_head = self._keys.get("multi_query") and not self._keys.get("new_decoder_architecture")
         kv_heads = 1 if one_head else self._number("num_key_value_heads", "n_kv_heads", "num_kv_heads") or self.heads
         return 2 * kv_heads * self.head_size
 
     def _full_layers(self, window: int) -> int:
-        """Those that cache the whole context."""
+        """Returns the number of layers that cache the whole context."""
         if isinstance(kinds := self._keys.get("layer_types"), list):
             return min(sum(kind in ("full_attention", "attention") for kind in kinds), self.layers)
         if every := self._number("full_attention_interval"):
@@ -119,7 +119,7 @@ class Architecture:
 
     def _bytes_per_parameter(self) -> float:
         scheme = str(self._keys.get("quantization_config")).lower()
-        # The least, since activations may have more bits than the weights.
+        # Use the smallest bit width listed, since activations may have more bits than the weights.
         bits = re.findall(r"'(?:num_)?bits': ([1-8])\b", scheme) + re.findall(r"load_in_([48])bit': true", scheme)
         if bits:
             return 1 if min(bits) == "8" else int(min(bits)) / 4 * PRECISIONS["fp4"]

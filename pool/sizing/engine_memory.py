@@ -1,4 +1,4 @@
-"""What an engine's flags make of a model's memory. `pool up`, `add-gpu`, `fit` and `plan` all size by this."""
+"""Applies an engine's flags to a model's memory estimate. `pool up`, `add-gpu`, `fit` and `plan` all use it."""
 
 import re
 from collections.abc import Sequence
@@ -21,12 +21,12 @@ def fit_of(shape: Shape, memory_bytes: int, arguments: Sequence[str]) -> Fit:
         memory_bytes,
         _amount(flag("--max-model-len")),
         float(flag("--gpu-memory-utilization") or DEFAULT_UTILIZATION),
-        None if flag("--runner") == "pooling" else _amount(flag("--kv-cache-memory-bytes")),  # an encoder needs none
+        None if flag("--runner") == "pooling" else _amount(flag("--kv-cache-memory-bytes")),  # encoders have no cache
     )
 
 
 def _amount(text: str | None) -> int | None:
-    """As vLLM reads 4096, 4k (4,000) and 4K (4,096). None for "auto", and for what vLLM will reject."""
+    """Parses a size as vLLM does: 4096, 4k (4,000) or 4K (4,096). Returns None for "auto" and for invalid values."""
     if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)", text or "")):
         return None
     power = " kmg".index(found[2].lower() or " ")

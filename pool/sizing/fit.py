@@ -1,4 +1,4 @@
-"""Whether a model fits a card, by the sums that vLLM does once it has loaded the weights."""
+"""Decides whether a model fits a GPU, with the same calculation that vLLM does after loading the weights."""
 
 import math
 from bisect import bisect
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pool.sizing.shape import PRECISIONS, Shape
 
-DEFAULT_UTILIZATION = 0.92  # vLLM's
+DEFAULT_UTILIZATION = 0.92  # vLLM's default
 ACTIVATION_BYTES = 1 << 30
 SHORTEST_CONTEXT = 2048
 
@@ -20,9 +20,9 @@ def gigabytes(count: float) -> str:
 class Fit:
     shape: Shape
     memory_bytes: int
-    context_length: int | None = None  # None: the longest that fits
+    context_length: int | None = None  # None means the longest context that fits
     utilization: float = DEFAULT_UTILIZATION
-    fixed_cache_bytes: int | None = None  # vLLM takes that much, whatever the utilization
+    fixed_cache_bytes: int | None = None  # if set, vLLM allocates this much KV cache and ignores utilization
 
     @property
     def usable_bytes(self) -> float:
@@ -38,7 +38,7 @@ class Fit:
 
     @property
     def context(self) -> int:
-        """Of one session."""
+        """The context length of one session, in tokens."""
         return self.context_length or max(self.longest_context, min(SHORTEST_CONTEXT, self.shape.max_context))
 
     @property
@@ -47,12 +47,12 @@ class Fit:
 
     @property
     def sessions(self) -> int:
-        """That each fill the context, at once."""
+        """How many sessions with a full context fit in the KV cache at once."""
         return int(self._sessions)
 
     @property
     def kv_tokens(self) -> int:
-        """As vLLM reports it: the tokens of all those sessions."""
+        """The KV cache's capacity in tokens, as vLLM reports it."""
         return int(self._sessions * self.context)
 
     @property
@@ -71,7 +71,7 @@ class Fit:
         return None if self.fits else f"it does not fit: {self.shortfall}; {'; or '.join(self.ways_out())}"
 
     def ways_out(self) -> Iterator[str]:
-        """Of a model that does not fit. Each is enough by itself."""
+        """Yields changes that would make the model fit. Any one of them is enough."""
         shape = self.shape
         if self.context_length and replace(self, context_length=None).fits:
             yield f"lower context_length to {self.longest_context:,} or less"

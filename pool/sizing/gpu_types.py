@@ -1,4 +1,4 @@
-"""The cards that a model can be sized for."""
+"""The GPU types that a model can be sized for."""
 
 import re
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ class GpuType:
     name: str
     memory_bytes: int
     bytes_per_s: float | None = None
-    fp8_flops: float | None = None  # dense
-    watts: float | None = None  # its limit
+    fp8_flops: float | None = None  # without sparsity
+    watts: float | None = None  # the power limit
 
 
 GPU_TYPES = {
@@ -26,7 +26,7 @@ GPU_TYPES = {
         GpuType("MI325X", 256 << 30, 6e12, 2.6e15, 1000),
         GpuType("MI350X", 288 << 30, 8e12, 4.6e15, 1000),
         GpuType("MI355X", 288 << 30, 8e12, 5e15, 1400),
-        GpuType("H100", 79 << 30, 3.35e12, 1.98e15, 700),  # these two offer a little less than their labels say
+        GpuType("H100", 79 << 30, 3.35e12, 1.98e15, 700),  # H100 and H200 have a little less memory than advertised
         GpuType("H200", 139 << 30, 4.8e12, 1.98e15, 700),
     )
 }
@@ -34,12 +34,12 @@ DEFAULT = GPU_TYPES["mi350p"]
 
 
 def known_as(name: str) -> GpuType | None:
-    """By any name that holds its own as a word, such as "AMD Instinct MI350P"."""
+    """Returns the GPU type whose name is a word in `name`, as in "AMD Instinct MI350P"."""
     return next((GPU_TYPES[word] for word in re.findall(r"[a-z\d]+", name.lower()) if word in GPU_TYPES), None)
 
 
 def parse(text: str) -> GpuType:
-    """A name, or a size. Makers say GB for 2**30 bytes, so both spellings mean that."""
+    """Parses a GPU type's name or a memory size. GB and GiB both mean 2**30 bytes, as they do to GPU vendors."""
     if card := known_as(text):
         return card
     size = re.fullmatch(r"(\d{1,4}(?:\.\d{1,3})?) ?(?:g|gb|gib)?", text.strip().lower())

@@ -1,4 +1,4 @@
-"""Which of a repository's files vLLM needs, and whether a folder holds them."""
+"""Selects the files of a model repository that vLLM needs, and checks that a folder has them."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from pool.sizing.shape import Shape, from_name
 
 CONFIGS = ("config.json", "params.json")
 
-# In vLLM's order of preference. Repositories often hold the same weights in several of these forms.
+# In vLLM's order of preference. A repository often holds the same weights in several of these formats.
 _WEIGHTS = ("consolidated*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _TOKENIZERS = ("tokenizer.*", "tekken.json", "vocab.*", "*.model", "*.tiktoken")
 _SMALL = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
@@ -26,7 +26,7 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 
 def supporting_files(names: Collection[str]) -> list[str]:
-    """Configuration and tokenizer, and an embedding model's numbered modules, such as 1_Pooling/."""
+    """Returns the configuration and tokenizer files, and an embedding model's numbered modules such as 1_Pooling/."""
     return [
         name
         for name in names
@@ -35,7 +35,7 @@ def supporting_files(names: Collection[str]) -> list[str]:
 
 
 def weights_in(folder: Path) -> dict[str, int]:
-    """Each file's size. A link to a file that has been deleted is no file."""
+    """Returns the size of each weight file in a folder. Broken symlinks are skipped."""
     names = weight_files(sorted(path.name for path in folder.iterdir() if path.is_file()))
     return {name: (folder / name).stat().st_size for name in names}
 
@@ -45,7 +45,7 @@ def has_tokenizer(names: Iterable[str]) -> bool:
 
 
 def is_complete(folder: Path) -> bool:
-    """False for what an interrupted download leaves."""
+    """Whether a folder has all shards of its weights. After an interrupted download it does not."""
     weights = weights_in(folder)
     for shards in map(_shards_in, folder.glob("*.index.json")):
         if shards & set(weights):
@@ -55,7 +55,7 @@ def is_complete(folder: Path) -> bool:
 
 
 def _shards_in(index: Path) -> set[str]:
-    """Empty for a file that is no index after all, such as one that macOS leaves beside it."""
+    """Returns the shards that an index file lists, or nothing if it is not an index (such as a macOS ._ file)."""
     with suppress(PoolError, KeyError, AttributeError):
         return set(map(str, read_json(index)["weight_map"].values()))
     return set()
@@ -72,7 +72,7 @@ def shape_of(folder: Path) -> Shape:
 
 
 def shape_or_guess(source: str) -> Shape:
-    """For the stub, which downloads nothing."""
+    """Returns a local model's shape, or else a guess from its name. The stub uses this, as it downloads nothing."""
     try:
         return shape_of(Path(source))
     except (PoolError, OSError):

@@ -1,10 +1,10 @@
-"""The figures of a model that decide its memory and its speed."""
+"""The dimensions of a model that determine its memory use and its speed."""
 
 import math
 import re
 from dataclasses import dataclass, replace
 
-# Bytes for a parameter. Four-bit weights come with scales.
+# Bytes per parameter. The 4-bit values include the quantization scales.
 PRECISIONS: dict[str, float] = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.55, "int4": 0.55}
 _SPELLINGS = {"fp4": "fp4|int4|awq|gptq|w4a", "fp8": "fp8|int8|w8a", "fp16": "fp16|bf16", "fp32": "fp32"}
 
@@ -15,21 +15,21 @@ class Shape:
     weight_bytes: float
     layers: int
     width: int  # attention heads times their size
-    kv_values: int  # what one layer caches for one token: keys and values
+    kv_values: int  # the number of key and value elements that one layer caches for one token
     max_context: int = 131072
     kv_value_bytes: int = 2
     window_layers: int = 0  # layers that attend only to the last `window` tokens
     window: int = 0
-    active_share: float = 1.0  # of the parameters, for one token; under 1 for a mixture of experts
+    active_share: float = 1.0  # the share of parameters that one token uses; below 1 for a mixture of experts
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """What a long context grows by."""
+        """The KV cache bytes that each further token adds to a long context."""
         return (self.layers - self.window_layers) * self.kv_values * self.kv_value_bytes
 
     @property
     def is_16_bit(self) -> bool:
-        """Or wider."""
+        """Whether the weights have 16 bits or more."""
         return self.weight_bytes > 1.5 * self.parameters
 
     def kv_bytes(self, context: int) -> int:
@@ -53,7 +53,7 @@ _KNOWN = {
     "qwen3-embedding-0.6b": Shape(0.6e9, 1.2e9, 28, 2048, 2048, max_context=32768),
     "bge-reranker-v2-m3": Shape(0.57e9, 2.3e9, 24, 1024, 2048, max_context=8192),
 }
-# The repositories that those figures describe. Another of a like name may have another precision.
+# The repositories that _KNOWN describes. A repository with a similar name may have a different precision.
 SHIPPED_SOURCES = {
     "openai/gpt-oss-120b",
     "amd/Llama-3.3-70B-Instruct-FP8-KV",
@@ -63,7 +63,7 @@ SHIPPED_SOURCES = {
     "Qwen/Qwen3-Embedding-0.6B",
     "BAAI/bge-reranker-v2-m3",
 }
-# Dense models of common sizes, by the billions in their names. The nearest lends its layout to an unknown one.
+# Dense models of common sizes, keyed by billions of parameters. An unknown model gets the nearest one's layout.
 _TYPICAL = {
     0.5: Shape(0.5e9, 0, 24, 896, 256),
     3: Shape(3.1e9, 0, 36, 2048, 512),
@@ -77,7 +77,7 @@ _SIZE = re.compile(r"(?<![a-z\d.])(\d{1,4}(?:\.\d{1,3})?)([bm])(?![a-z])")
 
 
 def from_name(name: str) -> Shape:
-    """A shipped model's shape, else a guess from a name such as "qwen-72b-fp8", else that of an 8B model."""
+    """Returns a shipped model's shape, or else a guess from a name like "qwen-72b-fp8", or else an 8B model's."""
     name = name.lower().rstrip("/").rpartition("/")[2]
     known = next((shape for key, shape in _KNOWN.items() if key in name), None)
     size = _SIZE.search(name)
@@ -94,7 +94,7 @@ def from_name(name: str) -> Shape:
 
 
 def guess(name: str) -> Shape | None:
-    """Unlike the stub, this takes no model for granted, and believes a precision in a known model's name."""
+    """Guesses a shape from a name, or returns None. A precision in the name overrides that of a known model."""
     name = name.lower().rstrip("/").rpartition("/")[2]
     if any(key in name for key in _KNOWN):
         return from_name(name).with_weights(each) if (each := precision_in(name)) else from_name(name)
@@ -103,5 +103,5 @@ def guess(name: str) -> Shape | None:
 
 
 def precision_in(description: str) -> float | None:
-    """Bytes for a parameter."""
+    """Returns the bytes per parameter of the precision that a text mentions, or None if it mentions none."""
     return next((PRECISIONS[name] for name, words in _SPELLINGS.items() if re.search(words, description)), None)

@@ -1,4 +1,4 @@
-"""costs.json: what work was seen to cost, and on what, so that a figure is never taken for another engine's."""
+"""Stores learned step costs in costs.json. Each entry records its model and GPU, and applies only to that setup."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from pool.store import versioned
 
 VERSION = 1
 MAX_ENTRIES = 1000
-WELL_TIMED_TOKENS = 100_000  # with fewer, the router's cautious first guess still shows in the costs
+WELL_TIMED_TOKENS = 100_000  # with fewer timed tokens, the router's cautious initial guess still skews the costs
 
 Seconds = Annotated[float, Meta(ge=0, le=1000)]
 
@@ -24,7 +24,7 @@ class Setup(Struct, frozen=True):
 
 
 class UnitCosts(Struct, frozen=True):
-    """In the order of `router.admission.cost.Work`."""
+    """Seconds per unit of engine work. The fields are in the same order as those of the router's `Work`."""
 
     step_s: Annotated[float, Meta(gt=0, le=1000)]
     stream_step_s: Seconds
@@ -51,7 +51,7 @@ def load(path: Path) -> list[Learned]:
 
 
 def update(path: Path, news: list[Learned]) -> None:
-    """A pool that has only just started does not replace what a busy one learned."""
+    """Merges new costs into the file. A short measurement does not replace a longer one."""
     entries = {each.setup: each for each in load(path)}
     for each in news:
         before = entries.get(each.setup)

@@ -1,6 +1,6 @@
-"""Metrics as plain data, which Prometheus and OTLP each get in their own form.
+"""Metrics as plain data, which is converted for both Prometheus and OTLP.
 
-They are summed here because the SDK takes 10 µs for each value, which is a sixth of the cost of a short request.
+They are aggregated here because the OpenTelemetry SDK takes 10 µs per value, a sixth of a short request's cost.
 """
 
 from bisect import bisect_left
@@ -33,7 +33,7 @@ class Family:
     unit: str
     description: str
     labels: tuple[str, ...]
-    values: Mapping[Any, float | Histogram | None]  # by the labels' values. None is unknown, and is left out
+    values: Mapping[Any, float | Histogram | None]  # keyed by label values; None means unknown and is not exported
 
     def known(self) -> Iterator[tuple[tuple[str, ...], float | Histogram]]:
         return ((labels, value) for labels, value in self.values.items() if value is not None)
@@ -48,7 +48,7 @@ def for_prometheus(families: Iterable[Family]) -> bytes:
 
 
 def _translated(family: Family) -> Metric:
-    """By OpenTelemetry's rules, so that the names are the same whichever way they reach Prometheus."""
+    """Converts a family for Prometheus by OpenTelemetry's naming rules, so that scraping and OTLP give equal names."""
     name = family.name.replace(".", "_") + _SUFFIXES.get(family.unit, "")
     kind = {"counter": CounterMetricFamily, "gauge": GaugeMetricFamily, "histogram": HistogramMetricFamily}[family.kind]
     metric = kind(name, family.description, labels=[each.replace(".", "_") for each in family.labels])

@@ -1,4 +1,4 @@
-"""The pool's metrics. Every label is from the catalog or the router's own words, and none from a caller's."""
+"""The pool's metrics. Label values come from the catalog or the router, never from a caller."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +17,7 @@ OPERATIONS = {
     "/tokenize": "count_tokens",
 }
 
-# The conventions' bounds. The first token's also have the default target, and reach to a flex wait.
+# Bucket bounds from OpenTelemetry's GenAI conventions. TTFT's also include the default target and the flex wait.
 _TTFT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 5, 7.5, 10, 30, 120)
 _TOKEN_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
 _DURATION_S = tuple(0.01 * 2**power for power in range(14))
@@ -65,7 +65,7 @@ class Metrics:
         return [*self._of_requests(), *_of_models(status), *_of_cards(status), *_of_pool(status)]
 
     def _start_at_zero(self, status: Status) -> None:
-        """A rate cannot see a counter's first step unless it was scraped before."""
+        """Creates the counters at zero, because rate() misses the first increase of a counter not yet scraped."""
         for model in status.models:
             self._requests.update({(model.name, tier, it): 0 for tier in ("standard", "flex") for it in Outcome})
             for counter in (self._promised, self._broken):

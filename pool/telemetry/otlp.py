@@ -1,4 +1,4 @@
-"""Sends metrics and traces by OTLP, from the SDK's own threads, so a slow collector delays nothing."""
+"""Exports metrics and traces over OTLP. The SDK sends from its own threads, so a slow collector delays nothing."""
 
 import importlib
 import logging
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _Complaints(logging.Handler):
-    """The SDK reports every retry. The operator hears of one now and then."""
+    """Passes on the SDK's warnings at most once per WARN_EVERY_S, because the SDK logs every retry."""
 
     _at = -math.inf
 
@@ -38,7 +38,7 @@ class _Complaints(logging.Handler):
 
 class Otlp:
     def __init__(self, families: Callable[[], list[Family]]) -> None:
-        """`families` is called from another thread."""
+        """Starts the exporters. They call `families` from another thread."""
         logging.getLogger("opentelemetry").addHandler(_Complaints(logging.WARNING))
         ours = Resource.create({"service.name": "gpu-pool", "service.version": version("gpu-pool")})
         resource = ours.merge(OTELResourceDetector().detect())
@@ -55,7 +55,7 @@ class Otlp:
                 self._traces.add(record)
 
     def close(self) -> None:
-        """It blocks until all is sent, or the exporters give up."""
+        """Blocks until everything has been sent or the exporters give up."""
         if self._traces:
             self._traces.provider.shutdown()
         if self._meters:
@@ -84,7 +84,7 @@ class _Producer(model.MetricProducer):
         for labels, it in family.known():
             attributes = {name: str(value) for name, value in zip(family.labels, labels, strict=True) if value}
             if isinstance(it, Histogram):
-                unknown: Any = None  # the least and the most
+                unknown: Any = None  # the minimum and maximum are not tracked
                 points.append(
                     model.HistogramDataPoint(
                         attributes, *times, sum(it.counts), it.sum, it.counts, it.bounds, unknown, unknown

@@ -1,4 +1,4 @@
-"""Whether a model keeps its promise, and why not. Refusing everything would keep it too, so refusals count."""
+"""Judges whether a model meets its SLA. Refusals are judged too, since refusing everything would meet the SLA."""
 
 from pool.domain.status import SlaVerdict
 from pool.telemetry.traffic import Span
@@ -9,7 +9,7 @@ MANY_REFUSED = 0.02
 
 
 def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: bool = False) -> tuple[SlaVerdict, str]:
-    """`absence` is why it has no replica, if it has none."""
+    """Returns a model's verdict and its reason. `unavailable_reason` is empty if the model has a replica."""
     sla, asked = spec.sla, recent.admitted + recent.refused
     late = sum(each > sla.ttft_s for each in recent.ttfts)
     if unavailable_reason:
@@ -35,5 +35,5 @@ def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: boo
 
 
 def _is_telling(misses: int, count: int) -> bool:
-    """At the promised rate, one or two misses among a few dozen requests are common."""
+    """Whether there are too many misses. One or two in a few dozen requests are common even within the SLA."""
     return misses > count * (TOLERATED if misses >= 3 else 10 * TOLERATED)

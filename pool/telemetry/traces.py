@@ -1,4 +1,4 @@
-"""A request's trace, made after its end from its record. Its span takes the id that the engine was told of."""
+"""Builds a finished request's trace from its record. The span gets the id that was already sent to the engine."""
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
@@ -30,7 +30,7 @@ class Traces:
         self._tracer = self.provider.get_tracer("gpu-pool")
 
     def add(self, record: Record) -> None:
-        if record.traceparent is None:  # it had no valid key
+        if record.traceparent is None:  # the request had no valid key
             return
         _, trace_id, span_id, flags = record.traceparent.split("-")
         if not int(flags, 16) & trace.TraceFlags.SAMPLED:

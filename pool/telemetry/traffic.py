@@ -1,4 +1,4 @@
-"""Each model's requests: counts since the start, and the last minutes in detail."""
+"""Request statistics for each model: totals since startup, and details of the last few minutes."""
 
 import math
 from collections import defaultdict, deque
@@ -12,12 +12,12 @@ from router.protocol import Outcome, Record
 WINDOW_S = 300.0
 SPAN_S = 5.0
 HISTORY_S = 600.0
-MAX_SAMPLES = 1000  # of a span; any more are only counted
+MAX_SAMPLES = 1000  # TTFT samples kept per span; further requests are only counted
 
 
 @dataclass
 class Span:
-    """The requests that ended within a stretch of time."""
+    """Statistics of the requests that ended within one time interval."""
 
     admitted: int = 0
     refused: int = 0
@@ -32,9 +32,9 @@ class Span:
     refused_work_s: float = 0
     paced: int = 0
     off_pace: int = 0
-    estimated: int = 0  # of the TTFTs
+    estimated: int = 0  # how many of the sampled TTFTs are estimates
     timed: int = 0
-    ttfts: list[float] = field(default_factory=list)  # of the standard tier
+    ttfts: list[float] = field(default_factory=list)  # standard tier only
     flex_ttfts: list[float] = field(default_factory=list)
 
     def add(self, record: Record) -> None:
@@ -83,7 +83,7 @@ def share(part: float, whole: float) -> float | None:
 
 class ModelTraffic:
     def __init__(self) -> None:
-        self._spans: deque[tuple[int, Span]] = deque()  # by number, since the clock's zero
+        self._spans: deque[tuple[int, Span]] = deque()  # each span with its number, which is time // SPAN_S
         self._earlier = Span()
         self.called_at = -math.inf
 
@@ -102,7 +102,7 @@ class ModelTraffic:
         return Span.joining(span for number, span in self._spans if number > (now - seconds) // SPAN_S)
 
     def history(self, now: float) -> list[Span]:
-        """Of the spans that are over, oldest first."""
+        """Returns the completed spans of the last HISTORY_S seconds, oldest first."""
         last, spans = int(now // SPAN_S), dict(self._spans)
         return [spans.get(number) or Span() for number in range(last + 1 - int(HISTORY_S // SPAN_S), last)]
 

@@ -1,4 +1,4 @@
-"""The fixture's process. It answers each JSON line of standard input with one, and ends when that input does."""
+"""The process behind the `pool_stub` fixture. It answers each JSON line on stdin, and exits when stdin closes."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from pool.testing.server import serving
 
 
 def handle(replies: Replies, verb: str, value: Any) -> str | None:
-    """Returns the mistake, if there is one."""
+    """Runs one command. Returns an error message, or None on success."""
     try:
         match verb:
             case "add":

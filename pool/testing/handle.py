@@ -1,4 +1,4 @@
-"""A test's side of the stub. pytest loads this in every run, so it imports nothing heavy."""
+"""The object through which a test controls the stub. pytest always loads this module, so its imports are light."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pool.errors import PoolError
 
 
 class PoolStub:
-    """What the `pool_stub` fixture gives."""
+    """The value of the `pool_stub` fixture: the stub's base URLs, and methods to script its replies."""
 
     def __init__(self, orders: IO[str], answers: IO[str]) -> None:
         self._orders = orders

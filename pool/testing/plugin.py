@@ -1,4 +1,4 @@
-"""The pytest plugin. The stub gets a process of its own, out of reach of a test's mocks, clocks and event loops."""
+"""The pytest plugin. The stub runs in its own process, so a test's mocks, clocks and event loops cannot affect it."""
 
 import subprocess
 import sys
@@ -17,7 +17,7 @@ def _pool_stub_process() -> Iterator[PoolStub]:
         try:
             yield PoolStub(process.stdin, process.stdout)
         finally:
-            process.kill()  # it has nothing to save
+            process.kill()  # the stub has no state to save
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Scripted answers and errors: the replies file, and which reply a request gets."""
+"""Scripted answers and errors: reads the replies file, and chooses the reply for each request."""
 
 from collections import Counter
 from pathlib import Path
@@ -14,7 +14,7 @@ from pool.engines.stub.requests import EngineError
 from pool.engines.stub.script import Question, Scripted
 from router.errors import api_error
 
-MAX_REPLIES = 1000  # in one file
+MAX_REPLIES = 1000  # per file
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -57,7 +57,7 @@ class Reply(Table):
         if self.status:
             message = self.message or f"The stub was scripted to answer {self.status}."
             body = api_error(self.status, self.code or _POOL_CODES.get(self.status, "scripted"), message).body
-            fields = msgspec.json.decode(body)["error"]  # as the router words its own
+            fields = msgspec.json.decode(body)["error"]  # the type and code that the router would send
             raise EngineError(
                 message, status=self.status, kind=fields["type"], code=fields["code"], retry_after_s=self.retry_after_s
             )
@@ -72,7 +72,7 @@ class RepliesFile(Table):
 
 
 class Replies:
-    """A script for the stub. The first reply that fits, and is not used up, answers."""
+    """A script for the stub. A request gets the first reply that matches it and has uses left."""
 
     def __init__(self) -> None:
         self._replies: list[Reply] = []

@@ -1,4 +1,4 @@
-"""The real router over a stub engine that takes no time, in one process and with no state."""
+"""Runs the real router and an instant stub engine in one process, without a state folder."""
 
 import asyncio
 import socket
@@ -34,7 +34,7 @@ class _Instant(Timing):
 
 @asynccontextmanager
 async def serving(port: int, script: Script) -> AsyncIterator[dict[str, str]]:
-    """Gives the addresses. Leaving the block ends the requests that still run."""
+    """Serves the stub and yields its URLs. Leaving the block ends any requests that are still running."""
     raise_file_limit()
     with _listen(port) as listening:
         async with _engines(script) as snapshot, _router(listening, snapshot):
@@ -44,7 +44,7 @@ async def serving(port: int, script: Script) -> AsyncIterator[dict[str, str]]:
 
 @asynccontextmanager
 async def _engines(script: Script) -> AsyncIterator[Snapshot]:
-    """A model for each task, which takes any name."""
+    """Starts one stub model for each task, and yields the router's snapshot. Each model accepts any name."""
     engine = Engine(Scheduler(_Instant(from_name("stub")), Limits(kv_tokens=8 * CONTEXT_LENGTH)), "stub")
     async with AsyncExitStack() as stack:
         stack.callback(asyncio.create_task(engine.run()).cancel)
@@ -76,7 +76,7 @@ async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator
 
 
 async def _read_reports(control: Channel[Command, RouterReport]) -> None:
-    """Unread, they would pile up in the router. With no ledger, no request has a cost."""
+    """Drains the router's reports, which would otherwise pile up. There is no ledger, so cost queries find nothing."""
     async for report in control:
         if report.costs_wanted:
             control.send(BilledCosts(report.costs_wanted.serial, {}))

@@ -66,7 +66,7 @@ def real_tree(name, root):
 
 
 class MockBmc(RawTestServer):
-    """A value of its tree is a document, the bytes of one, or a function that answers."""
+    """A fake BMC. Its tree maps each path to a JSON document, raw bytes, or a request handler."""
 
     def __init__(self, tree):
         super().__init__(self.answer)
@@ -146,7 +146,7 @@ async def test_dmtfs_example_by_either_schema(serve):
     assert bmc.problem == ""
     assert bmc.machine == Machine(
         *("Contoso", "3500", "437XR1138R2", "P79 v1.45 (12/06/2017)", "1.45.455b66-rev4"),
-        processors=["Multi-Core Intel(R) Xeon(R) processor 7xxx Series"],  # not the empty socket, nor the FPGA
+        processors=["Multi-Core Intel(R) Xeon(R) processor 7xxx Series"],  # omits the empty socket and the FPGA
         memory_gib=96,
         power_w=344,
         inlet_c=25,

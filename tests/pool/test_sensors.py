@@ -36,7 +36,7 @@ def with_hwmon(sysfs, **files):
 def test_an_mi350p_has_no_first_temperature_and_no_average_power(tmp_path):
     temperatures = {"temp2_label": "junction", "temp2_input": 71500, "temp3_label": "mem", "temp3_input": 80000}
     path = with_hwmon(tmp_path, power1_input=431_000_000, **temperatures)
-    write(path[1] / "aer_dev_correctable", "TOTAL_ERR_COR 9")  # the slot's link ends at the card's first bridge
+    write(path[1] / "aer_dev_correctable", "TOTAL_ERR_COR 9")  # the slot's link ends at the GPU's first bridge
     write(path[3] / "aer_dev_fatal", "TOTAL_ERR_FATAL 2")
     assert read(AmdHost(tmp_path)) == Sensors(300 << 20, 0.42, 71.5, 431, 5, 1, 9, 2)
 
@@ -72,4 +72,4 @@ def test_one_reading_that_nvml_does_not_support_hides_no_other(tmp_path):
     sessions, whole, split = json.loads(output)
     assert Sensors(**whole) == Sensors(5 << 20, 0.85, 61, 312.5, 7, 0, 0, 0)
     assert Sensors(**split) == Sensors(5 << 20, None, 61, 312.5)
-    assert sessions == 3  # one to list the cards, and one for each
+    assert sessions == 3  # one session to list the GPUs, and one for each GPU

@@ -1,4 +1,4 @@
-"""The probe as real processes. The tests that need PyTorch run when POOL_VLLM names a CPU build of vLLM."""
+"""Runs the probe as real processes. The tests that need PyTorch run only if POOL_VLLM names a CPU build of vLLM."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from tests.sysfs import attach
 VLLM = os.environ.get("POOL_VLLM")
 needs_torch = pytest.mark.skipif(not VLLM, reason="POOL_VLLM is not set")
 
-# Damages one element of what PyTorch hands back, wherever the slot named in FAULTY takes part.
+# Corrupts one element of PyTorch's result in every test that involves the slot named in FAULTY.
 SABOTAGE = """
 import os, sys, torch
 slots, faulty = os.environ["SLOTS"].split(), os.environ["FAULTY"]

@@ -1,4 +1,4 @@
-"""Findings from a made-up sysfs tree."""
+"""Preflight findings from a fake sysfs tree."""
 
 import os
 

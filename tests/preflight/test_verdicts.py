@@ -1,4 +1,4 @@
-"""Simulated cards with planted faults."""
+"""Preflight verdicts on simulated GPUs with injected faults."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ def fabric(report):
 
 
 class Scripted:
-    """`outcome` decides each job from the cards' indices."""
+    """A probe runner whose results come from `outcome(job, GPU indices)`."""
 
     deadline_s = 60
 

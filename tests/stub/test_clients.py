@@ -1,4 +1,4 @@
-"""The official clients, on the stub engine's Responses and Messages."""
+"""Tests the stub engine's Responses and Messages APIs with the official clients."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The stub, spoken to directly and compared with captures of vLLM."""
+"""Sends requests straight to the stub engine, and compares its responses with captures from vLLM."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def outline(value):
-    """Keys and types. vLLM's many always-null fields are left out, as are figures that its flags add."""
+    """Returns a JSON value's keys and types, without null fields and the fields that vLLM's flags add."""
     if isinstance(value, dict):
         optional = ("metrics", "created_cache_tokens")
         return {key: outline(each) for key, each in value.items() if each is not None and key not in optional}
@@ -24,7 +24,7 @@ def outline(value):
 
 
 def events_by_choice(body):
-    """How the choices of one stream interleave is a matter of timing."""
+    """Returns a stream's events sorted by choice, because their interleaving depends on timing."""
     events = events_of(body)
     return sorted(events, key=lambda it: it["choices"][0]["index"] if "'choices': [{" in str(it) else len(events))
 

@@ -18,7 +18,7 @@ def scheduler_for(name, **limits):
 
 
 def closed_loop(name, users, seconds):
-    """Users who each send 2,048 tokens for 256, again and again: tokens/s, the worst TTFT, and the slowest pace."""
+    """Simulates users who send 2,048 tokens and get 256. Returns tokens/s, the worst TTFT and the slowest stream."""
     scheduler, now, tokens, ttfts, paces = scheduler_for(name), 0.0, 0, [], []
     sent_at, first_at = {}, {}
 

@@ -3,7 +3,7 @@ import { el, svg } from "./dom.js";
 const WIDTH = 240;
 const HEIGHT = 56;
 
-// `series` maps a class to its values. A null is a gap, never a zero.
+// Draws a small line chart. `series` maps a CSS class to its values. A null value is drawn as a gap, not as zero.
 export function chart(series, { format, least = 0, target = null }) {
   const top = Math.max(least, ...Object.values(series).flat());
   const y = (value) => (HEIGHT - 2 - ((HEIGHT - 4) * value) / (top || 1)).toFixed(1);

@@ -1,4 +1,4 @@
-// Everything on the page is built here, from text nodes, so no name or log line is ever read as markup.
+// Everything on the page is built here, from text nodes, so a name or log line is never parsed as HTML.
 
 export function el(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -14,10 +14,10 @@ export function svg(tag, attributes, ...children) {
   return node;
 }
 
-// The pool's messages put commands in backticks.
+// Renders the backticked commands in the pool's messages as code.
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? el("code", "", part) : part));
 
-// What has not changed is left alone, so that it can be selected and copied.
+// Replaces an element's content only if it changed, so that the user can select and copy text.
 export function fill(id, ...children) {
   const node = document.getElementById(id);
   const fresh = el("div", "", ...children);

@@ -1,7 +1,7 @@
 import { chart } from "./chart.js";
 import { el, percent, plural, prose, seconds, whole } from "./dom.js";
 
-// From worst to best: the words of each verdict, and its tone.
+// The label and colour class of each verdict, ordered from worst to best.
 export const VERDICTS = {
   down: ["Down", "bad"],
   broken: ["Promise broken", "bad"],

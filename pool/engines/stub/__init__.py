@@ -1,1 +1,1 @@
-"""A stand-in for vLLM that needs no GPU and no weights. It speaks its protocol and keeps its time."""
+"""A simulated vLLM that needs no GPU and no weights. It imitates vLLM's protocol and timing."""

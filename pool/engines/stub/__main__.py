@@ -1,4 +1,4 @@
-"""python -m pool.engines.stub serve MODEL [vLLM's flags]."""
+"""Runs the stub engine: python -m pool.engines.stub serve MODEL [vLLM's flags]."""
 
 import argparse
 import asyncio
@@ -41,7 +41,7 @@ def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
 
 
 async def serve(flags: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # vLLM's status too
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # vLLM also exits with status 0 on SIGTERM
     engine, app = build(flags)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
     await runner.setup()

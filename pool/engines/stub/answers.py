@@ -1,4 +1,4 @@
-"""What the stub will say to a request, token by token. It is settled before the first token is generated."""
+"""Builds the stub's answer to a request. All of its tokens are chosen before generation starts."""
 
 import json
 import random
@@ -21,7 +21,7 @@ Tokens = list[str | int]
 class Persona:
     """The served model, as the command line describes it."""
 
-    name: str  # empty: it plays whichever model is asked for
+    name: str  # if empty, the stub answers to any model name
     source: str
     context_length: int
     width: int
@@ -43,7 +43,7 @@ class Persona:
             )
 
     def thinks(self, effort: str | None) -> bool:
-        """A player of any model thinks only when asked to, since callers expect that of most models."""
+        """Whether the answer includes reasoning. A stub that accepts any name reasons on request, like most models."""
         return effort != "none" and (self.reasons if self.name else effort is not None)
 
     def tokens(self, prompt: str | list[int]) -> Tokens:
@@ -53,7 +53,7 @@ class Persona:
 @dataclass(frozen=True)
 class Part:
     kind: Literal["reasoning", "text", "call"]
-    start: int  # how many of the answer's tokens come before it
+    start: int  # the number of answer tokens before this part
     tokens: list[str]
 
     @property
@@ -63,12 +63,12 @@ class Part:
 
 @dataclass(frozen=True)
 class Answer:
-    tokens: list[str]  # the last is empty where it stands for the end-of-sequence token
+    tokens: list[str]  # an empty last token stands for the end-of-sequence token
     finish_reason: str
-    reasoning_tokens: int = 0  # the first ones
-    function: str | None = None  # the tool that it calls, with the other tokens as arguments
+    reasoning_tokens: int = 0  # how many of the first tokens are reasoning
+    function: str | None = None  # the name of the tool called; the tokens are then its arguments
     call_id: str | None = None
-    stop: str | None = None  # the caller's stop text that ended it
+    stop: str | None = None  # the caller's stop string that ended the answer
 
     @property
     def parts(self) -> list[Part]:
@@ -78,7 +78,7 @@ class Answer:
 
 
 def chat_prompt(request: Chat, persona: Persona) -> Tokens:
-    """An answer follows its prompt just as the next turn repeats it, so a conversation hits the prefix cache."""
+    """Returns a chat's prompt tokens. Earlier answers keep their tokens, so later turns hit the prefix cache."""
     functions = [
         [tool.function.name, tool.function.description, tool.function.parameters] for tool in request.tools or ()
     ]
@@ -98,7 +98,7 @@ def chat_answer(request: Chat, persona: Persona, scripted: Scripted | None, rng:
         return _call(request, function, None, rng, limit)
     words, padding = _words(request, scripted, rng)
     thought = text.tokenize(text.THOUGHT) if persona.thinks(request.reasoning_effort) else []
-    # A short limit is all spent on content, where a real model might leave none.
+    # Under a small token limit the stub skips reasoning, although a real model might use up the limit on it.
     if request.ignore_eos or len(thought) + max(len(words), request.min_tokens) >= limit:
         thought = []
     answer = _cut(request, words, padding, limit - len(thought))
@@ -125,7 +125,7 @@ def _call(request: Chat, function: Function, arguments: str | None, rng: random.
 
 
 def _words(request: Generation, scripted: Scripted | None, rng: random.Random) -> tuple[list[str], Iterator[str]]:
-    """What it means to say, and what follows if it must go on. Spaces leave JSON valid."""
+    """Returns the answer's tokens, and padding for when more are required. Spaces as padding keep JSON valid."""
     fixed = scripted.text if scripted else _structured(request)
     return (text.sentence(rng), text.filler(rng)) if fixed is None else (text.tokenize(fixed), repeat(" "))
 
@@ -165,7 +165,7 @@ def _function_to_call(request: Chat, persona: Persona) -> Function | None:
             raise EngineError("The tool specified in `tool_choice` does not match any of the `tools`.", "tool_choice")
         return functions[choice.function.name]
     if choice == "auto" and request.follows_tool:
-        return None  # or an agent's loop would never end
+        return None  # answer in text after a tool result, or an agent's loop would never end
     asked = request.last_user_text
     return max(
         functions.values(), key=lambda each: text.relevance(asked, f"{each.name.replace('_', ' ')} {each.description}")

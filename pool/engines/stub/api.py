@@ -25,7 +25,7 @@ from pool.engines.stub.script import Question, Script
 from pool.engines.stub.wire import Form, Heading, Json
 
 MAX_BODY_BYTES = 64 << 20
-MAX_REQUEST_TOKENS = 4_000_000  # all of a request's answers are held in memory
+MAX_REQUEST_TOKENS = 4_000_000  # a limit is needed because a request's answers are all held in memory
 
 Asked = TypeVar("Asked", bound=requests.Request)
 
@@ -38,7 +38,8 @@ class Api:
         self._persona = persona
         self._max_queued = max_queued
         self._script = script
-        self._counter = replace(persona, context_length=MAX_REQUEST_TOKENS)  # callers count to learn what is too long
+        # Callers count tokens to find out whether a prompt is too long, so counting ignores the context length.
+        self._counter = replace(persona, context_length=MAX_REQUEST_TOKENS)
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors])
@@ -77,7 +78,7 @@ class Api:
         except EngineError as error:
             if not request.stream:
                 raise
-            # vLLM compiles a grammar after it has sent its 200.
+            # vLLM compiles a grammar after it has sent status 200, so the error arrives inside the stream.
             return web.Response(body=wire.event(error.body) + choices.DONE, content_type="text/event-stream")
         return await self._converse(http, request, heading, choices.ChatForm(heading, request))
 
@@ -216,7 +217,7 @@ class Api:
 
 async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:
     response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
-    await response.prepare(http)  # at once, even for a request that must queue
+    await response.prepare(http)  # sends the headers at once, even if the request must queue
     async for event in events:
         await response.write(event)
     await response.write_eof()

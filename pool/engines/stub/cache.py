@@ -1,4 +1,4 @@
-"""The KV cache, in blocks. A full block is known by the hash of all tokens up to its end, and can be shared."""
+"""The stub's KV cache, in blocks. A full block can be shared, and is keyed by the hash of the prefix it ends."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ def blocks_for(tokens: int) -> int:
 
 
 class KvCache:
-    """Blocks are private, shared, or idle. An idle one keeps its contents, for later hits, until its room is needed."""
+    """Tracks private, shared and idle blocks. An idle block stays cached for later hits until its space is needed."""
 
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity = capacity_tokens // BLOCK_TOKENS
@@ -49,7 +49,7 @@ class KvCache:
             self._idle.popitem(last=False)
 
     def publish(self, hashes: Sequence[int]) -> None:
-        """Private blocks that are now full."""
+        """Turns private blocks that have become full into shared blocks."""
         self._private -= len(hashes)
         self.share(hashes)
 

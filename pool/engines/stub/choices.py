@@ -1,4 +1,4 @@
-"""Completions and chat completions, as vLLM writes them."""
+"""Formats completions and chat completions as vLLM does."""
 
 from collections.abc import AsyncIterator
 

@@ -10,7 +10,7 @@ from pool.engines.stub.scheduler import Scheduler, Sequence
 
 
 class Job:
-    """One request's sequences."""
+    """One request in the engine: its sequences and their progress."""
 
     def __init__(self, sequences: list[Sequence]) -> None:
         self.sequences = sequences
@@ -22,12 +22,12 @@ class Job:
         self._taken = 0
 
     async def tokens(self) -> AsyncIterator[int]:
-        """For each token, as it is generated, the index of its sequence."""
+        """Yields a sequence's index each time that sequence generates a token."""
         for _ in range(self._total):
             yield await self.ticks.get()
 
     async def reach(self, count: int) -> None:
-        """Waits until that many tokens have been generated."""
+        """Waits until `count` tokens have been generated."""
         while self._taken < count:
             await self.ticks.get()
             self._taken += 1
@@ -45,7 +45,7 @@ class Engine:
 
     @contextmanager
     def submit(self, sequences: list[Sequence]) -> Iterator[Job]:
-        """Leaving the block aborts what is unfinished, as when the client has gone."""
+        """Schedules a request's sequences. Leaving the block, as on a disconnect, aborts the unfinished ones."""
         job = Job(sequences)
         try:
             for sequence in sequences:
@@ -67,7 +67,7 @@ class Engine:
                 for sequence in step.admitted:
                     job = self._jobs[sequence]
                     job.scheduled_at = job.scheduled_at or now
-                # Steps follow each other on their own timeline, so that late timers do not add up.
+                # Each step is timed from the planned end of the last, so that timer delays do not accumulate.
                 now = max(now + step.duration_s, time.monotonic())
                 await asyncio.sleep(now - time.monotonic())
                 for sequence in step.advanced:

@@ -12,7 +12,7 @@ from pool.engines.stub.engine import Job
 from pool.engines.stub.requests import Chat, EngineError, Function, Message, Tool
 from pool.engines.stub.wire import FINGERPRINT, Heading, Json, named_event, paced
 
-BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code's holds a nonce, which would defeat the prefix cache
+BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code puts a nonce in it, which would defeat the prefix cache
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -60,7 +60,7 @@ class OutputConfig(Struct):
 
 
 class Conversation(requests.Request, kw_only=True):
-    """All that count_tokens takes."""
+    """The fields that a Messages request shares with a count_tokens request."""
 
     messages: Annotated[list[Turn], Meta(min_length=1)]
     system: str | list[Block] | None = None
@@ -111,7 +111,7 @@ class MessagesForm:
     async def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]:
         (answer,) = said
         await job.reach(1)
-        usage = {"input_tokens": job.sequences[0].prompt_tokens, "output_tokens": 0}  # cached tokens included, so far
+        usage = {"input_tokens": job.sequences[0].prompt_tokens, "output_tokens": 0}  # includes cached tokens here
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield named_event("message_start", message=self._head | empty)
         for index, part in enumerate(answer.parts):

@@ -1,4 +1,4 @@
-"""The stub's /metrics, under vLLM's names."""
+"""The stub's /metrics, with vLLM's metric names."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A text that matches a regular expression."""
+"""Generates a string that matches a regular expression."""
 
 import random
 import re
@@ -6,7 +6,7 @@ import string
 from re import _parser  # type: ignore[attr-defined]  # the standard library has no public parser
 from typing import Any
 
-ATTEMPTS = 64  # lookarounds are not read, only checked, so they are met by luck
+ATTEMPTS = 64  # lookarounds are ignored while generating, so it can take several tries to satisfy them
 MAX_CHARACTERS = 100_000
 
 _ALPHABETS = (string.ascii_letters + string.digits, string.punctuation + " ")
@@ -21,7 +21,7 @@ _CATEGORIES = {
 
 
 def matching(pattern: str, shortest: int = 0, longest: int = MAX_CHARACTERS, variant: int = 0) -> str | None:
-    """None if it finds none, or if Python cannot read the pattern."""
+    """Returns a string that matches the pattern, or None if none is found or Python cannot parse the pattern."""
     try:
         tree, compiled = _parser.parse(pattern), re.compile(pattern)
     except (re.error, OverflowError):
@@ -67,7 +67,7 @@ class _Writer:
 
 
 def _members(items: list[tuple[str, Any]]) -> list[str]:
-    """Of a character class; the plainest that it has."""
+    """Returns characters that belong to a character class, preferring letters and digits."""
 
     def holds(kind: str, value: Any, character: str) -> bool:
         if kind == "CATEGORY":

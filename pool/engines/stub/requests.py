@@ -1,4 +1,4 @@
-"""The requests that the stub accepts, and the errors that vLLM gives for the rest."""
+"""The request types that the stub accepts, and vLLM's errors for invalid requests."""
 
 import re
 from typing import Annotated, Any, Literal, TypeVar
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-MAX_SEQUENCES = 4096  # in one request: its prompts times n, or its inputs
+MAX_SEQUENCES = 4096  # per request: the number of prompts times n, or the number of inputs
 
 T = TypeVar("T")
 Texts = str | list[str | int | list[int]]  # a text, or token ids, or a list of either
@@ -112,7 +112,7 @@ class Chat(Generation, kw_only=True):
 
     @property
     def follows_tool(self) -> bool:
-        """Whether it asks for the answer to a tool's result. Claude Code may add a system message after that."""
+        """Whether the last message is a tool result. System messages are skipped, as Claude Code may append one."""
         return next((each.role for each in reversed(self.messages) if each.role != "system"), None) == "tool"
 
 

@@ -12,7 +12,7 @@ from pool.engines.stub.engine import Job
 from pool.engines.stub.requests import Chat, EngineError, Function, Message, Tool
 from pool.engines.stub.wire import Heading, Json, named_event, paced
 
-# For each kind of part: the prefix of its item's id, and the name of its events.
+# Maps each kind of part to the prefix of its item id and the name of its stream events.
 _NAMES = {
     "reasoning": ("rs", "reasoning_text"),
     "text": ("msg", "output_text"),
@@ -80,7 +80,7 @@ class Request(requests.Request, kw_only=True):
         if isinstance(choice, dict):
             forced: requests.ToolChoice | None = _tool(choice) if choice.get("type") == "function" else None
         else:
-            forced = None if choice == "auto" else choice  # "auto" is no mistake where there are no tools
+            forced = None if choice == "auto" else choice  # "auto" is valid here even without tools
         return Chat(
             model=self.model,
             cache_salt=self.cache_salt,
@@ -140,7 +140,7 @@ class ResponsesForm:
                 yield self._event(f"{name}.done", text=part.text, **place, **logprobs)
                 yield self._event("content_part.done", part=_content(part, part.text), **place)
             yield self._event("output_item.done", item=self._item(answer, part, done=True), output_index=index)
-        yield self._event("completed", response=self.whole(said, job))  # in vLLM 0.32, also for an incomplete one
+        yield self._event("completed", response=self.whole(said, job))  # vLLM 0.32 sends it even if cut short
 
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         return named_event(f"response.{kind}", **fields, sequence_number=next(self._numbers))

@@ -1,8 +1,8 @@
-"""vLLM's scheduler in miniature. It has no clock: each step says how long it takes, so it also runs in virtual time.
+"""A small model of vLLM's scheduler. Each step returns its duration, so it can run in real or virtual time.
 
-One token budget serves prefill and decode. Running sequences spend it first, in their order of admission, and waiting
-ones take the rest while their whole prompt fits the cache. When the cache is full, the newest is preempted.
-A sequence whose prefix is in a slower tier holds its blocks and stands aside until that has been loaded.
+Prefill and decode share one token budget. Running sequences use it first, in order of admission. Waiting sequences get
+the rest if their whole prompt fits the cache. When the cache is full, the newest sequence is preempted. A sequence
+whose prefix is in an offload tier reserves its blocks and waits until the prefix is loaded.
 """
 
 from collections import deque
@@ -17,10 +17,10 @@ from router.protocol import KvTier
 @dataclass(eq=False)
 class Sequence:
     prompt_tokens: int
-    output_tokens: int  # how many it will generate; an embedding counts as one
-    hashes: list[int] = field(default_factory=list)  # of its blocks, prompt and output; none turns caching off
+    output_tokens: int  # how many tokens it will generate; an embedding counts as one
+    hashes: list[int] = field(default_factory=list)  # block hashes of prompt and output; empty disables caching
     generated: int = 0
-    cached_tokens: int | None = None  # known once it has been scheduled
+    cached_tokens: int | None = None  # set when the sequence is first scheduled
     computed: int = 0
     blocks: int = 0
     shared_blocks: int = 0
@@ -38,7 +38,7 @@ class Sequence:
 class Step:
     duration_s: float
     admitted: list[Sequence]
-    advanced: list[Sequence]  # each has one more token when the step ends
+    advanced: list[Sequence]  # the sequences that generate a token in this step
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._tiers = TieredCache(limits.tiers)
-        self._loading: dict[Sequence, float] = {}  # until when
-        self._elapsed_s = 0.0  # over all steps
+        self._loading: dict[Sequence, float] = {}  # when each sequence's load from an offload tier ends
+        self._elapsed_s = 0.0  # the total duration of all steps
         self._timing = timing
         self._limits = limits
 
@@ -86,11 +86,11 @@ class Scheduler:
         decoded, context, window = 0, 0, shape.window
         if self._loading:
             self._end_loads()
-        for sequence in self.running:  # preemption shortens this list from its end
+        for sequence in self.running:  # preemption removes sequences from the end of this list during the loop
             computed = sequence.computed
             if work.tokens >= budget:
                 break
-            # Most of a simulation's time goes here: a decode that neither starts a block nor fills one.
+            # A fast path for the commonest case in a simulation: a decode that neither starts nor fills a block.
             decodes = computed + 1 == sequence.prompt_tokens + sequence.generated
             if decodes and 0 < computed % BLOCK_TOKENS < BLOCK_TOKENS - 1 and computed >= window:
                 sequence.computed += 1
@@ -180,7 +180,7 @@ class Scheduler:
             sequence.shared_blocks += len(full)
         if sequence.computed == sequence.length:
             work.prompts += not sequence.generated
-            if not sequence.generated and self._limits.tiers:  # vLLM offloads prompts, and no answers
+            if not sequence.generated and self._limits.tiers:  # vLLM offloads prompts but not answers
                 self._tiers.store(sequence.hashes[: sequence.prompt_tokens // BLOCK_TOKENS])
             sequence.generated += 1
             advanced.append(sequence)

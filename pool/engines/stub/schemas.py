@@ -1,4 +1,4 @@
-"""A small JSON value that satisfies a JSON Schema. docs/stub.md lists the keywords that are not read."""
+"""Generates a small JSON value that satisfies a JSON Schema. docs/stub.md lists the keywords that are ignored."""
 
 import contextlib
 import json
@@ -13,11 +13,11 @@ from urllib.parse import unquote
 from pool.engines.stub import patterns
 from pool.engines.stub.requests import EngineError
 
-MAX_SIZE = 50_000  # values and characters, with those that were tried and given up
-FAR = 2**53  # stands for a missing bound
+MAX_SIZE = 50_000  # counts values and characters, including those of failed attempts
+FAR = 2**53  # used in place of a missing bound
 
 Schema = dict[str, Any]
-Refs = frozenset[str]  # the definitions being expanded; meeting one again is recursion, which a small value avoids
+Refs = frozenset[str]  # the $refs being expanded, tracked to detect and avoid recursion
 
 
 def _day(variant: int) -> date:
@@ -55,7 +55,7 @@ def json_for(schema: Schema | str | None) -> str:
 
 
 class _Examples:
-    """Each `variant` of a schema is another value, as far as it has that many; uniqueItems needs them."""
+    """Generates values for a schema. Each `variant` number gives a different value if possible, for uniqueItems."""
 
     def __init__(self, root: Schema) -> None:
         self._root = root
@@ -94,7 +94,7 @@ class _Examples:
             raise EngineError(f"The stub makes at most {MAX_SIZE:,} values and characters for one JSON schema.")
 
     def _flat(self, given: Schema | bool, refs: Refs) -> tuple[Schema, Refs]:
-        """A copy, with its $ref and allOf merged in."""
+        """Returns a copy of the schema with its $ref and allOf merged in."""
         self._spend(1)
         if given is False:
             raise _NoValueError("a required part allows nothing")
@@ -130,7 +130,7 @@ class _Examples:
         required, least = schema.get("required", ()), schema.get("minProperties", 0)
         made = {name: self.value(properties.get(name, others), variant, refs) for name in required}
         for name, each in properties.items():
-            is_tag = isinstance(each, dict) and "const" in each  # a union needs it, even where it has a default
+            is_tag = isinstance(each, dict) and "const" in each  # a union needs its tag, even one with a default
             wanted = in_full or is_tag or variant or len(made) < least
             if wanted and name not in made and len(made) < schema.get("maxProperties", FAR):
                 with contextlib.suppress(_NoValueError):
@@ -162,7 +162,7 @@ class _Examples:
 
 
 def _both(keyword: str, ours: Any, theirs: Any) -> Any:
-    """What a keyword becomes where two schemas that must both hold have it."""
+    """Merges two values of one keyword, for two schemas that must both hold."""
     match keyword:
         case "properties":
             return ours | theirs | {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
@@ -182,7 +182,7 @@ def _both(keyword: str, ours: Any, theirs: Any) -> Any:
 
 
 def _number(schema: Schema, variant: int) -> int | float:
-    """The allowed multiple of a step that is nearest to 1. With no multipleOf, the step is the coarsest that fits."""
+    """Returns the allowed number nearest to 1. Without multipleOf, it has as few decimals as possible."""
     multiple = schema.get("multipleOf")
     steps = [Fraction(str(multiple))] if multiple else [Fraction(1, 10**digits) for digits in range(16)]
     if schema.get("type") == "integer":
@@ -196,7 +196,7 @@ def _number(schema: Schema, variant: int) -> int | float:
     offset = min(max(math.ceil(1 / step), first), last) - first + variant
     exact = [(first + (offset + ahead) % (last - first + 1)) * step for ahead in range(16)]
     numbers = [int(each) if each.denominator == 1 else float(each) for each in exact]
-    # Validators divide floats, for which 0.3 is no multiple of 0.1.
+    # Validators divide floats, and in floats 0.3 is not a multiple of 0.1.
     return next((each for each in numbers if not multiple or (each / multiple).is_integer()), numbers[0])
 
 

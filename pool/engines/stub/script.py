@@ -1,4 +1,4 @@
-"""How a test tells the stub what to say."""
+"""The interface through which a test scripts the stub's answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ class Question:
 
 @dataclass(frozen=True)
 class Scripted:
-    text: str | None  # for a call, its arguments; None leaves them to the tool's schema
+    text: str | None  # the answer, or a tool call's arguments; None generates arguments from the tool's schema
     function: str | None = None
 
 
-Script = Callable[[Question], Scripted | None]  # or it raises an EngineError
+Script = Callable[[Question], Scripted | None]  # a script may also raise an EngineError

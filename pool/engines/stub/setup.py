@@ -1,4 +1,4 @@
-"""The stub's command line, which is vLLM's, and the engine that it describes. Other flags are ignored."""
+"""Parses the vLLM flags that the stub understands, and sizes the engine from them. Other flags are ignored."""
 
 import argparse
 
@@ -12,7 +12,7 @@ from pool.sizing.model_files import shape_or_guess
 
 
 def tokens(text: str) -> int:
-    """As vLLM reads a length: 4096, 4k or 4K; 0 for "auto"."""
+    """Parses a length as vLLM does: 4096, 4k or 4K. Returns 0 for "auto"."""
     scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
     return 0 if text in ("auto", "-1") else int(float(text[:-1]) * scale) if scale else int(text)
 

@@ -12,7 +12,7 @@ NOTICE = "This is a stub answer from gpu-pool, not from a real model."
 THOUGHT = "The stub has nothing to think about."
 VOCABULARY = 128_000
 
-# About four characters of English a token, and one a token in scripts without spaces, as with real vocabularies.
+# Like real tokenizers, this gives about four characters per token in English, and one in scripts without spaces.
 _TOKEN = re.compile(r" ?[A-Za-z]{1,6}| ?[0-9]{1,3}| ?\S|\s+")
 _WORDS = re.findall(
     r" \w+",
@@ -43,7 +43,7 @@ def filler(rng: random.Random) -> Iterator[str]:
 
 
 def embedding(text: str, dimensions: int) -> list[float]:
-    """A unit vector of hashed words, so texts that share words are close."""
+    """Returns a unit vector built from hashes of the words, so that texts that share words are close."""
     vector = [0.0] * dimensions
     for word in re.findall(r"\w+", text.lower()) or [text]:
         digest = hashlib.sha256(ascii(word).encode()).digest()
@@ -54,6 +54,6 @@ def embedding(text: str, dimensions: int) -> list[float]:
 
 
 def relevance(query: str, document: str) -> float:
-    """The cosine of the two sets of words."""
+    """Returns the cosine similarity of the query's and the document's sets of words."""
     asked, found = (set(re.findall(r"\w+", text.lower())) for text in (query, document))
     return len(asked & found) / math.sqrt(len(asked) * len(found) or 1)

@@ -1,4 +1,4 @@
-"""The tiers behind the KV cache. A prompt is written to all for free, and comes back through each faster one."""
+"""Simulates KV cache offload tiers. Writes go to all tiers and take no time. Reads pass through each faster tier."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ CHUNK_TOKENS = CHUNK_BLOCKS * BLOCK_TOKENS
 class _Store:
     tier: KvTier
     chunks: OrderedDict[int, None] = field(default_factory=OrderedDict)  # the least recently used first
-    busy_until: float = 0.0  # it serves one load at a time
+    busy_until: float = 0.0  # a tier serves one load at a time
 
     def hits(self, chunks: Sequence[int], start: int) -> int:
         return next((index for index in range(start, len(chunks)) if chunks[index] not in self.chunks), len(chunks))
@@ -34,8 +34,8 @@ class TieredCache:
                 store.chunks.popitem(last=False)
 
     def load(self, hashes: Sequence[int], on_card: int, now: float) -> tuple[int, float]:
-        """How many of these blocks the card can have, if it has the first `on_card`, and when."""
-        # What lies on disk passes through memory, so no more than that holds comes back.
+        """Loads a prefix whose first `gpu_blocks` are cached. Returns the blocks then on the GPU, and the end time."""
+        # Data on disk passes through the memory tier, so a load is limited to that tier's size.
         chunks, reach = _chunks(hashes), [on_card // CHUNK_BLOCKS]
         chunks = chunks[: reach[0] + self._stores[0].tier.tokens // CHUNK_TOKENS]
         for store in self._stores:
@@ -47,5 +47,5 @@ class TieredCache:
 
 
 def _chunks(hashes: Sequence[int]) -> Sequence[int]:
-    """A chunk is known by its last block."""
+    """Returns each chunk's key, which is the hash of its last block."""
     return hashes[CHUNK_BLOCKS - 1 :: CHUNK_BLOCKS]

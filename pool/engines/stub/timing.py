@@ -1,4 +1,4 @@
-"""How long one step of the engine takes, from the model's shape and the card's speed.
+"""Estimates how long one engine step takes, from the model's shape and the GPU's speed.
 
     step = overhead + hypot(weight read, matmul) + KV read + prefill attention + a cost for each sequence
 
@@ -21,7 +21,7 @@ COMPUTE_SHARE = 0.45
 class Card:
     memory_bytes: int
     bytes_per_s: float
-    fp8_flops: float  # 16-bit weights get half of it, and 4-bit weights no more
+    fp8_flops: float  # 16-bit weights run at half this rate, and 4-bit weights at this rate
 
 
 MI350P = Card(MI350P_MEMORY_BYTES, bytes_per_s=4e12, fp8_flops=2.3e15)
@@ -29,16 +29,16 @@ MI350P = Card(MI350P_MEMORY_BYTES, bytes_per_s=4e12, fp8_flops=2.3e15)
 
 @dataclass
 class Work:
-    """What one step computes."""
+    """The work done in one engine step."""
 
     sequences: int = 0
     tokens: int = 0
     kv_bytes_read: int = 0
-    attended_pairs: int = 0  # of a prompt token and a token before it
-    # What the router counts, for costs that it has learned.
-    streams: int = 0  # the sequences that decode
-    context_tokens: int = 0  # of those
-    prompts: int = 0  # that end in this step
+    attended_pairs: int = 0  # pairs of a prompt token and an earlier token
+    # The remaining fields are the quantities that the router's learned cost model uses.
+    streams: int = 0  # the number of decoding sequences
+    context_tokens: int = 0  # the total context of the decoding sequences
+    prompts: int = 0  # the prompts whose prefill ends in this step
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Timing:
         shape = self.shape
         bandwidth = BANDWIDTH_SHARE * self.card.bytes_per_s
         flops = COMPUTE_SHARE * self.card.fp8_flops / (2 if shape.is_16_bit else 1)
-        touched = 1 - (1 - shape.active_share) ** work.tokens  # each token wakes its own experts
+        touched = 1 - (1 - shape.active_share) ** work.tokens  # each token activates its own experts
         weight_read_s = touched * shape.weight_bytes / bandwidth
         matmul_s = 2 * shape.parameters * shape.active_share * work.tokens / flops
         attention_s = 4 * (shape.layers - shape.window_layers) * shape.width * work.attended_pairs / flops

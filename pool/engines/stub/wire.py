@@ -1,4 +1,4 @@
-"""What the answers of all APIs share."""
+"""Response formatting that all of the stub's APIs share."""
 
 import time
 from collections.abc import AsyncIterator
@@ -26,14 +26,14 @@ class Heading:
 
 
 class Form(Protocol):
-    """How one API writes the answers to one request."""
+    """Formats a request's answers for one API, as a whole body or as a stream."""
 
     def whole(self, said: list[Answer], job: Job) -> Json: ...
     def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]: ...
 
 
 def usage(job: Job, completion_tokens: int, n: int = 1) -> Json:
-    prompts = job.sequences[::n]  # the n sequences of one prompt count it once
+    prompts = job.sequences[::n]  # a prompt counts once, even though it has n sequences
     prompt_tokens = sum(each.prompt_tokens for each in prompts)
     return {
         "prompt_tokens": prompt_tokens,
@@ -43,7 +43,7 @@ def usage(job: Job, completion_tokens: int, n: int = 1) -> Json:
 
 
 async def paced(part: Part, job: Job) -> AsyncIterator[str]:
-    """A part's tokens as they are generated, less the end-of-sequence token."""
+    """Yields a part's tokens as the engine generates them, without the end-of-sequence token."""
     for count, token in enumerate(part.tokens, part.start + 1):
         await job.reach(count)
         if token:

@@ -1,1 +1,1 @@
-"""How the pool starts vLLM and asks about its health. The stub engine speaks the same protocol."""
+"""Starts vLLM and checks its health. The stub engine speaks the same protocol."""

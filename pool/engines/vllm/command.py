@@ -1,4 +1,4 @@
-"""An engine's command line and environment. The stub gets the same as vLLM: only the program differs."""
+"""Builds an engine's command line and environment. They are the same for vLLM and the stub, except for the program."""
 
 import contextlib
 import os
@@ -18,20 +18,20 @@ from pool.errors import PoolError, UsageError
 from pool.interpreter import python_module
 from pool.sizing.shape import from_name
 
-Flags = dict[str, str | None]  # "" for a switch, None for a flag to leave out
+Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the flag out
 
 _CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
 _CPU_GENERATE_FLAGS: Flags = {"--max-num-seqs": "16", "--max-num-batched-tokens": "512"}
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",  # the pool has fetched the model
+    "HF_HUB_OFFLINE": "1",  # the pool has already downloaded the model
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "VLLM_API_KEY": None,  # the socket's permissions are the guard
+    "VLLM_API_KEY": None,  # file permissions protect the socket instead
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "86400",
-    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # an allowed domain could send it anywhere
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # an allowed domain could redirect to any address
     "PYTHONUNBUFFERED": "1",
 }
 _PYTHONS = ("python", "python3")
@@ -56,7 +56,7 @@ def program(config: Config, name: str, backend: Backend) -> list[str]:
 
 
 def python_of_engine(config: Config) -> list[str] | None:
-    """The Python that has vLLM's PyTorch."""
+    """Returns the command for the Python interpreter that has vLLM's PyTorch, or None if it is not found."""
     if setting := config.pool.probe_python:
         if found := _find(setting):
             return found
@@ -66,13 +66,13 @@ def python_of_engine(config: Config) -> list[str] | None:
 
 
 def batch_budget(source: str) -> str | None:
-    """A large model's steps are long and leave little to spare. Small chunks of prefill let its streams move too."""
+    """Returns a small batch token limit for a large model, whose long prefill steps would stall its streams."""
     shape = from_name(source)
     return "1024" if shape.weight_bytes * shape.active_share >= 60e9 else None
 
 
 def arguments(config: Config, name: str, backend: Backend) -> list[str]:
-    """What follows `vllm serve MODEL`. A flag in `vllm_args` replaces ours."""
+    """Returns the arguments that follow `vllm serve MODEL`. A flag in `vllm_args` overrides the pool's default."""
     model = config.models[name]
     flags: Flags = {
         "--served-model-name": name,
@@ -85,8 +85,8 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
         parser = flag_value(model.vllm_args, "--tool-call-parser") or family.tool_parser
         flags |= {
             "--enable-prompt-tokens-details": "",
-            "--enable-per-request-metrics": "",  # an unstreamed answer's TTFT
-            "--max-num-seqs": "512",  # set, so that admission knows it
+            "--enable-per-request-metrics": "",  # reports the TTFT of unstreamed responses
+            "--max-num-seqs": "512",  # set explicitly, so that admission knows the limit
             "--max-num-batched-tokens": batch_budget(config.source_of(name)),
             "--enable-auto-tool-choice": "" if parser else None,
             "--tool-call-parser": parser,
@@ -102,15 +102,15 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
         return any(flag_value(model.vllm_args, each) is not None for each in (flag, f"--no-{flag[2:]}"))
 
     ours = [(flag, value) for flag, value in flags.items() if value is not None and not overridden(flag)]
-    # The router refuses other domains already. To vLLM, no domain means all, so it gets one that cannot exist.
+    # The router already refuses other domains. vLLM treats an empty list as "allow all", so it gets an invalid domain.
     media = ["--allowed-media-domains", *(config.pool.media_domains or ["none.invalid"])]
     return ([] if overridden(media[0]) else media) + [part for pair in ours for part in pair if part] + model.vllm_args
 
 
 def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
-    """Built from the environment of `pool up`, never from the replica's, which Ray has changed."""
+    """Returns an engine's environment. `inherited` must be that of `pool up`, because Ray alters a replica's own."""
     pinning = {key: value for key, value in gpu.env.items() if key.endswith("_VISIBLE_DEVICES")}
-    # vLLM's default protocol is not the standard's.
+    # vLLM's default OTLP protocol differs from OpenTelemetry's default.
     tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": otel.protocol("TRACES")}
     merged = {**gpu.tuning, **inherited, **_PRIVATE, **tracing, **gpu.env, **own, **pinning}
     return {key: value for key, value in merged.items() if value is not None}
@@ -118,14 +118,14 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) 
 
 def _find(setting: str) -> list[str] | None:
     command, *args = [setting] if os.path.isfile(setting) else shlex.split(setting)
-    # The pool's own environment, where the vllm extra installs it, is often not on PATH.
+    # The vllm extra installs vLLM into the pool's own virtual environment, which is often not on PATH.
     path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     found = shutil.which(os.path.expanduser(command), path=path)
     return [found, *args] if found else None
 
 
 def _python_of(program: Path) -> list[str] | None:
-    """The program itself, the one that its first line names, or the one beside it."""
+    """Returns a program's Python: the program itself, the interpreter in its #! line, or a Python in its folder."""
     first_line = ""
     with contextlib.suppress(OSError), program.open(errors="replace") as file:
         first_line = file.readline(4096)

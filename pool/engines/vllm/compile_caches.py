@@ -1,7 +1,7 @@
-"""Where engines keep compiled code, so that only a model's first start compiles.
+"""Keeps compile caches in persistent folders, so that a model compiles only on its first start.
 
-vLLM's own cache lasts. Inductor's default is under /tmp, and it takes Triton's there too, so both go beside vLLM's.
-AITER is left alone: its default lasts, and AITER_JIT_DIR would hide the kernels that come built with it.
+vLLM's cache is persistent. Inductor's and Triton's default to /tmp, so both are moved into vLLM's cache folder. AITER's
+default is persistent, and setting AITER_JIT_DIR would hide its prebuilt kernels, so it is left unset.
 """
 
 import os
@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 
 def with_lasting_caches(env: Mapping[str, str]) -> dict[str, str]:
-    """What `env` sets already wins."""
+    """Returns `env` with the cache folders added. Variables that `env` already sets are kept."""
     caches = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME") or "~", ".cache")
     root = os.path.expanduser(env.get("VLLM_CACHE_ROOT") or os.path.join(caches, "vllm"))
     triton = os.path.join(env["TRITON_HOME"], ".triton", "cache") if env.get("TRITON_HOME") else f"{root}/triton"

@@ -1,4 +1,4 @@
-"""How each family of models writes tool calls and reasoning, so that an entry needs nothing but its name."""
+"""The tool call and reasoning parsers of each model family, so that a catalog entry needs only the model's name."""
 
 import re
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _FAMILIES = {
     r"hermes": Family("hermes"),
     r"llama-?3[._][123]": LLAMA_3,
     r"llama-?4\b": Family("llama4_pythonic"),
-    # Gemma 3's own template leaves tools out. Ours asks for them in the form that the hermes parser reads.
+    # Gemma 3's own template ignores tools. Ours asks for tool calls in the format that the hermes parser reads.
     r"gemma-?3\b": Family("hermes", chat_template=Path(__file__).with_name("gemma3_tools.jinja")),
     r"mistral|ministral|devstral": Family("mistral"),
     r"qwen-?3-coder": Family("qwen3_coder"),

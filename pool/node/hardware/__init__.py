@@ -1,1 +1,1 @@
-"""Finding cards, reading their health, and confining a process to them."""
+"""Finds GPUs, reads their health, and pins a process to them."""

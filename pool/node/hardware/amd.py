@@ -1,4 +1,4 @@
-"""AMD cards, read from sysfs. That needs no ROCm library, and starts no GPU runtime."""
+"""Reads AMD GPUs from sysfs, which needs no ROCm library and starts no GPU runtime."""
 
 import os
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ _KFD_DEVICE = Path("/dev/kfd")
 _VRAM_HEAPS = (1, 2)
 _NAMES = {0x740F: "MI210", 0x74A1: "MI300X", 0x74A2: "MI308X", 0x74A5: "MI325X", 0x75A0: "MI350X", 0x75A8: "MI350P"}
 _ACCESS_CURE = "join the render group (sudo usermod -aG render $USER), or give the container /dev/kfd and /dev/dri"
-_TUNING = {  # AMD's advice for Instinct cards
+_TUNING = {  # AMD's recommended settings for Instinct GPUs
     "VLLM_ROCM_USE_AITER": "1",
     "HIP_FORCE_DEV_KERNARG": "1",
     "SAFETENSORS_FAST_GPU": "1",
@@ -29,7 +29,7 @@ Properties = dict[str, int]
 
 class AmdHost(PciHost):
     def gpus(self) -> list[Gpu]:
-        """The driver rebuilds its tree when a card is added, so only two equal scans are believed."""
+        """Scans for GPUs until two scans agree, because the driver rebuilds its sysfs tree when a GPU is added."""
         gpus = _scan(self.sysfs)
         for _ in range(MAX_SCANS):
             gpus, before = _scan(self.sysfs), gpus
@@ -41,12 +41,12 @@ class AmdHost(PciHost):
         return pinning([gpu.id for gpu in gpus])
 
     def ecc(self, gpu: Gpu) -> Errors | None:
-        """Newer cards count a block's errors in aca_BLOCK, and may repeat them in BLOCK_err_count."""
+        """Totals the ECC errors. Newer GPUs count errors in aca_BLOCK, and may repeat them in BLOCK_err_count."""
         blocks: dict[str, Errors] = {}
         for path in [*gpu.device.glob("ras/*_err_count"), *gpu.device.glob("ras/aca_*")] if gpu.device else []:
             if found := counts(path):
                 block = path.name.removesuffix("_err_count").removeprefix("aca_")
-                errors = Errors(found.get("ce", 0), found.get("ue", 0) + found.get("de", 0))  # deferred ones too
+                errors = Errors(found.get("ce", 0), found.get("ue", 0) + found.get("de", 0))  # de: deferred errors
                 blocks[block] = Errors(*map(max, errors, blocks.get(block, errors)))
         return Errors(*map(sum, zip(*blocks.values(), strict=True))) if blocks else None
 
@@ -57,16 +57,17 @@ class AmdHost(PciHost):
         if not (device := gpu.device):
             return Sensors()
         percent = number(device / "gpu_busy_percent")
-        load = None if percent is None or percent > 100 else percent / 100  # firmware says "unknown" with all ones
+        load = None if percent is None or percent > 100 else percent / 100  # all bits set means unknown
         readings = Sensors(self.used_bytes(gpu), load, _temperature_c(device), _power_w(device))
         return readings.with_errors(self.ecc(gpu), pcie_errors(device))
 
     def gpus_on_bus(self) -> list[str]:
-        return list(devices(self.sysfs, "0x1002", ("0x1200", "0x0380")))  # the two classes of Instinct cards
+        return list(devices(self.sysfs, "0x1002", ("0x1200", "0x0380")))  # the PCI classes of Instinct GPUs
 
 
 def pinning(ids: Sequence[str]) -> Variables:
-    """ROCr filters by id first. HIP then indexes what is left, and vLLM needs CUDA's variable to agree with it."""
+    """Returns the environment variables that pin a process to these GPUs."""
+    # ROCr filters by id, and HIP then indexes the remaining GPUs. vLLM needs CUDA's variable to agree with HIP's.
     indices = ",".join(map(str, range(len(ids))))
     return {
         "ROCR_VISIBLE_DEVICES": ",".join(ids),
@@ -78,14 +79,14 @@ def pinning(ids: Sequence[str]) -> Variables:
 
 
 def _temperature_c(device: Path) -> float | None:
-    """By label, never by number: an MI350P has no temp1_input."""
+    """Returns the GPU's temperature. Sensors are found by label, because an MI350P has no temp1_input."""
     labels = device.glob("hwmon/hwmon*/temp*_label")
     found = {text(label): number(label.with_name(label.name.replace("label", "input"))) for label in labels}
     return next((milli / 1e3 for label in ("junction", "edge", "mem") if (milli := found.get(label))), None)
 
 
 def _power_w(device: Path) -> float | None:
-    """An MI350P has no power1_average, and older cards have nothing else."""
+    """Returns the GPU's power draw. An MI350P has only power1_input, and older GPUs have only power1_average."""
     files = (path for name in ("average", "input") for path in device.glob(f"hwmon/hwmon*/power1_{name}"))
     return next((micro / 1e6 for micro in map(number, files) if micro), None)
 
@@ -141,7 +142,7 @@ def _card(sysfs: Path, address: str, partitions: list[Path], cpu_nodes: list[int
 
 
 def _pci_address(node: Properties) -> str:
-    """Of the whole card: partitions put their index in the function bits."""
+    """Returns the whole GPU's PCI address. The function bits, which hold a partition's index, are dropped."""
     location = node.get("location_id", 0)
     return f"{node.get('domain', 0):04x}:{location >> 8:02x}:{(location >> 3) & 31:02x}.0"
 
@@ -155,7 +156,7 @@ def _memory_bytes(device: Path, partitions: list[Path]) -> int | None:
 def _numa_node(device: Path, folder: Path, cpu_nodes: list[int]) -> int | None:
     if (stated := number(device / "numa_node")) is not None:
         return stated
-    # The driver makes a node for each NUMA node, in order, and links a card directly to its own.
+    # The driver lists one topology node for each NUMA node, in order, and links each GPU directly to its own node.
     linked = {_properties(link).get("node_to") for link in folder.glob("io_links/*")}
     return next((index for index, node in enumerate(cpu_nodes) if node in linked), None)
 

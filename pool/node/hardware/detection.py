@@ -1,4 +1,4 @@
-"""Whose cards a host has. One pool serves from one maker's, since a build of vLLM does."""
+"""Detects whether a host has AMD or NVIDIA GPUs. A pool uses one vendor, because a vLLM build supports only one."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from pool.node.hardware.nvidia import NvidiaHost
 
 def detect(sysfs: Path) -> PciHost:
     amd, nvidia = AmdHost(sysfs), NvidiaHost(sysfs)
-    # NVML knows only the real host, so another tree has NVIDIA cards only where it lists some.
+    # NVML always describes the real host. With another sysfs root, it is asked only if that tree lists NVIDIA GPUs.
     may_be_nvidia = sysfs == Path("/sys") or nvidia.gpus_on_bus()
     return nvidia if may_be_nvidia and not any(gpu.usable for gpu in amd.gpus()) and nvidia.gpus() else amd
 

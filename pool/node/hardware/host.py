@@ -1,4 +1,4 @@
-"""The seam behind which AMD's, NVIDIA's and simulated cards look alike. Its methods may block."""
+"""The common interface to AMD, NVIDIA and simulated GPUs. Its methods may block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,24 +11,24 @@ from pool.node.hardware import sysfs
 class Host(ABC):
     @abstractmethod
     def gpus(self) -> list[Gpu]:
-        """In PCI order."""
+        """Returns the host's GPUs in PCI order."""
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
-        """Makes a process see these cards alone, in this order."""
+        """Returns the environment variables that make a process see only these GPUs, in this order."""
         return {}
 
     def vitals(self, gpu: Gpu) -> Vitals:
         return Vitals()
 
     def sensors(self, gpu: Gpu, busy: float = 0) -> Sensors:
-        """`busy`, from 0 to 1, is for a simulated card, which has nothing to measure."""
+        """Reads a GPU's sensors. A simulated GPU has none, and derives its readings from `busy` (0 to 1)."""
         return Sensors()
 
     def ecc(self, gpu: Gpu) -> Errors | None:
         return self.vitals(gpu).ecc
 
     def gpus_on_bus(self) -> list[str]:
-        """By PCI address, whether or not the driver took them."""
+        """Returns the PCI addresses of all GPUs, including those that the driver did not claim."""
         return []
 
     def balances_numa(self) -> bool | None:

@@ -1,4 +1,4 @@
-"""NVIDIA cards, read through NVML, the management library that comes with their driver."""
+"""Reads NVIDIA GPUs through NVML, the management library that comes with their driver."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,9 +16,9 @@ T = TypeVar("T")
 class NvidiaHost(PciHost):
     def gpus(self) -> list[Gpu]:
         gpus = []
-        with suppress(nvml.NVMLError), _session():  # a host without the driver has no cards
+        with suppress(nvml.NVMLError), _session():  # a host without the driver has no GPUs
             for index in range(nvml.nvmlDeviceGetCount()):
-                with suppress(nvml.NVMLError):  # one that does not answer is reported as a card on the bus
+                with suppress(nvml.NVMLError):  # preflight reports a GPU that does not answer, from gpus_on_bus
                     gpus.append(self._card(nvml.nvmlDeviceGetHandleByIndex(index)))
         return sorted(gpus, key=lambda gpu: gpu.pci_address or "")
 
@@ -43,7 +43,7 @@ class NvidiaHost(PciHost):
         address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
         device = self.sysfs / sysfs.DEVICES / address
         numa_node, problems = sysfs.number(device / "numa_node"), []
-        with suppress(nvml.NVMLError):  # most cards have no MIG
+        with suppress(nvml.NVMLError):  # most GPUs do not support MIG
             if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
                 cure = f"sudo nvidia-smi -i {address} -mig 0"
                 problems.append(f"it is partitioned (MIG), and a replica needs a whole card; run `{cure}`")
@@ -70,7 +70,7 @@ def _ecc(card: Any) -> Errors:
 
 
 def _used_bytes(card: Any) -> int:
-    # The first version of this call counts the driver's own reserve as used.
+    # Version 1 of this call counts the driver's reserved memory as used.
     return int(nvml.nvmlDeviceGetMemoryInfo(card, nvml.nvmlMemory_v2).used)
 
 
@@ -97,7 +97,7 @@ def _ask(gpu: Gpu, question: Callable[[Any], T]) -> T | None:
 
 @contextmanager
 def _session() -> Iterator[None]:
-    """Short, because NVML lists the cards only when it starts."""
+    """Initializes NVML for one query. Sessions are kept short because NVML discovers GPUs only when it starts."""
     nvml.nvmlInit()
     try:
         yield

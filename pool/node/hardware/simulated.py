@@ -1,4 +1,4 @@
-"""Cards for hosts that have none."""
+"""Simulated GPUs and CPU slots, for hosts without GPUs."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from pool.node.hardware.host import Host
 MAX_GPUS = 64
 
 _IDLE_BYTES = 300 << 20
-_ENGINE_BYTES = MI350P_MEMORY_BYTES * 9 // 10  # an engine takes its share at once, whatever its load
+_ENGINE_BYTES = MI350P_MEMORY_BYTES * 9 // 10  # an engine allocates its memory at startup, whatever its load
 
 
 class Fault(StrEnum):
@@ -27,7 +27,7 @@ class Fault(StrEnum):
 
 
 class Plant(NamedTuple):
-    """A fault that shows wherever all of these cards take part."""
+    """A fault injected with --plant. It appears in every test that involves all of `gpu_ids`."""
 
     gpu_ids: frozenset[str]
     fault: Fault
@@ -47,7 +47,7 @@ class Plant(NamedTuple):
 
 
 class StubHost(Host):
-    """MI350Ps, in turn on two sockets. To plug one in, raise `count`."""
+    """A host of simulated MI350Ps that alternate between two sockets. Raising `count` hot-plugs a GPU."""
 
     def __init__(self, count: int, plants: Collection[Plant] = ()) -> None:
         self.count = count
@@ -80,7 +80,7 @@ class StubHost(Host):
 
 
 class CpuHost(Host):
-    """Equal shares of the host. Left alone, every engine would bind its threads to the same cores."""
+    """Divides the host's CPUs and memory into equal slots. By default, all engines would bind to the same cores."""
 
     def __init__(self, count: int) -> None:
         self._count = count

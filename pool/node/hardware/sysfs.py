@@ -1,4 +1,4 @@
-"""What Linux says of any PCI card. A file that is absent or unreadable gives None, never an error."""
+"""Reads a PCI device's attributes from sysfs. A missing or unreadable file gives an empty result, not an error."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ DEVICES = "bus/pci/devices"
 
 _ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _FIRST_EXTENDED_CAPABILITY, _CONFIG_BYTES = 0x100, 0x1000
-_ACS, _ACS_REDIRECTS = 0x000D, 0b1100  # of requests and of completions
+_ACS, _ACS_REDIRECTS = 0x000D, 0b1100  # the capability's id; its request and completion redirect bits
 
 
 def text(path: Path) -> str:
@@ -25,7 +25,7 @@ def number(path: Path) -> int | None:
 
 
 def counts(path: Path) -> dict[str, int]:
-    """Of a file of `name 12` or `name: 12` lines."""
+    """Parses a file of `name 12` or `name: 12` lines."""
     pairs = (line.split() for line in text(path).splitlines())
     return {pair[0].rstrip(":"): int(pair[1]) for pair in pairs if len(pair) == 2 and pair[1].isdecimal()}
 
@@ -43,12 +43,12 @@ def devices(sysfs: Path, vendor: str, classes: tuple[str, ...]) -> Iterator[str]
 
 
 def path_to(device: Path) -> tuple[Hop, ...]:
-    """An MI350P has bridges of its own, so its own link says nothing of its slot's: every ancestor is read."""
+    """Returns every hop from the root port to a GPU. An MI350P has its own bridges, which hide the slot's link."""
     return tuple(map(_hop, _lineage(device)))
 
 
 def pcie_errors(device: Path) -> Errors | None:
-    """Of the whole path, since a bad slot shows at the card's first bridge and not at the card."""
+    """Sums the PCIe errors on the path to a GPU, because a bad slot shows errors at the GPU's first bridge."""
     found = [errors for errors in map(_aer, _lineage(device)) if errors]
     return Errors(*map(sum, zip(*found, strict=True))) if found else None
 
@@ -87,7 +87,7 @@ def _aer(device: Path) -> Errors | None:
 
 
 def _redirects(device: Path) -> bool | None:
-    """Walks the extended capabilities in the device's configuration space, which only root may read."""
+    """Whether ACS redirects a device's peer traffic. Only root can read the PCI configuration space that says so."""
     try:
         config = (device / "config").read_bytes()
     except OSError:

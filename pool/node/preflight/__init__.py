@@ -1,1 +1,1 @@
-"""Whether cards, and the fabric between them, can be trusted: gather evidence, then judge it."""
+"""Checks that the GPUs and the PCIe fabric between them work: it gathers evidence, then judges it."""

@@ -1,4 +1,4 @@
-"""A test of two cards can fail because of either, or of the fabric between them. This says when it is one card's."""
+"""Decides whether a failed test of two GPUs is the fault of one GPU or of the fabric between them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ MIN_ACCUSERS = 2
 
 
 def blamed(results: Results) -> dict[str, list[str]]:
-    """Each card that the fault follows, with the partners that show it.
+    """Returns each faulty GPU, with the partners whose failed tests implicate it.
 
-    A partner accuses a card if they fail together, although the partner passes with others. If the card has friends,
-    with which it passes, the partner must pass with one of those too: else the fabric is split between two islands
-    of good cards. The accusers must outnumber the friends. Beside an accuser, a partner that has been tested with no
-    other card counts too, unless the card has friends.
+    A partner implicates a GPU if the two fail together, but the partner passes with other GPUs. If the suspect passes
+    with some GPUs, the partner must also pass with one of those; otherwise the fabric may just be split into two
+    islands of good GPUs. If the suspect passes with none and one partner implicates it, partners tested only with the
+    suspect count too. A GPU is faulty if at least two partners implicate it, and more than pass with it.
     """
     friends: defaultdict[str, set[str]] = defaultdict(set)
     foes: defaultdict[str, set[str]] = defaultdict(set)
@@ -39,7 +39,7 @@ def blamed(results: Results) -> dict[str, list[str]]:
 
 
 def rounds(cards: Sequence[T]) -> list[list[tuple[T, T]]]:
-    """Every pair once, in fewer than two rounds a card, with no card twice in a round."""
+    """Schedules every pair once, in fewer than two rounds per GPU. No GPU appears twice in a round."""
     count = len(cards)
     masks = range(1, 1 << (count - 1).bit_length()) if count else ()
     return [[(cards[i], cards[i ^ mask]) for i in range(count) if i < i ^ mask < count] for mask in masks]

@@ -1,4 +1,4 @@
-"""Gathers the evidence: it reads each card, then tries it alone, in pairs and in one collective."""
+"""Runs the preflight checks: reads each GPU's state, then tests it alone, in pairs and in one all-reduce."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from pool.node.preflight.verdict import Verdict
 from pool.store.folder import try_lock
 
 SAMPLE_S = 1.0
-MAX_HANGS = 3  # of one card. Each costs a whole deadline, so after these it is tried only with its neighbours
+MAX_HANGS = 3  # each hang costs a full timeout, so after this many a GPU is tested only with its neighbours
 
 OnProgress = Callable[[str], None]
 
@@ -44,7 +44,7 @@ class Preflight:
 
     @contextlib.asynccontextmanager
     async def holding(self, gpus: Sequence[Gpu]) -> AsyncIterator[list[Gpu]]:
-        """Reads the cards before and after the block. It gets those that no engine holds, and keeps engines off."""
+        """Locks and yields the GPUs that no engine is using. Their state is read before, during and after the block."""
         with contextlib.ExitStack() as locks:
             idle = [gpu for gpu in gpus if _lock(gpu, locks)]
             await self.read(gpus, idle)
@@ -68,7 +68,7 @@ class Preflight:
             await self.together(await self.alone(idle))
 
     async def alone(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        """Returns those that are worth testing with others."""
+        """Tests each GPU alone, and returns the GPUs that are fit to be tested with others."""
         gpus = self._usable(gpus)
         if Job.COMPUTE in self._settings.skip_checks or not gpus:
             return gpus
@@ -77,8 +77,8 @@ class Preflight:
         return [gpu for gpu, result in zip(gpus, results, strict=True) if result.passed]
 
     async def together(self, gpus: Sequence[Gpu]) -> bool:
-        """Whether all passed."""
-        gpus = sorted(gpus, key=lambda gpu: gpu.numa_node or 0)  # so that neighbours here are neighbours in the host
+        """Tests the GPUs in pairs and as one group, and returns whether no test failed."""
+        gpus = sorted(gpus, key=lambda gpu: gpu.numa_node or 0)  # GPUs on the same socket become neighbours
         if Job.PEER not in self._settings.skip_checks:
             await self._in_pairs(Job.PEER, gpus)
         if Job.COLLECTIVE not in self._settings.skip_checks:

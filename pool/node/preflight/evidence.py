@@ -1,4 +1,4 @@
-"""What has been read and tried. A running pool adds to it, so a new card is judged beside the old ones."""
+"""The readings and test results of preflight. A running pool adds to them, to compare a new GPU with the others."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -11,9 +11,9 @@ Group = frozenset[str]  # GPU ids
 
 
 class Job(StrEnum):
-    COMPUTE = "compute"  # one card
-    PEER = "peer"  # two
-    COLLECTIVE = "collective"  # two or more
+    COMPUTE = "compute"  # tests one GPU
+    PEER = "peer"  # tests two GPUs
+    COLLECTIVE = "collective"  # tests two or more GPUs
 
 
 class Outcome(StrEnum):
@@ -27,8 +27,8 @@ class Outcome(StrEnum):
 class Result(Struct, frozen=True):
     outcome: Outcome
     detail: str = ""
-    gb_per_s: tuple[float, ...] = ()  # of a copy: each way
-    direct: bool = True  # false: a copy went through host memory
+    gb_per_s: tuple[float, ...] = ()  # for a peer copy, one speed for each direction
+    direct: bool = True  # False if a copy went through host memory
 
     @property
     def passed(self) -> bool:
@@ -45,8 +45,8 @@ Results = dict[Group, Result]
 @dataclass
 class Readings:
     before: Vitals
-    after: Vitals  # the probes; its links are the fastest seen meanwhile, since an idle one may slow down
-    in_use: bool = False  # an engine held the card
+    after: Vitals  # read after the probes, but with the fastest link speeds seen, since an idle link may slow down
+    in_use: bool = False  # an engine held the GPU
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Evidence:
     balances_numa: bool | None = None
 
     def forget(self, gpu_id: str) -> None:
-        """Its partners keep nothing of it either, except that they passed as members of a larger group."""
+        """Drops a GPU's evidence. If it was in a group of three or more that passed, the others keep that result."""
         self.readings.pop(gpu_id, None)
         for results in self.results.values():
             for group in [group for group in results if gpu_id in group]:

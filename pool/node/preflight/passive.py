@@ -1,4 +1,4 @@
-"""Findings from what is only read: a card's link, its error counts and its memory, and the host's settings."""
+"""Checks that run nothing on a GPU: its PCIe link, error counts and memory use, and the host's settings."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -15,7 +15,7 @@ _RESEAT = "reseat the card and its cable or riser, or try another slot"
 
 
 def of_card(gpu: Gpu, readings: Readings, shared: Collection[str]) -> list[Finding]:
-    """`shared`: the bridges that other cards use too. Their faults are the fabric's."""
+    """Returns one GPU's findings. Faults on the `shared` bridges, which other GPUs use too, belong to the fabric."""
     own = {hop.address for hop in readings.after.path} - set(shared)
     setup = Finding("setup", Level.PASSED, "it is whole, and can be pinned")
     if gpu.problems:
@@ -29,7 +29,7 @@ def link(readings: Readings, addresses: Collection[str]) -> Finding:
     if not hops:
         return Finding("link", Level.NOT_RUN, "sysfs does not give the link's width")
     for hop in hops:
-        # A link has the lanes of its narrower end, which is the device before this one or the one after.
+        # A link can only be as wide as its narrower end. The other end is the previous or the next hop.
         at = path.index(hop)
         possible = min(each.max_width for each in path[max(at - 1, 0) : at + 2] if each.max_width)
         if hop.width and hop.width < possible:
@@ -48,7 +48,7 @@ def link(readings: Readings, addresses: Collection[str]) -> Finding:
 
 
 def aer(readings: Readings, addresses: Collection[str]) -> Finding:
-    """The counts run from boot, so only errors that came during the probes condemn a link."""
+    """Checks the PCIe error counters. They count from boot, so only errors during the probes fail a link."""
 
     def total(path: Sequence[Hop]) -> Errors | None:
         counted = [hop.aer for hop in path if hop.address in addresses and hop.aer is not None]

@@ -1,6 +1,6 @@
-"""python probe.py JOB DEVICE_TYPE [RANK WORLD_SIZE RENDEZVOUS_FILE]: one test of the cards that it can see.
+"""Runs one test on the visible GPUs: python probe.py JOB DEVICE_TYPE [RANK WORLD_SIZE RENDEZVOUS_FILE].
 
-The engine's Python runs this, so it imports nothing of the pool's. Its answer is one line of JSON after ANSWER.
+The engine's Python runs this script, so it imports nothing from the pool. It prints ANSWER and one line of JSON.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 ANSWER = "probe answer: "
-BLOCK_BYTES = {"cuda": 256 << 20, "cpu": 4 << 20}  # ROCm's PyTorch calls its cards "cuda" too
+BLOCK_BYTES = {"cuda": 256 << 20, "cpu": 4 << 20}  # ROCm's PyTorch calls its GPUs "cuda" too
 MEMORY_SHARE = 0.9
 REPEATS = 5
 
@@ -57,7 +57,7 @@ class Probe:
         return {"gb_per_s": [bus_bytes / statistics.median(times) / 1e9]}
 
     def _fill_memory(self, device: Any) -> None:
-        """Every word gets a value of its own and then its inverse, which finds stuck bits and crossed addresses."""
+        """Tests memory: writes a unique value to each word, then its inverse, to find stuck bits and address faults."""
         torch, words = self.torch, self.block_bytes // 8
         room = torch.cuda.mem_get_info(device)[0] * MEMORY_SHARE if self.on_gpu else 8 * self.block_bytes
 
@@ -72,7 +72,7 @@ class Probe:
             _compare(block, pattern(index).bitwise_not_(), "words of memory")
 
     def _multiply(self, device: Any) -> None:
-        """The entries are -1, 0 and 1, so that even in 16 bits the product is exact."""
+        """Tests a matrix product. The entries are -1, 0 and 1, so the result is exact even in 16 bits."""
         torch, side = self.torch, 1024 if self.on_gpu else 128
         left, right = torch.randint(-1, 2, (2, side, side), generator=torch.Generator().manual_seed(0)).double()
         expected = left @ right
@@ -81,7 +81,7 @@ class Probe:
             _compare(product.cpu().double(), expected, "entries of a matrix product")
 
     def _copy(self, source: Any, target: Any) -> float:
-        """Each copy is compared with the same bytes sent by way of the host. Returns GB/s."""
+        """Tests peer copies against the same bytes sent through the host. Returns their speed in GB/s."""
         torch = self.torch
         for size in (1, 4093, (1 << 20) + 13, self.block_bytes):
             data = torch.randint(0, 256, (size,), dtype=torch.uint8)
@@ -109,7 +109,7 @@ class Probe:
 
 def _compare(found: Any, expected: Any, what: str) -> None:
     if not found.equal(expected):
-        wrong = int((found.cpu() != expected.cpu()).count_nonzero())  # on a card, counting takes 8 bytes an entry
+        wrong = int((found.cpu() != expected.cpu()).count_nonzero())  # on a GPU, counting needs 8 bytes per entry
         raise WrongError(f"{wrong:,} of {expected.numel():,} {what} were wrong")
 
 
@@ -126,12 +126,12 @@ def main(job: str, kind: str, *group: str) -> None:
     try:
         if job == "collective":
             _answer("passed", **probe.collective(int(group[0]), int(group[1]), group[2]))
-            torch.distributed.barrier()  # a rank that left early would break the others' last turn
+            torch.distributed.barrier()  # a rank that exited early would break the others' last all-reduce
         else:
             _answer("passed", **(probe.peer() if job == "peer" else probe.compute()))
     except WrongError as wrong:
         _answer("wrong", detail=str(wrong))
-    except torch.cuda.OutOfMemoryError:  # an engine beside it may have left too little
+    except torch.cuda.OutOfMemoryError:  # an engine on the same GPU may be using most of its memory
         _answer("not run", detail="a card has too little free memory for the probe")
 
 

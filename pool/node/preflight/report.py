@@ -1,4 +1,4 @@
-"""What `pool check` reports. These fields are its JSON, and programs rely on them."""
+"""The report of `pool check`. These fields are its JSON output, and programs rely on them."""
 
 from enum import StrEnum
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Level(StrEnum):
-    """From best to worst."""
+    """The result of a check, ordered from best to worst."""
 
     PASSED = "passed"
     NOT_RUN = "not run"
@@ -29,7 +29,7 @@ class GpuReport(Struct, frozen=True):
     id: str
     pci_address: str | None
     numa_node: int | None
-    path: list[str]  # PCI addresses, from the root port to the card
+    path: list[str]  # PCI addresses, from the root port to the GPU
     usable: bool
     findings: list[Finding]
 
@@ -40,15 +40,15 @@ class GpuReport(Struct, frozen=True):
 class PairReport(Struct, frozen=True):
     gpus: tuple[str, str]
     result: Level
-    gb_per_s: float | None  # the slower way
+    gb_per_s: float | None  # in the slower direction
     detail: str
 
 
 class ModelRead(Struct, frozen=True):
     name: str
-    weight_bytes: int | None = None  # None: it is not downloaded
-    gb_per_s: float | None = None  # of the disk that holds it
-    read_s: float | None = None  # projected, for one replica alone
+    weight_bytes: int | None = None  # None if the model is not downloaded
+    gb_per_s: float | None = None  # the read speed of the disk that holds the weights
+    read_s: float | None = None  # the projected read time when only one replica is loading
 
 
 class StorageReport(Struct, frozen=True):
@@ -57,10 +57,10 @@ class StorageReport(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    ok: bool  # nothing failed
+    ok: bool  # True if no check failed
     simulated: bool
     host: list[Finding]
     gpus: list[GpuReport]
     fabric: list[Finding]
-    pairs: list[PairReport]  # peer copies
+    pairs: list[PairReport]  # the results of the peer copy tests
     storage: StorageReport | None = None

@@ -1,4 +1,4 @@
-"""Two ways to run a probe's job: in processes of the engine's Python, or on simulated cards."""
+"""Runs probe jobs, either as processes of the engine's Python or on simulated GPUs."""
 
 import asyncio
 import os
@@ -32,7 +32,7 @@ class Runner(Protocol):
     deadline_s: float
 
     async def run(self, job: Job, gpus: Sequence[Gpu]) -> Result:
-        """Cancelling this ends the job."""
+        """Runs one job on the GPUs. Cancelling the call stops the job."""
 
 
 class ProcessRunner:
@@ -56,7 +56,7 @@ class ProcessRunner:
             ]
             try:
                 for rank in asyncio.as_completed(ranks):
-                    if not (result := await rank).passed:  # the others would wait for it until the deadline
+                    if not (result := await rank).passed:  # the other ranks would wait for it until the timeout
                         break
                 return result
             finally:
@@ -84,7 +84,7 @@ async def _process(command: list[str], env: dict[str, str], log: Path) -> Result
 
 
 class SimulatedRunner:
-    """Its speeds are near those published for MI350Ps within a socket and between two."""
+    """Simulates probes. Its speeds are close to those published for MI350Ps, within a socket and across sockets."""
 
     deadline_s = 0.2
 

@@ -1,4 +1,4 @@
-"""What the speed of the model folders means for load times. It never fails a check, and never calls the Hub."""
+"""Measures disk speed to project each model's load time. This check never fails, and never calls the Hub."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -10,7 +10,7 @@ from pool.node.weights import hub, speed
 from pool.sizing.fit import gigabytes
 from pool.sizing.model_files import weights_in
 
-MIN_BYTES = 16 << 20  # less than this measures latency
+MIN_BYTES = 16 << 20  # reading less would measure latency, not throughput
 SLOW_S = 120.0
 
 
@@ -53,11 +53,11 @@ def _measure(model: str, files: dict[Path, int]) -> tuple[float | None, Finding]
 
 
 def _weights(config: Config, name: str, base: Path) -> dict[Path, int]:
-    """Each file's size; empty unless the model is here."""
+    """Returns the size of each of a model's weight files, or nothing if the model is not on this host."""
     source, revision = config.source_of(name), config.revision_of(name)
     try:
         if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):
             return {folder / each: size for each, size in weights_in(folder).items()}
-    except (OSError, PoolError):  # `pool up` and `pool pull` say what is wrong with it
+    except (OSError, PoolError):  # `pool up` and `pool pull` report these errors
         pass
     return {}

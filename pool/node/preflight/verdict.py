@@ -1,4 +1,4 @@
-"""From evidence to a report. A check that did not run is never shown as passed."""
+"""Turns preflight evidence into a report. A check that did not run is never shown as passed."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from pool.node.preflight.blame import blamed
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome, Result
 from pool.node.preflight.report import Finding, GpuReport, Level, PairReport, Report
 
-SLOW_SHARE = 0.5  # of the median of like pairs: within a socket, or between two
+SLOW_SHARE = 0.5  # a pair is slow below this share of the median for its kind (same socket, or across sockets)
 MAX_NAMED = 4
 
 _REPLACE = "reseat the card, and replace it if it fails again"
@@ -70,7 +70,7 @@ class Verdict:
             return Finding("compute", Level.NOT_RUN, untried)
         if result.passed:
             return Finding("compute", Level.PASSED, "its memory and a matrix product are right")
-        # A probe that runs on no card says more of the software than of the cards.
+        # If the probe runs on no GPU at all, the software is more likely at fault than the GPUs.
         if result.outcome is Outcome.WRONG or (result.failed and any(each.passed for each in results.values())):
             doubt = "if vLLM's environment is sound (`pool logs probe`), " if result.outcome is Outcome.CRASHED else ""
             return Finding("compute", Level.FAILED, f"it fails alone: {result.detail}", doubt + _REPLACE)
@@ -143,7 +143,7 @@ class Verdict:
         return Finding(finding.check, Level.NOT_RUN, "skip_checks names it") if skipped else finding
 
     def _strictly(self, finding: Finding, good: set[str]) -> Finding:
-        """A strict operator is not content with a fabric that could have been tested and was not."""
+        """With strict_fabric, fails a fabric check that gave a warning, or that could have run but did not."""
         idle = [each for each, readings in self._evidence.readings.items() if each in good and not readings.in_use]
         missed = finding.result is Level.NOT_RUN and len(idle) > 1 and finding.check not in self._settings.skip_checks
         if self._settings.strict_fabric and (missed or finding.result is Level.WARNING):

@@ -1,1 +1,1 @@
-"""Where a model's files are, and fetching them: the only call that the pool makes to the outside."""
+"""Finds and downloads model files. These are the only calls that the pool makes to the internet."""

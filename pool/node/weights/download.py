@@ -1,7 +1,7 @@
-"""python -m pool.node.weights.download REPOSITORY REVISION FILE... A process, because a thread cannot be stopped.
+"""Downloads a model: python -m pool.node.weights.download REPOSITORY REVISION FILE...
 
-The Hub's client starts an interrupted file again from its first byte. So we fetch each file of weights into the
-client's cache ourselves, and leave it only to link them.
+This is a process because a thread cannot be stopped. The Hub's client restarts an interrupted file from its first byte,
+so this module downloads weight files into the client's cache itself. The client then only links them.
 """
 
 import hashlib
@@ -28,16 +28,16 @@ def main(repository: str, revision: str, *names: str) -> None:
     with ThreadPoolExecutor(PARALLEL_FILES) as threads:
         list(threads.map(partial(hf_hub_download, repository, revision=revision), set(names) - set(weights)))
         list(threads.map(partial(_fetch_weights, repository, revision), weights))
-        # Linked only now, so that an interrupted download does not look like a model with fewer files.
+        # The weights are linked last, so that an interrupted download does not look like a model with fewer files.
         list(threads.map(partial(hf_hub_download, repository, revision=revision), weights))
 
 
 def _fetch_weights(repository: str, revision: str, name: str) -> None:
     file = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
-    # The Hub serves a file over 50 GB only through Xet, which the client alone speaks.
+    # The Hub serves files over 50 GB only through the Xet protocol, so those are left to the Hub's client.
     if file.etag and file.etag.isalnum() and file.size and file.size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
         blob = blobs_of(repository) / file.etag
-        # The client's own lock, so that whoever comes second waits, and then finds the file.
+        # This is the lock that the Hub's client uses, so a second downloader waits and then finds the file.
         lock = Path(constants.HF_HUB_CACHE, ".locks", blob.parent.parent.name, f"{file.etag}.lock")
         for folder in (blob.parent, lock.parent):
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,7 @@ def _resume(url: str, blob: Path, size: int) -> None:
 
 
 def _is_sound(part: Path, etag: str, size: int) -> bool:
-    """A power cut can leave rubbish in a part. A large file's etag is its SHA-256."""
+    """Checks a download's size and checksum, since a power cut can corrupt it. A large file's etag is its SHA-256."""
     if part.stat().st_size != size:
         return False
     with part.open("rb") as file:

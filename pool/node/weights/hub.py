@@ -1,4 +1,4 @@
-"""Finds a model in a folder, in the Hub's cache, or on the Hub. A model that is already here costs no call."""
+"""Finds a model in a folder, in the Hub's cache, or on the Hub. A local model needs no network call."""
 
 import errno
 import logging
@@ -23,14 +23,14 @@ SPARE_DISK_BYTES = 1 << 30
 
 
 def keep_quiet() -> None:
-    """No telemetry, and no progress bars or advice among our own lines."""
+    """Turns off the Hub client's telemetry, progress bars and warnings."""
     constants.HF_HUB_DISABLE_TELEMETRY = True
     disable_progress_bars()
     set_verbosity(logging.ERROR)
 
 
 def locate(source: str, revision: str, base: Path) -> Weights:
-    """Raises a PoolError whose message completes "the model is not served: ..."."""
+    """Finds a model's weights. A PoolError's message completes the sentence "the model is not served: ..."."""
     try:
         if folder := local_folder(source, base):
             return Weights(model_files.shape_of(folder), folder)
@@ -65,7 +65,7 @@ def fetched_bytes(download: Download) -> int:
     try:
         own = (it for it in blobs_of(download.repository).iterdir() if it.name.partition(".")[0] in download.blobs)
         return min(sum(path.stat().st_blocks * 512 for path in own), download.total_bytes)
-    except OSError:  # not begun, or a file was renamed just now
+    except OSError:  # the download has not started, or a file was just renamed
         return 0
 
 
@@ -94,7 +94,7 @@ def require_space(weights: Weights, after: Iterable[Weights]) -> None:
 
 
 def _completed(repository: str, cached: Path) -> Weights:
-    """Another tool may have fetched the weights alone. What they lack comes from the same commit, if it has that."""
+    """Returns a cached model. If another tool fetched only its weights, the tokenizer comes from the same commit."""
     if not model_files.has_tokenizer(path.name for path in cached.iterdir() if path.is_file()):
         with suppress(PoolError):
             found = _ask_hub(repository, cached.name)
@@ -115,7 +115,7 @@ def _ask_hub(repository: str, revision: str) -> Weights:
 
 
 def _on_hub(repository: str, revision: str) -> Weights:
-    with suppress(errors.HfHubHTTPError):  # with no network this fails at once, where the listing retries for 23 s
+    with suppress(errors.HfHubHTTPError):  # without a network this fails at once; the listing would retry for 23 s
         hub.get_hf_file_metadata(hub.hf_hub_url(repository, model_files.CONFIGS[0], revision=revision))
     tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
     entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
@@ -124,7 +124,7 @@ def _on_hub(repository: str, revision: str) -> Weights:
     config = next((name for name in model_files.CONFIGS if name in sizes), None)
     if config is None or not weights:
         raise PoolError(f"{repository} holds no {'safetensors weights' if config else 'config.json'}; correct source")
-    # Anyone may list a gated repository. Only asking for its weights shows whether we may have them.
+    # Anyone can list a gated repository. Only a request for its weights shows whether access is granted.
     hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
     settings = model_files.read_json(Path(hub.hf_hub_download(repository, config, revision=revision)))
     names = (*model_files.supporting_files(sizes), *weights)

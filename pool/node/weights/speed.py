@@ -1,4 +1,4 @@
-"""How fast files are read from their storage, past the page cache."""
+"""Measures how fast files can be read from storage, bypassing the page cache."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ GIVE_UP_S = 10.0
 
 
 def bytes_per_s(paths: Sequence[Path]) -> float:
-    """Raises an OSError if they cannot be read directly, or if the storage hangs."""
+    """Returns the files' read speed. Raises OSError if direct reads are not possible or the storage hangs."""
     speed: Future[float] = Future()
 
     def measure() -> None:
@@ -27,7 +27,7 @@ def bytes_per_s(paths: Sequence[Path]) -> float:
         except OSError as error:
             speed.set_exception(error)
 
-    # A read from a lost NFS server never returns, so it gets a thread that we can leave behind.
+    # A read from a lost NFS server never returns, so it runs in a daemon thread that can be abandoned.
     threading.Thread(target=measure, daemon=True).start()
     return speed.result(GIVE_UP_S)
 
@@ -43,11 +43,11 @@ def _timed(paths: Sequence[Path]) -> float:
 
 
 def _reads(paths: Sequence[Path]) -> Generator[int, None, None]:
-    with mmap.mmap(-1, BLOCK_BYTES) as block:  # aligned to a page, as a direct read needs
+    with mmap.mmap(-1, BLOCK_BYTES) as block:  # direct reads need a page-aligned buffer
         for path in paths:
             with open(os.open(path, os.O_RDONLY | getattr(os, "O_DIRECT", 0)), "rb", buffering=0) as file:
                 if sys.platform == "darwin":
                     fcntl.fcntl(file, fcntl.F_NOCACHE, 1)
                 count = BLOCK_BYTES
-                while count == BLOCK_BYTES:  # a short read is the last: one more would be misaligned
+                while count == BLOCK_BYTES:  # stop after a short read, because the next would be misaligned
                     yield (count := file.readinto(block))

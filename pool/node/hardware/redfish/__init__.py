@@ -1,1 +1,1 @@
-"""The host as its BMC sees it, read by Redfish."""
+"""Reads the host's inventory and sensors from its BMC (baseboard management controller) over Redfish."""

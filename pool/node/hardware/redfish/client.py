@@ -1,4 +1,4 @@
-"""One visit to a BMC: GETs, one at a time, within limits, and to no other host."""
+"""A Redfish client. It sends only GETs, one at a time, within size and time limits, and only to the BMC."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ MAX_PAGES = 16
 
 
 class BmcError(Exception):
-    """Names the cause and the cure."""
+    """A failure to read the BMC. The message names the cause and the fix."""
 
 
 class LoginError(BmcError):
@@ -28,17 +28,17 @@ class LoginError(BmcError):
 
 
 class DocumentError(BmcError):
-    """One document cannot be had, though others may."""
+    """One Redfish document cannot be read, although others may be readable."""
 
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url
         self._requests = 0
-        self.flaw = ""  # why the first document that was left out is missing
+        self.flaw = ""  # why the first unreadable document was skipped
 
     async def follow(self, reference: Document) -> Document:
-        """Empty where there is nothing to be had, so that one bad document does not hide the others."""
+        """Fetches a linked document. An unreadable one comes back empty, so that it does not hide the others."""
         try:
             return await self.get(reference.link) if reference.link else Document()
         except DocumentError as error:
@@ -46,7 +46,7 @@ class Client:
             return Document()
 
     async def references(self, collection: Document) -> list[Document]:
-        """To each member, once: AMI's pages repeat what the first one listed."""
+        """Returns the links to a collection's members without duplicates, which AMI's later pages contain."""
         found: dict[str, Document] = {}
         seen: set[str] = set()
         while collection.link and collection.link not in seen and len(seen) < MAX_PAGES:
@@ -61,13 +61,13 @@ class Client:
 
     async def get(self, link: str) -> Document:
         path = link.removeprefix(self._url).partition("#")[0]
-        if not (path.startswith("/redfish/") and path.isprintable()):  # the leading slash pins the host
+        if not (path.startswith("/redfish/") and path.isprintable()):  # the leading slash rules out other hosts
             raise DocumentError("The BMC links outside its own Redfish service. Check that bmc.url is the BMC itself.")
         self._requests += 1
         if self._requests > MAX_REQUESTS:
             raise BmcError(f"Reading the BMC takes over {MAX_REQUESTS} requests. Check that bmc.url is one host's BMC.")
         async with self._session.get(self._url + path, allow_redirects=False) as response:
-            if response.status == 404:  # collections list parts that are gone
+            if response.status == 404:  # collections may list parts that have been removed
                 return Document()
             _require_success(response.status, path)
             body = bytearray()
@@ -90,7 +90,7 @@ async def visit(settings: BmcTable) -> AsyncIterator[Client]:
         headers=headers,
         timeout=aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_S),
         auto_decompress=False,
-        trust_env=False,  # no proxy sees the password
+        trust_env=False,  # ignore proxy settings, so that no proxy sees the password
     )
     where = f"The BMC at {settings.url}"
     try:
@@ -106,12 +106,12 @@ async def visit(settings: BmcTable) -> AsyncIterator[Client]:
         raise BmcError(f"{where} failed the TLS handshake. Check bmc.url, and that it offers TLS 1.2.") from None
     except aiohttp.ClientConnectorError:
         raise BmcError(f"{where} cannot be reached. Check bmc.url and the network to it.") from None
-    except (aiohttp.ClientError, OSError):  # their text may quote the request, and so the password
+    except (aiohttp.ClientError, OSError):  # their messages may quote the request, including the password
         raise BmcError(f"{where} broke off, or does not speak HTTP. Check bmc.url, or restart it.") from None
 
 
 def _authorization(settings: BmcTable) -> str:
-    # The variable goes unnamed, in case the password itself was written in its place.
+    # The error does not name the variable, in case the user wrote the password itself in password_env.
     password = os.environ.get(settings.password_env, "").strip("\r\n")
     if not (password and password.isprintable()):
         raise BmcError("The variable that bmc.password_env names holds no password. Set it, and rerun `pool up`.")
@@ -123,7 +123,7 @@ def _tls(ca_file: str | None) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
     except OSError:
         raise BmcError(f"No certificate can be read from {ca_file}. Name a PEM file in bmc.ca_file.") from None
-    # Python 3.13's defaults, less its strictness about extensions, which BMCs' own certificates often lack.
+    # Use Python 3.13's default flags, but without strict checks of extensions, which BMC certificates often lack.
     context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     return context
 

@@ -1,4 +1,4 @@
-"""A part of a BMC's JSON. BMCs omit, null and mistype anything, so what is not as expected reads as unknown."""
+"""Lenient access to a BMC's JSON. A field that is missing, null or of the wrong type reads as unknown."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ MAX_ITEMS = 512
 MAX_TEXT_LENGTH = 100
 MAX_LINK_LENGTH = 1000
 
-_NOT_READING = ("Absent", "Disabled", "UnavailableOffline")  # such a sensor may still say 0
+_NOT_READING = ("Absent", "Disabled", "UnavailableOffline")  # a sensor in these states may still report 0
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Document:
 
     @property
     def link(self) -> str | None:
-        """A reference holds its address under @odata.id; a nextLink is the address alone."""
+        """The address that this value links to: its @odata.id, or the value itself for a nextLink."""
         link = self["@odata.id"].value or self.value
         return link if isinstance(link, str) and 0 < len(link) <= MAX_LINK_LENGTH else None
 

@@ -1,4 +1,4 @@
-"""What the host is made of, and where its sensors are. Ids vary by maker, so everything is found by links."""
+"""Reads the host's parts and finds its sensors. Ids vary by vendor, so everything is found by following links."""
 
 from typing import NamedTuple
 
@@ -12,10 +12,10 @@ _SOURCES = ("Power", "Thermal", "EnvironmentMetrics", "ThermalSubsystem", "Power
 
 
 class Inventory(NamedTuple):
-    machine: Machine  # with no readings
-    chassis: Document  # a reference to the host's own. Those inside it would count its power twice
-    sensors: list[Document]  # references
-    flaw: str  # why it is incomplete, if it is
+    machine: Machine  # without sensor readings
+    chassis: Document  # a link to the host's own chassis; adding nested chassis would count power twice
+    sensors: list[Document]  # links to the sensors
+    flaw: str  # why the inventory is incomplete; empty if it is complete
 
 
 async def take_inventory(client: Client) -> Inventory:
@@ -40,7 +40,7 @@ async def take_inventory(client: Client) -> Inventory:
 
 
 async def _first(client: Client, own: Document, every: Document, keys: tuple[str, ...]) -> tuple[Document, Document]:
-    """The first that has one of the keys, and the reference to it: of the system's own links, if it has any."""
+    """Returns the link and document of the first member with any of `keys`. Searches `every` if `own` is empty."""
     for reference in (own.items or await client.references(every))[:MAX_MEMBERS]:
         member = await client.follow(reference)
         if any(member[key] for key in keys):

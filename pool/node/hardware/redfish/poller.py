@@ -1,4 +1,4 @@
-"""Keeps the latest view of the host, so that no reader ever waits for the BMC."""
+"""Polls the BMC in the background and keeps the latest result, so that readers never wait for the BMC."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 class Bmc:
     def __init__(self, settings: BmcTable) -> None:
         self.machine: Machine | None = None
-        self.problem = ""  # with its cure; empty while all is well
+        self.problem = ""  # the cause and the fix; empty if the last poll succeeded
         self._settings = settings
         self._inventory: Inventory | None = None
         self._polls_to_inventory = 0
@@ -31,7 +31,7 @@ class Bmc:
             await asyncio.sleep(wait_s)
 
     async def poll(self) -> float:
-        """Returns the seconds to wait before the next."""
+        """Reads the BMC once, and returns the seconds to wait before the next poll."""
         try:
             await self._read()
         except LoginError as error:
@@ -39,7 +39,7 @@ class Bmc:
             return AFTER_REFUSAL_S
         except BmcError as error:
             self._fail(str(error))
-        except Exception as error:  # whatever a BMC sends, the pool goes on serving
+        except Exception as error:  # nothing that a BMC sends may stop the pool
             log.exception("Reading the BMC failed")
             self._fail(f"Reading the BMC failed with {type(error).__name__}. Report it, with the pool's log.")
         return POLL_S
@@ -56,4 +56,4 @@ class Bmc:
 
     def _fail(self, problem: str) -> None:
         self.machine, self.problem = self.machine and self.machine.without_readings(), problem
-        self._inventory = None  # it may come back with new firmware, and other links
+        self._inventory = None  # the BMC may come back with new firmware and different links

@@ -1,5 +1,5 @@
-"""Power, temperatures and fans. The schemas coexist and repeat each other, so each figure has a single source:
-the first that has it of the older schema (all in one document), the newer one, and the sensors (a request each)."""
+"""Reads power, temperatures and fans. Redfish repeats them in several schemas, so each comes from the first that has
+it: the older schema (one document), then the newer schema, then individual sensors (one request each)."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from pool.node.hardware.redfish.inventory import MAX_MEMBERS, Inventory
 
 _CELSIUS = (-50, 200)
 _RPM = (0, 100_000)
-_WATTS = (1, 1e6)  # a running host draws something: 0 stands for no reading
+_WATTS = (1, 1e6)  # a running host always draws power, so 0 means no reading
 _INLET = re.compile("inlet|intake|ambient", re.IGNORECASE)
 _WHOLE_HOST = re.compile(r"(power_)?((pwr|power)[ _]?(sys|system|total)|(sys|system|total)[ _]?(pwr|power))", re.I)
 
@@ -54,18 +54,18 @@ async def take_readings(client: Client, inventory: Inventory) -> Machine:
 
 async def _power_w(client: Client, chassis: Document, sensors: list[Document]) -> float | None:
     power = await client.follow(chassis["Power"])
-    for control in power["PowerControl"].items[:1]:  # any others are parts of the first
+    for control in power["PowerControl"].items[:1]:  # later entries are included in the first
         if watts := control.number("PowerConsumedWatts", *_WATTS):
             return watts
     if watts := (await client.follow(chassis["EnvironmentMetrics"]))["PowerWatts"].number("Reading", *_WATTS):
         return watts
-    for sensor in sensors:  # only its name tells the host's sensor from a part's
+    for sensor in sensors:  # only the name distinguishes the whole host's sensor from a component's
         named = _WHOLE_HOST.fullmatch((sensor.link or "").rstrip("/").rpartition("/")[2])
         if named and (watts := (await client.follow(sensor)).number("Reading", *_WATTS)):
             return watts
     inputs = [it.number("PowerInputWatts", 0, 1e6) for it in power["PowerSupplies"].items if it.present]
     inputs = inputs or await _supply_inputs(client, await client.follow(chassis["PowerSubsystem"]))
-    return None if None in inputs else sum(filter(None, inputs)) or None  # a part must not pass for the whole
+    return None if None in inputs else sum(filter(None, inputs)) or None  # a partial sum would mislead
 
 
 async def _supply_inputs(client: Client, subsystem: Document) -> list[float | None]:
@@ -82,7 +82,7 @@ def _temperatures(metrics: Document) -> list[_Reading]:
 
 
 def _is(sensor: Document, kind: str, units: str) -> bool:
-    """AMI leaves out the units, and DMTF's own example the type."""
+    """Whether a sensor has this type or these units. AMI omits the units, and DMTF's example omits the type."""
     return sensor["ReadingType"].text == kind or sensor["ReadingUnits"].text == units
 
 
@@ -93,9 +93,9 @@ def _rpm(fan: Document) -> float | None:
 
 
 def _inlet_c(temperatures: list[_Reading]) -> float | None:
-    """The coolest, since boards inside the host have inlets too. AMI marks every sensor as an intake."""
+    """Returns the lowest inlet temperature, because boards inside the host have their own, warmer inlets."""
     marked = [it for it in temperatures if it.sensor["PhysicalContext"].text == "Intake"]
-    if not 0 < len(marked) < len(temperatures):
+    if not 0 < len(marked) < len(temperatures):  # AMI marks every sensor as an intake
         marked = [it for it in temperatures if _INLET.search(it.name)]
     return min((it.value for it in marked if it.value is not None), default=None)
 
