@@ -12,12 +12,12 @@ _MARKS = {Level.PASSED: "ok", Level.NOT_RUN: "-", Level.WARNING: "warn", Level.F
 
 
 def say_report(report: Report) -> None:
-    cards = sorted(report.gpus, key=lambda card: (card.numa_node or 0, card.path))
+    gpus = sorted(report.gpus, key=lambda gpu: (gpu.numa_node or 0, gpu.path))
     say()
-    say_table(("SOCKET", "#", "GPU", "PCIE PATH", *map(str.upper, _CHECKS)), map(_card_row, cards))
+    say_table(("SOCKET", "#", "GPU", "PCIE PATH", *map(str.upper, _CHECKS)), map(_gpu_row, gpus))
     say("A dash is a check that did not run.")
     if report.pairs:
-        _say_matrix(cards, report.pairs)
+        _say_matrix(gpus, report.pairs)
     if report.storage and any(model.read_s is not None for model in report.storage.models):
         say("\nProjected time for one replica alone to read its weights. Compiling and warming up come on top.")
         say_table(("MODEL", "WEIGHTS", "READ"), map(_read_row, report.storage.models))
@@ -25,16 +25,16 @@ def say_report(report: Report) -> None:
     host = [*report.host, *(report.storage.findings if report.storage else ())]
     scoped = [("host", each) for each in host] + [("fabric", each) for each in report.fabric]
     say_table(
-        ("OF", "CHECK", "RESULT", ""), [(scope, it.check, it.result, it) for scope, it in scoped] + _notable(cards)
+        ("OF", "CHECK", "RESULT", ""), [(scope, it.check, it.result, it) for scope, it in scoped] + _notable(gpus)
     )
-    usable = sum(card.usable for card in cards)
-    say(f"\n{usable} of {len(cards)} {'simulated ' * report.simulated}cards can serve.")
+    usable = sum(gpu.usable for gpu in gpus)
+    say(f"\n{usable} of {len(gpus)} {'simulated ' * report.simulated}cards can serve.")
 
 
-def _card_row(card: GpuReport) -> tuple[object, ...]:
-    marks = {finding.check: _MARKS[finding.result] for finding in card.findings}
-    path = " > ".join(address.removeprefix("0000:") for address in card.path) or card.pci_address
-    return card.numa_node, card.index, card.id, path, *map(marks.get, _CHECKS)
+def _gpu_row(gpu: GpuReport) -> tuple[object, ...]:
+    marks = {finding.check: _MARKS[finding.result] for finding in gpu.findings}
+    path = " > ".join(address.removeprefix("0000:") for address in gpu.path) or gpu.pci_address
+    return gpu.numa_node, gpu.index, gpu.id, path, *map(marks.get, _CHECKS)
 
 
 def _read_row(model: ModelRead) -> tuple[object, ...]:
@@ -42,19 +42,19 @@ def _read_row(model: ModelRead) -> tuple[object, ...]:
     return model.name, weights, None if model.read_s is None else f"{model.read_s:,.1f} s"
 
 
-def _say_matrix(cards: list[GpuReport], pairs: list[PairReport]) -> None:
+def _say_matrix(gpus: list[GpuReport], pairs: list[PairReport]) -> None:
     cells = {frozenset(pair.gpus): _cell(pair) for pair in pairs}
-    sockets = [list(group) for _, group in groupby(cards, key=lambda card: card.numa_node)]
+    sockets = [list(group) for _, group in groupby(gpus, key=lambda gpu: gpu.numa_node)]
 
-    def across(each_card: dict[str, str]) -> list[str]:
-        return [cell for socket in sockets for cell in ("|", *(each_card[card.id] for card in socket))]
+    def across(cell_by_gpu: dict[str, str]) -> list[str]:
+        return [cell for socket in sockets for cell in ("|", *(cell_by_gpu[gpu.id] for gpu in socket))]
 
-    def row(card: GpuReport) -> list[object]:
-        own = {it.id: "." if it is card else cells.get(frozenset((card.id, it.id)), "-") for it in cards}
-        return [card.numa_node, card.index, *across(own)]
+    def row(gpu: GpuReport) -> list[object]:
+        own = {it.id: "." if it is gpu else cells.get(frozenset((gpu.id, it.id)), "-") for it in gpus}
+        return [gpu.numa_node, gpu.index, *across(own)]
 
     say("\nPeer copies in GB/s, the slower way. X: it failed. !: it is slow, or goes through host memory.")
-    say_table(("SOCKET", "#", *across({card.id: str(card.index) for card in cards})), map(row, cards))
+    say_table(("SOCKET", "#", *across({gpu.id: str(gpu.index) for gpu in gpus})), map(row, gpus))
 
 
 def _cell(pair: PairReport) -> str:
@@ -63,14 +63,14 @@ def _cell(pair: PairReport) -> str:
     return f"{pair.gb_per_s:.0f}{'!' * (pair.result is Level.WARNING)}"
 
 
-def _notable(cards: list[GpuReport]) -> list[tuple[str, str, Level, Finding]]:
+def _notable(gpus: list[GpuReport]) -> list[tuple[str, str, Level, Finding]]:
     """Returns one row for each distinct finding that did not pass. The worst come last, nearest the shell prompt."""
-    concerned: defaultdict[Finding, list[int]] = defaultdict(list)
-    for card in cards:
-        for finding in card.findings:
-            if finding.result is not Level.PASSED and (card.usable or finding.result is not Level.NOT_RUN):
-                concerned[finding].append(card.index)
-    rows = [(_name(indices, len(cards)), it.check, it.result, it) for it, indices in concerned.items()]
+    affected: defaultdict[Finding, list[int]] = defaultdict(list)
+    for gpu in gpus:
+        for finding in gpu.findings:
+            if finding.result is not Level.PASSED and (gpu.usable or finding.result is not Level.NOT_RUN):
+                affected[finding].append(gpu.index)
+    rows = [(_name(indices, len(gpus)), it.check, it.result, it) for it, indices in affected.items()]
     return sorted(rows, key=lambda row: list(Level).index(row[2]))
 
 

@@ -28,17 +28,17 @@ _ORIGINS = {
 def show_fit(
     locations: Locations, model: str, card: str, context: int | None, weights: str | None, kv: str | None, as_json: bool
 ) -> None:
-    card_type = card_named(card, locations.sysfs)
+    gpu_type = card_named(card, locations.sysfs)
     weight_bytes, kv_bytes = _choice("--weights", weights, PRECISIONS), _choice("--kv", kv, _KV_BYTES)
     subject = Finder(models_file.locate(locations), Path.cwd()).find(model)
-    fit = fit_of(subject.shape, card_type.memory_bytes, subject.arguments())
+    fit = fit_of(subject.shape, gpu_type.memory_bytes, subject.arguments())
     shape = fit.shape.with_weights(weight_bytes) if weight_bytes else fit.shape
     shape = replace(shape, kv_value_bytes=int(kv_bytes or shape.kv_value_bytes))
     fit = replace(fit, shape=shape, context_length=context or fit.context_length)
     notes = list(subject.notes)
     if fit.context > shape.max_context and subject.origin is not Origin.GUESS:
         notes.append(f"The model's own limit is {shape.max_context:,} tokens; vLLM needs RoPE scaling for more.")
-    (_say_json if as_json else _say_text)(subject, card_type, fit, notes)
+    (_say_json if as_json else _say_text)(subject, gpu_type, fit, notes)
     raise typer.Exit(0 if fit.fits else 1)
 
 
@@ -48,13 +48,13 @@ def _choice(flag: str, given: str | None, choices: dict[str, float] | dict[str, 
     return None if given is None else choices[given.strip().lower()]
 
 
-def _say_json(subject: Subject, card: GpuType, fit: Fit, notes: list[str]) -> None:
+def _say_json(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -> None:
     say_json(
         {
             "model": subject.name,
             "origin": subject.origin,
-            "card": card.name,
-            "memory_bytes": card.memory_bytes,
+            "card": gpu_type.name,
+            "memory_bytes": gpu_type.memory_bytes,
             "fits": fit.fits,
             "weights_gb": round(fit.shape.weight_bytes / 1e9, 3),
             "kv_cache_gb": round(max(fit.cache_bytes, 0) / 1e9, 3),
@@ -70,11 +70,11 @@ def _say_json(subject: Subject, card: GpuType, fit: Fit, notes: list[str]) -> No
     )
 
 
-def _say_text(subject: Subject, card: GpuType, fit: Fit, notes: list[str]) -> None:
+def _say_text(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -> None:
     shape, verdict = fit.shape, "fits" if fit.fits else "does not fit"
-    say(f"{subject.name} {verdict} one {card.name}.\n")
+    say(f"{subject.name} {verdict} one {gpu_type.name}.\n")
     say_table(
-        ("Usable memory", gigabytes(max(fit.usable_bytes, 0)), f"of {card.memory_bytes / 2**30:.0f} GiB"),
+        ("Usable memory", gigabytes(max(fit.usable_bytes, 0)), f"of {gpu_type.memory_bytes / 2**30:.0f} GiB"),
         [
             ("Weights", gigabytes(shape.weight_bytes), _ORIGINS[subject.origin]),
             (

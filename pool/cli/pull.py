@@ -59,8 +59,8 @@ def _chosen(config: Config, wanted: Sequence[str]) -> list[str]:
     owners = config.owners
     for name in wanted:
         if name not in owners:
-            cure = did_you_mean(name, owners) or " Add it to models.toml."
-            raise UsageError(f"The catalog has no model {name[:100]!r}.{cure}")
+            hint = did_you_mean(name, owners) or " Add it to models.toml."
+            raise UsageError(f"The catalog has no model {name[:100]!r}.{hint}")
         if owners[name] not in config.managed:
             raise UsageError(f"{name} has no weights to download: someone else runs it, at its urls. Leave it out.")
     return list(dict.fromkeys(owners[name] for name in wanted)) or list(config.managed)

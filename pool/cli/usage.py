@@ -45,11 +45,11 @@ def show_usage(options: UsageOptions) -> None:
         raise UsageError("Use --csv or --json, not both.")
     period = _period(options)
     status = refresh_pool()
-    with ledger.reading(state_folder().ledger) as book:
-        rows = book.usage(by, *period, options.key, options.model)
+    with ledger.reading(state_folder().ledger) as reader:
+        rows = reader.usage(by, *period, options.key, options.model)
         # The ledger stores no aliases. The name is tried as given first, since it may be that of a removed model.
         if options.model and not rows and (known := known_models(status)):
-            rows = book.usage(by, *period, options.key, known.owners.get(options.model, options.model))
+            rows = reader.usage(by, *period, options.key, known.owners.get(options.model, options.model))
     if options.as_json:
         say_json({"rows": [row | {"cost_usd": row["cost_nano_usd"] / 1e9} for row in rows]})
     elif options.as_csv:

@@ -38,20 +38,20 @@ def explain(request_id: str, as_json: bool) -> None:
     if not (found := re.fullmatch(r"(?:[a-z]+[-_])?([0-9a-f]{32})(?:-\w+)*", request_id.strip().lower())):
         raise UsageError("That is not a request id. Use the 32 characters of the response's x-request-id header.")
     refresh_pool()
-    with ledger.reading(state_folder().ledger) as book:
-        row = book.request(found[1])
+    with ledger.reading(state_folder().ledger) as reader:
+        row = reader.request(found[1])
     if row is None:
         raise PoolError(
             f"The ledger has no request {found[1]}. It may still be running, have had no valid key, or be older than "
             "ledger_days. POOL_STATE_DIR names the pool."
         )
-    lines = [(label, text) for label, text in _story(row) if text]
+    lines = [(label, text) for label, text in _explanation(row) if text]
     if as_json:
         return say_json(row | {"explanation": {label.lower().replace(" ", "_"): text for label, text in lines}})
     say("\n".join(f"{label:<12} {text}" for label, text in lines))
 
 
-def _story(row: Row) -> Iterator[tuple[str, str | None]]:
+def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
     ended_at = datetime.fromtimestamp(row["ended_at"], UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
     yield "Request", f"{row['route']}{' from ' + row['key'] if row['key'] else ''}, ended {ended_at}"
     yield "Outcome", _OUTCOMES[row["outcome"]] + (f" Its error was {row['code']}." if row["code"] else "")

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from pool.config import toml_file
 from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model, Overrides, PoolTable, Price, SlaTable
-from pool.config.toml_file import cure, key, mistakes, show
+from pool.config.toml_file import fix_for, key, mistakes, show
 from pool.errors import UsageError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -49,7 +49,7 @@ def _overrides(flags: dict[str, Any]) -> dict[str, Any]:
         mistake = error.errors()[0]
         name = str(mistake["loc"][0])
         setting = f"--{name.replace('_', '-')}" if name in given else f"POOL_{name.upper()}"
-        raise UsageError(f"{setting} = {show(mistake['input'])}: {cure(mistake)}.") from None
+        raise UsageError(f"{setting} = {show(mistake['input'])}: {fix_for(mistake)}.") from None
 
 
 def _explain(mistake: ErrorDetails) -> str:

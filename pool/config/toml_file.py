@@ -57,10 +57,10 @@ def _syntax_hint(line: str, error: ValueError, table_hint: str) -> str:
 def explain(mistake: ErrorDetails) -> str:
     location, value = mistake["loc"], mistake["input"]
     if location[-1] == "[key]":
-        return f"{key(location[:-1])} cannot be a name: {cure(mistake)}."
+        return f"{key(location[:-1])} cannot be a name: {fix_for(mistake)}."
     if isinstance(value, dict) and mistake["type"] == "value_error":
-        return f"{key(location)}: {cure(mistake)}."
-    return f"{key(location)} = {show(value)}: {cure(mistake)}."
+        return f"{key(location)}: {fix_for(mistake)}."
+    return f"{key(location)} = {show(value)}: {fix_for(mistake)}."
 
 
 def unknown_key(mistake: ErrorDetails, table: type[BaseModel], hint: str = "") -> str:
@@ -70,7 +70,7 @@ def unknown_key(mistake: ErrorDetails, table: type[BaseModel], hint: str = "") -
     return f"{key(location)} = {show(mistake['input'])}: unknown key.{hint} The valid keys are {', '.join(choices)}."
 
 
-def cure(mistake: ErrorDetails) -> str:
+def fix_for(mistake: ErrorDetails) -> str:
     message = mistake["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
     return _EXPECTED.get(mistake["type"], message)
 

@@ -27,19 +27,19 @@ class Chunk(NamedTuple):
 
 class KvFiles:
     def __init__(self, state: StateFolder) -> None:
-        self._mark = f"gpu-pool-{hashlib.sha256(os.fsencode(state.path.resolve())).hexdigest()[:12]}-"
+        self._prefix = f"gpu-pool-{hashlib.sha256(os.fsencode(state.path.resolve())).hexdigest()[:12]}-"
         self._links = state.path / "kv-tiers"  # symlinks that find a killed pool's folders even if disk_path changes
 
     def new_name(self) -> str:
-        return self._mark + secrets.token_hex(6)
+        return self._prefix + secrets.token_hex(6)
 
     def in_memory(self) -> dict[str, Path]:
-        paths = SHARED_MEMORY.glob(f"{_MEMORY_PREFIX}{self._mark}*{_MEMORY_SUFFIX}")
+        paths = SHARED_MEMORY.glob(f"{_MEMORY_PREFIX}{self._prefix}*{_MEMORY_SUFFIX}")
         return {path.name.removeprefix(_MEMORY_PREFIX).removesuffix(_MEMORY_SUFFIX): path for path in paths}
 
     def folders(self) -> dict[str, Path]:
         folders = {}
-        for link in self._links.glob(f"{self._mark}*"):
+        for link in self._links.glob(f"{self._prefix}*"):
             with suppress(OSError):  # the entry is not a symlink, or was just removed
                 if (folder := link.readlink()).name == link.name and not folder.is_symlink():
                     folders[link.name] = folder

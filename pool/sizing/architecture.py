@@ -31,7 +31,7 @@ _UNGATED = re.compile(r"bert|^(gpt2|gptj|gpt_neox|gpt_bigcode|opt|phi|falcon|sta
 class Parameters(NamedTuple):
     embeddings: int
     layers: int
-    asleep: int  # the part of `layers` in experts that a given token does not use
+    inactive: int  # the part of `layers` in experts that a given token does not use
 
 
 class Architecture:
@@ -64,7 +64,7 @@ class Architecture:
             self._number("max_position_embeddings", "n_positions") or Shape.max_context,
             window_layers=self.layers - self._full_layers(window),
             window=window,
-            active_share=1 - counted.asleep / max(total, 1),
+            active_share=1 - counted.inactive / max(total, 1),
         )
 
     def parameters(self) -> Parameters:
@@ -84,7 +84,7 @@ class Architecture:
         return Parameters(
             embeddings=tables * number("vocab_size") * hidden,
             layers=self.layers * self._attention() + feed_forward,
-            asleep=matrices * hidden * sparse * idle_experts * expert,
+            inactive=matrices * hidden * sparse * idle_experts * expert,
         )
 
     def _attention(self) -> int:

@@ -18,8 +18,8 @@ class GpuType:
 
 
 GPU_TYPES = {
-    card.name.lower(): card
-    for card in (
+    gpu_type.name.lower(): gpu_type
+    for gpu_type in (
         GpuType("MI350P", 144 << 30, 4e12, 2.3e15, 600),
         GpuType("MI300X", 192 << 30, 5.3e12, 2.6e15, 750),
         GpuType("MI308X", 192 << 30),
@@ -40,8 +40,8 @@ def known_as(name: str) -> GpuType | None:
 
 def parse(text: str) -> GpuType:
     """Parses a GPU type's name or a memory size. GB and GiB both mean 2**30 bytes, as they do to GPU vendors."""
-    if card := known_as(text):
-        return card
+    if gpu_type := known_as(text):
+        return gpu_type
     size = re.fullmatch(r"(\d{1,4}(?:\.\d{1,3})?) ?(?:g|gb|gib)?", text.strip().lower())
     if size and 1 <= float(size[1]) <= MAX_GIB:
         return GpuType(f"{float(size[1]):g} GiB card", int(float(size[1]) * 2**30))

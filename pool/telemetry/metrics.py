@@ -35,7 +35,7 @@ class Metrics:
             defaultdict[Labels, Histogram](partial(Histogram, bounds))
             for bounds in (_TTFT_S, _TOKEN_S, _DURATION_S, _TOKENS)
         )
-        self._requests, self._promised, self._broken, self._cached, self._fallbacks = (
+        self._requests, self._judged, self._missed, self._cached, self._fallbacks = (
             Counter[Labels]() for _ in range(5)
         )
 
@@ -55,20 +55,20 @@ class Metrics:
                 self._token[labels].add(it.token_s)
             for target, kept in (("ttft", it.in_time), ("pace", it.on_pace)):
                 if kept is not None:
-                    self._promised[model, target] += 1
-                    self._broken[model, target] += not kept
+                    self._judged[model, target] += 1
+                    self._missed[model, target] += not kept
             if it.fell_back_from:
                 self._fallbacks[it.fell_back_from, model] += 1
 
     def families(self, status: Status) -> list[Family]:
         self._start_at_zero(status)
-        return [*self._of_requests(), *_of_models(status), *_of_cards(status), *_of_pool(status)]
+        return [*self._of_requests(), *_of_models(status), *_of_gpus(status), *_of_pool(status)]
 
     def _start_at_zero(self, status: Status) -> None:
         """Creates the counters at zero, because rate() misses the first increase of a counter not yet scraped."""
         for model in status.models:
             self._requests.update({(model.name, tier, it): 0 for tier in ("standard", "flex") for it in Outcome})
-            for counter in (self._promised, self._broken):
+            for counter in (self._judged, self._missed):
                 counter.update({(model.name, "ttft"): 0, (model.name, "pace"): 0})
 
     def _of_requests(self) -> Iterator[Family]:
@@ -81,8 +81,8 @@ class Metrics:
             yield Family(f"gen_ai.{name}", "histogram", unit, description, _REQUEST + more, histograms)
         for name, description, labels, counts in (
             ("requests", "Ended requests", ("pool.tier", "pool.outcome"), self._requests),
-            ("promise.judged", "Standard requests that were held to a target", ("pool.target",), self._promised),
-            ("promise.missed", "Those of them that missed it", ("pool.target",), self._broken),
+            ("promise.judged", "Standard requests that were held to a target", ("pool.target",), self._judged),
+            ("promise.missed", "Those of them that missed it", ("pool.target",), self._missed),
             ("cached_tokens", "Prompt tokens read from a cache", (), self._cached),
             ("fallbacks", "Requests that another model took", ("gen_ai.response.model",), self._fallbacks),
         ):
@@ -102,7 +102,7 @@ def _of_models(status: Status) -> Iterator[Family]:
     yield gauge("ttft_target", "s", "The promised time to first token", lambda it: it.ttft_target_s)
 
 
-def _of_cards(status: Status) -> Iterator[Family]:
+def _of_gpus(status: Status) -> Iterator[Family]:
     def gauge(name: str, unit: str, description: str, read: Callable[[GpuStatus], float | None]) -> Family:
         return Family(
             f"pool.gpu.{name}", "gauge", unit, description, ("hw.id",), {(it.id,): read(it) for it in status.gpus}

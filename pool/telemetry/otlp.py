@@ -20,18 +20,18 @@ from pool.telemetry.traces import Traces
 from router.protocol import Record
 
 _CUMULATIVE = model.AggregationTemporality.CUMULATIVE
-COMPLAIN_S = 300.0
+WARN_EVERY_S = 300.0
 
 log = logging.getLogger(__name__)
 
 
-class _Complaints(logging.Handler):
+class _RateLimitedWarnings(logging.Handler):
     """Passes on the SDK's warnings at most once per WARN_EVERY_S, because the SDK logs every retry."""
 
     _at = -math.inf
 
     def emit(self, record: logging.LogRecord) -> None:
-        if time.monotonic() >= self._at + COMPLAIN_S:
+        if time.monotonic() >= self._at + WARN_EVERY_S:
             self._at = time.monotonic()
             log.warning("OTLP export is failing; check the collector and OTEL_*: %.300s", record.getMessage())
 
@@ -39,7 +39,7 @@ class _Complaints(logging.Handler):
 class Otlp:
     def __init__(self, families: Callable[[], list[Family]]) -> None:
         """Starts the exporters. They call `families` from another thread."""
-        logging.getLogger("opentelemetry").addHandler(_Complaints(logging.WARNING))
+        logging.getLogger("opentelemetry").addHandler(_RateLimitedWarnings(logging.WARNING))
         ours = Resource.create({"service.name": "gpu-pool", "service.version": version("gpu-pool")})
         resource = ours.merge(OTELResourceDetector().detect())
         self._traces = self._meters = None

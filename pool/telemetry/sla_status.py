@@ -17,14 +17,14 @@ def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: boo
             spec.listed or recent.unavailable
         ) and not on_demand else SlaVerdict.WAITING, unavailable_reason
     off = "" if sla.enforce else "; admission is off (enforce = false)"
-    if _is_telling(late, len(recent.ttfts)):
+    if _too_many_misses(late, len(recent.ttfts)):
         return SlaVerdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {sla.ttft_s:g} s{off}"
-    if _is_telling(recent.off_pace, recent.paced):
+    if _too_many_misses(recent.off_pace, recent.paced):
         return (
             SlaVerdict.BROKEN,
             f"{recent.off_pace:,} of {recent.paced:,} streams were under {sla.tokens_per_s:g} tokens/s{off}",
         )
-    if _is_telling(failed := recent.failed + recent.unavailable * (not on_demand), asked):
+    if _too_many_misses(failed := recent.failed + recent.unavailable * (not on_demand), asked):
         return (
             SlaVerdict.FAILING,
             f"{failed:,} requests failed, or found no replica; `pool logs requests` has them",
@@ -34,6 +34,6 @@ def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: boo
     return SlaVerdict.KEPT if asked else SlaVerdict.IDLE, ""
 
 
-def _is_telling(misses: int, count: int) -> bool:
+def _too_many_misses(misses: int, count: int) -> bool:
     """Whether there are too many misses. One or two in a few dozen requests are common even within the SLA."""
     return misses > count * (TOLERATED if misses >= 3 else 10 * TOLERATED)

@@ -64,7 +64,7 @@ class Span:
         self.refused_work_s += record.refused_work_s
 
     @classmethod
-    def joining(cls, spans: Iterable["Span"]) -> "Span":
+    def merge(cls, spans: Iterable["Span"]) -> "Span":
         whole = vars(cls())
         for span in spans:
             for name, value in vars(span).items():
@@ -99,7 +99,7 @@ class ModelTraffic:
         return _counts_of([self._earlier, *(span for _, span in self._spans)])
 
     def recent(self, now: float, seconds: float = WINDOW_S) -> Span:
-        return Span.joining(span for number, span in self._spans if number > (now - seconds) // SPAN_S)
+        return Span.merge(span for number, span in self._spans if number > (now - seconds) // SPAN_S)
 
     def history(self, now: float) -> list[Span]:
         """Returns the completed spans of the last HISTORY_S seconds, oldest first."""
@@ -122,4 +122,4 @@ class Traffic:
 
 
 def _counts_of(spans: Iterable[Span]) -> Span:
-    return Span.joining(replace(span, ttfts=[], flex_ttfts=[]) for span in spans)
+    return Span.merge(replace(span, ttfts=[], flex_ttfts=[]) for span in spans)

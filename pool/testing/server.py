@@ -8,7 +8,7 @@ from typing import get_args
 
 from aiohttp import web
 
-from pool.engines.stub.answers import Persona
+from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.engine import Engine
 from pool.engines.stub.scheduler import Limits, Scheduler
@@ -50,8 +50,8 @@ async def _engines(script: Script) -> AsyncIterator[Snapshot]:
         stack.callback(asyncio.create_task(engine.run()).cancel)
         models = []
         for task in get_args(Task):
-            persona = Persona("", "stub", CONTEXT_LENGTH, EMBEDDING_WIDTH, True, False, pooling=task != "generate")
-            app = Api(engine, persona, script=script).application()
+            served = ServedModel("", "stub", CONTEXT_LENGTH, EMBEDDING_WIDTH, True, False, pooling=task != "generate")
+            app = Api(engine, served, script=script).application()
             runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)

@@ -137,7 +137,7 @@ def test_a_missing_or_unsendable_engine_key_names_its_variable(load, environ):
         api_keys(load(EVERYTHING), environ)
 
 
-def test_the_shipped_catalog_fits_its_card_and_calls_tools():
+def test_the_shipped_catalog_fits_its_gpu_and_calls_tools():
     config = models_file.load(models_file.SHIPPED)
     assert [(model.task, model.max_gpus) for model in config.models.values()] == [
         *[("generate", None)] * 5,

@@ -40,7 +40,7 @@ def test_a_real_host_of_eight_partitioned_mi308x(tmp_path):
         assert f"amd-smi set --gpu {gpu['pci_address']} --compute-partition SPX" in gpu["problems"][0]
 
 
-def test_a_card_is_known_by_its_id_and_its_numa_node(tmp_path):
+def test_a_gpu_is_known_by_its_id_and_its_numa_node(tmp_path):
     add_node(tmp_path, 0, simd_count=0)
     add_card(tmp_path, 10, unique_id=0xAB, bus=0x03, numa_node=1, local_cpulist="4-6,12")
     add_card(tmp_path, 2, unique_id=2**64 - 1, bus=0xC1, numa_node=-1)
@@ -54,7 +54,7 @@ def test_a_card_is_known_by_its_id_and_its_numa_node(tmp_path):
     ]
 
 
-def test_cards_that_cannot_be_pinned_are_unusable_with_the_cure(tmp_path):
+def test_gpus_that_cannot_be_pinned_are_unusable_with_the_fix(tmp_path):
     add_card(tmp_path, 1, unique_id=0, bus=1)
     add_card(tmp_path, 2, unique_id=7, bus=2)
     add_card(tmp_path, 3, unique_id=7, bus=3)
@@ -67,7 +67,7 @@ def test_cards_that_cannot_be_pinned_are_unusable_with_the_cure(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="it needs Linux and a C compiler")
-def test_nvidia_cards_come_through_the_same_seam(tmp_path):
+def test_nvidia_gpus_come_through_the_same_interface(tmp_path):
     source = ROOT / "tests/pool/fake_nvml.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "libnvidia-ml.so.1", source], check=True)
     for bus in (0x13, 0x23):
@@ -83,8 +83,8 @@ def test_nvidia_cards_come_through_the_same_seam(tmp_path):
     assert facts == ["H100 PCIe", "0000:13:00.0", 80 << 30, 1, True]
     assert "nvidia-smi -i 0000:23:00.0 -mig 0" in split["problems"][0]
 
-    cards = json.loads(pool.run("check", "--json").stdout)["gpus"]
-    first, second = ({each["check"]: each for each in card["findings"]} for card in cards)
+    gpus = json.loads(pool.run("check", "--json").stdout)["gpus"]
+    first, second = ({each["check"]: each for each in gpu["findings"]} for gpu in gpus)
     assert (first["ecc"]["detail"], second["ecc"]["result"]) == (
         "0 uncorrectable and 7 corrected ECC errors",
         "not run",

@@ -204,7 +204,7 @@ async def test_a_dead_bmc_leaves_the_inventory_and_no_stale_reading(serve):
     assert {*it.temperatures.values(), *it.fans_rpm.values()} == {None}
 
 
-@pytest.mark.parametrize("limit", ["REQUEST_TIMEOUT_S", "VISIT_TIMEOUT_S"])
+@pytest.mark.parametrize("limit", ["REQUEST_TIMEOUT_S", "POLL_TIMEOUT_S"])
 async def test_a_slow_bmc_is_given_up_on_and_read_again_later(serve, monkeypatch, limit):
     server = await serve(small_tree() | {"/Power": lambda request: asyncio.Event().wait()})
     with monkeypatch.context() as patch:
@@ -250,7 +250,7 @@ async def test_an_incomplete_inventory_is_reported_until_it_is_whole(serve):
     server = await serve(small_tree() | {"/Systems": status(503)})
     bmc = await server.read()
     server.tree = small_tree()
-    for _ in range(poller.POLLS_PER_FLAWED_INVENTORY):
+    for _ in range(poller.POLLS_PER_INCOMPLETE_INVENTORY):
         assert (bmc.machine.model, bmc.machine.power_w, "503" in bmc.problem) == (None, 900, True)
         await bmc.poll()
     assert (bmc.machine, bmc.problem) == (SMALL, "")

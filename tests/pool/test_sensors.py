@@ -53,7 +53,7 @@ def test_what_is_missing_is_unknown_and_never_zero(tmp_path):
     assert read(AmdHost(tmp_path)) == read(CpuHost(1), busy=1) == Sensors(*[None] * 8)
 
 
-def test_a_simulated_card_follows_its_load_and_shows_its_fault():
+def test_a_simulated_gpu_follows_its_load_and_shows_its_fault():
     host = StubHost(1, [Plant.parse("0=ecc-errors")])
     idle, half, full, over = (read(host, busy=busy) for busy in (0, 0.5, 1, 3))
     assert 0 < idle.power_w < half.power_w < full.power_w == 600

@@ -54,7 +54,7 @@ def script(path, text):
 
 
 def results(report, check):
-    return [each.result for card in report.gpus for each in card.findings if each.check == check]
+    return [each.result for gpu in report.gpus for each in gpu.findings if each.check == check]
 
 
 @needs_torch
@@ -100,7 +100,7 @@ echo 'probe answer: {{"outcome": "passed"}}'
     eventually(lambda: not survivors(map(int, (tmp_path / "pids").read_text().split())))
 
 
-async def test_a_python_without_pytorch_is_named_and_condemns_no_card(examine):
+async def test_a_python_without_pytorch_is_named_and_fails_no_gpu(examine):
     report = await examine(CpuHost(2), probe_python=f"{sys.executable} -S -E")
     assert (report.ok, results(report, "compute")) == (True, [Level.NOT_RUN] * 2)
     assert "cannot import PyTorch" in report.gpus[0].findings[5].detail

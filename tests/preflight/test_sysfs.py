@@ -54,18 +54,18 @@ def notable(findings):
         (3, {"current_compute_partition": "CPX"}, {"setup": Level.FAILED}, "SPX"),
     ],
 )
-async def test_what_sysfs_says_of_a_card(examine, sysfs, paths, hop, files, expected, said):
+async def test_what_sysfs_says_of_a_gpu(examine, sysfs, paths, hop, files, expected, said):
     for name, text in files.items():
         write(paths[0][hop] / name, text)
     probe = Probe()
-    card, other = (await examine(AmdHost(sysfs), probe)).gpus
-    assert notable(card.findings[:5]) == expected
-    assert said in " ".join(map(str, card.findings))
-    assert (card.id in probe.touched) == card.usable == (Level.FAILED not in expected.values())
+    gpu, other = (await examine(AmdHost(sysfs), probe)).gpus
+    assert notable(gpu.findings[:5]) == expected
+    assert said in " ".join(map(str, gpu.findings))
+    assert (gpu.id in probe.touched) == gpu.usable == (Level.FAILED not in expected.values())
     assert other.usable and not other.at(Level.WARNING)
 
 
-async def test_a_narrow_uplink_that_cards_share_is_the_fabrics_fault(examine, sysfs, paths):
+async def test_a_narrow_uplink_that_gpus_share_is_the_fabrics_fault(examine, sysfs, paths):
     write(paths[0][0] / "current_link_width", 4)
     report = await examine(AmdHost(sysfs), Probe())
     assert (report.ok, notable(report.fabric)) == (True, {"link": Level.WARNING})
@@ -79,7 +79,7 @@ async def test_a_link_is_judged_by_what_it_does_under_the_probes(examine, sysfs,
 
     write(paths[0][1] / "current_link_speed", "2.5 GT/s PCIe")
     report = await examine(AmdHost(sysfs), Probe(under_load))
-    assert [notable(card.findings) for card in report.gpus] == [{}, {"aer": Level.FAILED}]
+    assert [notable(gpu.findings) for gpu in report.gpus] == [{}, {"aer": Level.FAILED}]
 
 
 def config_space(acs_control):
@@ -111,7 +111,7 @@ async def test_what_cannot_be_read_is_never_shown_as_passed(examine, sysfs):
     assert [each.check for each in findings if each.result is not Level.NOT_RUN] == ["setup"]
 
 
-async def test_a_card_that_an_engine_holds_is_read_but_not_probed(examine, sysfs, paths):
+async def test_a_gpu_that_an_engine_holds_is_read_but_not_probed(examine, sysfs, paths):
     write(paths[0][-1] / "mem_info_vram_used", 130 << 30)
     lock, probe = try_lock(paths[0][-1]), Probe()
     held, free = (await examine(AmdHost(sysfs), probe)).gpus

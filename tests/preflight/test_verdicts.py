@@ -19,7 +19,7 @@ def planted(count, *faults):
 
 
 def failures(report):
-    return {card.index: [each.check for each in card.at(Level.FAILED)] for card in report.gpus if not card.usable}
+    return {gpu.index: [each.check for each in gpu.at(Level.FAILED)] for gpu in report.gpus if not gpu.usable}
 
 
 def fabric(report):
@@ -31,13 +31,13 @@ class Scripted:
 
     deadline_s = 60
 
-    def __init__(self, outcome, gb_per_s=lambda cards: 50.0):
+    def __init__(self, outcome, gb_per_s=lambda indices: 50.0):
         self.outcome, self.gb_per_s, self.ran = outcome, gb_per_s, []
 
     async def run(self, job, gpus):
-        cards = {int(gpu.id[-4:], 16) for gpu in gpus}
-        self.ran.append(outcome := self.outcome(job, cards) or Outcome.PASSED)
-        return Result(outcome, "as scripted", (self.gb_per_s(cards),) if outcome is Outcome.PASSED else ())
+        indices = {int(gpu.id[-4:], 16) for gpu in gpus}
+        self.ran.append(outcome := self.outcome(job, indices) or Outcome.PASSED)
+        return Result(outcome, "as scripted", (self.gb_per_s(indices),) if outcome is Outcome.PASSED else ())
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ class Scripted:
         (30, ["29=corrupt-copies", "14=hanging-collective"], {29: ["peer"], 14: ["collective"]}),
     ],
 )
-async def test_a_fault_that_follows_a_card_is_blamed_on_it_alone(examine, count, faults, expected):
+async def test_a_fault_that_follows_a_gpu_is_blamed_on_it_alone(examine, count, faults, expected):
     report = await examine(planted(count, *faults))
     assert (failures(report), report.ok) == (expected, not expected)
-    assert all(each.cure for card in report.gpus for each in card.at(Level.FAILED))
-    assert not [each for card in report.gpus for each in card.at(Level.WARNING)]
+    assert all(each.cure for gpu in report.gpus for each in gpu.at(Level.FAILED))
+    assert not [each for gpu in report.gpus for each in gpu.at(Level.WARNING)]
     assert set(fabric(report).values()) == {Level.PASSED if count > 1 else Level.NOT_RUN}
 
 
@@ -67,7 +67,7 @@ async def test_a_fault_that_follows_a_card_is_blamed_on_it_alone(examine, count,
     ("count", "fault", "check"),
     [(6, "1,4=corrupt-copies", "peer"), (6, "1,4=hanging-collective", "collective"), (2, "1=corrupt-copies", "peer")],
 )
-async def test_a_fault_that_follows_no_card_is_the_fabrics_and_fatal_only_if_strict(examine, count, fault, check):
+async def test_a_fault_that_follows_no_gpu_is_the_fabrics_and_fatal_only_if_strict(examine, count, fault, check):
     lenient, strict = [await examine(planted(count, fault), strict_fabric=each) for each in (False, True)]
     assert (failures(lenient), fabric(lenient)[check], lenient.ok) == ({}, Level.WARNING, True)
     assert (failures(strict), fabric(strict)[check], strict.ok) == ({}, Level.FAILED, False)
@@ -75,66 +75,66 @@ async def test_a_fault_that_follows_no_card_is_the_fabrics_and_fatal_only_if_str
 
 @pytest.mark.parametrize("outcome", [Outcome.WRONG, Outcome.HUNG])
 @pytest.mark.parametrize(
-    "island", [lambda card: card % 2, lambda card: card in (0, 2), lambda card: card], ids=["sockets", "switch", "all"]
+    "island", [lambda gpu: gpu % 2, lambda gpu: gpu in (0, 2), lambda gpu: gpu], ids=["sockets", "switch", "all"]
 )
-async def test_a_fabric_that_is_split_into_islands_condemns_no_card(examine, island, outcome):
-    runner = Scripted(lambda job, cards: len(set(map(island, cards))) > 1 and outcome)
+async def test_a_fabric_that_is_split_into_islands_fails_no_gpu(examine, island, outcome):
+    runner = Scripted(lambda job, indices: len(set(map(island, indices))) > 1 and outcome)
     report = await examine(StubHost(30), runner)
     assert (failures(report), fabric(report)["peer"]) == ({}, Level.WARNING)
 
 
-async def test_a_card_that_corrupts_only_most_copies_is_found(examine):
+async def test_a_gpu_that_corrupts_only_most_copies_is_found(examine):
     rng = random.Random(1)
-    runner = Scripted(lambda job, cards: job is Job.PEER and 5 in cards and rng.random() < 0.8 and Outcome.WRONG)
+    runner = Scripted(lambda job, indices: job is Job.PEER and 5 in indices and rng.random() < 0.8 and Outcome.WRONG)
     assert failures(await examine(StubHost(30), runner)) == {5: ["peer"]}
 
 
-async def test_a_hanging_card_costs_a_few_deadlines_and_not_one_for_each_partner(examine):
-    runner = Scripted(lambda job, cards: job is Job.PEER and 9 in cards and Outcome.HUNG)
+async def test_a_hanging_gpu_costs_a_few_deadlines_and_not_one_for_each_partner(examine):
+    runner = Scripted(lambda job, indices: job is Job.PEER and 9 in indices and Outcome.HUNG)
     assert failures(await examine(StubHost(30), runner)) == {9: ["peer"]}
     assert runner.ran.count(Outcome.HUNG) <= 5
 
 
-async def test_a_probe_that_crashes_everywhere_proves_nothing_and_on_one_card_condemns_it(examine):
-    report = await examine(StubHost(4), Scripted(lambda job, cards: Outcome.CRASHED))
-    probed = {each.result for card in report.gpus for each in card.findings if each.check in list(Job)}
+async def test_a_probe_that_crashes_everywhere_proves_nothing_and_on_one_gpu_fails_it(examine):
+    report = await examine(StubHost(4), Scripted(lambda job, indices: Outcome.CRASHED))
+    probed = {each.result for gpu in report.gpus for each in gpu.findings if each.check in list(Job)}
     assert (failures(report), probed, set(fabric(report).values())) == ({}, {Level.NOT_RUN}, {Level.NOT_RUN})
-    assert not (await examine(StubHost(4), Scripted(lambda job, cards: Outcome.CRASHED), strict_fabric=True)).ok
-    one = Scripted(lambda job, cards: cards == {2} and Outcome.CRASHED)
+    assert not (await examine(StubHost(4), Scripted(lambda job, indices: Outcome.CRASHED), strict_fabric=True)).ok
+    one = Scripted(lambda job, indices: indices == {2} and Outcome.CRASHED)
     assert failures(await examine(StubHost(4), one)) == {2: ["compute"]}
 
 
 async def test_a_pair_is_slow_only_beside_pairs_of_its_kind(examine):
-    def speed(cards):
-        return 20.0 if len({card % 2 for card in cards}) > 1 or cards == {0, 2} else 50.0
+    def speed(indices):
+        return 20.0 if len({gpu % 2 for gpu in indices}) > 1 or indices == {0, 2} else 50.0
 
-    report = await examine(StubHost(8), Scripted(lambda job, cards: None, speed))
+    report = await examine(StubHost(8), Scripted(lambda job, indices: None, speed))
     assert [pair.gpus for pair in report.pairs if pair.result is Level.WARNING] == [
         (report.gpus[0].id, report.gpus[2].id)
     ]
 
 
-async def test_a_skipped_check_condemns_nothing_and_is_not_shown_as_passed(examine):
+async def test_a_skipped_check_fails_nothing_and_is_not_shown_as_passed(examine):
     report = await examine(planted(3, "0=narrow-link", "1=corrupt-copies"), skip_checks="link, PEER")
     assert report.ok
     assert {each.check for each in report.gpus[0].at(Level.NOT_RUN)} == {"link", "peer"}
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 5, 17, 30])
-def test_rounds_try_every_pair_once_and_grow_with_the_cards(count):
+def test_rounds_try_every_pair_once_and_grow_with_the_gpus(count):
     schedule = rounds(range(count))
     assert sorted(itertools.chain(*schedule)) == list(itertools.combinations(range(count), 2))
-    assert all(len({card for pair in pairs for card in pair}) == 2 * len(pairs) for pairs in schedule)
+    assert all(len({gpu for pair in pairs for gpu in pair}) == 2 * len(pairs) for pairs in schedule)
     assert len(schedule) <= 2 * count
 
 
 @pytest.mark.parametrize("text", ["", "1", "1=melted", "x=narrow-link", "64=ecc-errors", "0,1=narrow-link"])
-def test_a_plant_that_makes_no_sense_is_told_the_choices(text):
+def test_a_planted_fault_that_makes_no_sense_is_told_the_choices(text):
     with pytest.raises(UsageError, match="corrupt-copies"):
         Plant.parse(text)
 
 
-def test_the_command_shows_the_matrix_by_socket_and_exits_1_for_a_bad_card(tmp_path):
+def test_the_command_shows_the_matrix_by_socket_and_exits_1_for_a_bad_gpu(tmp_path):
     shown = Pool(tmp_path).run("check", "--stub", "4", "--plant", "2=corrupt-copies")
     rows = [line.split() for line in shown.stdout.splitlines()]
     assert shown.returncode == 1

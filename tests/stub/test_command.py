@@ -52,9 +52,9 @@ def test_it_serves_its_replies_keeps_no_state_and_exits_cleanly_amid_a_stream(tm
 def test_a_missing_file_exits_2_and_a_taken_port_1(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = ["--port", str(taken.getsockname()[1])]
-        for args, status, cure in ((["--replies", tmp_path / "no"], 2, "--replies names"), ([], 1, "with --port")):
+        for args, status, fix in ((["--replies", tmp_path / "no"], 2, "--replies names"), ([], 1, "with --port")):
             done = subprocess.run([*STUB, *port, *args], capture_output=True, text=True)
-            assert (done.returncode, cure in done.stderr) == (status, True)
+            assert (done.returncode, fix in done.stderr) == (status, True)
 
 
 def test_any_name_works_on_every_route_and_is_echoed(client):

@@ -67,7 +67,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "fix"),
     [
         ('[[reply]]\nText = "a"', "Did you mean text?"),
         ('[[Reply]]\ntext = "a"', "Did you mean reply?"),
@@ -84,8 +84,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         pytest.param('[[reply]]\ntext = "a"\n' * 1001, "at most 1000", id="too many"),
     ],
 )
-def test_a_mistake_names_its_cure(tmp_path, text, cure):
+def test_a_mistake_names_its_fix(tmp_path, text, fix):
     (path := tmp_path / "replies.toml").write_text(text)
     with pytest.raises(UsageError) as caught:
         loaded(path)
-    assert cure in str(caught.value)
+    assert fix in str(caught.value)

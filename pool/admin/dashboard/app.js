@@ -7,17 +7,17 @@ const TIMEOUT_MS = 4000;
 const HUES = 8;
 const LEVELS = { failed: "bad", error: "bad", warning: "warn" };
 
-let heardAt = null;
+let updatedAt = null;
 
 async function refresh() {
   const lost = document.getElementById("lost");
   try {
     const response = await fetch("view", { signal: AbortSignal.timeout(TIMEOUT_MS) });
     show(await response.json());
-    heardAt = Date.now() / 1000;
+    updatedAt = Date.now() / 1000;
     lost.hidden = true;
   } catch {
-    lost.textContent = `Lost the pool${heardAt ? `. These figures are from ${clock(heardAt)}` : ""}. Trying again…`;
+    lost.textContent = `Lost the pool${updatedAt ? `. These figures are from ${clock(updatedAt)}` : ""}. Trying again…`;
     lost.hidden = false;
     document.title = "Lost · gpu-pool";
   }
@@ -36,19 +36,19 @@ function show({ status, histories, notices, checks_passed, events }) {
   fill("summary", headline(status, models), el("div", "totals", totals(status)));
   fill("models", models.map((model) => modelRow(model, historyOf(model.name), hueOf(model.name))));
   fill("machine", describeMachine(status));
-  fill("cards", sockets(status, hueOf));
+  fill("gpus", sockets(status, hueOf));
   fill("passed", `${plural(checks_passed, "check")} passed`);
   fill("notices", lines(notices.map((it) => [it.level, it.level, `${it.subject}: ${it.text}`]), "No findings."));
   fill("events", lines(events.map((it) => [it.level, clock(it.at), it.text]), "None yet."));
 }
 
 function headline(status, models) {
-  const ailing = models.filter((model) => ["bad", "warn"].includes(VERDICTS[model.recent.verdict][1]));
+  const unhealthy = models.filter((model) => ["bad", "warn"].includes(VERDICTS[model.recent.verdict][1]));
   const quarantined = status.gpus.filter((gpu) => gpu.state === "quarantined").map((gpu) => `#${gpu.index}`);
   const [words, tone] = overall(status, models[0]?.recent.verdict);
   document.title = `${words} · gpu-pool`;
   const reasons = [
-    ...ailing.map((model) => `${model.name}: ${model.recent.why}.`),
+    ...unhealthy.map((model) => `${model.name}: ${model.recent.why}.`),
     ...status.problems,
     status.bmc_problem,
     quarantined.length && `In quarantine: ${quarantined.join(", ")}.`,

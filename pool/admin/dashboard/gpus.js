@@ -7,23 +7,23 @@ export function sockets({ gpus, urls }, hueOf) {
   const groups = nodes.map((node) => {
     const own = gpus.filter((gpu) => gpu.numa_node === node);
     const title = `${node === null ? "Socket unknown" : `Socket ${node}`} · ${plural(own.length, "card")}`;
-    return group(title, own.map((gpu) => card(gpu, hueOf(gpu.model))));
+    return group(title, own.map((gpu) => gpuTile(gpu, hueOf(gpu.model))));
   });
   return urls.length ? [...groups, group("Engines elsewhere", urls.map((url) => remote(url, hueOf(url.model))))] : groups;
 }
 
 export function describeMachine({ machine, gpus }) {
-  const cards = [...new Set(gpus.map((gpu) => gpu.name))].join(", ");
-  if (!machine) return cards;
+  const types = [...new Set(gpus.map((gpu) => gpu.name))].join(", ");
+  if (!machine) return types;
   const name = [machine.manufacturer, machine.model].filter(Boolean).join(" ") || "host";
-  return `${cards && `${cards} in `}${name} · host ${watts(machine.power_w)} · inlet ${celsius(machine.inlet_c)}`;
+  return `${types && `${types} in `}${name} · host ${watts(machine.power_w)} · inlet ${celsius(machine.inlet_c)}`;
 }
 
 function group(title, tiles) {
   return el("div", "socket", el("h3", "faint", title), el("div", "tiles", tiles));
 }
 
-function card({ sensors, ...gpu }, hue) {
+function gpuTile({ sensors, ...gpu }, hue) {
   const load = el("meter", "");
   load.value = sensors.load ?? 0;
   const errors = [

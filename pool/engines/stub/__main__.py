@@ -9,7 +9,7 @@ import sys
 
 from aiohttp import web
 
-from pool.engines.stub.answers import Persona
+from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.engine import Engine
@@ -23,7 +23,7 @@ BACKLOG = 2048
 def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
     timing, limits = hardware(flags)
     shape, kv_tokens = timing.shape, limits.kv_tokens
-    persona = Persona(
+    served = ServedModel(
         name=flags.served_model_name or flags.model,
         source=flags.model,
         context_length=flags.max_model_len or min(shape.max_context, kv_tokens - BLOCK_TOKENS),
@@ -32,12 +32,12 @@ def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
         reasons=bool(flags.reasoning_parser),
         pooling=flags.runner == "pooling",
     )
-    engine = Engine(Scheduler(timing, limits), persona.name)
+    engine = Engine(Scheduler(timing, limits), served.name)
     print(
-        f"This is gpu-pool's stub engine. It plays {persona.name} as a {shape.parameters / 1e9:.3g}B model on an "
-        f"MI350P, with a context of {persona.context_length:,} tokens and a KV cache of {kv_tokens:,}."
+        f"This is gpu-pool's stub engine. It plays {served.name} as a {shape.parameters / 1e9:.3g}B model on an "
+        f"MI350P, with a context of {served.context_length:,} tokens and a KV cache of {kv_tokens:,}."
     )
-    return engine, Api(engine, persona, flags.max_num_queued_reqs).application()
+    return engine, Api(engine, served, flags.max_num_queued_reqs).application()
 
 
 async def serve(flags: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ Tokens = list[str | int]
 
 
 @dataclass(frozen=True)
-class Persona:
+class ServedModel:
     """The served model, as the command line describes it."""
 
     name: str  # if empty, the stub answers to any model name
@@ -42,7 +42,7 @@ class Persona:
                 "input_tokens",
             )
 
-    def thinks(self, effort: str | None) -> bool:
+    def includes_reasoning(self, effort: str | None) -> bool:
         """Whether the answer includes reasoning. A stub that accepts any name reasons on request, like most models."""
         return effort != "none" and (self.reasons if self.name else effort is not None)
 
@@ -73,31 +73,33 @@ class Answer:
     @property
     def parts(self) -> list[Part]:
         split = self.reasoning_tokens
-        said = Part("call" if self.function else "text", split, self.tokens[split:])
-        return [Part("reasoning", 0, self.tokens[:split]), said] if split else [said]
+        content = Part("call" if self.function else "text", split, self.tokens[split:])
+        return [Part("reasoning", 0, self.tokens[:split]), content] if split else [content]
 
 
-def chat_prompt(request: Chat, persona: Persona) -> Tokens:
+def chat_prompt(request: Chat, served: ServedModel) -> Tokens:
     """Returns a chat's prompt tokens. Earlier answers keep their tokens, so later turns hit the prefix cache."""
     functions = [
         [tool.function.name, tool.function.description, tool.function.parameters] for tool in request.tools or ()
     ]
-    tokens = persona.tokens(json.dumps(functions)) if functions else []
+    tokens = served.tokens(json.dumps(functions)) if functions else []
     for message in request.messages:
-        tokens += [f"<{message.role}>", *_message_tokens(message, persona), ""]
-        persona.check_length(len(tokens))
+        tokens += [f"<{message.role}>", *_message_tokens(message, served), ""]
+        served.check_length(len(tokens))
     return [*tokens, "<assistant>"]
 
 
-def chat_answer(request: Chat, persona: Persona, scripted: Scripted | None, rng: random.Random, limit: int) -> Answer:
-    function = _function_to_call(request, persona)
+def chat_answer(
+    request: Chat, served: ServedModel, scripted: Scripted | None, rng: random.Random, limit: int
+) -> Answer:
+    function = _function_to_call(request, served)
     if scripted and scripted.function:
         offered = (each.function for each in request.tools or () if each.function.name == scripted.function)
         return _call(request, next(offered, Function(scripted.function)), scripted.text, rng, limit)
     if function and not scripted:
         return _call(request, function, None, rng, limit)
     words, padding = _words(request, scripted, rng)
-    thought = text.tokenize(text.THOUGHT) if persona.thinks(request.reasoning_effort) else []
+    thought = text.tokenize(text.THOUGHT) if served.includes_reasoning(request.reasoning_effort) else []
     # Under a small token limit the stub skips reasoning, although a real model might use up the limit on it.
     if request.ignore_eos or len(thought) + max(len(words), request.min_tokens) >= limit:
         thought = []
@@ -151,14 +153,14 @@ def _cut(request: Generation, words: list[str], padding: Iterator[str], limit: i
     return Answer([*tokens, ""], "stop") if len(tokens) < limit else Answer(tokens, "length")
 
 
-def _function_to_call(request: Chat, persona: Persona) -> Function | None:
+def _function_to_call(request: Chat, served: ServedModel) -> Function | None:
     functions = {tool.function.name: tool.function for tool in request.tools or ()}
     choice = request.tool_choice or ("auto" if functions else "none")
     if choice == "none":
         return None
     if not functions:
         raise EngineError("When using `tool_choice`, `tools` must be set.", "tool_choice")
-    if not persona.calls_tools:
+    if not served.calls_tools:
         raise EngineError('"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set')
     if isinstance(choice, Tool):
         if choice.function.name not in functions:
@@ -172,12 +174,12 @@ def _function_to_call(request: Chat, persona: Persona) -> Function | None:
     )
 
 
-def _message_tokens(message: Message, persona: Persona) -> Tokens:
+def _message_tokens(message: Message, served: ServedModel) -> Tokens:
     tokens: Tokens = []
     for part in message.parts:
         if isinstance(part.get("text"), str):
-            tokens += persona.tokens(part["text"])
+            tokens += served.tokens(part["text"])
         else:
             tokens += [text.seeded(part).getrandbits(32)] * MEDIA_TOKENS
-        persona.check_length(len(tokens))
-    return tokens + (persona.tokens(json.dumps(message.tool_calls)) if message.tool_calls else [])
+        served.check_length(len(tokens))
+    return tokens + (served.tokens(json.dumps(message.tool_calls)) if message.tool_calls else [])

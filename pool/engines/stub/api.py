@@ -16,30 +16,30 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from pool.engines.stub import answers, choices, messages, requests, responses, text, wire
-from pool.engines.stub.answers import Answer, Persona, Tokens
+from pool.engines.stub.answers import Answer, ServedModel, Tokens
 from pool.engines.stub.cache import block_hashes
 from pool.engines.stub.engine import Engine, Job
 from pool.engines.stub.requests import Chat, Completion, Embeddings, EngineError, Generation, Rerank, Tokenize
 from pool.engines.stub.scheduler import Sequence
 from pool.engines.stub.script import Question, Script
-from pool.engines.stub.wire import Form, Heading, Json
+from pool.engines.stub.wire import Formatter, Json, ResponseMeta
 
 MAX_BODY_BYTES = 64 << 20
 MAX_REQUEST_TOKENS = 4_000_000  # a limit is needed because a request's answers are all held in memory
 
-Asked = TypeVar("Asked", bound=requests.Request)
+RequestT = TypeVar("RequestT", bound=requests.Request)
 
 
 class Api:
     def __init__(
-        self, engine: Engine, persona: Persona, max_queued: int | None = None, script: Script = lambda _: None
+        self, engine: Engine, served: ServedModel, max_queued: int | None = None, script: Script = lambda _: None
     ) -> None:
         self._engine = engine
-        self._persona = persona
+        self._served = served
         self._max_queued = max_queued
         self._script = script
         # Callers count tokens to find out whether a prompt is too long, so counting ignores the context length.
-        self._counter = replace(persona, context_length=MAX_REQUEST_TOKENS)
+        self._counter = replace(served, context_length=MAX_REQUEST_TOKENS)
 
     def application(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors])
@@ -54,7 +54,7 @@ class Api:
             "/v1/messages": self.messages,
             "/v1/messages/count_tokens": self.count_tokens,
         }
-        routes = (pooling if self._persona.pooling else generating) | {"/tokenize": self.tokenize}
+        routes = (pooling if self._served.pooling else generating) | {"/tokenize": self.tokenize}
         app.add_routes(web.post(path, handler) for path, handler in routes.items())
         return app
 
@@ -65,13 +65,13 @@ class Api:
         return web.Response(body=self._engine.metrics.render(), content_type="text/plain", charset="utf-8")
 
     async def models(self, _: web.Request) -> web.Response:
-        persona = self._persona
-        model = {"id": persona.name, "object": "model", "created": int(time.time()), "owned_by": wire.FINGERPRINT}
-        model |= {"root": persona.source, "parent": None, "max_model_len": persona.context_length}
+        served = self._served
+        model = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": wire.FINGERPRINT}
+        model |= {"root": served.source, "parent": None, "max_model_len": served.context_length}
         return _json({"object": "list", "data": [model]})
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
-        request, heading = await self._read(http, Chat)
+        request, meta = await self._read(http, Chat)
         request.max_tokens = request.max_completion_tokens or request.max_tokens
         try:
             answers.check_grammar(request)
@@ -80,23 +80,23 @@ class Api:
                 raise
             # vLLM compiles a grammar after it has sent status 200, so the error arrives inside the stream.
             return web.Response(body=wire.event(error.body) + choices.DONE, content_type="text/event-stream")
-        return await self._converse(http, request, heading, choices.ChatForm(heading, request))
+        return await self._answer_chat(http, request, meta, choices.ChatFormatter(meta, request))
 
     async def responses(self, http: web.Request) -> web.StreamResponse:
-        request, heading = await self._read(http, responses.Request)
-        return await self._converse(http, request.chat(), heading, responses.ResponsesForm(heading, request))
+        request, meta = await self._read(http, responses.Request)
+        return await self._answer_chat(http, request.chat(), meta, responses.ResponsesFormatter(meta, request))
 
     async def messages(self, http: web.Request) -> web.StreamResponse:
-        request, heading = await self._read(http, messages.Request)
-        return await self._converse(http, request.chat(**request.settings()), heading, messages.MessagesForm(heading))
+        request, meta = await self._read(http, messages.Request)
+        return await self._answer_chat(http, request.chat(**request.settings()), meta, messages.MessagesFormatter(meta))
 
     async def completions(self, http: web.Request) -> web.StreamResponse:
-        request, heading = await self._read(http, Completion)
+        request, meta = await self._read(http, Completion)
         texts = requests.each_text(request.prompt)
-        prompts = [self._persona.tokens(each) for each in texts]
-        scripted = self._script(Question(heading.model, "\n".join(map(str, texts)), takes_text=True))
+        prompts = [self._served.tokens(each) for each in texts]
+        scripted = self._script(Question(meta.model, "\n".join(map(str, texts)), takes_text=True))
         compose = partial(answers.completion_answer, request, scripted)
-        return await self._generate(http, request, choices.CompletionForm(heading, request), prompts, compose)
+        return await self._generate(http, request, choices.CompletionFormatter(meta, request), prompts, compose)
 
     async def count_tokens(self, http: web.Request) -> web.Response:
         request, _ = await self._read(http, messages.Conversation)
@@ -115,42 +115,42 @@ class Api:
         return _json(
             {
                 "count": len(tokens),
-                "max_model_len": self._persona.context_length,
+                "max_model_len": self._served.context_length,
                 "tokens": [text.token_id(each) for each in tokens],
                 "token_strs": [str(each) for each in tokens] if request.return_token_strs else None,
             }
         )
 
     async def embeddings(self, http: web.Request) -> web.Response:
-        request, heading = await self._read(http, Embeddings)
+        request, meta = await self._read(http, Embeddings)
         inputs = requests.each_text(request.input)
-        self._script(Question(heading.model, "\n".join(map(str, inputs))))
-        usage = await self._prefill([self._persona.tokens(each) for each in inputs])
+        self._script(Question(meta.model, "\n".join(map(str, inputs))))
+        usage = await self._prefill([self._served.tokens(each) for each in inputs])
         data = []
         for index, each in enumerate(inputs):
-            vector = text.embedding(str(each), request.dimensions or self._persona.width)
+            vector = text.embedding(str(each), request.dimensions or self._served.width)
             packed = request.encoding_format == "base64" and base64.b64encode(struct.pack(f"<{len(vector)}f", *vector))
             data.append({"index": index, "object": "embedding", "embedding": packed.decode() if packed else vector})
-        return _json(heading.envelope("embd", "list") | {"data": data, "usage": usage})
+        return _json(meta.envelope("embd", "list") | {"data": data, "usage": usage})
 
     async def rerank(self, http: web.Request) -> web.Response:
-        request, heading = await self._read(http, Rerank)
-        self._script(Question(heading.model, request.query))
+        request, meta = await self._read(http, Rerank)
+        self._script(Question(meta.model, request.query))
         documents = [request.documents] if isinstance(request.documents, str) else request.documents
-        usage = await self._prefill([self._persona.tokens(f"{request.query} {each}") for each in documents])
+        usage = await self._prefill([self._served.tokens(f"{request.query} {each}") for each in documents])
         del usage["completion_tokens"]
         scores = [text.relevance(request.query, each) for each in documents]
         results = [
             {"index": index, "document": {"text": documents[index]}, "relevance_score": scores[index]}
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or None]
         ]
-        return _json({"id": f"score-{heading.request_id}", "model": heading.model, "usage": usage, "results": results})
+        return _json({"id": f"score-{meta.request_id}", "model": meta.model, "usage": usage, "results": results})
 
-    async def _read(self, http: web.Request, kind: type[Asked]) -> tuple[Asked, Heading]:
-        request, name = requests.parse(await http.read(), kind), self._persona.name
+    async def _read(self, http: web.Request, kind: type[RequestT]) -> tuple[RequestT, ResponseMeta]:
+        request, name = requests.parse(await http.read(), kind), self._served.name
         if name and request.model not in (None, name):
             raise EngineError(f"The model `{request.model}` does not exist. Valid aliases: {name}.", "model", 404)
-        return request, Heading(http.headers.get("x-request-id") or secrets.token_hex(8), request.model or name)
+        return request, ResponseMeta(http.headers.get("x-request-id") or secrets.token_hex(8), request.model or name)
 
     def _submit(self, sequences: list[Sequence]) -> AbstractContextManager[Job]:
         scheduler = self._engine.scheduler
@@ -160,59 +160,61 @@ class Api:
 
     async def _prefill(self, prompts: list[Tokens]) -> Json:
         for prompt in prompts:
-            self._persona.check_length(len(prompt))
+            self._served.check_length(len(prompt))
         with self._submit([Sequence(max(len(prompt), 1), 1) for prompt in prompts]) as job:
             await job.finish()
         return wire.usage(job, completion_tokens=0)
 
-    async def _converse(self, http: web.Request, request: Chat, heading: Heading, form: Form) -> web.StreamResponse:
-        prompt = answers.chat_prompt(request, self._persona)
+    async def _answer_chat(
+        self, http: web.Request, request: Chat, meta: ResponseMeta, formatter: Formatter
+    ) -> web.StreamResponse:
+        prompt = answers.chat_prompt(request, self._served)
         takes_call = not request.follows_tool and request.tool_choice != "none"
-        scripted = self._script(Question(heading.model, request.last_user_text, True, takes_call))
-        compose = partial(answers.chat_answer, request, self._persona, scripted)
-        return await self._generate(http, request, form, [prompt], compose)
+        scripted = self._script(Question(meta.model, request.last_user_text, True, takes_call))
+        compose = partial(answers.chat_answer, request, self._served, scripted)
+        return await self._generate(http, request, formatter, [prompt], compose)
 
     async def _generate(
         self,
         http: web.Request,
         request: Generation,
-        form: Form,
+        formatter: Formatter,
         prompts: list[Tokens],
         compose: Callable[[Random, int], Answer],
     ) -> web.StreamResponse:
         if request.stream_options and not request.stream:
             raise EngineError("Stream options can only be defined when `stream=True`.", "stream_options")
-        said, sequences = self._plan(request, prompts, compose)
+        outputs, sequences = self._plan(request, prompts, compose)
         with self._submit(sequences) as job:
             if request.stream:
-                response = await _stream(http, form.stream(said, job))
+                response = await _stream(http, formatter.stream(outputs, job))
             else:
                 await job.finish()
-                response = _json(form.whole(said, job))
-        for answer in said:
+                response = _json(formatter.whole(outputs, job))
+        for answer in outputs:
             self._engine.metrics.count_success(answer.finish_reason)
         return response
 
     def _plan(
         self, request: Generation, prompts: list[Tokens], compose: Callable[[Random, int], Answer]
     ) -> tuple[list[Answer], list[Sequence]]:
-        said: list[Answer] = []
+        outputs: list[Answer] = []
         sequences, tokens = [], 0
         for prompt in prompts:
             if not prompt:
                 raise EngineError("The decoder prompt cannot be empty.", "prompt")
-            self._persona.check_length(len(prompt), request.max_tokens or 1)
-            limit = request.max_tokens or self._persona.context_length - len(prompt)
+            self._served.check_length(len(prompt), request.max_tokens or 1)
+            limit = request.max_tokens or self._served.context_length - len(prompt)
             for index in range(request.n or 1):
                 answer = compose(text.seeded(prompt, request.seed, index), limit)
                 tokens += len(prompt) + len(answer.tokens)
-                if tokens > MAX_REQUEST_TOKENS or len(said) == requests.MAX_SEQUENCES:
+                if tokens > MAX_REQUEST_TOKENS or len(outputs) == requests.MAX_SEQUENCES:
                     limits = f"{requests.MAX_SEQUENCES} sequences and {MAX_REQUEST_TOKENS} tokens"
                     raise EngineError(f"The stub takes at most {limits} in one request.", "n")
                 hashes = block_hashes([*prompt, *answer.tokens], request.cache_salt)
-                said.append(answer)
+                outputs.append(answer)
                 sequences.append(Sequence(len(prompt), len(answer.tokens), hashes))
-        return said, sequences
+        return outputs, sequences
 
 
 async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:

@@ -5,27 +5,27 @@ from collections.abc import AsyncIterator
 from pool.engines.stub.answers import Answer
 from pool.engines.stub.engine import Job
 from pool.engines.stub.requests import Generation, StreamOptions
-from pool.engines.stub.wire import FINGERPRINT, Heading, Json, event, usage
+from pool.engines.stub.wire import FINGERPRINT, Json, ResponseMeta, event, usage
 
 DONE = b"data: [DONE]\n\n"
 
 
-class CompletionForm:
+class CompletionFormatter:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, heading: Heading, request: Generation) -> None:
-        self._heading = heading
+    def __init__(self, meta: ResponseMeta, request: Generation) -> None:
+        self._meta = meta
         self._options = request.stream_options or StreamOptions()
         self._n = request.n or 1
 
-    def whole(self, said: list[Answer], job: Job) -> Json:
-        choices = [_choice(index, self._content(answer), answer) for index, answer in enumerate(said)]
-        return self._heading.envelope(self.id_prefix, self.whole_object) | {"choices": choices} | self._totals(job)
+    def whole(self, outputs: list[Answer], job: Job) -> Json:
+        choices = [_choice(index, self._content(answer), answer) for index, answer in enumerate(outputs)]
+        return self._meta.envelope(self.id_prefix, self.whole_object) | {"choices": choices} | self._totals(job)
 
-    async def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]:
-        envelope, options = self._heading.envelope(self.id_prefix, self.chunk_object), self._options
-        sent = [0] * len(said)
+    async def stream(self, outputs: list[Answer], job: Job) -> AsyncIterator[bytes]:
+        envelope, options = self._meta.envelope(self.id_prefix, self.chunk_object), self._options
+        sent = [0] * len(outputs)
 
         def chunk(index: int, content: Json, ended: Answer | None = None) -> bytes:
             fields: Json = {"choices": [_choice(index, content, ended)]}
@@ -37,8 +37,8 @@ class CompletionForm:
 
         opening = self._opening()
         async for index in job.tokens():
-            roles = b"".join(chunk(each, opening) for each in range(len(said))) if opening else b""
-            opening, answer = None, said[index]
+            roles = b"".join(chunk(each, opening) for each in range(len(outputs))) if opening else b""
+            opening, answer = None, outputs[index]
             sent[index] += 1
             ended = answer if sent[index] == len(answer.tokens) else None
             yield roles + chunk(index, self._piece(answer, sent[index] - 1), ended)
@@ -67,7 +67,7 @@ class CompletionForm:
         return {"text": "".join(answer.tokens)}
 
 
-class ChatForm(CompletionForm):
+class ChatFormatter(CompletionFormatter):
     id_prefix = "chatcmpl"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -82,14 +82,14 @@ class ChatForm(CompletionForm):
         return {"delta": {"reasoning" if position < answer.reasoning_tokens else "content": token}}
 
     def _content(self, answer: Answer) -> Json:
-        said = {part.kind: part.text for part in answer.parts}
+        parts = {part.kind: part.text for part in answer.parts}
         message = {
             "role": "assistant",
-            "content": said.get("text"),
+            "content": parts.get("text"),
             "refusal": None,
-            "reasoning": said.get("reasoning"),
+            "reasoning": parts.get("reasoning"),
         }
-        return {"message": message | ({"tool_calls": [_call(answer, said["call"])]} if answer.function else {})}
+        return {"message": message | ({"tool_calls": [_call(answer, parts["call"])]} if answer.function else {})}
 
 
 def _choice(index: int, content: Json, ended: Answer | None) -> Json:

@@ -17,23 +17,23 @@ class Job:
         self.arrived_at = time.monotonic()
         self.scheduled_at = self.first_token_at = self.last_token_at = 0.0
         self.indexes = {sequence: index for index, sequence in enumerate(sequences)}
-        self.ticks: asyncio.Queue[int] = asyncio.Queue()
+        self.token_queue: asyncio.Queue[int] = asyncio.Queue()
         self._total = sum(sequence.output_tokens for sequence in sequences)
         self._taken = 0
 
     async def tokens(self) -> AsyncIterator[int]:
         """Yields a sequence's index each time that sequence generates a token."""
         for _ in range(self._total):
-            yield await self.ticks.get()
+            yield await self.token_queue.get()
 
-    async def reach(self, count: int) -> None:
+    async def wait_for_tokens(self, count: int) -> None:
         """Waits until `count` tokens have been generated."""
         while self._taken < count:
-            await self.ticks.get()
+            await self.token_queue.get()
             self._taken += 1
 
     async def finish(self) -> None:
-        await self.reach(self._total)
+        await self.wait_for_tokens(self._total)
 
 
 class Engine:
@@ -78,4 +78,4 @@ class Engine:
         if job := self._jobs.get(sequence):
             self.metrics.count_token(sequence, since_arrival_s=now - job.arrived_at, gap_s=now - job.last_token_at)
             job.first_token_at, job.last_token_at = job.first_token_at or now, now
-            job.ticks.put_nowait(job.indexes[sequence])
+            job.token_queue.put_nowait(job.indexes[sequence])

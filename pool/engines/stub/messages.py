@@ -10,7 +10,7 @@ from pool.engines.stub import requests
 from pool.engines.stub.answers import Answer, Part
 from pool.engines.stub.engine import Job
 from pool.engines.stub.requests import Chat, EngineError, Function, Message, Tool
-from pool.engines.stub.wire import FINGERPRINT, Heading, Json, named_event, paced
+from pool.engines.stub.wire import FINGERPRINT, Json, ResponseMeta, named_event, stream_tokens
 
 BILLING_HEADER = "x-anthropic-billing-header"  # Claude Code puts a nonce in it, which would defeat the prefix cache
 
@@ -97,28 +97,28 @@ class Request(Conversation, kw_only=True):
         }
 
 
-class MessagesForm:
-    def __init__(self, heading: Heading) -> None:
-        self._head = {"id": f"chatcmpl-{heading.request_id}", "type": "message", "role": "assistant"}
-        self._head["model"] = heading.model
+class MessagesFormatter:
+    def __init__(self, meta: ResponseMeta) -> None:
+        self._head = {"id": f"chatcmpl-{meta.request_id}", "type": "message", "role": "assistant"}
+        self._head["model"] = meta.model
 
-    def whole(self, said: list[Answer], job: Job) -> Json:
-        (answer,) = said
+    def whole(self, outputs: list[Answer], job: Job) -> Json:
+        (answer,) = outputs
         content = [_block(answer, part, part.text) for part in answer.parts]
         ending = {name: value for name, value in _ending(answer).items() if value}
         return self._head | {"content": content, **ending, "usage": _usage(job)}
 
-    async def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]:
-        (answer,) = said
-        await job.reach(1)
+    async def stream(self, outputs: list[Answer], job: Job) -> AsyncIterator[bytes]:
+        (answer,) = outputs
+        await job.wait_for_tokens(1)
         usage = {"input_tokens": job.sequences[0].prompt_tokens, "output_tokens": 0}  # includes cached tokens here
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield named_event("message_start", message=self._head | empty)
         for index, part in enumerate(answer.parts):
-            await job.reach(part.start + 1)
+            await job.wait_for_tokens(part.start + 1)
             yield named_event("content_block_start", content_block=_block(answer, part, ""), index=index)
             kind, field = _DELTAS[part.kind]
-            async for token in paced(part, job):
+            async for token in stream_tokens(part, job):
                 yield named_event("content_block_delta", delta={"type": kind, field: token}, index=index)
             if part.kind == "reasoning":
                 signature = {"type": "signature_delta", "signature": FINGERPRINT}

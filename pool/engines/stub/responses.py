@@ -10,7 +10,7 @@ from pool.engines.stub import requests
 from pool.engines.stub.answers import Answer, Part
 from pool.engines.stub.engine import Job
 from pool.engines.stub.requests import Chat, EngineError, Function, Message, Tool
-from pool.engines.stub.wire import Heading, Json, named_event, paced
+from pool.engines.stub.wire import Json, ResponseMeta, named_event, stream_tokens
 
 # Maps each kind of part to the prefix of its item id and the name of its stream events.
 _NAMES = {
@@ -95,22 +95,22 @@ class Request(requests.Request, kw_only=True):
         )
 
 
-class ResponsesForm:
-    def __init__(self, heading: Heading, request: Request) -> None:
-        self._request_id = heading.request_id
+class ResponsesFormatter:
+    def __init__(self, meta: ResponseMeta, request: Request) -> None:
+        self._request_id = meta.request_id
         self._numbers = count()
         self._head = {
-            "id": f"resp_{heading.request_id}",
-            "created_at": heading.created,
-            "model": heading.model,
+            "id": f"resp_{meta.request_id}",
+            "created_at": meta.created,
+            "model": meta.model,
             "tools": request.tools or [],
             "tool_choice": (request.tool_choice or "auto") if request.tools else "none",
             **{name: getattr(request, name) for name in _ECHOED},
             **_FIXED,
         }
 
-    def whole(self, said: list[Answer], job: Job) -> Json:
-        (answer,) = said
+    def whole(self, outputs: list[Answer], job: Job) -> Json:
+        (answer,) = outputs
         cut = answer.finish_reason == "length"
         return self._head | {
             "status": "incomplete" if cut else "completed",
@@ -119,12 +119,12 @@ class ResponsesForm:
             "usage": _usage(answer, job),
         }
 
-    async def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]:
-        (answer,) = said
+    async def stream(self, outputs: list[Answer], job: Job) -> AsyncIterator[bytes]:
+        (answer,) = outputs
         pending = self._head | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         yield self._event("created", response=pending) + self._event("in_progress", response=pending)
         for index, part in enumerate(answer.parts):
-            await job.reach(part.start + 1)
+            await job.wait_for_tokens(part.start + 1)
             item, name = self._item(answer, part, done=False), _NAMES[part.kind][1]
             place: Json = {"item_id": item["id"], "output_index": index}
             logprobs: Json = {"logprobs": []} if part.kind == "text" else {}
@@ -132,7 +132,7 @@ class ResponsesForm:
             if part.kind != "call":
                 place["content_index"] = 0
                 yield self._event("content_part.added", part=_content(part, "") | logprobs, **place)
-            async for token in paced(part, job):
+            async for token in stream_tokens(part, job):
                 yield self._event(f"{name}.delta", delta=token, **place, **logprobs)
             if part.kind == "call":
                 yield self._event(f"{name}.done", arguments=part.text, name=answer.function, **place)
@@ -140,7 +140,7 @@ class ResponsesForm:
                 yield self._event(f"{name}.done", text=part.text, **place, **logprobs)
                 yield self._event("content_part.done", part=_content(part, part.text), **place)
             yield self._event("output_item.done", item=self._item(answer, part, done=True), output_index=index)
-        yield self._event("completed", response=self.whole(said, job))  # vLLM 0.32 sends it even if cut short
+        yield self._event("completed", response=self.whole(outputs, job))  # vLLM 0.32 sends it even if cut short
 
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         return named_event(f"response.{kind}", **fields, sequence_number=next(self._numbers))

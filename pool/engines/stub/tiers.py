@@ -33,10 +33,10 @@ class TieredCache:
             while len(store.chunks) > store.tier.tokens // CHUNK_TOKENS:
                 store.chunks.popitem(last=False)
 
-    def load(self, hashes: Sequence[int], on_card: int, now: float) -> tuple[int, float]:
+    def load(self, hashes: Sequence[int], gpu_blocks: int, now: float) -> tuple[int, float]:
         """Loads a prefix whose first `gpu_blocks` are cached. Returns the blocks then on the GPU, and the end time."""
         # Data on disk passes through the memory tier, so a load is limited to that tier's size.
-        chunks, reach = _chunks(hashes), [on_card // CHUNK_BLOCKS]
+        chunks, reach = _chunks(hashes), [gpu_blocks // CHUNK_BLOCKS]
         chunks = chunks[: reach[0] + self._stores[0].tier.tokens // CHUNK_TOKENS]
         for store in self._stores:
             reach.append(store.hits(chunks, reach[-1]))

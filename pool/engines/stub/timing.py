@@ -44,12 +44,12 @@ class Work:
 @dataclass(frozen=True)
 class Timing:
     shape: Shape
-    card: Card = MI350P
+    gpu: Card = MI350P
 
     def step_s(self, work: Work) -> float:
         shape = self.shape
-        bandwidth = BANDWIDTH_SHARE * self.card.bytes_per_s
-        flops = COMPUTE_SHARE * self.card.fp8_flops / (2 if shape.is_16_bit else 1)
+        bandwidth = BANDWIDTH_SHARE * self.gpu.bytes_per_s
+        flops = COMPUTE_SHARE * self.gpu.fp8_flops / (2 if shape.is_16_bit else 1)
         touched = 1 - (1 - shape.active_share) ** work.tokens  # each token activates its own experts
         weight_read_s = touched * shape.weight_bytes / bandwidth
         matmul_s = 2 * shape.parameters * shape.active_share * work.tokens / flops

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Heading:
+class ResponseMeta:
     request_id: str
     model: str
     created: int = field(default_factory=lambda: int(time.time()))
@@ -25,11 +25,11 @@ class Heading:
         return {"id": f"{id_prefix}-{self.request_id}", "object": kind, "created": self.created, "model": self.model}
 
 
-class Form(Protocol):
+class Formatter(Protocol):
     """Formats a request's answers for one API, as a whole body or as a stream."""
 
-    def whole(self, said: list[Answer], job: Job) -> Json: ...
-    def stream(self, said: list[Answer], job: Job) -> AsyncIterator[bytes]: ...
+    def whole(self, outputs: list[Answer], job: Job) -> Json: ...
+    def stream(self, outputs: list[Answer], job: Job) -> AsyncIterator[bytes]: ...
 
 
 def usage(job: Job, completion_tokens: int, n: int = 1) -> Json:
@@ -42,10 +42,10 @@ def usage(job: Job, completion_tokens: int, n: int = 1) -> Json:
     }
 
 
-async def paced(part: Part, job: Job) -> AsyncIterator[str]:
+async def stream_tokens(part: Part, job: Job) -> AsyncIterator[str]:
     """Yields a part's tokens as the engine generates them, without the end-of-sequence token."""
     for count, token in enumerate(part.tokens, part.start + 1):
-        await job.reach(count)
+        await job.wait_for_tokens(count)
         if token:
             yield token
 

@@ -16,7 +16,7 @@ MAX_SCANS = 5
 _KFD_DEVICE = Path("/dev/kfd")
 _VRAM_HEAPS = (1, 2)
 _NAMES = {0x740F: "MI210", 0x74A1: "MI300X", 0x74A2: "MI308X", 0x74A5: "MI325X", 0x75A0: "MI350X", 0x75A8: "MI350P"}
-_ACCESS_CURE = "join the render group (sudo usermod -aG render $USER), or give the container /dev/kfd and /dev/dri"
+_ACCESS_FIX = "join the render group (sudo usermod -aG render $USER), or give the container /dev/kfd and /dev/dri"
 _TUNING = {  # AMD's recommended settings for Instinct GPUs
     "VLLM_ROCM_USE_AITER": "1",
     "HIP_FORCE_DEV_KERNARG": "1",
@@ -99,19 +99,21 @@ def _scan(sysfs: Path) -> list[Gpu]:
     for folder, node in nodes.items():
         if node.get("simd_count"):
             partitions[_pci_address(node)].append(folder)
-    gpus = [_card(sysfs, address, partitions[address], cpu_nodes) for address in sorted(partitions)]
+    gpus = [_gpu(sysfs, address, partitions[address], cpu_nodes) for address in sorted(partitions)]
 
     ids = Counter(gpu.id for gpu in gpus)
-    twin = "another card has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
-    gpus = [replace(gpu, problems=(*gpu.problems, twin)) if ids[gpu.id] > 1 and gpu.usable else gpu for gpu in gpus]
+    duplicate_id = "another card has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
+    gpus = [
+        replace(gpu, problems=(*gpu.problems, duplicate_id)) if ids[gpu.id] > 1 and gpu.usable else gpu for gpu in gpus
+    ]
     return gpus + [
-        Gpu(f"node-{folder.name}", "unknown", problems=(f"{folder} cannot be read; {_ACCESS_CURE}",))
+        Gpu(f"node-{folder.name}", "unknown", problems=(f"{folder} cannot be read; {_ACCESS_FIX}",))
         for folder, node in nodes.items()
         if "simd_count" not in node
     ]
 
 
-def _card(sysfs: Path, address: str, partitions: list[Path], cpu_nodes: list[int]) -> Gpu:
+def _gpu(sysfs: Path, address: str, partitions: list[Path], cpu_nodes: list[int]) -> Gpu:
     node = _properties(partitions[0])
     device = sysfs / DEVICES / address
     gpu_id = f"GPU-{node.get('unique_id', 0):016x}"
@@ -121,12 +123,12 @@ def _card(sysfs: Path, address: str, partitions: list[Path], cpu_nodes: list[int
     mode = text(device / "current_compute_partition")
     if len(partitions) > 1 or mode in ("DPX", "TPX", "QPX", "CPX"):
         split = f"into {len(partitions)}" if len(partitions) > 1 else f"({mode})"
-        cure = f"sudo amd-smi set --gpu {address} --compute-partition SPX"
-        problems.append(f"it is partitioned {split}, and a replica needs a whole card; run `{cure}`")
+        fix = f"sudo amd-smi set --gpu {address} --compute-partition SPX"
+        problems.append(f"it is partitioned {split}, and a replica needs a whole card; run `{fix}`")
     if not node.get("unique_id"):
         problems.append("it reports no hardware id, so it cannot be pinned; use an Instinct card and a current driver")
     if _KFD_DEVICE.exists() and not os.access(_KFD_DEVICE, os.R_OK | os.W_OK):
-        problems.append(f"this user cannot open {_KFD_DEVICE}; {_ACCESS_CURE}")
+        problems.append(f"this user cannot open {_KFD_DEVICE}; {_ACCESS_FIX}")
     return Gpu(
         gpu_id,
         _NAMES.get(node.get("device_id", 0), f"AMD {node.get('device_id', 0):04x}"),

@@ -19,39 +19,42 @@ class NvidiaHost(PciHost):
         with suppress(nvml.NVMLError), _session():  # a host without the driver has no GPUs
             for index in range(nvml.nvmlDeviceGetCount()):
                 with suppress(nvml.NVMLError):  # preflight reports a GPU that does not answer, from gpus_on_bus
-                    gpus.append(self._card(nvml.nvmlDeviceGetHandleByIndex(index)))
+                    gpus.append(self._read_gpu(nvml.nvmlDeviceGetHandleByIndex(index)))
         return sorted(gpus, key=lambda gpu: gpu.pci_address or "")
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
         return _pinning([gpu.id for gpu in gpus])
 
     def ecc(self, gpu: Gpu) -> Errors | None:
-        return _ask(gpu, _ecc)
+        return _query_gpu(gpu, _ecc)
 
     def used_bytes(self, gpu: Gpu) -> int | None:
-        return _ask(gpu, _used_bytes)
+        return _query_gpu(gpu, _used_bytes)
 
     def sensors(self, gpu: Gpu, busy: float = 0) -> Sensors:
-        readings, ecc = _ask(gpu, lambda card: (_readings(card), _if_supported(_ecc, card))) or (Sensors(), None)
+        readings, ecc = _query_gpu(gpu, lambda handle: (_readings(handle), _if_supported(_ecc, handle))) or (
+            Sensors(),
+            None,
+        )
         return readings.with_errors(ecc, sysfs.pcie_errors(gpu.device) if gpu.device else None)
 
     def gpus_on_bus(self) -> list[str]:
         return list(sysfs.devices(self.sysfs, "0x10de", ("0x0300", "0x0302")))
 
-    def _card(self, card: Any) -> Gpu:
-        gpu_id, pci = nvml.nvmlDeviceGetUUID(card), nvml.nvmlDeviceGetPciInfo(card)
+    def _read_gpu(self, handle: Any) -> Gpu:
+        gpu_id, pci = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetPciInfo(handle)
         address = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
         device = self.sysfs / sysfs.DEVICES / address
         numa_node, problems = sysfs.number(device / "numa_node"), []
         with suppress(nvml.NVMLError):  # most GPUs do not support MIG
-            if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-                cure = f"sudo nvidia-smi -i {address} -mig 0"
-                problems.append(f"it is partitioned (MIG), and a replica needs a whole card; run `{cure}`")
+            if nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+                fix = f"sudo nvidia-smi -i {address} -mig 0"
+                problems.append(f"it is partitioned (MIG), and a replica needs a whole card; run `{fix}`")
         return Gpu(
             gpu_id,
-            nvml.nvmlDeviceGetName(card).removeprefix("NVIDIA "),
+            nvml.nvmlDeviceGetName(handle).removeprefix("NVIDIA "),
             address,
-            nvml.nvmlDeviceGetMemoryInfo(card).total,
+            nvml.nvmlDeviceGetMemoryInfo(handle).total,
             numa_node,
             tuple(problems),
             sysfs.cpus_near(self.sysfs, device, numa_node),
@@ -64,34 +67,34 @@ def _pinning(ids: Sequence[str]) -> Variables:
     return {"CUDA_VISIBLE_DEVICES": ",".join(ids), "HIP_VISIBLE_DEVICES": None, "ROCR_VISIBLE_DEVICES": None}
 
 
-def _ecc(card: Any) -> Errors:
+def _ecc(handle: Any) -> Errors:
     kinds = nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
-    return Errors(*(nvml.nvmlDeviceGetTotalEccErrors(card, kind, nvml.NVML_VOLATILE_ECC) for kind in kinds))
+    return Errors(*(nvml.nvmlDeviceGetTotalEccErrors(handle, kind, nvml.NVML_VOLATILE_ECC) for kind in kinds))
 
 
-def _used_bytes(card: Any) -> int:
+def _used_bytes(handle: Any) -> int:
     # Version 1 of this call counts the driver's reserved memory as used.
-    return int(nvml.nvmlDeviceGetMemoryInfo(card, nvml.nvmlMemory_v2).used)
+    return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
 
 
-def _readings(card: Any) -> Sensors:
+def _readings(handle: Any) -> Sensors:
     return Sensors(
-        _if_supported(_used_bytes, card),
-        _if_supported(lambda it: nvml.nvmlDeviceGetUtilizationRates(it).gpu / 100, card),
-        _if_supported(lambda it: float(nvml.nvmlDeviceGetTemperature(it, nvml.NVML_TEMPERATURE_GPU)), card),
-        _if_supported(lambda it: nvml.nvmlDeviceGetPowerUsage(it) / 1000, card),
+        _if_supported(_used_bytes, handle),
+        _if_supported(lambda it: nvml.nvmlDeviceGetUtilizationRates(it).gpu / 100, handle),
+        _if_supported(lambda it: float(nvml.nvmlDeviceGetTemperature(it, nvml.NVML_TEMPERATURE_GPU)), handle),
+        _if_supported(lambda it: nvml.nvmlDeviceGetPowerUsage(it) / 1000, handle),
     )
 
 
-def _if_supported(question: Callable[[Any], T], card: Any) -> T | None:
+def _if_supported(query: Callable[[Any], T], handle: Any) -> T | None:
     with suppress(nvml.NVMLError):
-        return question(card)
+        return query(handle)
     return None
 
 
-def _ask(gpu: Gpu, question: Callable[[Any], T]) -> T | None:
+def _query_gpu(gpu: Gpu, query: Callable[[Any], T]) -> T | None:
     with suppress(nvml.NVMLError), _session():
-        return question(nvml.nvmlDeviceGetHandleByUUID(gpu.id))
+        return query(nvml.nvmlDeviceGetHandleByUUID(gpu.id))
     return None
 
 

@@ -34,10 +34,10 @@ class Plant(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Plant":
-        cards, _, name = text.lower().replace("_", "-").replace(" ", "").partition("=")
-        indices = [index for index in range(MAX_GPUS) if str(index) in cards.split(",")]
-        of_fabric = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
-        given, most = cards.count(",") + 1, 2 if of_fabric else 1
+        index_list, _, name = text.lower().replace("_", "-").replace(" ", "").partition("=")
+        indices = [index for index in range(MAX_GPUS) if str(index) in index_list.split(",")]
+        is_fabric_fault = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
+        given, most = index_list.count(",") + 1, 2 if is_fabric_fault else 1
         if name not in list(Fault) or len(indices) != given or given > most:
             raise UsageError(
                 f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_GPUS} and one of "
@@ -54,7 +54,7 @@ class StubHost(Host):
         self._plants = plants
 
     def gpus(self) -> list[Gpu]:
-        return [_stub_card(index) for index in range(self.count)]
+        return [_stub_gpu(index) for index in range(self.count)]
 
     def has(self, fault: Fault, gpus: Sequence[Gpu]) -> bool:
         return any(it.fault is fault and it.gpu_ids <= {gpu.id for gpu in gpus} for it in self._plants)
@@ -98,6 +98,6 @@ def _stub_id(index: int) -> str:
     return f"GPU-57ab{index:012x}"
 
 
-def _stub_card(index: int) -> Gpu:
+def _stub_gpu(index: int) -> Gpu:
     gpu_id, address = _stub_id(index), f"0000:{index + 1:02x}:00.0"
     return Gpu(gpu_id, "simulated MI350P", address, MI350P_MEMORY_BYTES, index % 2, env=amd.pinning([gpu_id]))

@@ -44,12 +44,12 @@ def devices(sysfs: Path, vendor: str, classes: tuple[str, ...]) -> Iterator[str]
 
 def path_to(device: Path) -> tuple[Hop, ...]:
     """Returns every hop from the root port to a GPU. An MI350P has its own bridges, which hide the slot's link."""
-    return tuple(map(_hop, _lineage(device)))
+    return tuple(map(_hop, _devices_on_path(device)))
 
 
 def pcie_errors(device: Path) -> Errors | None:
     """Sums the PCIe errors on the path to a GPU, because a bad slot shows errors at the GPU's first bridge."""
-    found = [errors for errors in map(_aer, _lineage(device)) if errors]
+    found = [errors for errors in map(_aer, _devices_on_path(device)) if errors]
     return Errors(*map(sum, zip(*found, strict=True))) if found else None
 
 
@@ -59,7 +59,7 @@ def iommu(sysfs: Path, device: Path) -> str | None:
     return "off" if (sysfs / "kernel/iommu_groups").is_dir() and not (device / "iommu_group").exists() else None
 
 
-def _lineage(device: Path) -> list[Path]:
+def _devices_on_path(device: Path) -> list[Path]:
     device = device.resolve()
     return [each for each in [*reversed(device.parents), device] if _ADDRESS.fullmatch(each.name)]
 

@@ -17,7 +17,7 @@ from pool.node.preflight.blame import rounds
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome, Readings, Result
 from pool.node.preflight.report import Report
 from pool.node.preflight.runners import ProcessRunner, Runner, SimulatedRunner
-from pool.node.preflight.verdict import Verdict
+from pool.node.preflight.verdict import ReportBuilder
 from pool.store.folder import try_lock
 
 SAMPLE_S = 1.0
@@ -34,12 +34,12 @@ def runner_for(host: Host, config: Config, log: Path | None) -> Runner:
 
 
 class Preflight:
-    def __init__(self, host: Host, runner: Runner, config: Config, evidence: Evidence, say: OnProgress) -> None:
+    def __init__(self, host: Host, runner: Runner, config: Config, evidence: Evidence, on_progress: OnProgress) -> None:
         self._host = host
         self._runner = runner
         self._settings = config.pool
         self._evidence = evidence
-        self._say = say
+        self._on_progress = on_progress
         self._gpus: list[Gpu] = []
 
     @contextlib.asynccontextmanager
@@ -72,7 +72,7 @@ class Preflight:
         gpus = self._usable(gpus)
         if Job.COMPUTE in self._settings.skip_checks or not gpus:
             return gpus
-        self._say("testing memory and a matrix product")
+        self._on_progress("testing memory and a matrix product")
         results = await self._run(Job.COMPUTE, [[gpu] for gpu in gpus])
         return [gpu for gpu, result in zip(gpus, results, strict=True) if result.passed]
 
@@ -87,13 +87,13 @@ class Preflight:
         return not any(it.failed for each in self._evidence.results.values() for of, it in each.items() if of <= ids)
 
     def report(self, quarantined: Mapping[str, str]) -> Report:
-        verdict = Verdict(self._gpus, self._evidence, self._settings, quarantined)
-        return verdict.report(simulated=isinstance(self._host, StubHost))
+        builder = ReportBuilder(self._gpus, self._evidence, self._settings, quarantined)
+        return builder.report(simulated=isinstance(self._host, StubHost))
 
     async def _in_one_group(self, gpus: list[Gpu]) -> None:
         if len(gpus) < 2:
             return
-        self._say(f"testing an all-reduce across {len(gpus)} cards")
+        self._on_progress(f"testing an all-reduce across {len(gpus)} cards")
         (result,) = await self._run(Job.COLLECTIVE, [gpus])
         if result.failed and len(gpus) > 2:
             await self._in_pairs(Job.COLLECTIVE, gpus)
@@ -104,7 +104,9 @@ class Preflight:
         hangs: Counter[int] = Counter()
         schedule = rounds(range(len(gpus)))
         for number, pairs in enumerate(schedule, 1):
-            self._say(f"testing {'peer copies' if job is Job.PEER else 'all-reduces'}: round {number}/{len(schedule)}")
+            self._on_progress(
+                f"testing {'peer copies' if job is Job.PEER else 'all-reduces'}: round {number}/{len(schedule)}"
+            )
             pairs = [(a, b) for a, b in pairs if b == a + 1 or max(hangs[a], hangs[b]) < MAX_HANGS]
             results = await self._run(job, [[gpus[a], gpus[b]] for a, b in pairs])
             for pair, result in zip(pairs, results, strict=True):
@@ -132,7 +134,7 @@ class Preflight:
             readings.after = _with_best_speeds(await asyncio.to_thread(self._host.vitals, gpu), readings.after.path)
 
     def _usable(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        return list(filter(Verdict(self._gpus, self._evidence, self._settings, {}).is_usable, gpus))
+        return list(filter(ReportBuilder(self._gpus, self._evidence, self._settings, {}).is_usable, gpus))
 
 
 def _lock(gpu: Gpu, locks: contextlib.ExitStack) -> bool:

@@ -14,7 +14,7 @@ ECC_CURE = "reset the card or reboot, and replace it if errors return"
 _RESEAT = "reseat the card and its cable or riser, or try another slot"
 
 
-def of_card(gpu: Gpu, readings: Readings, shared: Collection[str]) -> list[Finding]:
+def check_gpu(gpu: Gpu, readings: Readings, shared: Collection[str]) -> list[Finding]:
     """Returns one GPU's findings. Faults on the `shared` bridges, which other GPUs use too, belong to the fabric."""
     own = {hop.address for hop in readings.after.path} - set(shared)
     setup = Finding("setup", Level.PASSED, "it is whole, and can be pinned")
@@ -35,13 +35,13 @@ def link(readings: Readings, addresses: Collection[str]) -> Finding:
         if hop.width and hop.width < possible:
             detail = f"the PCIe link at {hop.address} is narrow: x{hop.width} of x{possible}"
             return Finding("link", Level.FAILED, detail, _RESEAT)
-    card, narrowest = path[-1], min(hops, key=lambda hop: hop.width or 0)
-    if (narrowest.width or 0) < (card.max_width or 0):
-        detail = f"the PCIe link at {narrowest.address} has only x{narrowest.width}, for a card of x{card.max_width}"
+    gpu, narrowest = path[-1], min(hops, key=lambda hop: hop.width or 0)
+    if (narrowest.width or 0) < (gpu.max_width or 0):
+        detail = f"the PCIe link at {narrowest.address} has only x{narrowest.width}, for a card of x{gpu.max_width}"
         return Finding("link", Level.WARNING, detail, "use a wider slot, or accept slower loads")
     slowest = min((hop for hop in hops if hop.gt_per_s), key=lambda hop: hop.gt_per_s or 0, default=None)
-    if slowest and (slowest.gt_per_s or 0) < (card.max_gt_per_s or 0):
-        detail = f"the PCIe link at {slowest.address} runs at {slowest.gt_per_s:g} of {card.max_gt_per_s:g} GT/s"
+    if slowest and (slowest.gt_per_s or 0) < (gpu.max_gt_per_s or 0):
+        detail = f"the PCIe link at {slowest.address} runs at {slowest.gt_per_s:g} of {gpu.max_gt_per_s:g} GT/s"
         return Finding("link", Level.WARNING, detail, f"check the slot's generation in the firmware; else {_RESEAT}")
     speed = f"{slowest.gt_per_s:g} GT/s" if slowest else "an unknown speed"
     return Finding("link", Level.PASSED, f"x{narrowest.width} at {speed}")
@@ -64,10 +64,10 @@ def aer(readings: Readings, addresses: Collection[str]) -> Finding:
     return Finding("aer", Level.PASSED, f"{_counted(after)} PCIe errors")
 
 
-def of_host(gpus: Sequence[Gpu], evidence: Evidence) -> Iterator[Finding]:
+def check_host(gpus: Sequence[Gpu], evidence: Evidence) -> Iterator[Finding]:
     if left := sorted(set(evidence.gpus_on_bus) - {gpu.pci_address for gpu in gpus}):
-        cure = "see `sudo dmesg` for the driver's reason; older kernels stop at 8 cards, and a container needs each one"
-        yield Finding("driver", Level.WARNING, f"the driver did not take the cards at {', '.join(left)}", cure)
+        fix = "see `sudo dmesg` for the driver's reason; older kernels stop at 8 cards, and a container needs each one"
+        yield Finding("driver", Level.WARNING, f"the driver did not take the cards at {', '.join(left)}", fix)
     elif evidence.gpus_on_bus:
         yield Finding("driver", Level.PASSED, "it took every card on the bus")
     else:

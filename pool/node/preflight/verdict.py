@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pool.config.schema import PoolTable
 from pool.domain.gpu import Gpu
 from pool.node.preflight import passive
-from pool.node.preflight.blame import blamed
+from pool.node.preflight.blame import faulty_gpus
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome, Result
 from pool.node.preflight.report import Finding, GpuReport, Level, PairReport, Report
 
@@ -17,17 +17,17 @@ SLOW_SHARE = 0.5  # a pair is slow below this share of the median for its kind (
 MAX_NAMED = 4
 
 _REPLACE = "reseat the card, and replace it if it fails again"
-_FABRIC_CURE = "check the switches' P2P setting, ACS and iommu=pt; serving does not need the fabric"
+_FABRIC_FIX = "check the switches' P2P setting, ACS and iommu=pt; serving does not need the fabric"
 _TESTS = {Job.PEER: "peer copies", Job.COLLECTIVE: "the all-reduce"}
 
 
-class Verdict:
+class ReportBuilder:
     def __init__(self, gpus: Sequence[Gpu], evidence: Evidence, settings: PoolTable, quarantined: Mapping[str, str]):
         self._gpus = {gpu.id: gpu for gpu in gpus}
         self._evidence = evidence
         self._settings = settings
         self._quarantined = quarantined
-        self._blamed = {job: blamed(evidence.results[job]) for job in _TESTS}
+        self._faulty = {job: faulty_gpus(evidence.results[job]) for job in _TESTS}
         uses = Counter(hop.address for each in evidence.readings.values() for hop in each.after.path)
         self._shared = {address for address, count in uses.items() if count > 1}
 
@@ -35,22 +35,22 @@ class Verdict:
         return all(finding.result is not Level.FAILED for finding in self._findings(gpu))
 
     def report(self, simulated: bool) -> Report:
-        cards = [self._card(index, gpu) for index, gpu in enumerate(self._gpus.values())]
-        pairs, good = list(self._pairs()), {card.id for card in cards if card.usable}
+        gpus = [self._gpu_report(index, gpu) for index, gpu in enumerate(self._gpus.values())]
+        pairs, good = list(self._pairs()), {gpu.id for gpu in gpus if gpu.usable}
         fabric = [*self._uplinks(), self._copies(pairs, good), self._collective(good)]
-        fabric = [self._strictly(self._unless_skipped(each), good) for each in fabric]
-        ok = len(good) == len(cards) and all(each.result is not Level.FAILED for each in fabric)
-        host = list(passive.of_host(list(self._gpus.values()), self._evidence))
-        return Report(ok, simulated, host, cards, fabric, pairs)
+        fabric = [self._apply_strict_fabric(self._unless_skipped(each), good) for each in fabric]
+        ok = len(good) == len(gpus) and all(each.result is not Level.FAILED for each in fabric)
+        host = list(passive.check_host(list(self._gpus.values()), self._evidence))
+        return Report(ok, simulated, host, gpus, fabric, pairs)
 
-    def _card(self, index: int, gpu: Gpu) -> GpuReport:
+    def _gpu_report(self, index: int, gpu: Gpu) -> GpuReport:
         readings = self._evidence.readings.get(gpu.id)
         path = [hop.address for hop in readings.after.path] if readings else []
         findings, usable = self._findings(gpu), self.is_usable(gpu)
         if usable and (cause := self._quarantined.get(gpu.id)):
-            cure = f"once that is mended, `pool add-gpu {gpu.id}` returns it"
+            fix = f"once that is mended, `pool add-gpu {gpu.id}` returns it"
             findings, usable = (
-                [*findings, Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", cure)],
+                [*findings, Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", fix)],
                 False,
             )
         return GpuReport(index, gpu.id, gpu.pci_address, gpu.numa_node, path, usable, findings)
@@ -61,7 +61,7 @@ class Verdict:
             return [Finding("setup", Level.NOT_RUN, "it has not been examined")]
         untried = "an engine is using the card" if readings.in_use else "an earlier check did not pass"
         probed = [self._compute(gpu, untried), *(self._with_others(gpu, job, untried) for job in _TESTS)]
-        return [self._unless_skipped(each) for each in passive.of_card(gpu, readings, self._shared) + probed]
+        return [self._unless_skipped(each) for each in passive.check_gpu(gpu, readings, self._shared) + probed]
 
     def _compute(self, gpu: Gpu, untried: str) -> Finding:
         results = self._evidence.results[Job.COMPUTE]
@@ -74,26 +74,26 @@ class Verdict:
         if result.outcome is Outcome.WRONG or (result.failed and any(each.passed for each in results.values())):
             doubt = "if vLLM's environment is sound (`pool logs probe`), " if result.outcome is Outcome.CRASHED else ""
             return Finding("compute", Level.FAILED, f"it fails alone: {result.detail}", doubt + _REPLACE)
-        cure = "set probe_python to the Python of vLLM's environment, or raise probe_timeout_s"
-        return Finding("compute", Level.NOT_RUN, f"the probe did not run: {result.detail}", cure)
+        fix = "set probe_python to the Python of vLLM's environment, or raise probe_timeout_s"
+        return Finding("compute", Level.NOT_RUN, f"the probe did not run: {result.detail}", fix)
 
     def _with_others(self, gpu: Gpu, job: Job, untried: str) -> Finding:
-        results, culprits = self._evidence.results[job], self._blamed[job]
-        if accusers := culprits.get(gpu.id):
-            cause = results[Group([gpu.id, accusers[0]])].detail
-            detail = f"{_TESTS[job]} failed with {len(accusers)} cards, though the fabric works for others: {cause}"
+        results, faulty = self._evidence.results[job], self._faulty[job]
+        if partners := faulty.get(gpu.id):
+            cause = results[Group([gpu.id, partners[0]])].detail
+            detail = f"{_TESTS[job]} failed with {len(partners)} cards, though the fabric works for others: {cause}"
             return Finding(job, Level.FAILED, detail, _REPLACE)
-        bad = {*culprits, *(each for each, cause in self._quarantined.items() if cause)} - {gpu.id}
+        bad = {*faulty, *(each for each, cause in self._quarantined.items() if cause)} - {gpu.id}
         own = [result for group, result in results.items() if gpu.id in group and not group & bad]
         if failed := [each for each in own if each.failed]:
             detail = f"{_TESTS[job]} failed between it and good cards: {failed[0].detail}"
-            return Finding(job, Level.WARNING, detail, _FABRIC_CURE)
+            return Finding(job, Level.WARNING, detail, _FABRIC_FIX)
         if any(each.passed for each in own):
             return Finding(job, Level.PASSED, f"{_TESTS[job]} came out right")
         if not_run := next((each for each in own if each.detail), None):
             return Finding(job, Level.NOT_RUN, not_run.detail)
         computes = Job.COMPUTE in self._settings.skip_checks or self._compute(gpu, untried).result is Level.PASSED
-        was_ready = computes and gpu.id not in self._blamed[Job.PEER]
+        was_ready = computes and gpu.id not in self._faulty[Job.PEER]
         return Finding(job, Level.NOT_RUN, "no good card could be spared to test it with" if was_ready else untried)
 
     def _pairs(self) -> Iterator[PairReport]:
@@ -124,7 +124,7 @@ class Verdict:
         if bad := [pair for pair in tried if pair.result is not Level.PASSED]:
             named = ", ".join(self._name(Group(pair.gpus)) for pair in bad[:MAX_NAMED])
             detail = f"peer copies are faulty for {len(bad)} of {len(tried)} pairs ({named}): {bad[0].detail}"
-            return Finding("peer", Level.WARNING, detail, _FABRIC_CURE)
+            return Finding("peer", Level.WARNING, detail, _FABRIC_FIX)
         if not tried:
             return Finding("peer", Level.NOT_RUN, "no pair of good cards was tested")
         return Finding("peer", Level.PASSED, f"{len(tried)} of {len(good) * (len(good) - 1) // 2} pairs were tested")
@@ -133,7 +133,7 @@ class Verdict:
         tried = {group: it for group, it in self._evidence.results[Job.COLLECTIVE].items() if group <= good}
         if group := min((group for group, it in tried.items() if it.failed), key=len, default=None):
             detail = f"the all-reduce failed across {self._name(group)}: {tried[group].detail}"
-            return Finding("collective", Level.WARNING, detail, _FABRIC_CURE)
+            return Finding("collective", Level.WARNING, detail, _FABRIC_FIX)
         if group := max((group for group, it in tried.items() if it.passed), key=len, default=None):
             return Finding("collective", Level.PASSED, f"{len(group)} cards, at {min(tried[group].gb_per_s):.1f} GB/s")
         return Finding("collective", Level.NOT_RUN, "no group of good cards was tested")
@@ -142,7 +142,7 @@ class Verdict:
         skipped = finding.check in self._settings.skip_checks
         return Finding(finding.check, Level.NOT_RUN, "skip_checks names it") if skipped else finding
 
-    def _strictly(self, finding: Finding, good: set[str]) -> Finding:
+    def _apply_strict_fabric(self, finding: Finding, good: set[str]) -> Finding:
         """With strict_fabric, fails a fabric check that gave a warning, or that could have run but did not."""
         idle = [each for each, readings in self._evidence.readings.items() if each in good and not readings.in_use]
         missed = finding.result is Level.NOT_RUN and len(idle) > 1 and finding.check not in self._settings.skip_checks

@@ -51,13 +51,13 @@ def _resume(url: str, blob: Path, size: int) -> None:
     with part.open("ab") as file:
         if file.tell() < size:
             http_get(url, file, resume_size=file.tell(), headers=build_hf_headers(), expected_size=size)
-    if not _is_sound(part, blob.name, size):
+    if not _is_intact(part, blob.name, size):
         part.unlink()
         raise OSError(f"{url} does not match its checksum, so it was deleted")
     part.replace(blob)
 
 
-def _is_sound(part: Path, etag: str, size: int) -> bool:
+def _is_intact(part: Path, etag: str, size: int) -> bool:
     """Checks a download's size and checksum, since a power cut can corrupt it. A large file's etag is its SHA-256."""
     if part.stat().st_size != size:
         return False

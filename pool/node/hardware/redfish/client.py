@@ -13,7 +13,7 @@ from pool.config.schema import BmcTable
 from pool.node.hardware.redfish.document import MAX_ITEMS, Document
 
 REQUEST_TIMEOUT_S = 15
-VISIT_TIMEOUT_S = 90
+POLL_TIMEOUT_S = 90
 MAX_RESPONSE_BYTES = 2 << 20
 MAX_REQUESTS = 600
 MAX_PAGES = 16
@@ -35,14 +35,14 @@ class Client:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url
         self._requests = 0
-        self.flaw = ""  # why the first unreadable document was skipped
+        self.problem = ""  # why the first unreadable document was skipped
 
     async def follow(self, reference: Document) -> Document:
         """Fetches a linked document. An unreadable one comes back empty, so that it does not hide the others."""
         try:
             return await self.get(reference.link) if reference.link else Document()
         except DocumentError as error:
-            self.flaw = self.flaw or str(error)
+            self.problem = self.problem or str(error)
             return Document()
 
     async def references(self, collection: Document) -> list[Document]:
@@ -82,7 +82,7 @@ class Client:
 
 
 @asynccontextmanager
-async def visit(settings: BmcTable) -> AsyncIterator[Client]:
+async def connect(settings: BmcTable) -> AsyncIterator[Client]:
     headers = {"Authorization": _authorization(settings), "Accept": "application/json", "Accept-Encoding": "identity"}
     tls = await asyncio.to_thread(_tls, settings.ca_file) if settings.verify_tls else None
     session = aiohttp.ClientSession(
@@ -94,14 +94,14 @@ async def visit(settings: BmcTable) -> AsyncIterator[Client]:
     )
     where = f"The BMC at {settings.url}"
     try:
-        async with session, asyncio.timeout(VISIT_TIMEOUT_S):
+        async with session, asyncio.timeout(POLL_TIMEOUT_S):
             yield Client(session, settings.url)
     except TimeoutError:
         raise BmcError(f"{where} did not answer in time. Check the network to it, or restart it.") from None
     except aiohttp.ClientConnectorCertificateError as error:
         reason = getattr(error.certificate_error, "verify_message", "it is not valid").rstrip(".")
-        cure = "Name its certificate or its CA in bmc.ca_file, and use a name that it holds in bmc.url."
-        raise BmcError(f"{where} has a certificate that is not trusted: {reason}. {cure}") from None
+        fix = "Name its certificate or its CA in bmc.ca_file, and use a name that it holds in bmc.url."
+        raise BmcError(f"{where} has a certificate that is not trusted: {reason}. {fix}") from None
     except aiohttp.ClientSSLError:
         raise BmcError(f"{where} failed the TLS handshake. Check bmc.url, and that it offers TLS 1.2.") from None
     except aiohttp.ClientConnectorError:

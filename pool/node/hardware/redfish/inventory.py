@@ -15,17 +15,17 @@ class Inventory(NamedTuple):
     machine: Machine  # without sensor readings
     chassis: Document  # a link to the host's own chassis; adding nested chassis would count power twice
     sensors: list[Document]  # links to the sensors
-    flaw: str  # why the inventory is incomplete; empty if it is complete
+    problem: str  # why the inventory is incomplete; empty if it is complete
 
 
 async def take_inventory(client: Client) -> Inventory:
     root = await client.get("/redfish/v1/")
     systems = await client.members(root["Systems"], MAX_MEMBERS)
     system = next((each for each in systems if each["BiosVersion"]), systems[0] if systems else Document())
-    reference, chassis = await _first(client, system["Links"]["Chassis"], root["Chassis"], _SOURCES)
+    reference, chassis = await _first_with(client, system["Links"]["Chassis"], root["Chassis"], _SOURCES)
     if not (system or chassis):
-        raise BmcError(client.flaw or "The BMC lists no system or chassis. Check bmc.url, and that Redfish is on.")
-    _, manager = await _first(client, system["Links"]["ManagedBy"], root["Managers"], ("FirmwareVersion",))
+        raise BmcError(client.problem or "The BMC lists no system or chassis. Check bmc.url, and that Redfish is on.")
+    _, manager = await _first_with(client, system["Links"]["ManagedBy"], root["Managers"], ("FirmwareVersion",))
     machine = Machine(
         manufacturer=system["Manufacturer"].text or chassis["Manufacturer"].text,
         model=system["Model"].text or chassis["Model"].text,
@@ -36,10 +36,12 @@ async def take_inventory(client: Client) -> Inventory:
         memory_gib=await _memory_gib(client, system),
     )
     sensors = await client.references(chassis["Sensors"])
-    return Inventory(machine, reference, sensors, client.flaw)
+    return Inventory(machine, reference, sensors, client.problem)
 
 
-async def _first(client: Client, own: Document, every: Document, keys: tuple[str, ...]) -> tuple[Document, Document]:
+async def _first_with(
+    client: Client, own: Document, every: Document, keys: tuple[str, ...]
+) -> tuple[Document, Document]:
     """Returns the link and document of the first member with any of `keys`. Searches `every` if `own` is empty."""
     for reference in (own.items or await client.references(every))[:MAX_MEMBERS]:
         member = await client.follow(reference)

@@ -31,7 +31,7 @@ class _Reading(NamedTuple):
 
 async def take_readings(client: Client, inventory: Inventory) -> Machine:
     if not (chassis := await client.follow(inventory.chassis)):
-        raise BmcError(client.flaw or "The BMC shows no chassis with sensors. Check that bmc.user may read them.")
+        raise BmcError(client.problem or "The BMC shows no chassis with sensors. Check that bmc.user may read them.")
     thermal = await client.follow(chassis["Thermal"])
     temperatures = [_Reading(it, it.number("ReadingCelsius", *_CELSIUS)) for it in thermal["Temperatures"].items]
     fans = [_Reading(it, _rpm(it)) for it in thermal["Fans"].items]
@@ -41,8 +41,10 @@ async def take_readings(client: Client, inventory: Inventory) -> Machine:
         fans = fans or [_Reading(it, _rpm(it)) for it in await client.members(subsystem["Fans"], MAX_MEMBERS)]
 
     sensors = [] if temperatures else [await client.follow(each) for each in inventory.sensors]
-    temperatures += [_Reading(it, it.number("Reading", *_CELSIUS)) for it in sensors if _is(it, "Temperature", "Cel")]
-    fans = fans or [_Reading(it, _rpm(it)) for it in sensors if it["SpeedRPM"] or _is(it, "Rotational", "RPM")]
+    temperatures += [
+        _Reading(it, it.number("Reading", *_CELSIUS)) for it in sensors if _has_type(it, "Temperature", "Cel")
+    ]
+    fans = fans or [_Reading(it, _rpm(it)) for it in sensors if it["SpeedRPM"] or _has_type(it, "Rotational", "RPM")]
     return msgspec.structs.replace(
         inventory.machine,
         power_w=await _power_w(client, chassis, inventory.sensors),
@@ -81,13 +83,13 @@ def _temperatures(metrics: Document) -> list[_Reading]:
     return listed or [_Reading(Document({"Name": it}), summary[it].number("Reading", *_CELSIUS)) for it in places]
 
 
-def _is(sensor: Document, kind: str, units: str) -> bool:
+def _has_type(sensor: Document, kind: str, units: str) -> bool:
     """Whether a sensor has this type or these units. AMI omits the units, and DMTF's example omits the type."""
     return sensor["ReadingType"].text == kind or sensor["ReadingUnits"].text == units
 
 
 def _rpm(fan: Document) -> float | None:
-    if _is(fan, "Rotational", "RPM"):
+    if _has_type(fan, "Rotational", "RPM"):
         return fan.number("Reading", *_RPM)
     return (fan["SpeedPercent"] or fan).number("SpeedRPM", *_RPM) if fan.present else None
 
