@@ -22,7 +22,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.gen_ai_request_model }} refuses {{ $value | humanizePercentage }} of requests"
-          description: "It needs another card: `pool add-gpu` or `pool move`."
+          description: "It needs another GPU: `pool add-gpu` or `pool move`."
 
       - alert: PoolRequestsFailing
         # On-demand models answer 503 while they load, so their 503s are not counted.
@@ -43,7 +43,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.hw_id }} is quarantined"
-          description: "`pool status` gives the cause and the cure."
+          description: "`pool status` gives the cause and the fix."
 
       - alert: PoolStateProblem
         expr: pool_problems > 0 or increase(pool_lost_records_total[10m]) > 0

@@ -33,7 +33,7 @@ class BenchOptions:
 
     preset: Annotated[Preset | None, Argument(case_sensitive=False, metavar="PRESET")] = None
     compare: Annotated[
-        bool, Option("--compare", help="Overload stub engines of its own, with admission off and on.")
+        bool, Option("--compare", help="Overload temporary stub engines, with admission off and on.")
     ] = False
     simulate: Annotated[bool, Option("--simulate", help="Run admission and the stub in virtual time.")] = False
     url: Annotated[
@@ -51,14 +51,12 @@ class BenchOptions:
     output_tokens: Annotated[
         int | None, Option("--output", metavar="N", min=1, max=10**6, help="Tokens in an answer.  [default: 256]")
     ] = None
-    trace: Annotated[
-        Path | None, Option(metavar="FILE", help="An Azure CSV or Mooncake JSONL trace, instead of those.")
-    ] = None
+    trace: Annotated[Path | None, Option(metavar="FILE", help="An Azure CSV or Mooncake JSONL trace to replay.")] = None
     concurrency: Annotated[str | None, Option(metavar="N,...", help="Closed-loop users.  [default: 8]")] = None
     rate: Annotated[str | None, Option(metavar="R,...", help="Open-loop requests a second.")] = None
     seconds: Annotated[
         float | None,
-        Option(metavar="S", min=1, max=86400, help="Of each run.  [default: 30, or more for long answers]"),
+        Option(metavar="S", min=1, max=86400, help="The length of each run.  [default: 30, or more for long answers]"),
     ] = None
     unstreamed: Annotated[
         float, Option(metavar="SHARE", min=0, max=1, help="The share of requests that are not streamed.")
@@ -71,10 +69,10 @@ class BenchOptions:
         float | None, Option(metavar="R", min=0, max=10**6, help="The pace target, in tokens/s; 0 for none.")
     ] = None
     replicas: Annotated[
-        int | None, Option(metavar="N", min=1, max=64, help="For --simulate [4] and --compare [2].")
+        int | None, Option(metavar="N", min=1, max=64, help="Replicas for --simulate [4] and --compare [2].")
     ] = None
-    ignore_eos: Annotated[bool, Option(help="Force answers to their length, which only vLLM's kin allow.")] = True
-    seed: Annotated[int, Option(metavar="N", help="For the arrivals.")] = 0
+    ignore_eos: Annotated[bool, Option(help="Force answers to their length, which needs a vLLM-like engine.")] = True
+    seed: Annotated[int, Option(metavar="N", help="The random seed for arrival times.")] = 0
     plot: Annotated[Path | None, Option(metavar="FILE", help="Write a picture: .png, .svg or .pdf.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 

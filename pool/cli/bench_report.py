@@ -59,7 +59,7 @@ def _figures(run: Summary) -> dict[str, str | None]:
     kept = "kept" if run.ttft_s else "kept in total time; TTFT unknown"
     bands = [f"up to {band.up_to_prompt_tokens:,}: {share(band.refused, band.sent)}" for band in run.refusals_by_length]
     return {
-        "Promise": None if run.on_pace is None else kept if run.promise_kept else "BROKEN",
+        "SLA": None if run.on_pace is None else kept if run.promise_kept else "BROKEN",
         "TTFT P50 / P90 / P99, s": _spread(run.ttft_s, 1, ".2f"),
         "TTFT P99 with flex, s": None if run.ttft_p99_all_s is None else f"{run.ttft_p99_all_s:.2f}",
         "Inter-token P50 / P90 / P99, ms": _spread(run.inter_token_s, 1000, ".1f"),

@@ -28,7 +28,7 @@ def say_report(report: Report) -> None:
         ("OF", "CHECK", "RESULT", ""), [(scope, it.check, it.result, it) for scope, it in scoped] + _notable(gpus)
     )
     usable = sum(gpu.usable for gpu in gpus)
-    say(f"\n{usable} of {len(gpus)} {'simulated ' * report.simulated}cards can serve.")
+    say(f"\n{usable} of {len(gpus)} {'simulated ' * report.simulated}GPUs can serve.")
 
 
 def _gpu_row(gpu: GpuReport) -> tuple[object, ...]:
@@ -76,5 +76,5 @@ def _notable(gpus: list[GpuReport]) -> list[tuple[str, str, Level, Finding]]:
 
 def _name(indices: list[int], count: int) -> str:
     if len(indices) > 4:
-        return "all cards" if len(indices) == count else f"{len(indices)} cards"
+        return "all GPUs" if len(indices) == count else f"{len(indices)} GPUs"
     return " ".join(f"#{index}" for index in sorted(indices))

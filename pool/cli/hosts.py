@@ -20,7 +20,7 @@ class HostOptions:
         if self.stub and self.cpu:
             raise UsageError("Use --stub or --cpu, not both.")
         if self.plants and not self.stub:
-            raise UsageError("--plant gives a simulated card a fault, so it needs --stub.")
+            raise UsageError("--plant gives a simulated GPU a fault, so it needs --stub.")
 
     @property
     def backend(self) -> Backend:

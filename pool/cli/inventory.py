@@ -22,7 +22,7 @@ def show_gpus(sysfs: Path, as_json: bool) -> None:
         say(no_gpu_advice(sysfs))
     else:
         say_table(
-            ("#", "GPU", "CARD", "PCI ADDRESS", "MEMORY", "NUMA", "USABLE"),
+            ("#", "GPU", "TYPE", "PCI ADDRESS", "MEMORY", "NUMA", "USABLE"),
             [
                 (index, gpu.id, gpu.name, gpu.pci_address, _memory(gpu), gpu.numa_node, "yes" if gpu.usable else "no")
                 for index, gpu in enumerate(gpus)

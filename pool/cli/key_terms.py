@@ -25,7 +25,7 @@ _FIELDS = {  # option name -> KeySpec field
 }
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
-Name = Annotated[str, Argument(help="Whose it is. The ledger uses this name.")]
+Name = Annotated[str, Argument(help="The name of the key's owner, as the ledger shows it.")]
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Terms:
     name: Name
     models: Annotated[
         list[str] | None,
-        Option("--model", "--models", metavar="NAME", help="One that it may use; repeat it, or use commas."),
+        Option("--model", "--models", metavar="NAME", help="A model that it may use; repeat it, or use commas."),
     ] = None
     rpm: Annotated[int | None, Option(metavar="N", min=1, max=MAX_RATE, help="Requests a minute.")] = None
     tpm: Annotated[int | None, Option(metavar="N", min=1, max=MAX_RATE, help="Tokens a minute, in and out.")] = None

@@ -69,24 +69,24 @@ def _job_rows(model: ModelPlan) -> Iterator[list[str | None]]:
 def _totals(plan: Plan) -> Iterator[str]:
     hosts = f" in {plan.hosts} hosts" * (plan.hosts > 1)
     partly = ", without the models that have none" * any(each.gpus is None for each in plan.models)
-    yield f"Cards    {plan.gpus} x {plan.card}{hosts}{partly} (projected)"
+    yield f"GPUs     {plan.gpus} x {plan.card}{hosts}{partly} (projected)"
     yield f"Output   {plan.output_tokens_per_s:,.0f} tokens/s (projected)"
     if plan.power_kw is None:
         yield "Power    unknown; set card_watts under [power]"
     else:
-        yield f"Power    {plan.power_kw:,.1f} kW with every card at its limit (projected)"
+        yield f"Power    {plan.power_kw:,.1f} kW with every GPU at its limit (projected)"
     if (usd := plan.revenue_usd_per_hour) is not None:
         yield f"Revenue  ${usd:,.2f} an hour, ${usd * HOURS_IN_A_MONTH:,.0f} a month at this load (projected)"
 
 
 def _remarks(model: ModelPlan) -> Iterator[str]:
     if model.problem:
-        yield f"The promise is not kept: {model.problem}."
+        yield f"The SLA is not kept: {model.problem}."
     if seconds := model.costs.seconds:
         yield (
             f"A step takes {seconds.step_s * 1e3:.1f} ms and a prompt token {seconds.prompt_token_s * 1e6:,.0f} µs "
             f"(measured on {model.costs.day}, over {model.costs.timed_prompt_tokens:,} prompt tokens)."
         )
     if model.simulated_gpus != model.gpus:
-        yield f"{model.simulated_gpus} of its {model.gpus} cards were simulated, with their share of the load."
+        yield f"{model.simulated_gpus} of its {model.gpus} GPUs were simulated, with their share of the load."
     yield from model.notes

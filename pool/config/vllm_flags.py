@@ -44,7 +44,7 @@ def reject_reserved(args: list[str]) -> list[str]:
             raise ValueError(f"remove {flag}, because {reason}")
     for flag in _PARALLEL:
         if flag_value(args, flag) not in (None, "1"):
-            raise ValueError(f"remove {flag}, because each replica has one card; min_gpus adds replicas")
+            raise ValueError(f"remove {flag}, because each replica has one GPU; min_gpus adds replicas")
     if (share := flag_value(args, "--gpu-memory-utilization")) is not None and not _is_share(share):
         raise ValueError("--gpu-memory-utilization takes a number above 0 and at most 1")
     return args

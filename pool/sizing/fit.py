@@ -63,7 +63,7 @@ class Fit:
             return f"{cache} exceed the {gigabytes(self.fixed_cache_bytes)} of --kv-cache-memory-bytes"
         return (
             f"{gigabytes(weights)} of weights and {cache} exceed the {gigabytes(max(self.usable_bytes, 0))} "
-            f"that vLLM can use of the card's {self.memory_bytes / 2**30:.0f} GiB"
+            f"that vLLM can use of the GPU's {self.memory_bytes / 2**30:.0f} GiB"
         )
 
     @property
@@ -87,7 +87,7 @@ class Fit:
             yield f"raise --kv-cache-memory-bytes to {needed}"
         else:
             least_gib = math.ceil((shape.weight_bytes + needed + ACTIVATION_BYTES) / self._share / 2**30)
-            yield f"use a smaller model, or a card of at least {least_gib:,} GiB"
+            yield f"use a smaller model, or a GPU of at least {least_gib:,} GiB"
 
     @property
     def _share(self) -> float:

@@ -46,6 +46,6 @@ def parse(text: str) -> GpuType:
     if size and 1 <= float(size[1]) <= MAX_GIB:
         return GpuType(f"{float(size[1]):g} GiB card", int(float(size[1]) * 2**30))
     raise UsageError(
-        f"{text!r:.100} is not a card.{did_you_mean(text[:100], GPU_TYPES)} Use one of {', '.join(GPU_TYPES)}; "
+        f"{text!r:.100} is not a GPU type.{did_you_mean(text[:100], GPU_TYPES)} Use one of {', '.join(GPU_TYPES)}; "
         f"a size from 1GB to {MAX_GIB}GB; or host, for this host's own."
     )

@@ -74,15 +74,15 @@ class Metrics:
     def _of_requests(self) -> Iterator[Family]:
         for name, unit, description, more, histograms in (
             ("server.time_to_first_token", "s", "From the request's last byte to its first token", (), self._ttft),
-            ("server.time_per_output_token", "s", "For each token after the first", (), self._token),
-            ("server.request.duration", "s", "Of the whole request", ("error.type",), self._duration),
+            ("server.time_per_output_token", "s", "Time for each token after the first", (), self._token),
+            ("server.request.duration", "s", "Duration of the whole request", ("error.type",), self._duration),
             ("client.token.usage", "{token}", "Tokens of each request", ("gen_ai.token.type",), self._tokens),
         ):
             yield Family(f"gen_ai.{name}", "histogram", unit, description, _REQUEST + more, histograms)
         for name, description, labels, counts in (
             ("requests", "Ended requests", ("pool.tier", "pool.outcome"), self._requests),
             ("promise.judged", "Standard requests that were held to a target", ("pool.target",), self._judged),
-            ("promise.missed", "Those of them that missed it", ("pool.target",), self._missed),
+            ("promise.missed", "Standard requests that missed a target", ("pool.target",), self._missed),
             ("cached_tokens", "Prompt tokens read from a cache", (), self._cached),
             ("fallbacks", "Requests that another model took", ("gen_ai.response.model",), self._fallbacks),
         ):
@@ -99,7 +99,7 @@ def _of_models(status: Status) -> Iterator[Family]:
     yield gauge("on_demand", "", "1 if a call would load it", lambda it: int(it.on_demand))
     yield gauge("in_flight", "", "Requests on an engine", lambda it: it.in_flight)
     yield gauge("waiting", "", "Requests that wait for room", lambda it: it.waiting)
-    yield gauge("ttft_target", "s", "The promised time to first token", lambda it: it.ttft_target_s)
+    yield gauge("ttft_target", "s", "The SLA's target for time to first token", lambda it: it.ttft_target_s)
 
 
 def _of_gpus(status: Status) -> Iterator[Family]:
@@ -109,14 +109,16 @@ def _of_gpus(status: Status) -> Iterator[Family]:
         )
 
     states = {(it.id, it.model or "", state): int(it.state is state) for it in status.gpus for state in GpuState}
-    yield Family("pool.gpu.state", "gauge", "", "1 for the card's state", ("hw.id", _MODEL, "pool.state"), states)
-    yield gauge("memory.limit", "By", "The card's memory", lambda it: it.memory_bytes)
+    yield Family("pool.gpu.state", "gauge", "", "1 for the GPU's state", ("hw.id", _MODEL, "pool.state"), states)
+    yield gauge("memory.limit", "By", "The GPU's memory", lambda it: it.memory_bytes)
     yield gauge("memory.usage", "By", "Memory in use", lambda it: it.sensors.memory_used_bytes)
-    yield gauge("utilization", "1", "How busy the card is", lambda it: it.sensors.load)
-    yield gauge("temperature", "Cel", "The card's temperature", lambda it: it.sensors.temperature_c)
-    yield gauge("power", "W", "The card's power", lambda it: it.sensors.power_w)
+    yield gauge("utilization", "1", "How busy the GPU is", lambda it: it.sensors.load)
+    yield gauge("temperature", "Cel", "The GPU's temperature", lambda it: it.sensors.temperature_c)
+    yield gauge("power", "W", "The GPU's power", lambda it: it.sensors.power_w)
     errors = {(it.id, kind): getattr(it.sensors, kind) for it in status.gpus for kind in sorted(_ERROR_COUNTS)}
-    yield Family("pool.gpu.errors", "counter", "", "Since the driver was loaded", ("hw.id", "error.type"), errors)
+    yield Family(
+        "pool.gpu.errors", "counter", "", "Errors since the driver was loaded", ("hw.id", "error.type"), errors
+    )
 
 
 def _of_pool(status: Status) -> Iterator[Family]:
@@ -126,8 +128,8 @@ def _of_pool(status: Status) -> Iterator[Family]:
     yield Family(
         "pool.info", "gauge", "", "With `stub`, all figures are simulated", ("pool.backend",), {(status.backend,): 1}
     )
-    yield gauge("problems", "", "With the ledger or the keys; `pool status` names them", len(status.problems))
-    yield gauge("tokens_per_joule", "", "Output tokens for the cards' energy, over 5 minutes", status.tokens_per_joule)
+    yield gauge("problems", "", "Problems with the ledger or the keys; `pool status` names them", len(status.problems))
+    yield gauge("tokens_per_joule", "", "Output tokens for the GPUs' energy, over 5 minutes", status.tokens_per_joule)
     yield Family("pool.lost_records", "counter", "", "Requests left out of all figures", (), {(): status.lost_records})
     if machine := status.machine:
         yield gauge("host.power", "W", "The host's power, from its BMC", machine.power_w)

@@ -98,7 +98,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
         ('[models.a]\nurls = ["http://h:port"]', ["models.a.urls[0]"]),
         ('[models.a]\nurls = ["http://h"]\nmax_gpus = 1', ["remove urls, or max_gpus"]),
         ('[models.a]\nvllm_args = ["--port=1"]', ["remove --port"]),
-        ('[models.a]\nvllm_args = ["--tensor_parallel_size", "2"]', ["each replica has one card"]),
+        ('[models.a]\nvllm_args = ["--tensor_parallel_size", "2"]', ["each replica has one GPU"]),
         ('[models.a]\nvllm_args = ["--dtype half"]', ["two items"]),
         ('[models.a]\nvllm = "\'vllm"', ["models.a.vllm", "quotation"]),
         ('[models."--help"]', ["cannot be a name"]),

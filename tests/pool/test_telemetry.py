@@ -43,7 +43,7 @@ def test_a_verdict_says_why(recent, verdict, why):
 
 def test_a_model_is_down_only_if_it_was_offered_or_is_asked_for():
     cases = (Span(), True), (Span(unavailable=1), False), (Span(), False)
-    assert [judge(span, ModelSpec("m", listed=listed), "no card")[0] for span, listed in cases] == [
+    assert [judge(span, ModelSpec("m", listed=listed), "no GPU")[0] for span, listed in cases] == [
         "down",
         "down",
         "waiting",

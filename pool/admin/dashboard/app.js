@@ -60,10 +60,10 @@ function overall(status, worst) {
   if (status.router_pid === null) return ["The router is not running", "bad"];
   return {
     down: ["A model is down", "bad"],
-    broken: ["The promise is broken", "bad"],
+    broken: ["The SLA is broken", "bad"],
     failing: ["Requests are failing", "bad"],
-    refusing: ["The promise holds, by refusing requests", "warn"],
-    kept: ["The promise holds", "good"],
+    refusing: ["The SLA holds, by refusing requests", "warn"],
+    kept: ["The SLA holds", "good"],
     idle: ["Ready, with no recent requests", "good"],
     waiting: ["Starting", "quiet"],
   }[worst];
@@ -77,8 +77,8 @@ function totals({ models, gpus, power_w, tokens_per_joule }) {
     ["Output tokens/s", whole(sum((model) => model.recent.output_tokens_per_s))],
     ["Running", whole(sum((model) => model.in_flight))],
     ["Refused", percent(asked ? sum((model) => model.recent.refused_share * model.recent.requests) / asked : null)],
-    ["Cards ready", `${ready} of ${gpus.length}`],
-    ["Card power", power_w === null ? "unknown" : watts(power_w)],
+    ["GPUs ready", `${ready} of ${gpus.length}`],
+    ["GPU power", power_w === null ? "unknown" : watts(power_w)],
     ["Tokens per joule", tokens_per_joule === null ? "unknown" : tokens_per_joule.toFixed(2)],
   ].map(([name, value]) => el("div", "panel", el("span", "faint", name), el("b", "", value)));
 }

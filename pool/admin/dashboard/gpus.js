@@ -6,7 +6,7 @@ export function sockets({ gpus, urls }, hueOf) {
   const nodes = [...new Set(gpus.map((gpu) => gpu.numa_node))].sort((a, b) => a - b);
   const groups = nodes.map((node) => {
     const own = gpus.filter((gpu) => gpu.numa_node === node);
-    const title = `${node === null ? "Socket unknown" : `Socket ${node}`} · ${plural(own.length, "card")}`;
+    const title = `${node === null ? "Socket unknown" : `Socket ${node}`} · ${plural(own.length, "GPU")}`;
     return group(title, own.map((gpu) => gpuTile(gpu, hueOf(gpu.model))));
   });
   return urls.length ? [...groups, group("Engines elsewhere", urls.map((url) => remote(url, hueOf(url.model))))] : groups;

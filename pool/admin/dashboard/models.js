@@ -4,10 +4,10 @@ import { el, percent, plural, prose, seconds, whole } from "./dom.js";
 // The label and colour class of each verdict, ordered from worst to best.
 export const VERDICTS = {
   down: ["Down", "bad"],
-  broken: ["Promise broken", "bad"],
+  broken: ["SLA broken", "bad"],
   failing: ["Failing", "bad"],
   refusing: ["Kept, but refusing", "warn"],
-  kept: ["Promise kept", "good"],
+  kept: ["SLA kept", "good"],
   idle: ["Idle", "quiet"],
   waiting: ["Waiting", "quiet"],
 };

@@ -102,7 +102,7 @@ def _scan(sysfs: Path) -> list[Gpu]:
     gpus = [_gpu(sysfs, address, partitions[address], cpu_nodes) for address in sorted(partitions)]
 
     ids = Counter(gpu.id for gpu in gpus)
-    duplicate_id = "another card has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
+    duplicate_id = "another GPU has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
     gpus = [
         replace(gpu, problems=(*gpu.problems, duplicate_id)) if ids[gpu.id] > 1 and gpu.usable else gpu for gpu in gpus
     ]
@@ -124,9 +124,9 @@ def _gpu(sysfs: Path, address: str, partitions: list[Path], cpu_nodes: list[int]
     if len(partitions) > 1 or mode in ("DPX", "TPX", "QPX", "CPX"):
         split = f"into {len(partitions)}" if len(partitions) > 1 else f"({mode})"
         fix = f"sudo amd-smi set --gpu {address} --compute-partition SPX"
-        problems.append(f"it is partitioned {split}, and a replica needs a whole card; run `{fix}`")
+        problems.append(f"it is partitioned {split}, and a replica needs a whole GPU; run `{fix}`")
     if not node.get("unique_id"):
-        problems.append("it reports no hardware id, so it cannot be pinned; use an Instinct card and a current driver")
+        problems.append("it reports no hardware id, so it cannot be pinned; use an Instinct GPU and a current driver")
     if _KFD_DEVICE.exists() and not os.access(_KFD_DEVICE, os.R_OK | os.W_OK):
         problems.append(f"this user cannot open {_KFD_DEVICE}; {_ACCESS_FIX}")
     return Gpu(

@@ -18,7 +18,7 @@ def no_gpu_advice(sysfs: Path) -> str:
     on_bus = AmdHost(sysfs).gpus_on_bus() + NvidiaHost(sysfs).gpus_on_bus()
     return (
         f"No AMD GPU was found under {sysfs / NODES}, and no NVIDIA GPU through NVML.\n"
-        + (f"The PCI bus has cards that no driver offers: {', '.join(on_bus)}.\n" if on_bus else "")
+        + (f"The PCI bus has GPUs that no driver offers: {', '.join(on_bus)}.\n" if on_bus else "")
         + "On a GPU host, load the driver (sudo modprobe amdgpu); in a container, pass /dev/kfd and /dev/dri.\n"
-        "Without a GPU, `pool up --stub 4` runs simulated cards, and `pool up --cpu 1` a CPU build of vLLM."
+        "Without a GPU, `pool up --stub 4` runs simulated GPUs, and `pool up --cpu 1` a CPU build of vLLM."
     )

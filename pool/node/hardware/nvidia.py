@@ -49,7 +49,7 @@ class NvidiaHost(PciHost):
         with suppress(nvml.NVMLError):  # most GPUs do not support MIG
             if nvml.nvmlDeviceGetMigMode(handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
                 fix = f"sudo nvidia-smi -i {address} -mig 0"
-                problems.append(f"it is partitioned (MIG), and a replica needs a whole card; run `{fix}`")
+                problems.append(f"it is partitioned (MIG), and a replica needs a whole GPU; run `{fix}`")
         return Gpu(
             gpu_id,
             nvml.nvmlDeviceGetName(handle).removeprefix("NVIDIA "),

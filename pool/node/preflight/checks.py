@@ -93,7 +93,7 @@ class Preflight:
     async def _in_one_group(self, gpus: list[Gpu]) -> None:
         if len(gpus) < 2:
             return
-        self._on_progress(f"testing an all-reduce across {len(gpus)} cards")
+        self._on_progress(f"testing an all-reduce across {len(gpus)} GPUs")
         (result,) = await self._run(Job.COLLECTIVE, [gpus])
         if result.failed and len(gpus) > 2:
             await self._in_pairs(Job.COLLECTIVE, gpus)

@@ -10,8 +10,8 @@ from pool.sizing.fit import DEFAULT_UTILIZATION, gigabytes
 MANY_CORRECTED = 100
 IDLE_BYTES = 1 << 30  # an idle MI350P uses about 0.3 GiB
 
-ECC_CURE = "reset the card or reboot, and replace it if errors return"
-_RESEAT = "reseat the card and its cable or riser, or try another slot"
+ECC_CURE = "reset the GPU or reboot, and replace it if errors return"
+_RESEAT = "reseat the GPU and its cable or riser, or try another slot"
 
 
 def check_gpu(gpu: Gpu, readings: Readings, shared: Collection[str]) -> list[Finding]:
@@ -37,7 +37,7 @@ def link(readings: Readings, addresses: Collection[str]) -> Finding:
             return Finding("link", Level.FAILED, detail, _RESEAT)
     gpu, narrowest = path[-1], min(hops, key=lambda hop: hop.width or 0)
     if (narrowest.width or 0) < (gpu.max_width or 0):
-        detail = f"the PCIe link at {narrowest.address} has only x{narrowest.width}, for a card of x{gpu.max_width}"
+        detail = f"the PCIe link at {narrowest.address} has only x{narrowest.width}, for a GPU of x{gpu.max_width}"
         return Finding("link", Level.WARNING, detail, "use a wider slot, or accept slower loads")
     slowest = min((hop for hop in hops if hop.gt_per_s), key=lambda hop: hop.gt_per_s or 0, default=None)
     if slowest and (slowest.gt_per_s or 0) < (gpu.max_gt_per_s or 0):
@@ -66,17 +66,17 @@ def aer(readings: Readings, addresses: Collection[str]) -> Finding:
 
 def check_host(gpus: Sequence[Gpu], evidence: Evidence) -> Iterator[Finding]:
     if left := sorted(set(evidence.gpus_on_bus) - {gpu.pci_address for gpu in gpus}):
-        fix = "see `sudo dmesg` for the driver's reason; older kernels stop at 8 cards, and a container needs each one"
-        yield Finding("driver", Level.WARNING, f"the driver did not take the cards at {', '.join(left)}", fix)
+        fix = "see `sudo dmesg` for the driver's reason; older kernels stop at 8 GPUs, and a container needs each one"
+        yield Finding("driver", Level.WARNING, f"the driver did not take the GPUs at {', '.join(left)}", fix)
     elif evidence.gpus_on_bus:
-        yield Finding("driver", Level.PASSED, "it took every card on the bus")
+        yield Finding("driver", Level.PASSED, "it took every GPU on the bus")
     else:
-        yield Finding("driver", Level.NOT_RUN, "sysfs lists no cards on the PCI bus")
+        yield Finding("driver", Level.NOT_RUN, "sysfs lists no GPUs on the PCI bus")
 
     vitals = [evidence.readings[gpu.id].after for gpu in gpus if gpu.id in evidence.readings]
     modes = {each.iommu for each in vitals}
     if "translating" in modes:
-        detail = "the IOMMU translates the cards' DMA, which can hang peer traffic"
+        detail = "the IOMMU translates the GPUs' DMA, which can hang peer traffic"
         yield Finding("iommu", Level.WARNING, detail, "boot with iommu=pt")
     elif modes and None not in modes:
         yield Finding("iommu", Level.PASSED, " and ".join(sorted(map(str, modes))))
@@ -108,14 +108,14 @@ def _ecc(errors: Errors | None) -> Finding:
     if errors.uncorrected:
         return Finding("ecc", Level.FAILED, detail, ECC_CURE)
     if errors.corrected >= MANY_CORRECTED:
-        return Finding("ecc", Level.WARNING, detail, "plan to replace the card; the pool drains it if they rise")
+        return Finding("ecc", Level.WARNING, detail, "plan to replace the GPU; the pool drains it if they rise")
     return Finding("ecc", Level.PASSED, detail)
 
 
 def _memory(gpu: Gpu, readings: Readings) -> Finding:
     used = readings.before.used_bytes
     if readings.in_use:
-        return Finding("memory", Level.NOT_RUN, "an engine is using the card")
+        return Finding("memory", Level.NOT_RUN, "an engine is using the GPU")
     if used is None or not gpu.memory_bytes:
         return Finding("memory", Level.NOT_RUN, "the driver does not say how much memory is in use")
     detail = f"{gigabytes(used)} of its memory is in use"

@@ -132,7 +132,7 @@ def main(job: str, kind: str, *group: str) -> None:
     except WrongError as wrong:
         _answer("wrong", detail=str(wrong))
     except torch.cuda.OutOfMemoryError:  # an engine on the same GPU may be using most of its memory
-        _answer("not run", detail="a card has too little free memory for the probe")
+        _answer("not run", detail="a GPU has too little free memory for the probe")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from pool.node.preflight.report import Finding, GpuReport, Level, PairReport, Re
 SLOW_SHARE = 0.5  # a pair is slow below this share of the median for its kind (same socket, or across sockets)
 MAX_NAMED = 4
 
-_REPLACE = "reseat the card, and replace it if it fails again"
+_REPLACE = "reseat the GPU, and replace it if it fails again"
 _FABRIC_FIX = "check the switches' P2P setting, ACS and iommu=pt; serving does not need the fabric"
 _TESTS = {Job.PEER: "peer copies", Job.COLLECTIVE: "the all-reduce"}
 
@@ -48,7 +48,7 @@ class ReportBuilder:
         path = [hop.address for hop in readings.after.path] if readings else []
         findings, usable = self._findings(gpu), self.is_usable(gpu)
         if usable and (cause := self._quarantined.get(gpu.id)):
-            fix = f"once that is mended, `pool add-gpu {gpu.id}` returns it"
+            fix = f"once that is fixed, `pool add-gpu {gpu.id}` returns it"
             findings, usable = (
                 [*findings, Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", fix)],
                 False,
@@ -59,7 +59,7 @@ class ReportBuilder:
         readings = self._evidence.readings.get(gpu.id)
         if readings is None:
             return [Finding("setup", Level.NOT_RUN, "it has not been examined")]
-        untried = "an engine is using the card" if readings.in_use else "an earlier check did not pass"
+        untried = "an engine is using the GPU" if readings.in_use else "an earlier check did not pass"
         probed = [self._compute(gpu, untried), *(self._with_others(gpu, job, untried) for job in _TESTS)]
         return [self._unless_skipped(each) for each in passive.check_gpu(gpu, readings, self._shared) + probed]
 
@@ -81,12 +81,12 @@ class ReportBuilder:
         results, faulty = self._evidence.results[job], self._faulty[job]
         if partners := faulty.get(gpu.id):
             cause = results[Group([gpu.id, partners[0]])].detail
-            detail = f"{_TESTS[job]} failed with {len(partners)} cards, though the fabric works for others: {cause}"
+            detail = f"{_TESTS[job]} failed with {len(partners)} GPUs, though the fabric works for others: {cause}"
             return Finding(job, Level.FAILED, detail, _REPLACE)
         bad = {*faulty, *(each for each, cause in self._quarantined.items() if cause)} - {gpu.id}
         own = [result for group, result in results.items() if gpu.id in group and not group & bad]
         if failed := [each for each in own if each.failed]:
-            detail = f"{_TESTS[job]} failed between it and good cards: {failed[0].detail}"
+            detail = f"{_TESTS[job]} failed between it and good GPUs: {failed[0].detail}"
             return Finding(job, Level.WARNING, detail, _FABRIC_FIX)
         if any(each.passed for each in own):
             return Finding(job, Level.PASSED, f"{_TESTS[job]} came out right")
@@ -94,7 +94,7 @@ class ReportBuilder:
             return Finding(job, Level.NOT_RUN, not_run.detail)
         computes = Job.COMPUTE in self._settings.skip_checks or self._compute(gpu, untried).result is Level.PASSED
         was_ready = computes and gpu.id not in self._faulty[Job.PEER]
-        return Finding(job, Level.NOT_RUN, "no good card could be spared to test it with" if was_ready else untried)
+        return Finding(job, Level.NOT_RUN, "no good GPU could be spared to test it with" if was_ready else untried)
 
     def _pairs(self) -> Iterator[PairReport]:
         results = {ids: it for ids, it in self._evidence.results[Job.PEER].items() if ids <= self._gpus.keys()}
@@ -126,7 +126,7 @@ class ReportBuilder:
             detail = f"peer copies are faulty for {len(bad)} of {len(tried)} pairs ({named}): {bad[0].detail}"
             return Finding("peer", Level.WARNING, detail, _FABRIC_FIX)
         if not tried:
-            return Finding("peer", Level.NOT_RUN, "no pair of good cards was tested")
+            return Finding("peer", Level.NOT_RUN, "no pair of good GPUs was tested")
         return Finding("peer", Level.PASSED, f"{len(tried)} of {len(good) * (len(good) - 1) // 2} pairs were tested")
 
     def _collective(self, good: set[str]) -> Finding:
@@ -135,8 +135,8 @@ class ReportBuilder:
             detail = f"the all-reduce failed across {self._name(group)}: {tried[group].detail}"
             return Finding("collective", Level.WARNING, detail, _FABRIC_FIX)
         if group := max((group for group, it in tried.items() if it.passed), key=len, default=None):
-            return Finding("collective", Level.PASSED, f"{len(group)} cards, at {min(tried[group].gb_per_s):.1f} GB/s")
-        return Finding("collective", Level.NOT_RUN, "no group of good cards was tested")
+            return Finding("collective", Level.PASSED, f"{len(group)} GPUs, at {min(tried[group].gb_per_s):.1f} GB/s")
+        return Finding("collective", Level.NOT_RUN, "no group of good GPUs was tested")
 
     def _unless_skipped(self, finding: Finding) -> Finding:
         skipped = finding.check in self._settings.skip_checks
@@ -155,7 +155,7 @@ class ReportBuilder:
 
     def _name(self, group: Group) -> str:
         indices = [str(index) for index, each in enumerate(self._gpus) if each in group]
-        return f"#{' and #'.join(indices)}" if len(group) == 2 else f"{len(group)} cards"
+        return f"#{' and #'.join(indices)}" if len(group) == 2 else f"{len(group)} GPUs"
 
 
 def _judge_copy(result: Result, usual_gb_per_s: float) -> tuple[Level, str]:

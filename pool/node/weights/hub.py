@@ -145,6 +145,6 @@ def _explain(repository: str, error: Exception) -> str:
     if status in (401, 403):
         return f"the Hub refused access to {repository} ({status}); set HF_TOKEN to a token that may read {page}"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.ENOTDIR):
-        return f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}); mend that, or set HF_HOME elsewhere"
+        return f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror}); fix that, or set HF_HOME elsewhere"
     cause = status or str(error).partition("\n")[0] or type(error).__name__
     return f"the Hub cannot be reached for {repository} ({cause}); check the network, or set source to a folder"
