@@ -7,6 +7,8 @@ const TIMEOUT_MS = 4000;
 const HUES = 8;
 const LEVELS = { failed: "bad", error: "bad", warning: "warn" };
 
+const isUnhealthy = (tone) => tone === "bad" || tone === "warn";
+
 let updatedAt = null;
 
 async function refresh() {
@@ -43,7 +45,7 @@ function show({ status, histories, notices, checks_passed, events }) {
 }
 
 function headline(status, models) {
-  const unhealthy = models.filter((model) => ["bad", "warn"].includes(VERDICTS[model.recent.verdict][1]));
+  const unhealthy = models.filter((model) => isUnhealthy(VERDICTS[model.recent.verdict][1]));
   const quarantined = status.gpus.filter((gpu) => gpu.state === "quarantined").map((gpu) => `#${gpu.index}`);
   const [words, tone] = overall(status, models[0]?.recent.verdict);
   document.title = `${words} · gpu-pool`;
@@ -58,7 +60,7 @@ function headline(status, models) {
 
 function overall(status, worst) {
   if (status.router_pid === null) return ["The router is not running", "bad"];
-  return {
+  const [words, tone] = {
     down: ["A model is down", "bad"],
     broken: ["The SLA is broken", "bad"],
     failing: ["Requests are failing", "bad"],
@@ -67,6 +69,7 @@ function overall(status, worst) {
     idle: ["Ready, with no recent requests", "good"],
     waiting: ["Starting", "quiet"],
   }[worst];
+  return status.problems.length && !isUnhealthy(tone) ? ["The pool has a problem", "warn"] : [words, tone];
 }
 
 function totals({ models, gpus, power_w, tokens_per_joule }) {
