@@ -91,10 +91,8 @@ class BenchOptions:
             ),
         }
         if self.plot:
-            kinds = ", ".join(PLOT_SUFFIXES)
-            conflicts[f"--plot takes a name that ends in one of {kinds}."] = (
-                self.plot.suffix.lower() not in PLOT_SUFFIXES
-            )
+            is_known = self.plot.suffix.lower() in PLOT_SUFFIXES
+            conflicts[f"--plot takes a name that ends in one of {', '.join(PLOT_SUFFIXES)}."] = not is_known
             conflicts[f"--plot: the folder {self.plot.parent} does not exist."] = not self.plot.parent.is_dir()
         for message, found in conflicts.items():
             if found:

@@ -24,9 +24,8 @@ def say_report(report: Report) -> None:
     say()
     host = [*report.host, *(report.storage.findings if report.storage else ())]
     scoped = [("host", each) for each in host] + [("fabric", each) for each in report.fabric]
-    say_table(
-        ("OF", "CHECK", "RESULT", ""), [(scope, it.check, it.result, it) for scope, it in scoped] + _notable(gpus)
-    )
+    rows = [(scope, it.check, it.result, it) for scope, it in scoped]
+    say_table(("OF", "CHECK", "RESULT", ""), rows + _notable(gpus))
     usable = sum(gpu.usable for gpu in gpus)
     say(f"\n{usable} of {len(gpus)} {'simulated ' * report.simulated}GPUs can serve.")
 

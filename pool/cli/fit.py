@@ -73,15 +73,12 @@ def _say_json(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -
 def _say_text(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -> None:
     shape, verdict = fit.shape, "fits" if fit.fits else "does not fit"
     say(f"{subject.name} {verdict} one {gpu_type.name}.\n")
+    kv_tokens = f"{fit.kv_tokens:,} tokens, " if fit.fits else ""
     say_table(
         ("Usable memory", gigabytes(max(fit.usable_bytes, 0)), f"of {gpu_type.memory_bytes / 2**30:.0f} GiB"),
         [
             ("Weights", gigabytes(shape.weight_bytes), _ORIGINS[subject.origin]),
-            (
-                "KV cache",
-                gigabytes(max(fit.cache_bytes, 0)),
-                f"{fit.kv_tokens:,} tokens, " * fit.fits + f"{8 * shape.kv_value_bytes}-bit",
-            ),
+            ("KV cache", gigabytes(max(fit.cache_bytes, 0)), f"{kv_tokens}{8 * shape.kv_value_bytes}-bit"),
             ("One session", gigabytes(shape.kv_bytes(fit.context)), f"at a context of {fit.context:,} tokens"),
             ("Sessions", f"{fit.sessions:,}", "at once, each with its context full"),
         ],

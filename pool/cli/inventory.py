@@ -1,5 +1,6 @@
 """`pool gpus`: lists the host's GPUs."""
 
+from itertools import starmap
 from pathlib import Path
 
 from pool.cli.output import say, say_json, say_table
@@ -21,16 +22,11 @@ def show_gpus(sysfs: Path, as_json: bool) -> None:
     elif not gpus:
         say(no_gpu_advice(sysfs))
     else:
-        say_table(
-            ("#", "GPU", "TYPE", "PCI ADDRESS", "MEMORY", "NUMA", "USABLE"),
-            [
-                (index, gpu.id, gpu.name, gpu.pci_address, _memory(gpu), gpu.numa_node, "yes" if gpu.usable else "no")
-                for index, gpu in enumerate(gpus)
-            ],
-        )
+        say_table(("#", "GPU", "TYPE", "PCI ADDRESS", "MEMORY", "NUMA", "USABLE"), starmap(_row, enumerate(gpus)))
         if problems := problem_lines(gpus):
             say("\n".join(["", *problems]))
 
 
-def _memory(gpu: Gpu) -> str:
-    return "unknown" if gpu.memory_bytes is None else f"{gpu.memory_bytes / 2**30:.0f} GiB"
+def _row(index: int, gpu: Gpu) -> tuple[object, ...]:
+    memory = "unknown" if gpu.memory_bytes is None else f"{gpu.memory_bytes / 2**30:.0f} GiB"
+    return index, gpu.id, gpu.name, gpu.pci_address, memory, gpu.numa_node, "yes" if gpu.usable else "no"

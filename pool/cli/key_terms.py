@@ -70,9 +70,8 @@ class NewTerms(Terms):
     def for_spec(self) -> dict[str, Any]:
         if unknown := set(self.clear or ()) - _FIELDS.keys():
             raise UsageError(f"--clear {unknown.pop()!r} is not an option. Use one of {', '.join(_FIELDS)}.")
-        return {
-            _FIELDS[each]: getattr(KeySpec("", ""), _FIELDS[each]) for each in self.clear or ()
-        } | super().for_spec()
+        defaults = KeySpec("", "")
+        return {_FIELDS[each]: getattr(defaults, _FIELDS[each]) for each in self.clear or ()} | super().for_spec()
 
 
 def utc(moment: float) -> str:

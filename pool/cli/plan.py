@@ -38,13 +38,11 @@ def _say_progress(model: str) -> None:
 
 
 def _say_text(plan: Plan) -> None:
-    say_table(
-        ("MODEL", "GPUS (PROJECTED)", "FROM COSTS", "TARGETS"),
-        [
-            (it.model, it.gpus, it.costs.basis, f"{it.ttft_target_s:g} s, {it.tokens_per_s:g} tokens/s")
-            for it in plan.models
-        ],
-    )
+    models = [
+        (it.model, it.gpus, it.costs.basis, f"{it.ttft_target_s:g} s, {it.tokens_per_s:g} tokens/s")
+        for it in plan.models
+    ]
+    say_table(("MODEL", "GPUS (PROJECTED)", "FROM COSTS", "TARGETS"), models)
     if rows := [row for model in plan.models for row in _job_rows(model)]:
         say()
         header = "JOB (PROJECTED)", "MODEL", "REQUESTS/S", "TOKENS/S", "TTFT P99", "WITH FLEX", "ON PACE", "REFUSED"

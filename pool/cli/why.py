@@ -56,10 +56,8 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
     yield "Request", f"{row['route']}{' from ' + row['key'] if row['key'] else ''}, ended {ended_at}"
     yield "Outcome", _OUTCOMES[row["outcome"]] + (f" Its error was {row['code']}." if row["code"] else "")
     yield "Reason", row["reason"]
-    in_place = (
-        f", in place of {row['fell_back_from']}, which had no room or no replica" if row["fell_back_from"] else ""
-    )
-    yield "Model", row["model"] and row["model"] + in_place
+    in_place = f", in place of {row['fell_back_from']}, which had no room or no replica"
+    yield "Model", row["model"] and row["model"] + (in_place if row["fell_back_from"] else "")
     if row["replica"] or row["outcome"] == Outcome.REFUSED:
         yield "Tier", _TIERS.get(row["flex_because"], "standard")
         yield "Waited", f"{row['duration_s'] if row['queue_s'] is None else row['queue_s']:.3f} s in the router"

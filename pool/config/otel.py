@@ -1,6 +1,7 @@
 """Reads the OTEL_* variables that say where traces and metrics go. If none is set, nothing is sent."""
 
 import os
+from contextlib import suppress
 from typing import Literal
 
 from pool.errors import UsageError
@@ -23,9 +24,8 @@ def traces_endpoint() -> str | None:
     if (chosen := protocol("TRACES")) is None:
         return None
     base = _variable("OTEL_EXPORTER_OTLP_ENDPOINT") or f"http://localhost:{4317 if chosen == 'grpc' else 4318}"
-    return _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or (
-        base if chosen == "grpc" else f"{base.rstrip('/')}/v1/traces"
-    )
+    default = base if chosen == "grpc" else f"{base.rstrip('/')}/v1/traces"
+    return _variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or default
 
 
 def sampled_share() -> float | None:
@@ -37,11 +37,9 @@ def sampled_share() -> float | None:
         raise UsageError(f"OTEL_TRACES_SAMPLER is {sampler!r}. Use always_on, always_off or traceidratio.")
     if not sampler.endswith("traceidratio"):
         return 0 if sampler.endswith("always_off") else 1
-    try:
+    with suppress(ValueError):
         if 0 <= (ratio := float(_variable("OTEL_TRACES_SAMPLER_ARG") or 1)) <= 1:
             return ratio
-    except ValueError:
-        pass
     raise UsageError("OTEL_TRACES_SAMPLER_ARG is the share of requests to trace. Use a number from 0 to 1.")
 
 

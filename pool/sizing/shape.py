@@ -87,10 +87,7 @@ def from_name(name: str) -> Shape:
     nearest = min(_TYPICAL, key=lambda typical: abs(math.log(typical / billions)))
     parameters = _TYPICAL[nearest].parameters * billions / nearest
     each = precision_in(name) or 2
-    kv_value_bytes = 1 if each == 1 else 2
-    return replace(
-        _TYPICAL[nearest], parameters=parameters, weight_bytes=parameters * each, kv_value_bytes=kv_value_bytes
-    )
+    return replace(_TYPICAL[nearest], parameters=parameters, kv_value_bytes=1 if each == 1 else 2).with_weights(each)
 
 
 def guess(name: str) -> Shape | None:

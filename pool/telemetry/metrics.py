@@ -24,7 +24,7 @@ _DURATION_S = tuple(0.01 * 2**power for power in range(14))
 _TOKENS = tuple(4**power for power in range(14))
 _MODEL = "gen_ai.request.model"
 _REQUEST = ("gen_ai.operation.name", "gen_ai.provider.name", _MODEL, "pool.tier")
-_ERROR_COUNTS = {"ecc_corrected", "ecc_uncorrected", "pcie_corrected", "pcie_uncorrected"}
+_ERROR_COUNTS = ("ecc_corrected", "ecc_uncorrected", "pcie_corrected", "pcie_uncorrected")
 
 Labels = tuple[str, ...]
 
@@ -91,9 +91,8 @@ class Metrics:
 
 def _of_models(status: Status) -> Iterator[Family]:
     def gauge(name: str, unit: str, description: str, read: Callable[[ModelStatus], float | None]) -> Family:
-        return Family(
-            f"pool.model.{name}", "gauge", unit, description, (_MODEL,), {(it.name,): read(it) for it in status.models}
-        )
+        values = {(it.name,): read(it) for it in status.models}
+        return Family(f"pool.model.{name}", "gauge", unit, description, (_MODEL,), values)
 
     yield gauge("ready_replicas", "", "Replicas that take requests", lambda it: it.ready_replicas)
     yield gauge("on_demand", "", "1 if a call would load it", lambda it: int(it.on_demand))
@@ -104,9 +103,8 @@ def _of_models(status: Status) -> Iterator[Family]:
 
 def _of_gpus(status: Status) -> Iterator[Family]:
     def gauge(name: str, unit: str, description: str, read: Callable[[GpuStatus], float | None]) -> Family:
-        return Family(
-            f"pool.gpu.{name}", "gauge", unit, description, ("hw.id",), {(it.id,): read(it) for it in status.gpus}
-        )
+        values = {(it.id,): read(it) for it in status.gpus}
+        return Family(f"pool.gpu.{name}", "gauge", unit, description, ("hw.id",), values)
 
     states = {(it.id, it.model or "", state): int(it.state is state) for it in status.gpus for state in GpuState}
     yield Family("pool.gpu.state", "gauge", "", "1 for the GPU's state", ("hw.id", _MODEL, "pool.state"), states)
@@ -115,19 +113,16 @@ def _of_gpus(status: Status) -> Iterator[Family]:
     yield gauge("utilization", "1", "How busy the GPU is", lambda it: it.sensors.load)
     yield gauge("temperature", "Cel", "The GPU's temperature", lambda it: it.sensors.temperature_c)
     yield gauge("power", "W", "The GPU's power", lambda it: it.sensors.power_w)
-    errors = {(it.id, kind): getattr(it.sensors, kind) for it in status.gpus for kind in sorted(_ERROR_COUNTS)}
-    yield Family(
-        "pool.gpu.errors", "counter", "", "Errors since the driver was loaded", ("hw.id", "error.type"), errors
-    )
+    errors = {(it.id, kind): getattr(it.sensors, kind) for it in status.gpus for kind in _ERROR_COUNTS}
+    yield Family("pool.gpu.errors", "counter", "", "Errors since the driver loaded", ("hw.id", "error.type"), errors)
 
 
 def _of_pool(status: Status) -> Iterator[Family]:
     def gauge(name: str, unit: str, description: str, value: float | None) -> Family:
         return Family(f"pool.{name}", "gauge", unit, description, (), {(): value})
 
-    yield Family(
-        "pool.info", "gauge", "", "With `stub`, all figures are simulated", ("pool.backend",), {(status.backend,): 1}
-    )
+    backend = {(status.backend,): 1}
+    yield Family("pool.info", "gauge", "", "With `stub`, all figures are simulated", ("pool.backend",), backend)
     yield gauge("problems", "", "Problems with the ledger or the keys; `pool status` names them", len(status.problems))
     yield gauge("tokens_per_joule", "", "Output tokens for the GPUs' energy, over 5 minutes", status.tokens_per_joule)
     yield Family("pool.lost_records", "counter", "", "Requests left out of all figures", (), {(): status.lost_records})

@@ -80,18 +80,15 @@ class _Producer(model.MetricProducer):
         return [model.ScopeMetrics(InstrumentationScope("gpu-pool"), metrics, "")]
 
     def _data(self, family: Family) -> model.DataT:
-        times, points = (self._started_ns, time.time_ns()), list[Any]()
+        started_ns, now_ns, points = self._started_ns, time.time_ns(), list[Any]()
         for labels, it in family.known():
             attributes = {name: str(value) for name, value in zip(family.labels, labels, strict=True) if value}
             if isinstance(it, Histogram):
                 unknown: Any = None  # the minimum and maximum are not tracked
-                points.append(
-                    model.HistogramDataPoint(
-                        attributes, *times, sum(it.counts), it.sum, it.counts, it.bounds, unknown, unknown
-                    )
-                )
+                distribution = sum(it.counts), it.sum, it.counts, it.bounds, unknown, unknown
+                points.append(model.HistogramDataPoint(attributes, started_ns, now_ns, *distribution))
             else:
-                points.append(model.NumberDataPoint(attributes, *times, it))
+                points.append(model.NumberDataPoint(attributes, started_ns, now_ns, it))
         if family.kind == "histogram":
             return model.Histogram(points, _CUMULATIVE)
         return model.Sum(points, _CUMULATIVE, is_monotonic=True) if family.kind == "counter" else model.Gauge(points)

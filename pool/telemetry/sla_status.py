@@ -13,22 +13,15 @@ def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: boo
     sla, asked = spec.sla, recent.admitted + recent.refused
     late = sum(each > sla.ttft_s for each in recent.ttfts)
     if unavailable_reason:
-        return SlaVerdict.DOWN if (
-            spec.listed or recent.unavailable
-        ) and not on_demand else SlaVerdict.WAITING, unavailable_reason
+        is_down = (spec.listed or recent.unavailable) and not on_demand
+        return SlaVerdict.DOWN if is_down else SlaVerdict.WAITING, unavailable_reason
     off = "" if sla.enforce else "; admission is off (enforce = false)"
     if _too_many_misses(late, len(recent.ttfts)):
         return SlaVerdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {sla.ttft_s:g} s{off}"
-    if _too_many_misses(recent.off_pace, recent.paced):
-        return (
-            SlaVerdict.BROKEN,
-            f"{recent.off_pace:,} of {recent.paced:,} streams were under {sla.tokens_per_s:g} tokens/s{off}",
-        )
+    if _too_many_misses(slow := recent.off_pace, recent.paced):
+        return SlaVerdict.BROKEN, f"{slow:,} of {recent.paced:,} streams were under {sla.tokens_per_s:g} tokens/s{off}"
     if _too_many_misses(failed := recent.failed + recent.unavailable * (not on_demand), asked):
-        return (
-            SlaVerdict.FAILING,
-            f"{failed:,} requests failed, or found no replica; `pool logs requests` has them",
-        )
+        return SlaVerdict.FAILING, f"{failed:,} requests failed, or found no replica; `pool logs requests` has them"
     if recent.refused > MANY_REFUSED * asked:
         return SlaVerdict.REFUSING, f"{recent.refused / asked:.0%} of requests found no room; `pool add-gpu` adds some"
     return SlaVerdict.KEPT if asked else SlaVerdict.IDLE, ""

@@ -52,9 +52,8 @@ class Traces:
         if record.outcome in (Outcome.FAILED, Outcome.UNAVAILABLE):
             span.set_status(trace.StatusCode.ERROR, record.reason)
         for name, start_s, end_s in _stages(record):
-            self._tracer.start_span(name, trace.set_span_in_context(span), start_time=moment(start_s)).end(
-                moment(end_s)
-            )
+            stage = self._tracer.start_span(name, trace.set_span_in_context(span), start_time=moment(start_s))
+            stage.end(moment(end_s))
         span.end(moment(record.duration_s))
 
 

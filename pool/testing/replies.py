@@ -61,9 +61,8 @@ class Reply(Table):
             raise EngineError(
                 message, status=self.status, kind=fields["type"], code=fields["code"], retry_after_s=self.retry_after_s
             )
-        return Scripted(
-            self.text if self.arguments is None else msgspec.json.encode(self.arguments).decode(), self.tool
-        )
+        text = self.text if self.arguments is None else msgspec.json.encode(self.arguments).decode()
+        return Scripted(text, self.tool)
 
 
 class RepliesFile(Table):

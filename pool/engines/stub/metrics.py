@@ -59,9 +59,8 @@ class Metrics:
             self._end_to_end.observe(since_arrival_s)
 
     def count_success(self, finish_reason: str, count: int = 1) -> None:
-        self._successes.labels(finished_reason="length" if finish_reason == "length" else "stop", **self._own).inc(
-            count
-        )
+        reason = "length" if finish_reason == "length" else "stop"
+        self._successes.labels(finished_reason=reason, **self._own).inc(count)
 
     def render(self) -> bytes:
         self._preemptions.inc(self._scheduler.preemptions - self._counted_preemptions)

@@ -102,10 +102,8 @@ def _scan(sysfs: Path) -> list[Gpu]:
     gpus = [_gpu(sysfs, address, partitions[address], cpu_nodes) for address in sorted(partitions)]
 
     ids = Counter(gpu.id for gpu in gpus)
-    duplicate_id = "another GPU has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
-    gpus = [
-        replace(gpu, problems=(*gpu.problems, duplicate_id)) if ids[gpu.id] > 1 and gpu.usable else gpu for gpu in gpus
-    ]
+    clash = "another GPU has the same id, so neither can be pinned; update their firmware and the amdgpu driver"
+    gpus = [replace(gpu, problems=(*gpu.problems, clash)) if ids[gpu.id] > 1 and gpu.usable else gpu for gpu in gpus]
     return gpus + [
         Gpu(f"node-{folder.name}", "unknown", problems=(f"{folder} cannot be read; {_ACCESS_FIX}",))
         for folder, node in nodes.items()

@@ -32,10 +32,7 @@ class NvidiaHost(PciHost):
         return _query_gpu(gpu, _used_bytes)
 
     def sensors(self, gpu: Gpu, busy: float = 0) -> Sensors:
-        readings, ecc = _query_gpu(gpu, lambda handle: (_readings(handle), _if_supported(_ecc, handle))) or (
-            Sensors(),
-            None,
-        )
+        readings, ecc = _query_gpu(gpu, _readings) or (Sensors(), None)
         return readings.with_errors(ecc, sysfs.pcie_errors(gpu.device) if gpu.device else None)
 
     def gpus_on_bus(self) -> list[str]:
@@ -77,13 +74,14 @@ def _used_bytes(handle: Any) -> int:
     return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
 
 
-def _readings(handle: Any) -> Sensors:
-    return Sensors(
+def _readings(handle: Any) -> tuple[Sensors, Errors | None]:
+    sensors = Sensors(
         _if_supported(_used_bytes, handle),
         _if_supported(lambda it: nvml.nvmlDeviceGetUtilizationRates(it).gpu / 100, handle),
         _if_supported(lambda it: float(nvml.nvmlDeviceGetTemperature(it, nvml.NVML_TEMPERATURE_GPU)), handle),
         _if_supported(lambda it: nvml.nvmlDeviceGetPowerUsage(it) / 1000, handle),
     )
+    return sensors, _if_supported(_ecc, handle)
 
 
 def _if_supported(query: Callable[[Any], T], handle: Any) -> T | None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pool.config.schema import Config
@@ -101,12 +101,11 @@ class Preflight:
                 await self._in_one_group(rest)
 
     async def _in_pairs(self, job: Job, gpus: list[Gpu]) -> None:
+        what = "peer copies" if job is Job.PEER else "all-reduces"
         hangs: Counter[int] = Counter()
         schedule = rounds(range(len(gpus)))
         for number, pairs in enumerate(schedule, 1):
-            self._on_progress(
-                f"testing {'peer copies' if job is Job.PEER else 'all-reduces'}: round {number}/{len(schedule)}"
-            )
+            self._on_progress(f"testing {what}: round {number}/{len(schedule)}")
             pairs = [(a, b) for a, b in pairs if b == a + 1 or max(hangs[a], hangs[b]) < MAX_HANGS]
             results = await self._run(job, [[gpus[a], gpus[b]] for a, b in pairs])
             for pair, result in zip(pairs, results, strict=True):
@@ -147,7 +146,5 @@ def _lock(gpu: Gpu, locks: contextlib.ExitStack) -> bool:
 
 def _with_best_speeds(vitals: Vitals, earlier: Sequence[Hop]) -> Vitals:
     best = {hop.address: hop.gt_per_s or 0 for hop in earlier}
-    path = [
-        dataclasses.replace(it, gt_per_s=max(it.gt_per_s or 0, best.get(it.address, 0)) or None) for it in vitals.path
-    ]
-    return dataclasses.replace(vitals, path=tuple(path))
+    path = [replace(it, gt_per_s=max(it.gt_per_s or 0, best.get(it.address, 0)) or None) for it in vitals.path]
+    return replace(vitals, path=tuple(path))

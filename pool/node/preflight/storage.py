@@ -1,6 +1,7 @@
 """Measures disk speed to project each model's load time. This check never fails, and never calls the Hub."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from pool.config.schema import Config
@@ -55,9 +56,7 @@ def _measure(model: str, files: dict[Path, int]) -> tuple[float | None, Finding]
 def _weights(config: Config, name: str, base: Path) -> dict[Path, int]:
     """Returns the size of each of a model's weight files, or nothing if the model is not on this host."""
     source, revision = config.source_of(name), config.revision_of(name)
-    try:
+    with suppress(OSError, PoolError):  # `pool up` and `pool pull` report these errors
         if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):
             return {folder / each: size for each, size in weights_in(folder).items()}
-    except (OSError, PoolError):  # `pool up` and `pool pull` report these errors
-        pass
     return {}

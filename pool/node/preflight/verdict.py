@@ -49,10 +49,8 @@ class ReportBuilder:
         findings, usable = self._findings(gpu), self.is_usable(gpu)
         if usable and (cause := self._quarantined.get(gpu.id)):
             fix = f"once that is fixed, `pool add-gpu {gpu.id}` returns it"
-            findings, usable = (
-                [*findings, Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", fix)],
-                False,
-            )
+            findings.append(Finding("quarantine", Level.FAILED, f"it is quarantined: {cause}", fix))
+            usable = False
         return GpuReport(index, gpu.id, gpu.pci_address, gpu.numa_node, path, usable, findings)
 
     def _findings(self, gpu: Gpu) -> list[Finding]:

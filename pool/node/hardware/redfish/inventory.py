@@ -22,10 +22,10 @@ async def take_inventory(client: Client) -> Inventory:
     root = await client.get("/redfish/v1/")
     systems = await client.members(root["Systems"], MAX_MEMBERS)
     system = next((each for each in systems if each["BiosVersion"]), systems[0] if systems else Document())
-    reference, chassis = await _first_with(client, system["Links"]["Chassis"], root["Chassis"], _SOURCES)
+    reference, chassis = await _first(client, system["Links"]["Chassis"], root["Chassis"], _SOURCES)
     if not (system or chassis):
         raise BmcError(client.problem or "The BMC lists no system or chassis. Check bmc.url, and that Redfish is on.")
-    _, manager = await _first_with(client, system["Links"]["ManagedBy"], root["Managers"], ("FirmwareVersion",))
+    _, manager = await _first(client, system["Links"]["ManagedBy"], root["Managers"], ("FirmwareVersion",))
     machine = Machine(
         manufacturer=system["Manufacturer"].text or chassis["Manufacturer"].text,
         model=system["Model"].text or chassis["Model"].text,
@@ -39,9 +39,7 @@ async def take_inventory(client: Client) -> Inventory:
     return Inventory(machine, reference, sensors, client.problem)
 
 
-async def _first_with(
-    client: Client, own: Document, every: Document, keys: tuple[str, ...]
-) -> tuple[Document, Document]:
+async def _first(client: Client, own: Document, every: Document, keys: tuple[str, ...]) -> tuple[Document, Document]:
     """Returns the link and document of the first member with any of `keys`. Searches `every` if `own` is empty."""
     for reference in (own.items or await client.references(every))[:MAX_MEMBERS]:
         member = await client.follow(reference)

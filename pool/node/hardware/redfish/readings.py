@@ -41,9 +41,8 @@ async def take_readings(client: Client, inventory: Inventory) -> Machine:
         fans = fans or [_Reading(it, _rpm(it)) for it in await client.members(subsystem["Fans"], MAX_MEMBERS)]
 
     sensors = [] if temperatures else [await client.follow(each) for each in inventory.sensors]
-    temperatures += [
-        _Reading(it, it.number("Reading", *_CELSIUS)) for it in sensors if _has_type(it, "Temperature", "Cel")
-    ]
+    thermometers = [it for it in sensors if _has_type(it, "Temperature", "Cel")]
+    temperatures += [_Reading(it, it.number("Reading", *_CELSIUS)) for it in thermometers]
     fans = fans or [_Reading(it, _rpm(it)) for it in sensors if it["SpeedRPM"] or _has_type(it, "Rotational", "RPM")]
     return msgspec.structs.replace(
         inventory.machine,
