@@ -2,35 +2,58 @@ import hashlib
 import json
 import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 from pool.domain.weights import Download
 from pool.node.weights.hub import blobs_of, missing_bytes
 from tests import hub
+from tests.in_process import run_pool
 from tests.running import Pool, eventually
 
 LONG = hub.REPOSITORIES["org/long"]["model.safetensors"]
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    """A fake Hub, which both this process and its children use. The working directory is `tmp_path`."""
     with hub.serving(tmp_path / "hf") as server:
-        server.pool = lambda catalog: Pool(tmp_path, catalog, **server.env)
+        monkeypatch.chdir(tmp_path)
+        for name, value in (server.env | {"POOL_STATE_DIR": str(tmp_path / "state")}).items():
+            monkeypatch.setenv(name, value)
+        # The Hub's client read its variables when this process imported it.
+        url = server.env["HF_ENDPOINT"]
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", server.env["HF_HUB_CACHE"])
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         server.part_bytes = lambda: sum(part.stat().st_size for part in tmp_path.rglob("*.part"))
         server.weights_fetched = lambda: sum(how == "GET" and ".safetensors" in path for how, path in server.asked)
         yield server
 
 
+def write_catalog(text):
+    Path("models.toml").write_text(text)
+
+
+def pulled(name):
+    result = run_pool("pull", name, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["models"]
+
+
 def test_it_goes_on_after_a_failure_and_fetches_a_shared_source_once(server, monkeypatch):
     monkeypatch.setitem(hub.REPOSITORIES, "org/vast", hub.REPOSITORIES["org/small"] | {"model.safetensors": 10**16})
-    pool = server.pool(
+    write_catalog(
         '[models."org/gated"]\n[models."org/vast"]\n[models."org/small"]\n[models.twin]\nsource = "org/small"\n'
         'aliases = ["other"]\n[models.far]\nurls = ["http://127.0.0.1:9"]\n'
     )
-    result = pool.run("pull", "--json")
+    result = run_pool("pull", "--json")
     gated, vast, small, twin = json.loads(result.stdout)["models"]
     assert result.returncode == 1
     assert "HF_TOKEN" in gated["problem"]
@@ -38,33 +61,48 @@ def test_it_goes_on_after_a_failure_and_fetches_a_shared_source_once(server, mon
     assert (small["state"], small["path"], server.weights_fetched()) == ("downloaded", twin["path"], 1)
 
     server.asked.clear()
-    assert json.loads(pool.do("pull", "other", "--json"))["models"] == [twin | {"state": "present"}]
+    assert pulled("other") == [twin | {"state": "present"}]
     assert not server.asked
-    typo = pool.run("pull", "twim")
+    typo = run_pool("pull", "twim")
     assert (typo.returncode, typo.stderr) == (2, "The catalog has no model 'twim'. Did you mean twin?\n")
 
 
-def test_a_killed_pull_resumes_within_a_file_and_two_pulls_fetch_the_rest_once(server):
-    pool = server.pool('[models."org/long"]\n')
+def test_a_killed_pull_resumes_within_a_file_and_two_pulls_fetch_the_rest_once(server, tmp_path):
+    pool = Pool(tmp_path, '[models."org/long"]\n')
     server.flowing.clear()
     with pool.begin("pull", until="downloading") as killed:
         kept = eventually(server.part_bytes)
         killed.send_signal(signal.SIGKILL)
-    with pool.begin("pull", until="downloading") as first, pool.begin("pull", until="downloading") as second:
-        server.flowing.set()
-        said = [each.communicate()[0] for each in (first, second)]
-    assert (first.returncode, second.returncode) == (0, 0), said
+
+    def weights_checked():
+        return server.asked.count(("HEAD", "/org/long/resolve/main/model.safetensors"))
+
+    def release_when_both_download():
+        try:  # each pull checks the file once to plan its download, and once more to begin it
+            eventually(lambda: weights_checked() >= checked_before + 4)
+        finally:
+            server.flowing.set()
+
+    checked_before = weights_checked()
+    with pool.begin("pull", until="downloading") as first, ThreadPoolExecutor(1) as thread:
+        released = thread.submit(release_when_both_download)
+        second = run_pool("pull")
+        said = first.communicate()[0]
+        released.result()
+
+    assert (first.returncode, second.returncode) == (0, 0), (said, second)
     (resumed_at,) = server.resumed_at
     assert kept <= resumed_at < len(LONG)
     assert server.weights_fetched() == 2
-    assert Path(said[0].split()[-1], "model.safetensors").read_bytes() == LONG
+    assert Path(said.split()[-1], "model.safetensors").read_bytes() == LONG
 
 
 def test_a_damaged_part_is_deleted(server, tmp_path):
     blobs = tmp_path / "hf/hub/models--org--small/blobs"
     blobs.mkdir(parents=True)
     (blobs / f"{hashlib.sha256(b'w' * 5000).hexdigest()}.part").write_bytes(bytes(100))
-    result = server.pool('[models."org/small"]\n').run("pull")
+    write_catalog('[models."org/small"]\n')
+    result = run_pool("pull")
     assert (result.returncode, server.part_bytes()) == (1, 0)
     assert "does not match its checksum" in result.stderr
 
@@ -73,12 +111,12 @@ def test_what_is_missing_from_the_cache_is_fetched_again_and_a_folder_that_lacks
     (tmp_path / "half").mkdir()
     for name in ("config.json", "model-1-of-2.safetensors"):
         (tmp_path / "half" / name).write_text("{}")
-    pool = server.pool('[models."org/small"]\n[models.half]\nsource = "./half"\n')
-    small, half = json.loads(pool.run("pull", "--json").stdout)["models"]
+    write_catalog('[models."org/small"]\n[models.half]\nsource = "./half"\n')
+    small, half = json.loads(run_pool("pull", "--json").stdout)["models"]
     assert "lacks some of its shards" in half["problem"]
     for name in ("model.safetensors", "tokenizer.json"):
         (path := Path(small["path"], name)).resolve().unlink()
-        assert json.loads(pool.do("pull", "org/small", "--json"))["models"] == [small]
+        assert pulled("org/small") == [small]
         assert path.is_file()
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import functools
 import json
 import shutil
 import ssl
@@ -18,6 +19,7 @@ from pool.node.hardware.redfish.poller import Bmc
 
 REAL_TREES = Path(__file__).parents[3] / "shared/data/redfish"
 V1 = "/redfish/v1"
+cached_tls = functools.cache(client._tls)  # loading the system's certificates takes longer than a whole poll
 
 
 def link(path):
@@ -99,6 +101,7 @@ class MockBmc(RawTestServer):
 @pytest.fixture
 async def serve(monkeypatch):
     monkeypatch.setenv("BMC_PASSWORD", "hunter2")
+    monkeypatch.setattr(client, "_tls", cached_tls)
     servers = []
 
     async def serve(tree, **keywords):
@@ -179,8 +182,8 @@ async def test_supplies_are_summed_only_if_all_of_them_report(serve, second, tot
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl")
 async def test_a_self_signed_certificate_is_refused_until_it_is_named(serve, tmp_path):
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out bmc.pem -subj /CN=bmc -addext"
-    arguments = [*command.split(), "subjectAltName=IP:127.0.0.1"]
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out bmc.pem"
+    arguments = [*command.split(), "-subj", "/CN=bmc", "-addext", "subjectAltName=IP:127.0.0.1"]
     await asyncio.to_thread(subprocess.run, arguments, cwd=tmp_path, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(tmp_path / "bmc.pem", tmp_path / "key.pem")

@@ -5,13 +5,21 @@ import json
 import random
 
 import pytest
+from huggingface_hub import constants
 
 from pool.errors import UsageError
 from pool.node.hardware.simulated import Plant, StubHost
 from pool.node.preflight.blame import rounds
 from pool.node.preflight.evidence import Job, Outcome, Result
 from pool.node.preflight.report import Level
-from tests.running import Pool
+from pool.node.preflight.runners import SimulatedRunner
+from tests.in_process import run_pool
+
+
+@pytest.fixture(autouse=True)
+def _short_hangs(monkeypatch):
+    """A simulated probe that does not hang never waits, so even the shortest deadline cannot fail it."""
+    monkeypatch.setattr(SimulatedRunner, "deadline_s", 0.001)
 
 
 def planted(count, *faults):
@@ -134,10 +142,13 @@ def test_a_planted_fault_that_makes_no_sense_is_told_the_choices(text):
         Plant.parse(text)
 
 
-def test_the_command_shows_the_matrix_by_socket_and_exits_1_for_a_bad_gpu(tmp_path):
-    shown = Pool(tmp_path).run("check", "--stub", "4", "--plant", "2=corrupt-copies")
+def test_the_command_shows_the_matrix_by_socket_and_exits_1_for_a_bad_gpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("POOL_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    shown = run_pool("check", "--stub", "4", "--plant", "2=corrupt-copies")
     rows = [line.split() for line in shown.stdout.splitlines()]
     assert shown.returncode == 1
     assert ["SOCKET", "#", "|", "0", "2", "|", "1", "3"] in rows and ["1", "1", "|", "45", "X", "|", ".", "55"] in rows
-    healthy = Pool(tmp_path).run("check", "--stub", "2", "--json")
+    healthy = run_pool("check", "--stub", "2", "--json")
     assert (healthy.returncode, json.loads(healthy.stdout)["simulated"]) == (0, True)

@@ -10,9 +10,9 @@ import sys
 import openai
 import pytest
 
+from tests.in_process import run_pool
 from tests.stub.test_replies import EXAMPLE
 
-STUB = [sys.executable, "-m", "pool", "stub"]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -32,7 +32,7 @@ def rerank(client, **fields):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_it_serves_its_replies_keeps_no_state_and_exits_cleanly_amid_a_stream(tmp_path, number):
-    command = [*STUB, "--port", "0", "--json", "--replies", EXAMPLE]
+    command = [sys.executable, "-m", "pool", "stub", "--port", "0", "--json", "--replies", EXAMPLE]
     env = os.environ | {"HOME": str(tmp_path), "POOL_STATE_DIR": str(tmp_path / "state")}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=tmp_path, env=env) as process:
         try:
@@ -53,7 +53,7 @@ def test_a_missing_file_exits_2_and_a_taken_port_1(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = ["--port", str(taken.getsockname()[1])]
         for args, status, fix in ((["--replies", tmp_path / "no"], 2, "--replies names"), ([], 1, "with --port")):
-            done = subprocess.run([*STUB, *port, *args], capture_output=True, text=True)
+            done = run_pool("stub", *port, *args)
             assert (done.returncode, fix in done.stderr) == (status, True)
 
 

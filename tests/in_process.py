@@ -1,0 +1,25 @@
+"""Runs the `pool` command in the test's own process, which saves the second that its imports take."""
+
+import io
+import signal
+from contextlib import redirect_stderr, redirect_stdout
+from subprocess import CompletedProcess
+from unittest.mock import patch
+
+import pytest
+
+from pool import cli
+
+
+def run_pool(*args):
+    """Returns the command's exit status and output, as `subprocess.run` would."""
+    argv = ["pool", *map(str, args)]
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        with patch("sys.argv", argv), redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as stop:
+            cli.main()
+    finally:
+        for number, handler in handlers.items():  # `pool stub` leaves its own installed
+            signal.signal(number, handler)
+    return CompletedProcess(argv, stop.value.code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
