@@ -195,7 +195,7 @@ class Model(Table):
     def _can_have_tiers(self) -> Self:
         if self.kv_tiers and (self.urls or self.task != "generate"):
             raise ValueError("kv_tiers is for models that generate on the pool's own GPUs; remove it")
-        given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # --flag.key sets a JSON key
+        given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # vLLM also takes --flag.key
         if self.kv_tiers and (flag := next((each for each in given if each in OFFLOAD_FLAGS), None)):
             raise ValueError(f"kv_tiers and {flag} in vllm_args both set up offloading; remove one")
         return self

@@ -14,7 +14,7 @@ class Shape:
     parameters: float
     weight_bytes: float
     layers: int
-    width: int  # attention heads times their size
+    width: int  # the number of attention heads times the head size
     kv_values: int  # the number of key and value elements that one layer caches for one token
     max_context: int = 131072
     kv_value_bytes: int = 2

@@ -42,7 +42,7 @@ class Learned(Struct, frozen=True):
 
 
 class CostsFile(versioned.Versioned):
-    learned: list[Learned]  # the newest last
+    learned: list[Learned]  # oldest first
 
 
 def load(path: Path) -> list[Learned]:

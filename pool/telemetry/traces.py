@@ -24,7 +24,7 @@ class _Ids(RandomIdGenerator):
 class Traces:
     def __init__(self, resource: Resource, processor: SpanProcessor) -> None:
         self._ids = _Ids()
-        # The router has done the sampling.
+        # The sampler is ALWAYS_ON because the router has already chosen which requests to trace.
         self.provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._ids)
         self.provider.add_span_processor(processor)
         self._tracer = self.provider.get_tracer("gpu-pool")

@@ -43,7 +43,7 @@ class ServedModel:
             )
 
     def includes_reasoning(self, effort: str | None) -> bool:
-        """Whether the answer includes reasoning. A stub that accepts any name reasons on request, like most models."""
+        """Whether the answer includes reasoning. An unnamed stub reasons only when asked, as most models do."""
         return effort != "none" and (self.reasons if self.name else effort is not None)
 
     def tokens(self, prompt: str | list[int]) -> Tokens:

@@ -55,7 +55,7 @@ class KvCache:
 
     def release(self, hashes: Sequence[int], private: int) -> None:
         self._private -= private
-        for each in reversed(hashes):  # so that a prefix is evicted from its end
+        for each in reversed(hashes):  # reversed, so that a prefix's last blocks are evicted first
             self._shared[each] -= 1
             if not self._shared[each]:
                 del self._shared[each]

@@ -46,7 +46,7 @@ Results = dict[Group, Result]
 class Readings:
     before: Vitals
     after: Vitals  # read after the probes, but with the fastest link speeds seen, since an idle link may slow down
-    in_use: bool = False  # an engine held the GPU
+    in_use: bool = False  # an engine was using the GPU
 
 
 @dataclass

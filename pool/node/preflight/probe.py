@@ -47,7 +47,7 @@ class Probe:
             torch.cuda.set_device(device)
         backend = "nccl" if self.on_gpu else "gloo"  # on ROCm, "nccl" is RCCL
         torch.distributed.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=size)
-        base = (torch.arange(self.block_bytes // 16 + 3, device=device) % 1009).float()  # whole numbers add exactly
+        base = (torch.arange(self.block_bytes // 16 + 3, device=device) % 1009).float()  # integers, so sums are exact
         times = []
         for turn in range(REPEATS):
             values = base + rank + turn

@@ -40,7 +40,7 @@ async def take_inventory(client: Client) -> Inventory:
 
 
 async def _first(client: Client, own: Document, every: Document, keys: tuple[str, ...]) -> tuple[Document, Document]:
-    """Returns the link and document of the first member with any of `keys`. Searches `every` if `own` is empty."""
+    """Finds the first member with any of `keys`, among the system's own links or else in the whole collection."""
     for reference in (own.items or await client.references(every))[:MAX_MEMBERS]:
         member = await client.follow(reference)
         if any(member[key] for key in keys):
