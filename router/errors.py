@@ -11,7 +11,7 @@ from router.protocol import Outcome
 
 Headers = list[tuple[bytes, bytes]]
 
-_OWN_WORDS = {
+_LOGGABLE_CODES = {
     "overloaded",
     "rate_limit_exceeded",
     "prompt_too_long",
@@ -57,7 +57,7 @@ def api_error(
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     body = msgspec.json.encode({"error": {"message": message, "type": kind, "param": param, "code": code}})
     error = ApiError(status, body, None if retry_after_s is None else retry_headers(retry_after_s), code)
-    error.reason = message if code in _OWN_WORDS else None
+    error.reason = message if code in _LOGGABLE_CODES else None
     return error
 
 
@@ -78,8 +78,8 @@ def invalid_json(cause: str) -> ApiError:
     return api_error(400, "invalid_json", f"The request body is not a valid JSON object: {cause}.")
 
 
-def overloaded(cause: str, retry_after_s: float = 1.0, or_else: str = "") -> ApiError:
-    message = f"gpu-pool is overloaded: {cause}. Retry in {math.ceil(retry_after_s)} s{or_else}."
+def overloaded(cause: str, retry_after_s: float = 1.0, alternative: str = "") -> ApiError:
+    message = f"gpu-pool is overloaded: {cause}. Retry in {math.ceil(retry_after_s)} s{alternative}."
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
 

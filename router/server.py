@@ -15,7 +15,7 @@ from router.errors import EngineLostError
 from router.http.listener import Listener
 from router.models import Catalog
 from router.protocol import BilledCosts, Command, CostsWanted, Record, ReplicaLoad, RouterReport, Snapshot, Stop, Sync
-from router.request.probes import Probing
+from router.request.probes import ProbeSender
 from router.state import RouterState
 
 REPORT_S = 0.2
@@ -35,15 +35,15 @@ class Router:
         self._stop_at = math.inf
         self._save_at = -math.inf
         self.catalog = Catalog()
-        self.dispatcher = RouterState(self.catalog, clock, self._keep)
-        self._probing = Probing(self.dispatcher)
+        self.state = RouterState(self.catalog, clock, self._keep)
+        self._probe_sender = ProbeSender(self.state)
         self._billing = Billing(self._report)
-        self.listener = Listener(sock, build_app(self.dispatcher, self._billing), clock)
+        self.listener = Listener(sock, build_app(self.state, self._billing), clock)
 
     async def run(self) -> None:
         """Serves until told to stop, or until the control plane has gone."""
         async with asyncio.TaskGroup() as tasks:
-            obeying = tasks.create_task(self._handle_commands())
+            commands = tasks.create_task(self._handle_commands())
             next_tick = next_report = self._clock()
             while (now := self._clock()) < self._stop_at and not self._drained():
                 self.admit(now)
@@ -54,10 +54,10 @@ class Router:
                     self._report()
                     next_report = now + REPORT_S
                 await asyncio.sleep(TICK_S)
-            obeying.cancel()
+            commands.cancel()
         for model in self.catalog.models.values():
             model.admission.refuse_all(self._clock())
-        for exchange in list(self.dispatcher.exchanges):
+        for exchange in list(self.state.exchanges):
             exchange.fail(errors.shutting_down())
         await asyncio.sleep(REPORT_S)  # for those requests to say so
         self.listener.close()
@@ -67,10 +67,10 @@ class Router:
     def handle(self, command: Command) -> None:
         match command:
             case Snapshot():
-                self.dispatcher.gate.apply(command.access, self._clock())
-                self.dispatcher.sampled_share = command.sampled_share
+                self.state.auth.apply(command.access, self._clock())
+                self.state.sampled_share = command.sampled_share
                 gone = self.catalog.apply(command, self._clock())
-                for exchange in [each for each in self.dispatcher.exchanges if each.engine in gone]:
+                for exchange in [each for each in self.state.exchanges if each.engine in gone]:
                     exchange.fail(EngineLostError("it stopped or hung"))
                 for engine in gone:
                     engine.close_idle()
@@ -80,21 +80,21 @@ class Router:
             case BilledCosts():
                 self._billing.on_costs(command)
             case Stop():
-                self.dispatcher.closing = True
+                self.state.closing = True
                 self._stop_at = min(self._stop_at, self._clock() + command.grace_s)
 
     def admit(self, now: float) -> None:
         for model in self.catalog.models.values():
             calibrating = len(model.admission.prober.calibrations)
             for replica, probe in model.admission.tick(now):
-                self._probing.start(model, replica, probe, now)
+                self._probe_sender.start(model, replica, probe, now)
             if len(model.admission.prober.calibrations) < calibrating:
                 self._save_at = now
                 self._report()
 
     def tick(self, now: float) -> None:
         self.listener.tick(now)
-        for exchange in self.dispatcher.exchanges:
+        for exchange in self.state.exchanges:
             exchange.tick(now)
         if not self._channel.unsent_bytes:
             self._report()
@@ -105,7 +105,7 @@ class Router:
         self.handle(Stop(grace_s=0))
 
     def _drained(self) -> bool:
-        return self.dispatcher.closing and not any(
+        return self.state.closing and not any(
             client.serving or client.flow.write_paused for client in self.listener.connections
         )
 
@@ -123,7 +123,7 @@ class Router:
         replicas = {
             name: ReplicaLoad(
                 offer.replica.in_flight + len(offer.replica.errands),
-                now - self.catalog.engines[name].heard_at,
+                now - self.catalog.engines[name].last_output_at,
                 offer.replica in model.admission.prober.calibrations,
                 offer.routable,
             )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from router.body.reader import Intake
+from router.body.reader import BodyBudget
 from router.models import Catalog
 from router.protocol import Record
 from router.tenants.auth import Authenticator
@@ -16,8 +16,8 @@ class RouterState:
         self.clock = clock
         self.date: Callable[[], float] = time.time  # for expiries and the ledger; durations use `clock`
         self.on_record = on_record
-        self.gate = Authenticator()
-        self.intake = Intake()
+        self.auth = Authenticator()
+        self.body_budget = BodyBudget()
         self.exchanges: set[Exchange] = set()
         self.sampled_share: float | None = None
         self.closing = False

@@ -27,25 +27,25 @@ _ROUTE_LIST = ", ".join(
 )
 
 
-def build_app(dispatcher: RouterState, billing: Billing) -> ASGIApp:
+def build_app(state: RouterState, billing: Billing) -> ASGIApp:
     """Inference requests go past FastAPI, whose layers would add a tenth to the cost of a short one."""
-    endpoints = {route.path: Endpoint(dispatcher, route) for route in ROUTES}
-    others = _fastapi(dispatcher, endpoints)
-    _add_catalog(others, dispatcher, billing)
+    endpoints = {route.path: Endpoint(state, route) for route in ROUTES}
+    fastapi_app = _fastapi(state, endpoints)
+    _add_catalog_routes(fastapi_app, state, billing)
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        if origins := dispatcher.gate.access.cors_origins:
-            scope["reply"].headers += cors.headers_for(scope, origins)
+        if origins := state.auth.access.cors_origins:
+            scope["response"].headers += cors.headers_for(scope, origins)
         if scope["method"] == "POST" and (endpoint := endpoints.get(scope["path"])):
             return endpoint(scope, receive, send)
-        scope["reply"].hand_over()
+        scope["response"].delegate_to_fastapi()
         is_preflight = origins and scope["method"] == "OPTIONS"
-        return (Response(status_code=204) if is_preflight else others)(scope, receive, send)
+        return (Response(status_code=204) if is_preflight else fastapi_app)(scope, receive, send)
 
     return app
 
 
-def _fastapi(dispatcher: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
+def _fastapi(state: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
@@ -61,49 +61,49 @@ def _fastapi(dispatcher: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> dict[str, str]:
-        if dispatcher.closing:
+        if state.closing:
             raise errors.shutting_down()
-        if not any(model.admission.has_replica for model in dispatcher.catalog.models.values()):
+        if not any(model.admission.has_replica for model in state.catalog.models.values()):
             raise errors.api_error(503, "model_unavailable", "No model has a ready replica.", retry_after_s=5)
         return {"status": "ready"}
 
     return app
 
 
-def _add_catalog(app: FastAPI, dispatcher: RouterState, billing: Billing) -> None:
-    catalog, gate = dispatcher.catalog, dispatcher.gate
+def _add_catalog_routes(app: FastAPI, state: RouterState, billing: Billing) -> None:
+    catalog, auth = state.catalog, state.auth
 
-    def reader(request: Request) -> Tenant:
+    def authenticate(request: Request) -> Tenant:
         try:
-            return gate.identify(request.scope["headers"], dispatcher.date())
+            return auth.identify(request.scope["headers"], state.date())
         except ApiError:
-            if gate.access.public_catalog:
-                return gate.anyone
+            if auth.access.public_catalog:
+                return auth.anyone
             raise
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        tenant = reader(request)
-        models = (each for each in catalog.open_to(tenant) if catalog.is_listed(each, tenant))
+        tenant = authenticate(request)
+        models = (model for model in catalog.open_to(tenant) if catalog.is_listed(model, tenant))
         return {"object": "list", "data": list(map(model_list.for_clients, models))}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(request: Request, name: str) -> dict[str, Any]:
-        model = catalog.find(name, tenant := reader(request))
+        model = catalog.find(name, tenant := authenticate(request))
         if not catalog.is_listed(model, tenant):
             raise errors.model_unavailable(model.spec.name, model.spec.unavailable_reason)
         return model_list.for_clients(model) | ({} if name in (model.spec.name, *model.spec.aliases) else {"id": name})
 
     @app.get("/openrouter/models")
     async def feed(request: Request) -> dict[str, Any]:
-        tenant = reader(request)
-        models = (each for each in catalog.open_to(tenant) if each.spec.placed or catalog.is_listed(each, tenant))
+        tenant = authenticate(request)
+        models = (model for model in catalog.open_to(tenant) if model.spec.placed or catalog.is_listed(model, tenant))
         return {"data": list(map(model_list.for_openrouter, models))}
 
     @app.post("/v1/billing")
     async def bill(request: Request) -> Response:
-        key = gate.identify(request.scope["headers"], dispatcher.date()).spec.name
-        with Body(dispatcher.intake) as body:
+        key = auth.identify(request.scope["headers"], state.date()).spec.name
+        with Body(state.body_budget) as body:
             answer = await billing.answer(key, await body.read(request.scope, request.receive))
         return Response(msgspec.json.encode(answer), media_type="application/json")
 

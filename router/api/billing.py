@@ -16,7 +16,7 @@ MAX_PENDING = 32
 ANSWER_TIMEOUT_S = 20.0
 
 
-class _Question(msgspec.Struct, rename="camel"):
+class _BillingQuery(msgspec.Struct, rename="camel"):
     request_ids: Annotated[list[str], msgspec.Meta(max_length=MAX_IDS)]
 
 
@@ -40,7 +40,11 @@ class Billing:
             del self._pending[serial]
         if costs is None:
             raise errors.api_error(503, "ledger_unavailable", "The ledger cannot be read now.", retry_after_s=30)
-        return {"requests": [{"requestId": each, "costNanoUsd": costs[each]} for each in ids if each in costs]}
+        return {
+            "requests": [
+                {"requestId": request_id, "costNanoUsd": costs[request_id]} for request_id in ids if request_id in costs
+            ]
+        }
 
     def on_costs(self, costs: BilledCosts) -> None:
         if costs.serial in self._pending and not (future := self._pending[costs.serial][1]).done():
@@ -52,6 +56,6 @@ def _ids_in(body: bytearray) -> list[str]:
     if len(body) > MAX_BODY_BYTES:
         raise errors.invalid(f"{form}, in at most {MAX_BODY_BYTES >> 20} MiB.", "requestIds")
     try:
-        return list(dict.fromkeys(msgspec.json.decode(body, type=_Question).request_ids))
+        return list(dict.fromkeys(msgspec.json.decode(body, type=_BillingQuery).request_ids))
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise errors.invalid(f"{form}: {error}.", "requestIds") from None

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from router import errors
-from router.body.scan import MAX_DEPTH, MAX_FIELDS, SLICE_BYTES, outline, too_many_fields
+from router.body.scan import MAX_DEPTH, MAX_FIELDS, SLICE_BYTES, member_offsets, too_many_fields
 
 T = TypeVar("T")
 Fields = dict[str, Raw]
@@ -38,7 +38,7 @@ async def split(body: bytearray) -> Fields:
     if len(body) > MAX_VALIDATED_BYTES:
         return await _split_large(body)
     if len(body) > SLICE_BYTES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
-        await outline(body)  # for its limits
+        await member_offsets(body)  # for its limits
     fields = _validated(body)
     if len(fields) > MAX_FIELDS:
         raise too_many_fields()
@@ -78,7 +78,7 @@ def read(fields: Fields, name: str, kind: type[T], expected: str) -> T | None:
 
 
 async def _split_large(body: bytearray) -> Fields:
-    cuts = await outline(body)
+    cuts = await member_offsets(body)
     tail = body[cuts[-1] : cuts[-1] + SLICE_BYTES]
     if tail.rstrip() != b"}" or len(tail) == SLICE_BYTES or any(body[cut] != ord(",") for cut in cuts[1:-1]):
         raise errors.invalid_json("it does not end with the object's closing brace")

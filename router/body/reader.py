@@ -13,7 +13,7 @@ MAX_HELD_BYTES = 1 << 30
 ALWAYS_TAKEN_BYTES = 64 << 10
 
 
-class Intake:
+class BodyBudget:
     def __init__(self) -> None:
         self.held_bytes = 0
 
@@ -21,8 +21,8 @@ class Intake:
 class Body:
     """Counts the bytes that have arrived, never those announced: an announcement costs its sender nothing."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
         self._size = 0
 
     def __enter__(self) -> Self:
@@ -46,15 +46,15 @@ class Body:
         raise asyncio.CancelledError  # the client left, which ends a request in this way at every stage
 
     def release(self) -> None:
-        self._intake.held_bytes -= self._size
+        self._budget.held_bytes -= self._size
         self._size = 0
 
     def _hold(self, count: int) -> None:
         self._size += count
-        self._intake.held_bytes += count
+        self._budget.held_bytes += count
         if self._size > MAX_BODY_BYTES:
             raise _too_large()
-        if self._size > ALWAYS_TAKEN_BYTES and self._intake.held_bytes > MAX_HELD_BYTES:
+        if self._size > ALWAYS_TAKEN_BYTES and self._budget.held_bytes > MAX_HELD_BYTES:
             raise errors.overloaded(f"it already holds {MAX_HELD_BYTES >> 30} GiB of request bodies")
 
 

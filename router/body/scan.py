@@ -14,7 +14,7 @@ _QUOTE, _COMMA, _OPEN, _CLOSE = 1, 2, 3, 4
 _KINDS = bytes(dict(zip(b'",{[}]', (1, 2, 3, 3, 4, 4), strict=True)).get(byte, 0) for byte in range(256))
 
 
-async def outline(body: bytearray) -> list[int]:
+async def member_offsets(body: bytearray) -> list[int]:
     """The offsets of the opening brace, of each comma between members, and of the closing brace."""
     cuts: list[int] = []
     start = depth = quotes = 0

@@ -10,7 +10,7 @@ from router.errors import ApiError
 from router.protocol import Usage
 
 T = TypeVar("T")
-Figures = Mapping[bytes, int]
+Counts = Mapping[bytes, int]
 
 
 class Event(Enum):
@@ -43,7 +43,7 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 class Chat:
     token_mark = b'"choices"'  # once in each event that carries a token
-    cached_figure = b"cached_tokens"
+    cached_field = b"cached_tokens"
 
     def event(self, payload: bytes) -> Event:
         if payload == b"[DONE]":
@@ -56,15 +56,15 @@ class Chat:
             return Event.USAGE
         return Event.OUTPUT if any(choice.has_output() for choice in chunk.choices or ()) else Event.PREAMBLE
 
-    def usage(self, figures: Figures) -> Usage | None:
-        if (prompt_tokens := figures.get(b"prompt_tokens")) is None:
+    def usage(self, counts: Counts) -> Usage | None:
+        if (prompt_tokens := counts.get(b"prompt_tokens")) is None:
             return None
-        return Usage(prompt_tokens, figures.get(self.cached_figure, 0), figures.get(b"completion_tokens", 0))
+        return Usage(prompt_tokens, counts.get(self.cached_field, 0), counts.get(b"completion_tokens", 0))
 
     def error_body(self, error: ApiError) -> bytes:
         return error.body
 
-    def break_off(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
+    def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
         """How a stream that has begun says that it is broken, given its first event and its latest ones."""
         return b"data: %b\n\n" % error.body
 

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from router.dialects.chat import Chat, Event, Figures, error_within, parse
+from router.dialects.chat import Chat, Counts, Event, error_within, parse
 from router.errors import ApiError
 from router.protocol import Usage
 
@@ -39,17 +39,17 @@ def type_of(payload: bytes) -> str:
 
 class Messages(Chat):
     token_mark = b'"delta":'
-    cached_figure = b"cache_read_input_tokens"
+    cached_field = b"cache_read_input_tokens"
 
     def event(self, payload: bytes) -> Event:
         return _EVENTS.get(type_of(payload), Event.OUTPUT)
 
-    def usage(self, figures: Figures) -> Usage | None:
+    def usage(self, counts: Counts) -> Usage | None:
         """Its input_tokens leaves out those read from the cache, and those written to it."""
-        if (uncached := figures.get(b"input_tokens")) is None:
+        if (uncached := counts.get(b"input_tokens")) is None:
             return None
-        read, written = figures.get(self.cached_figure, 0), figures.get(b"cache_creation_input_tokens", 0)
-        return Usage(uncached + read + written, read, figures.get(b"output_tokens", 0))
+        read, written = counts.get(self.cached_field, 0), counts.get(b"cache_creation_input_tokens", 0)
+        return Usage(uncached + read + written, read, counts.get(b"output_tokens", 0))
 
     def error_body(self, error: ApiError) -> bytes:
         if type_of(error.body) == "error":
@@ -59,7 +59,7 @@ class Messages(Chat):
         fields = {"type": kind, "message": own.get("message"), "code": own.get("code")}
         return msgspec.json.encode({"type": "error", "error": fields})
 
-    def break_off(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
+    def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
         return b"event: error\ndata: %b\n\n" % self.error_body(error)
 
 

@@ -24,7 +24,7 @@ _RAW_DATA = (b'"data":"', b'"data": "')
 _OVERLAP = 32
 
 
-class Reader:
+class PromptReader:
     def __init__(self, salt: str, caches: bool, noise: re.Pattern[bytes] | None = None) -> None:
         self.blocks: list[int] = []
         self._caches = caches

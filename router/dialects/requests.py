@@ -17,14 +17,14 @@ from router.body.scan import SLICE_BYTES
 from router.dialects import messages
 from router.dialects.chat import CHAT, Chat
 from router.dialects.media import Media, may_hold_media
-from router.dialects.prompts import Reader
+from router.dialects.prompts import PromptReader
 from router.dialects.responses import RESPONSES
 from router.protocol import Task
 
 MAX_NUMBER_BYTES = 100
 
 # With these a caller could jump the queue or steer the engine's internals.
-_OWNED = frozenset({"priority", "cache_salt", "service_tier", "stream_options", "stream_interval", "vllm_xargs"})
+_ROUTER_OWNED = frozenset({"priority", "cache_salt", "service_tier", "stream_options", "stream_interval", "vllm_xargs"})
 _USAGE_AT_END = Raw(b'{"include_usage":true}')
 _USAGE_THROUGHOUT = Raw(b'{"include_usage":true,"continuous_usage_stats":true}')
 _SCHEMAS = ("response_format", "structured_outputs", "text", "output_config")
@@ -57,7 +57,7 @@ class Route:
     path: str
     task: Task | None  # None: it only counts tokens, which takes no time of the card's
     prompt: dict[str, tuple[str, ...]]  # the fields that hold it, with the JSON types that each may have
-    stand_in: str | None = None  # vLLM's other way to give this prompt
+    alternative: str | None = None  # vLLM's other way to give this prompt
     batch: str | None = None  # the field in which a list is many prompts
     preface: tuple[str, ...] = ()  # what a chat template puts before the prompt
     dialect: Chat = CHAT
@@ -71,13 +71,15 @@ class Route:
             raise errors.invalid("'model' is required. GET /v1/models lists the models.", "model")
         if self.dialect is RESPONSES:
             _refuse_stored_state(sent)
-        if self.stand_in not in sent:
+        if self.alternative not in sent:
             self._check_prompt(sent)
         stream = self.task == "generate" and bool(read(sent, "stream", bool, "true or false"))
         options = read(sent, "stream_options", StreamOptions, 'like {"include_usage": true}') or StreamOptions()
 
         fields = {
-            name: value for name, value in sent.items() if name not in _OWNED and not name.endswith("_transfer_params")
+            name: value
+            for name, value in sent.items()
+            if name not in _ROUTER_OWNED and not name.endswith("_transfer_params")
         }
         if stream and self.dialect is CHAT:
             throughout = options.include_usage and options.continuous_usage_stats
@@ -85,19 +87,21 @@ class Route:
         # The caller keeps the private cache that it asked for, but never chooses the engine's salt.
         salt = secret + (read(sent, "cache_salt", str, "a string") or "")
         if salt and self.task:
-            fields["cache_salt"] = _engines_salt(salt)
+            fields["cache_salt"] = _engine_salt(salt)
         media = await _media_in(sent) if len(body) > SLICE_BYTES or may_hold_media(body) else None
         return Request(self, model, bool(options.include_usage), await self._demand(sent, stream, salt), fields, media)
 
     async def _demand(self, sent: Fields, stream: bool, salt: str) -> Demand:
         generates = self.task == "generate"
-        reader = Reader(salt, caches=generates, noise=messages.NOISE if self.dialect is messages.MESSAGES else None)
-        for name in (*self.preface, self.stand_in, *self.prompt):
+        reader = PromptReader(
+            salt, caches=generates, noise=messages.NOISE if self.dialect is messages.MESSAGES else None
+        )
+        for name in (*self.preface, self.alternative, *self.prompt):
             if name in sent:
                 await reader.read(sent[name], is_batch=name == self.batch)
         text = reader.text
         if "query" in self.prompt:  # it is read again with each document
-            await (query := Reader("", caches=False)).read(sent["query"], is_batch=False)
+            await (query := PromptReader("", caches=False)).read(sent["query"], is_batch=False)
             copies = reader.items - 1
             text = Text(text.inputs, *[each + copies * own for each, own in zip(text[1:], query.text[1:], strict=True)])
         return Demand(
@@ -127,7 +131,7 @@ ROUTES = (
         preface=("tools",),
         limits=("max_tokens", "max_completion_tokens"),
     ),
-    Route("/v1/completions", "generate", {"prompt": _TEXT_OR_LIST}, stand_in="prompt_embeds", batch="prompt"),
+    Route("/v1/completions", "generate", {"prompt": _TEXT_OR_LIST}, alternative="prompt_embeds", batch="prompt"),
     Route(
         "/v1/responses",
         "generate",
@@ -137,7 +141,7 @@ ROUTES = (
         limits=("max_output_tokens",),
     ),
     Route("/v1/messages", "generate", _MESSAGES, preface=("tools", "system"), dialect=messages.MESSAGES),
-    Route("/v1/embeddings", "embed", {"input": _TEXT_OR_LIST}, stand_in="messages", batch="input"),
+    Route("/v1/embeddings", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", batch="input"),
     Route(
         "/v1/rerank",
         "rerank",
@@ -145,7 +149,7 @@ ROUTES = (
         batch="documents",
     ),
     Route("/v1/messages/count_tokens", None, _MESSAGES, dialect=messages.MESSAGES),
-    Route("/tokenize", None, {"prompt": ("a string",)}, stand_in="messages"),
+    Route("/tokenize", None, {"prompt": ("a string",)}, alternative="messages"),
 )
 BY_PATH = {route.path: route for route in ROUTES}
 
@@ -159,7 +163,7 @@ async def _media_in(sent: Fields) -> Media:
 
 
 @functools.lru_cache(1024)
-def _engines_salt(salt: str) -> Raw:
+def _engine_salt(salt: str) -> Raw:
     return Raw(b'"%b"' % hashlib.sha256(salt.encode()).hexdigest().encode())
 
 

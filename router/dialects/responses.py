@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from router.dialects.chat import Chat, Event, Figures, error_within, parse
+from router.dialects.chat import Chat, Counts, Event, error_within, parse
 from router.dialects.messages import type_of
 from router.errors import ApiError
 from router.protocol import Usage
@@ -29,12 +29,12 @@ class Responses(Chat):
         kind = type_of(payload)
         return _EVENTS.get(kind, Event.OUTPUT) if kind else super().event(payload)
 
-    def usage(self, figures: Figures) -> Usage | None:
-        if (prompt_tokens := figures.get(b"input_tokens")) is None:
+    def usage(self, counts: Counts) -> Usage | None:
+        if (prompt_tokens := counts.get(b"input_tokens")) is None:
             return None
-        return Usage(prompt_tokens, figures.get(self.cached_figure, 0), figures.get(b"output_tokens", 0))
+        return Usage(prompt_tokens, counts.get(self.cached_field, 0), counts.get(b"output_tokens", 0))
 
-    def break_off(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
+    def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
         """The SDK raises at the first of these events, and Codex waits for the second."""
         own = error_within(error.body) or {}
         cause = {"code": "server_error", "message": own.get("message")}

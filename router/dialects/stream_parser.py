@@ -17,7 +17,7 @@ MAX_USAGE_BYTES = 4096  # with the engine's timings, which follow it
 MAX_WITHHELD_BYTES = 256 << 10  # an unstreamed answer up to this size is sent only once it is whole
 
 _EVENT_END = re.compile(rb"\n\r?\n")
-_FIGURE = re.compile(rb'"([a-z_]{9,27}+)": ?([0-9]{1,12})')
+_COUNT = re.compile(rb'"([a-z_]{9,27}+)": ?([0-9]{1,12})')
 _QUEUE_FULL = re.compile(rb"busy|queue|overload|too many|capacity", re.IGNORECASE)
 
 
@@ -27,7 +27,7 @@ class Answer:
         self.failed = False  # the engine itself ended it with an error
         self.chunks = 0
         self._dialect = dialect
-        self._figures: dict[bytes, int] = {}
+        self._counts: dict[bytes, int] = {}
 
     @property
     def completed(self) -> bool:
@@ -38,7 +38,7 @@ class Answer:
 
     def usage(self, likely_prompt_tokens: int, likely_cached_tokens: int = 0) -> Usage:
         """What the engine said. Where it did not get that far, what the client got."""
-        usage = self._dialect.usage(self._figures)
+        usage = self._dialect.usage(self._counts)
         if usage and (self.whole or usage.completion_tokens):
             return usage
         prompt_tokens = usage.prompt_tokens if usage else likely_prompt_tokens
@@ -47,18 +47,18 @@ class Answer:
     def result(self) -> Result | None:
         if not self.completed:
             return None
-        usage, cached = self.usage(0), self._figures.get(self._dialect.cached_figure)
+        usage, cached = self.usage(0), self._counts.get(self._dialect.cached_field)
         return Result(usage.prompt_tokens, usage.completion_tokens, cached, self.engine_ttft_s)
 
     @property
     def engine_ttft_s(self) -> float | None:
-        prefill_ms = self._figures.get(b"time_to_first_token_ms")
-        return None if prefill_ms is None else (prefill_ms + self._figures.get(b"queue_time_ms", 0)) / 1000
+        prefill_ms = self._counts.get(b"time_to_first_token_ms")
+        return None if prefill_ms is None else (prefill_ms + self._counts.get(b"queue_time_ms", 0)) / 1000
 
-    def _note_figures(self, text: bytes, start: int) -> None:
+    def _note_counts(self, text: bytes, start: int) -> None:
         # A generated text cannot pass for a figure: its quotes are escaped.
-        for name, digits in _FIGURE.findall(text, start, start + MAX_USAGE_BYTES):
-            self._figures[name] = int(digits)
+        for name, digits in _COUNT.findall(text, start, start + MAX_USAGE_BYTES):
+            self._counts[name] = int(digits)
 
 
 class StreamedAnswer(Answer):
@@ -87,8 +87,8 @@ class StreamedAnswer(Answer):
         ends = [0, *(end.end() for end in _EVENT_END.finditer(data))]
         return b"".join([self._inspect(data[start:end]) for start, end in pairwise(ends)])
 
-    def break_off(self, error: ApiError) -> bytes:
-        return b"" if self.failed else self._dialect.break_off(error, self._opening, self._latest)
+    def error_event(self, error: ApiError) -> bytes:
+        return b"" if self.failed else self._dialect.error_event(error, self._opening, self._latest)
 
     def _whole_events(self, data: bytes) -> bytes:
         partial = self._partial
@@ -113,7 +113,7 @@ class StreamedAnswer(Answer):
             return event if withheld is None and event.strip() else b""
         self._opening, self._latest = self._opening or payload, payload
         if (at := payload.rfind(b'"usage":')) >= 0:
-            self._note_figures(payload, at)
+            self._note_counts(payload, at)
         match kind := self._dialect.event(payload):
             case Event.OUTPUT:
                 self.chunks += self._mark in payload
@@ -160,7 +160,7 @@ class WholeAnswer(Answer):
             self._usage += data[:MAX_USAGE_BYTES]
         self._overlap, self.whole = text[-len(b'"usage"') :], last
         if last:
-            self._note_figures(self._usage, 0)
+            self._note_counts(self._usage, 0)
         return data
 
 

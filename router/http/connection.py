@@ -11,7 +11,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from router import errors
-from router.http.response import Reply, new_id
+from router.http.response import Response, new_id
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
@@ -29,13 +29,13 @@ class _PipelineFullError(Exception):
 class ClientConnection(HttpToolsProtocol):
     def __init__(self, config: Config, state: ServerState, clock: Callable[[], float]) -> None:
         super().__init__(config, state, {})
-        self.reply: Reply | None = None  # of the request being served
+        self.response: Response | None = None  # of the request being served
         self.active_at = clock()
         self._clock = clock
         self._read_by = self.active_at + REQUEST_TIMEOUT_S
         self._write_by = self._idle_by = math.inf
         self._unparsed_bytes = 0
-        self._deaf = False
+        self._ignore_input = False
 
     @property
     def serving(self) -> bool:
@@ -61,11 +61,11 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        if self.reply and self.reply.handler:
-            self.reply.handler.cancel()
+        if self.response and self.response.handler:
+            self.response.handler.cancel()
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._ignore_input:
             return
         self._unparsed_bytes += len(data)
         try:
@@ -74,7 +74,7 @@ class ClientConnection(HttpToolsProtocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, _PipelineFullError):
-                self._deaf, self.cycle.keep_alive = True, False  # HTTP has the client send the rest again
+                self._ignore_input, self.cycle.keep_alive = True, False  # HTTP has the client send the rest again
             elif isinstance(error.__context__, errors.ApiError):
                 self._refuse(error.__context__)
             else:
@@ -123,19 +123,21 @@ class ClientConnection(HttpToolsProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._write_by = self._clock() + WRITE_TIMEOUT_S
-        if self.reply and self.reply.on_congestion:
-            self.reply.on_congestion()
+        if self.response and self.response.on_congestion:
+            self.response.on_congestion()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._write_by = math.inf
-        if self.reply and self.reply.on_congestion:
-            self.reply.on_congestion()
+        if self.response and self.response.on_congestion:
+            self.response.on_congestion()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        reply = self.reply = Reply(cycle, new_id())
+        response = self.response = Response(cycle, new_id())
         # The application gets a copy of the scope. The cycle's own would close a reference cycle through the reply.
-        super()._start_asgi_task(cycle, lambda scope, receive, send: app({**scope, "reply": reply}, receive, send))
+        super()._start_asgi_task(
+            cycle, lambda scope, receive, send: app({**scope, "response": response}, receive, send)
+        )
 
     def _head_size(self) -> int:
         return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
@@ -158,7 +160,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _refuse(self, error: errors.ApiError) -> None:
         """Answers a request that never became whole, and closes."""
-        self._deaf, self._read_by = True, math.inf
+        self._ignore_input, self._read_by = True, math.inf
         if self.transport.is_closing():
             return
         if self.serving:

@@ -21,7 +21,7 @@ def new_id() -> str:
     return f"{time.time_ns() // 1_000_000:012x}{random.getrandbits(80):020x}"
 
 
-class Reply:
+class Response:
     def __init__(self, cycle: RequestResponseCycle, request_id: str) -> None:
         self.id = request_id
         self.headers: Headers = []  # for any response, FastAPI's too
@@ -33,7 +33,7 @@ class Reply:
         self._head = b""
         self._chunked = False
 
-    def hand_over(self) -> None:
+    def delegate_to_fastapi(self) -> None:
         """To FastAPI, which writes the response itself."""
         self._cycle.default_headers = self.headers + [(name, self.id.encode()) for name in _ID_HEADERS]
 
@@ -87,7 +87,7 @@ class Reply:
             self._transport.close()
         cycle.on_response()
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Closes without ending the body, which is how HTTP says that a response is broken."""
         self._cycle.keep_alive = False
         self._transport.close()

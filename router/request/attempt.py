@@ -14,16 +14,16 @@ from router.errors import EngineLostError
 from router.models import Model
 from router.protocol import FlexReason, Record
 from router.state import RouterState
-from router.upstream.exchange import Exchange, Recipient
+from router.upstream.exchange import Exchange, Sink
 
 
 class Attempt:
     """Leaving the `with` block ends the ticket."""
 
-    def __init__(self, dispatcher: RouterState, model: Model, ticket: Ticket) -> None:
+    def __init__(self, state: RouterState, model: Model, ticket: Ticket) -> None:
         self.model = model
         self.ticket = ticket
-        self._dispatcher = dispatcher
+        self._state = state
         self._exchange: Exchange | None = None
 
     def __enter__(self) -> Self:
@@ -32,9 +32,9 @@ class Attempt:
     def __exit__(self, *_: object) -> None:
         result = None
         if self._exchange:
-            self._dispatcher.exchanges.remove(self._exchange)
+            self._state.exchanges.remove(self._exchange)
             result = self._exchange.answer.result()
-        self.model.admission.end(self.ticket, result, self._dispatcher.clock())
+        self.model.admission.end(self.ticket, result, self._state.clock())
 
     async def admitted(self, record: Record) -> str:
         """Returns the replica's id."""
@@ -48,26 +48,24 @@ class Attempt:
         if ticket.replica is None:
             record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
             raise (
-                errors.shutting_down()
-                if self._dispatcher.closing
-                else self.model.refusal(ticket).because(ticket.obstacle)
+                errors.shutting_down() if self._state.closing else self.model.refusal(ticket).because(ticket.obstacle)
             )
         return ticket.replica.name
 
-    def exchange(self, request: Request, recipient: Recipient, on_first_output: Callable[[], None]) -> Exchange:
-        dispatcher, ticket = self._dispatcher, self.ticket
-        engine = dispatcher.catalog.engines.get(ticket.replica.name) if ticket.replica else None
+    def exchange(self, request: Request, sink: Sink, on_first_output: Callable[[], None]) -> Exchange:
+        state, ticket = self._state, self.ticket
+        engine = state.catalog.engines.get(ticket.replica.name) if ticket.replica else None
         if engine is None:
             raise EngineLostError("it stopped")
 
         def note_first_output(exchange: Exchange) -> None:
-            engine.heard_at = now = dispatcher.clock()
+            engine.last_output_at = now = state.clock()
             on_first_output()
             if ticket.demand.shows_first_token:
                 self.model.admission.first_token(ticket, exchange.watch_chunks, now)
 
-        self._exchange = Exchange(request, engine, recipient, note_first_output)
-        dispatcher.exchanges.add(self._exchange)
+        self._exchange = Exchange(request, engine, sink, note_first_output)
+        state.exchanges.add(self._exchange)
         return self._exchange
 
     def note_placement(self, record: Record) -> None:
@@ -82,7 +80,7 @@ class Attempt:
 
     def note_answer(self, record: Record, answer: Answer) -> None:
         """Of one that has begun."""
-        ticket, now, sla = self.ticket, self._dispatcher.clock(), self.model.spec.sla
+        ticket, now, sla = self.ticket, self._state.clock(), self.model.spec.sla
         record.usage = usage = answer.usage(round(ticket.tokens), round(ticket.cached))
         first_at = ticket.first_at
         if not ticket.demand.shows_first_token:

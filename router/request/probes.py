@@ -32,7 +32,7 @@ _PATHS = {"generate": "/v1/completions", "embed": "/v1/embeddings", "rerank": "/
 log = logging.getLogger(__name__)
 
 
-class _Nobody:
+class NullSink:
     congested = False
 
     def __init__(self) -> None:
@@ -45,13 +45,13 @@ class _Nobody:
     def write(self, data: bytes, last: bool = False) -> None:
         pass
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         pass
 
 
-class Probing:
-    def __init__(self, dispatcher: RouterState) -> None:
-        self._dispatcher = dispatcher
+class ProbeSender:
+    def __init__(self, state: RouterState) -> None:
+        self._state = state
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
@@ -60,13 +60,13 @@ class Probing:
 
     def _start_one(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
         request = _request(model, probe)
-        trip = Attempt(self._dispatcher, model, model.admission.start_probe(replica, probe, request.demand, now))
-        exchange = trip.exchange(request, _Nobody(), lambda: None)
-        trip.ticket.on_decision = lambda: exchange.fail(EngineLostError("it is no longer needed"))
+        attempt = Attempt(self._state, model, model.admission.start_probe(replica, probe, request.demand, now))
+        exchange = attempt.exchange(request, NullSink(), lambda: None)
+        attempt.ticket.on_decision = lambda: exchange.fail(EngineLostError("it is no longer needed"))
 
         async def run() -> None:
             try:
-                with trip, contextlib.suppress(EngineLostError):  # the control plane judges an engine's health
+                with attempt, contextlib.suppress(EngineLostError):  # the control plane judges an engine's health
                     await exchange.run()
             except ApiError as error:
                 log.warning("replica %s answered a probe with %d: %.300s", replica.name, error.status, error.body)

@@ -21,7 +21,7 @@ MAX_HEAD_BYTES = 256 << 10
 READ_BYTES = 64 << 10
 WRITE_BYTES = 256 << 10
 
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _CLOSED = httptools.HttpResponseParser(None)
 _tls = functools.cache(ssl.create_default_context)
 
@@ -42,7 +42,7 @@ class Engine:
     def __init__(self, spec: ReplicaSpec, pump: Pump, now: float) -> None:
         self.spec = spec
         self.pump = pump
-        self.heard_at = now
+        self.last_output_at = now
         self.idle: list[Connection] = []
         self._url = None if spec.address.startswith("/") else urlsplit(spec.address)
         self._base_path = self._url.path if self._url else ""
@@ -115,7 +115,7 @@ class Connection:
         self._unsent: deque[memoryview] = deque()
         self._headers: dict[bytes, bytes] = {}
         self._requests = self._head_bytes = 0
-        self._in_body = self._ended = self._reusable = self._awaits_room = False
+        self._in_body = self._ended = self._reusable = self._awaits_writable = False
         self._watcher: asyncio.AbstractEventLoop | Pump | None = None
         self._watch(self._loop)
 
@@ -128,8 +128,8 @@ class Connection:
         self._unsent.extend(map(memoryview, pieces))
         self._write()
 
-    def resume(self, at_leisure: bool) -> None:
-        self._watch(self._engine.pump if at_leisure and Pump.available else self._loop)
+    def resume(self, batched: bool) -> None:
+        self._watch(self._engine.pump if batched and Pump.available else self._loop)
 
     def pause(self) -> None:
         self._watch(None)
@@ -160,7 +160,7 @@ class Connection:
     def _read(self) -> None:
         try:
             data = self._socket.recv(READ_BYTES)
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             return
         except OSError:
             data = b""
@@ -209,7 +209,7 @@ class Connection:
         piece = self._unsent[0]
         try:
             self._unsent[0] = piece = piece[self._socket.send(piece[:WRITE_BYTES]) :]
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             pass
         except OSError:
             return self._stop_writing()  # reading tells why: the engine may have answered early
@@ -217,14 +217,14 @@ class Connection:
             self._unsent.popleft()
         if not self._unsent:
             self._stop_writing()
-        elif not self._awaits_room:
-            self._awaits_room = True
+        elif not self._awaits_writable:
+            self._awaits_writable = True
             self._loop.add_writer(self._fd, self._write)
 
     def _stop_writing(self) -> None:
         self._unsent.clear()
-        if self._awaits_room:
-            self._awaits_room = False
+        if self._awaits_writable:
+            self._awaits_writable = False
             self._loop.remove_writer(self._fd)
 
     def _watch(self, watcher: asyncio.AbstractEventLoop | Pump | None) -> None:

@@ -12,7 +12,7 @@ from time import perf_counter
 BATCH = 16
 BURST_S = 0.001  # the longest that the pump keeps the loop
 REST_S = 0.001
-LAP_S = 0.18  # it skips its rests while it is too slow to read every stream once in this time
+SWEEP_S = 0.18  # it skips its rests while it is too slow to read every stream once in this time
 
 
 class Pump:
@@ -53,7 +53,7 @@ class Pump:
                 if len(ready) < BATCH:
                     self._due_at = now + REST_S  # all is read
                     break
-                batch_s = LAP_S * BATCH / max(len(self._readers), BATCH)
-                self._due_at = min(max(self._due_at + batch_s, now - LAP_S), now + REST_S)
+                batch_s = SWEEP_S * BATCH / max(len(self._readers), BATCH)
+                self._due_at = min(max(self._due_at + batch_s, now - SWEEP_S), now + REST_S)
         finally:
             self._loop.call_later(REST_S if self._due_at > now else 0, self._burst)

@@ -48,7 +48,7 @@ class Peer:
         self.writer.transport.abort()
 
 
-class Call(Peer):
+class EngineCall(Peer):
     """A request as an engine got it."""
 
     def __init__(self, reader, writer, request, engine):
@@ -93,7 +93,7 @@ class Rig:
     def serve(self, *models, **sla):
         """With no promise given, all is admitted: the test's engines keep no time."""
         self._models = tuple(replace(it, sla=Sla(bool(sla), **sla)) for it in models)
-        self.router.handle(Snapshot(self._models, access=self.router.dispatcher.gate.access))
+        self.router.handle(Snapshot(self._models, access=self.router.state.auth.access))
 
     def allow(self, *keys, **access):
         self.router.handle(Snapshot(self._models, access=Access(**{"keys": keys} | access)))
@@ -113,7 +113,7 @@ class Rig:
             self._stack.callback(writer.close)
             with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
-                    call = Call(reader, writer, await (await Message.read_head(reader)).read_body(), name)
+                    call = EngineCall(reader, writer, await (await Message.read_head(reader)).read_body(), name)
                     call.closed = closed
                     self.calls.put_nowait(call)
             closed.set()
@@ -172,9 +172,9 @@ class Rig:
                 report = await self.report()
         assert len({record.id for record in self._records}) == len(self._records) == count
         assert not any(load.in_flight for load in report.models.values())
-        assert not self.router.dispatcher.exchanges
-        assert not any(tenant.in_flight for tenant in self.router.dispatcher.gate._tenants.values())
-        assert self.router.dispatcher.intake.held_bytes == 0
+        assert not self.router.state.exchanges
+        assert not any(tenant.in_flight for tenant in self.router.state.auth._tenants.values())
+        assert self.router.state.body_budget.held_bytes == 0
         for model in self.router.catalog.models.values():
             assert_settled(model.admission)
         return self._records

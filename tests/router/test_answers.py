@@ -129,11 +129,11 @@ async def test_a_client_that_hangs_up_at_done_was_served(rig):
 )
 async def test_headers_wait_and_ttft_runs_until_a_real_token(rig, token):
     client, call = await rig.send(chat(stream=True))
-    (exchange,) = rig.router.dispatcher.exchanges
+    (exchange,) = rig.router.state.exchanges
     call.begin(b": keep-alive\n\n", ROLE, delta(content=""))
     await until(lambda: exchange.streamed)
     rig.advance(20)
-    assert not any(each.reply.started for each in rig.router.listener.connections)
+    assert not any(each.response.started for each in rig.router.listener.connections)
     call.finish(delta(**token))
     assert (await client.response()).body == ROLE + delta(content="") + delta(**token) + DONE
     assert (await rig.records())[0].ttft_s == 20

@@ -96,7 +96,7 @@ async def test_a_request_that_trickles_is_ended(rig, sent):
 async def test_a_large_upload_earns_the_time_that_it_needs(rig):
     request = post(chat("x" * (20 * limits.MIN_BYTES_PER_S)))
     client = await rig.connect(request[:-1])
-    await until(lambda: rig.router.dispatcher.intake.held_bytes > 20 * limits.MIN_BYTES_PER_S)
+    await until(lambda: rig.router.state.body_budget.held_bytes > 20 * limits.MIN_BYTES_PER_S)
     rig.advance(limits.REQUEST_TIMEOUT_S + 19)
     client.send(request[-1:])
     assert (await rig.call()).request.json["model"] == "served"
@@ -306,7 +306,7 @@ async def play_at_random(rig, rng, count):
     clients, calls, started = [], [], set()
     for turn in range(count):
         clients.append(await rig.connect(post(chat("word " * rng.choice([1, 900, 5000]), stream=rng.random() < 0.7))))
-        await until(lambda: any(each.reply for each in rig.router.listener.connections if each.active_at == rig.now))
+        await until(lambda: any(each.response for each in rig.router.listener.connections if each.active_at == rig.now))
         rig.advance(0.1)
         while not rig.calls.empty():
             calls.append(rig.calls.get_nowait())

@@ -21,7 +21,7 @@ async def test_with_tracing_off_only_a_valid_context_is_passed_on(rig):
 
 @pytest.mark.parametrize(("share", "flags"), [(0, "00"), (1, "01")])
 async def test_with_tracing_on_the_engine_is_a_child_of_our_span_and_the_caller_decides_on_sampling(rig, share, flags):
-    rig.router.dispatcher.sampled_share = share
+    rig.router.state.sampled_share = share
     _, trace_id, span_id, kept = (await traceparent_for(rig, CALLER)).split("-")
     assert (trace_id, kept) == ("a" * 32, "01") and span_id != "b" * 16
     assert (await traceparent_for(rig, "")).endswith(flags)

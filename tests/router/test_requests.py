@@ -132,7 +132,7 @@ async def test_a_client_that_sends_all_of_an_oversized_body_first_still_gets_the
 async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkeypatch):
     monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1 << 20)
     hog = await rig.connect(post(bytes((1 << 20) + 1))[:-1])
-    await until(lambda: rig.router.dispatcher.intake.held_bytes == 1 << 20)
+    await until(lambda: rig.router.state.body_budget.held_bytes == 1 << 20)
     refused = await rig.ask(chat("x" * 100_000))
     assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (429, "overloaded", "1")
     client, call = await rig.send(chat())
@@ -144,7 +144,7 @@ async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkey
 
 async def test_a_body_is_let_go_at_the_first_token(rig):
     await rig.streaming(content="x" * 1_000_000)
-    assert rig.router.dispatcher.intake.held_bytes == 0
+    assert rig.router.state.body_budget.held_bytes == 0
 
 
 async def test_a_compressed_body_is_named_as_such(rig):

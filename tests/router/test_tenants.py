@@ -123,7 +123,7 @@ async def test_the_price_is_that_of_the_cached_and_uncached_tokens_and_a_failure
 
 async def test_a_budget_stops_the_next_request_until_the_month_turns(rig):
     rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
-    rig.router.dispatcher.date = lambda: 400
+    rig.router.state.date = lambda: 400
     rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})
     assert (await served(rig)).status == 200
     rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})  # the ledger lags
