@@ -25,7 +25,7 @@ class Model:
 
     def expected_tokens(self, request: Request) -> float:
         demand, learning = request.demand, self.admission.learning
-        answer = min(demand.max_tokens or math.inf, learning.habits.mean_length)
+        answer = min(demand.max_tokens or math.inf, learning.stats.mean_length)
         return (
             learning.tokens.estimate(demand.text, demand.caller) + demand.streams * answer if request.route.task else 0
         )
@@ -40,16 +40,18 @@ class Model:
         if not self.admission.has_replica:
             raise errors.model_unavailable(spec.name, spec.unavailable_reason)
         if request.route.task is None:
-            return self.admission.submit_errand(request.demand, now)
+            return self.admission.submit_unmetered(request.demand, now)
         return self.admission.submit(request.demand, now, arrived_at)
 
     def refusal(self, ticket: Ticket) -> ApiError:
         name, sla = self.spec.name, self.spec.sla
         if ticket.stage is Stage.TOO_LONG:
-            return errors.prompt_too_long(name, round(ticket.tokens), self.admission.guard.longest_prompt(), sla.ttft_s)
+            return errors.prompt_too_long(
+                name, round(ticket.tokens), self.admission.feasibility.longest_prompt(), sla.ttft_s
+            )
         if not self.admission.has_replica:
             return errors.model_unavailable(name, self.spec.unavailable_reason)
-        if ticket.is_errand:
+        if ticket.is_unmetered:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
         if ticket.flex:
             cause = f"{name!r} had no room for this flex request within {sla.flex_wait_s:g} s"
@@ -60,7 +62,9 @@ class Model:
     def load(self, saving: bool) -> ModelLoad:
         admission = self.admission
         learned = admission.learning.save() if saving else None
-        return ModelLoad(self.in_flight, self.flex_in_flight, admission.waiting, admission.guard.pace_dropped, learned)
+        return ModelLoad(
+            self.in_flight, self.flex_in_flight, admission.waiting, admission.feasibility.tpot_unreachable, learned
+        )
 
 
 class Catalog:

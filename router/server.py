@@ -122,13 +122,13 @@ class Router:
         loads = {name: model.load(saving) for name, model in models.items()}
         replicas = {
             name: ReplicaLoad(
-                offer.replica.in_flight + len(offer.replica.errands),
+                candidate.replica.in_flight + len(candidate.replica.unmetered),
                 now - self.catalog.engines[name].last_output_at,
-                offer.replica in model.admission.prober.calibrations,
-                offer.routable,
+                candidate.replica in model.admission.prober.calibrations,
+                candidate.routable,
             )
             for model in models.values()
-            for name, offer in model.admission.offers.items()
+            for name, candidate in model.admission.candidates.items()
         }
         self._channel.send(RouterReport(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
         self._records, self._lost_records = [], 0

@@ -30,11 +30,11 @@ CASES = {  # and how many times slower they are than the router is told
 }
 
 
-def engine(tiers: KvTiers, slowness: float) -> Engine:
+def engine(tiers: KvTiers, slowdown: float) -> Engine:
     flags = ["serve", MODEL, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", batch_budget(MODEL)]
     timing, limits = hardware(parse_flags(flags))
     it = Engine(timing, replace(limits, tiers=tiers.in_tokens(timing.shape)))
-    slower = tuple(KvTier(tier.tokens, slowness * tier.token_s) for tier in it.limits.tiers)
+    slower = tuple(KvTier(tier.tokens, slowdown * tier.token_s) for tier in it.limits.tiers)
     it.scheduler = Scheduler(timing, replace(limits, tiers=slower))
     return it
 

@@ -32,7 +32,7 @@ BYTES_PER_TOKEN = 4
 class Engine:
     timing: Timing
     limits: stub.Limits
-    slowness: Callable[[float], float] = lambda now: 1
+    slowdown: Callable[[float], float] = lambda now: 1
     tokens_per_step: tuple[float, float] = (1, 1)  # each answer draws its own from this range
     stepping: bool = False
     scheduler: stub.Scheduler = field(init=False)
@@ -194,7 +194,7 @@ class Simulation:
         engine.stepping = engine.scheduler.busy
         if engine.stepping:
             step = engine.scheduler.step()
-            took_s = step.duration_s * engine.slowness(self.now - self._began_at) * self._rng.gauss(1, STEP_NOISE)
+            took_s = step.duration_s * engine.slowdown(self.now - self._began_at) * self._rng.gauss(1, STEP_NOISE)
             self._at(self.now + took_s, partial(self._step, engine, step.advanced))
         for sequence in events:
             if calls[sequence].steps == 1:

@@ -12,7 +12,7 @@ from router.protocol import Choice
 if TYPE_CHECKING:
     from router.admission.estimate.meter import Mark
     from router.admission.estimate.probes import Probe
-    from router.admission.replica.state import Replica
+    from router.admission.replica.state import ReplicaState
 
 
 class Caller(NamedTuple):
@@ -61,7 +61,7 @@ class Ticket:
     flex: bool
     length: float = 0.0  # the most tokens that its answer is expected to have
     probe: "Probe | None" = None  # if it is the router's own
-    is_errand: bool = False  # it needs an engine, but no time of its card
+    is_unmetered: bool = False  # it needs an engine, but no time of its card
     stage: Stage = Stage.WAITING
     on_decision: Callable[[], object] | None = None  # called when it stops waiting
     # The chunks that its stream has brought; None once that no longer keeps up with the engine.
@@ -71,13 +71,13 @@ class Ticket:
     give_up_at: float = math.inf
     least_prefill_s: float = 0.0  # on the replica that holds most of it
     retry_after_s: float = 0.0
-    obstacle: str = ""  # why it was refused
+    reject_reason: str = ""  # why it was refused
     choice: Choice | None = None
     spare_s: float = 0.0  # the room that it must leave on a busy replica
     work_s: float = 0.0  # the replica time that it takes, or would have taken
 
-    replica: "Replica | None" = None
-    own_delay: bool = False  # it waits for something that says nothing of the replica, such as a compile
+    replica: "ReplicaState | None" = None
+    exclude_from_timing: bool = False  # it waits for something that says nothing of the replica, such as a compile
     overtaken: bool = False  # by the first token of a later request
     cached_blocks: int = 0
     may_hit_more: bool = False  # so its time says nothing of what a prompt costs
@@ -87,7 +87,7 @@ class Ticket:
     prefill_s: float = 0.0
     sent_at: float = 0.0
     sent_step: float = 0.0
-    sent_beside: int = 0  # streams
+    streams_at_send: int = 0  # streams
     due_at: float = 0.0  # when its prefill should be over
     forecast_at: float = 0.0  # the same, counting those sent after it, which may have shared its step
     first_at: float = math.nan  # seen, or reckoned if it shows no first token
@@ -97,13 +97,13 @@ class Ticket:
     @property
     def is_timed(self) -> bool:
         """Whether its first token shows when its prefill ended."""
-        return self.demand.shows_first_token and not self.own_delay
+        return self.demand.shows_first_token and not self.exclude_from_timing
 
     @property
-    def is_paced(self) -> bool:
+    def has_tpot_target(self) -> bool:
         return not self.flex and self.demand.streams > 0
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         if self.on_decision:
             self.on_decision()
 

@@ -48,7 +48,9 @@ class Attempt:
         if ticket.replica is None:
             record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
             raise (
-                errors.shutting_down() if self._state.closing else self.model.refusal(ticket).because(ticket.obstacle)
+                errors.shutting_down()
+                if self._state.closing
+                else self.model.refusal(ticket).because(ticket.reject_reason)
             )
         return ticket.replica.name
 
@@ -71,7 +73,7 @@ class Attempt:
     def note_placement(self, record: Record) -> None:
         ticket = self.ticket
         record.queue_s, record.work_s = ticket.sent_at - ticket.arrived_at, ticket.work_s
-        if ticket.replica and not ticket.is_errand:
+        if ticket.replica and not ticket.is_unmetered:
             record.choice, record.beside = ticket.choice, ticket.replica.in_flight - 1
             record.predicted_ttft_s, record.predicted_cached_tokens = (
                 ticket.due_at - ticket.arrived_at,
@@ -92,5 +94,5 @@ class Attempt:
             gaps, decode_s = usage.completion_tokens / ticket.demand.streams - 1, max(now - first_at, 0)
             record.token_s = decode_s / gaps
             client_lagged = ticket.chunks and ticket.chunks() is None
-            if not (ticket.flex or client_lagged) and self.model.admission.guard.pace_s < math.inf:
+            if not (ticket.flex or client_lagged) and self.model.admission.feasibility.tpot_target_s < math.inf:
                 record.on_pace = decode_s <= gaps / sla.tokens_per_s + GRACE_S

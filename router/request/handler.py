@@ -138,7 +138,7 @@ class RequestHandler:
         now = self._state.clock()
         log.warning("lost replica %s: %s", replica, cause, extra={"request_id": self._record.id})
         model.admission.suspect(replica, now)
-        if can_retry := not self._response.started and bool(model.admission.trusted(now)):
+        if can_retry := not self._response.started and bool(model.admission.unsuspected(now)):
             self._record.lost_replica = self._record.lost_replica or self._record.replica
         return can_retry
 

@@ -12,7 +12,7 @@ import msgspec
 
 from router.admission.estimate.probes import Probe
 from router.admission.estimate.tokens import Text
-from router.admission.replica.state import Replica
+from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand
 from router.dialects.requests import BY_PATH, Request
 from router.errors import ApiError, EngineLostError, Headers
@@ -54,11 +54,11 @@ class ProbeSender:
         self._state = state
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
+    def start(self, model: Model, replica: ReplicaState, probe: Probe, now: float) -> None:
         for _ in range(probe.copies):
             self._start_one(model, replica, probe, now)
 
-    def _start_one(self, model: Model, replica: Replica, probe: Probe, now: float) -> None:
+    def _start_one(self, model: Model, replica: ReplicaState, probe: Probe, now: float) -> None:
         request = _request(model, probe)
         attempt = Attempt(self._state, model, model.admission.start_probe(replica, probe, request.demand, now))
         exchange = attempt.exchange(request, NullSink(), lambda: None)

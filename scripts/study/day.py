@@ -74,11 +74,11 @@ class Model(Simulation):
         self._run_while(lambda: self._events[0][0] < self._began_at + to_s)
 
     def drain_one(self) -> None:
-        self.leaving = min(self._engines, key=lambda name: self.admission.offers[name].replica.in_flight)
+        self.leaving = min(self._engines, key=lambda name: self.admission.candidates[name].replica.in_flight)
         self._publish()
 
     def let_go(self) -> bool:
-        if is_drained := not self.admission.offers[self.leaving].replica.in_flight:
+        if is_drained := not self.admission.candidates[self.leaving].replica.in_flight:
             del self._engines[self.leaving]
             self.leaving = None
             self._publish()

@@ -12,19 +12,19 @@ from pool.engines.stub.cache import BLOCK_TOKENS, KvCache, blocks_for
 from pool.engines.stub.scheduler import Sequence
 from router.protocol import Sla
 
-PROMISE = Sla()
+SLA = Sla()
 
 
 def outcome(run: Run, folder: Path) -> tuple[Summary, float]:
     """Also the share that were made flex, of those that an idle replica starts within 70% of the target."""
     samples = run.samples(folder)
     short = [each for each in samples if each.ask.prompt_tokens <= _longest_prompt(run.scenario, run.engine, 1.4)]
-    return summarize("", samples, PROMISE, *run.window), sum(each.flex for each in short) / len(short)
+    return summarize("", samples, SLA, *run.window), sum(each.flex for each in short) / len(short)
 
 
 def rival(run: Run, folder: Path, tuning: tuple) -> Summary:
     rule, *settings = tuning
-    return summarize("", run.samples(folder, rule(*settings)), PROMISE, *run.window)
+    return summarize("", run.samples(folder, rule(*settings)), SLA, *run.window)
 
 
 def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
@@ -32,7 +32,7 @@ def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
     samples, alone = run.samples(folder), replace(run, extras=False).samples(folder)
     long = [each for each in samples if each.ask.prompt_tokens == 30_000]
     started = sum(each.fate is Fate.SERVED and each.ttft_s <= 60 for each in long) / max(len(long), 1)
-    ours, before = (summarize("", each, PROMISE, *run.window) for each in (samples, alone))
+    ours, before = (summarize("", each, SLA, *run.window) for each in (samples, alone))
     kept = min(ours.good_requests_per_s / before.good_requests_per_s, ours.good_tokens_per_s / before.good_tokens_per_s)
     return ours, started, kept
 
@@ -59,7 +59,7 @@ def _longest_prompt(scenario: str, kind: str, seconds: float) -> int:
         engine, took_s = engine_of(scenario, kind), 0.0
         engine.scheduler.add(Sequence(tokens, 1))
         while engine.scheduler.busy:
-            took_s += engine.scheduler.step().duration_s * engine.slowness(0)
+            took_s += engine.scheduler.step().duration_s * engine.slowdown(0)
         return took_s <= seconds
 
     return next(tokens for tokens in range(100, 10**6, 100) if not starts_in_time(tokens + 100))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from router.admission.controller import Admission
 from router.admission.estimate.probes import Probe
-from router.admission.replica.state import Replica
+from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand, Result, Stage, Ticket
 
 
@@ -14,7 +14,7 @@ class Cap(Admission):
 
     def __init__(self, limit: float, wait_s: float, longest_prompt: float) -> None:
         super().__init__()
-        self.queued: Counter[Replica] = Counter()  # prompt tokens that await their first token
+        self.queued: Counter[ReplicaState] = Counter()  # prompt tokens that await their first token
         self._limit, self._wait_s, self._longest_prompt = limit, wait_s, longest_prompt
 
     def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
@@ -36,12 +36,16 @@ class Cap(Admission):
             ticket.replica.in_flight -= 1
             self.tick(now)
 
-    def tick(self, now: float) -> list[tuple[Replica, Probe]]:
+    def tick(self, now: float) -> list[tuple[ReplicaState, Probe]]:
         if self.learning.tokens.regression.is_full:
             self.learning.fit()
         while self.standard.waiting:
             ticket = next(iter(self.standard.waiting))
-            if replicas := [offer.replica for offer in self.offers.values() if self.load(offer.replica) < self._limit]:
+            if replicas := [
+                candidate.replica
+                for candidate in self.candidates.values()
+                if self.load(candidate.replica) < self._limit
+            ]:
                 ticket.replica, ticket.stage = min(replicas, key=lambda it: it.in_flight), Stage.PREFILLING
                 ticket.replica.in_flight += 1
                 self.queued[ticket.replica] += ticket.tokens
@@ -50,15 +54,15 @@ class Cap(Admission):
             else:
                 break
             self.standard.waiting.remove(ticket)
-            ticket.announce()
+            ticket.notify()
         return []  # no probes
 
-    def load(self, replica: Replica) -> float:
+    def load(self, replica: ReplicaState) -> float:
         return replica.in_flight
 
 
 class QueuedTokens(Cap):
     """vLLM's --max-num-queued-tokens: a limit on the queued prompt tokens."""
 
-    def load(self, replica: Replica) -> float:
+    def load(self, replica: ReplicaState) -> float:
         return self.queued[replica]

@@ -82,7 +82,7 @@ class Run:
     def engines(self, own_flags: bool = True) -> list[Engine]:
         engines = [engine_of(self.scenario, self.engine, own_flags) for _ in range(self.replicas)]
         if self.slow_from is not None:
-            engines[0].slowness = lambda now: 2 if now >= self.slow_from * self.seconds else 1
+            engines[0].slowdown = lambda now: 2 if now >= self.slow_from * self.seconds else 1
         return engines
 
     def asks(self, folder: Path) -> Iterator[Ask]:
@@ -113,7 +113,7 @@ def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Eng
     if own_flags and (budget := batch_budget(SCENARIOS[scenario].model)):
         limits = replace(limits, batched_tokens=int(budget))
     if kind == "speculative":
-        return Engine(Timing(shape), limits, slowness=lambda now: 2, tokens_per_step=(2.1, 2.9))
+        return Engine(Timing(shape), limits, slowdown=lambda now: 2, tokens_per_step=(2.1, 2.9))
     return Engine((Jumpy if kind == "jumpy" else Timing)(shape), limits)
 
 

@@ -11,7 +11,7 @@ from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand
 from router.protocol import Sla
 
-PROMISE = Sla()
+SLA = Sla()
 _rng = random.Random(0)
 CHAT = [Ask(int(_rng.lognormvariate(6.8, 0.7)) % 8000 + 1, int(_rng.lognormvariate(5, 0.8)) + 1) for _ in range(2000)]
 
@@ -21,13 +21,13 @@ def engines(count, model="72b-fp8", *flags, **options):
 
 
 def simulation(count=1, model="72b-fp8", **options):
-    return Simulation(engines(count, model), PROMISE, **options)
+    return Simulation(engines(count, model), SLA, **options)
 
 
 def run(sim, rate, seconds, shapes=CHAT, unstreamed=0):
     rng = random.Random(1)
     samples = sim.run(Load(workload.mixed(workload.poisson(shapes, rate, rng), unstreamed, 0, rng), seconds))
-    return summarize("", samples, sim.admission.guard.sla, 0, seconds)
+    return summarize("", samples, sim.admission.feasibility.sla, 0, seconds)
 
 
 def play(sim, asks):

@@ -44,7 +44,7 @@ def test_costs_are_learned_and_outlive_the_router(model, tokens):
     sim = simulation(1, model)
     run(sim, 0.2, 200, [Ask(tokens // share, 30) for share in (1, 50, 3, 10)])
     restarted = admission_of("a", sim.admission.learning.save())
-    assert 0.7 * tokens < restarted.guard.longest_prompt() < tokens
+    assert 0.7 * tokens < restarted.feasibility.longest_prompt() < tokens
 
 
 def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
@@ -106,7 +106,7 @@ def test_neither_a_compile_nor_one_hiccup_says_anything_of_the_replica(learned, 
     admission = admission_of("a", learned)
     for index, schema in enumerate(schemas):
         stall(admission, 20 * index, schema=schema)
-    assert (admission.guard.longest_prompt() < 8000) is blamed
+    assert (admission.feasibility.longest_prompt() < 8000) is blamed
     assert admission.submit(demand(500), 100).replica  # an idle replica, however slow, if there is no better
 
 
@@ -124,7 +124,7 @@ def test_a_slow_replica_that_cannot_be_probed_is_tried_again(learned):
     admission.configure(Sla(), specs("ab"))
     ((replica, probe),) = admission.tick(40)
     admission.end(admission.start_probe(replica, probe, demand(64), 40), None, 40)
-    assert replica.name == "a" and admission.guard.is_healthy(replica)
+    assert replica.name == "a" and admission.feasibility.is_healthy(replica)
 
 
 def test_a_first_token_that_was_overtaken_is_no_backlog(learned):
@@ -226,7 +226,7 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_accou
             for name in rng.sample("abcde", rng.randint(0, 4))
         ]
         admission.configure(sla, replicas, rng.choice((None, 8192)))
-        seen.update(offer.replica for offer in admission.offers.values())
+        seen.update(candidate.replica for candidate in admission.candidates.values())
 
     def arrive():
         if admission.has_replica:

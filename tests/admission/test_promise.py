@@ -10,7 +10,7 @@ from pool.bench.workload import Ask
 from pool.engines.stub.timing import Timing
 from router.protocol import Sla
 from tests.accounts import assert_settled
-from tests.admission.conftest import CHAT, PROMISE, demand, engines, play, run, simulation
+from tests.admission.conftest import CHAT, SLA, demand, engines, play, run, simulation
 
 
 def test_without_admission_the_same_overload_breaks_it():
@@ -36,11 +36,11 @@ def test_a_burst_is_not_let_in_on_the_first_rough_costs():
 
 def test_a_replica_that_only_seems_far_faster_than_the_others_is_not_flooded():
     sim = simulation(3, "7b-fp4")
-    admission, offer = sim.admission, sim.admission.offers["0"]
-    offer.replica.meter.slowness = offer.slowness = 0.2
+    admission, candidate = sim.admission, sim.admission.candidates["0"]
+    candidate.replica.meter.slowdown = candidate.slowdown = 0.2
     tickets = [admission.submit(demand(4000), sim.now) for _ in range(200)]
-    taken = sum(ticket.replica is offer.replica for ticket in tickets)
-    assert 1 < taken < PROMISE.ttft_s / admission.learning.costs.prompt_s(4000)
+    taken = sum(ticket.replica is candidate.replica for ticket in tickets)
+    assert 1 < taken < SLA.ttft_s / admission.learning.costs.prompt_s(4000)
 
 
 @pytest.mark.parametrize("unstreamed", [0, 1])
@@ -50,14 +50,14 @@ def test_a_cold_learner_at_light_load_does_not_lock_itself_out(unstreamed):
 
 def test_a_replica_that_turns_slow_is_left_alone_and_used_again_once_it_recovers():
     fleet = engines(3)
-    fleet[0].slowness = lambda now: 2 if 60 < now < 160 else 1
-    sim = Simulation(fleet, PROMISE)
-    slowness = []
+    fleet[0].slowdown = lambda now: 2 if 60 < now < 160 else 1
+    sim = Simulation(fleet, SLA)
+    slowdown = []
     for at in (150, 290):
-        sim._at(sim.now + at, lambda: slowness.append(sim.admission.offers["0"].replica.meter.slowness))
+        sim._at(sim.now + at, lambda: slowdown.append(sim.admission.candidates["0"].replica.meter.slowdown))
     summary = run(sim, 3, 300)
     assert summary.ttft_s.p99 <= 2 and summary.on_pace >= 0.98  # the streams on it at that moment are lost
-    assert slowness == pytest.approx([2, 1], rel=0.15)
+    assert slowdown == pytest.approx([2, 1], rel=0.15)
 
 
 def test_long_answers_are_budgeted_for_the_context_that_they_will_have():
@@ -72,17 +72,17 @@ class Jumpy(Timing):
 
 def test_it_holds_on_engines_of_another_form():
     jumpy = [replace(each, timing=Jumpy(each.timing.shape)) for each in engines(2)]
-    speculative = engines(2, slowness=lambda now: 2, tokens_per_step=(2.1, 2.9))
+    speculative = engines(2, slowdown=lambda now: 2, tokens_per_step=(2.1, 2.9))
     for fleet in (jumpy, speculative):
-        summary = run(Simulation(fleet, PROMISE), 5, 600)
+        summary = run(Simulation(fleet, SLA), 5, 600)
         assert summary.promise_kept and summary.served > 1000
 
 
 def test_the_limit_on_streams_of_someone_elses_engine_is_found():
-    sim = Simulation(engines(1, "7b-fp4", "--max-num-seqs", "4"), PROMISE, managed=False, calibrate=False)
+    sim = Simulation(engines(1, "7b-fp4", "--max-num-seqs", "4"), SLA, managed=False, calibrate=False)
     run(sim, 20, 10, [Ask(200, 300)])
     summary = run(sim, 20, 60, [Ask(200, 300)])
-    assert sim.admission.offers["0"].replica.slots.count in (4, 5)
+    assert sim.admission.candidates["0"].replica.slots.count in (4, 5)
     assert summary.promise_kept and summary.served > 150
 
 
@@ -94,10 +94,10 @@ def test_with_no_pace_target_the_kv_cache_is_still_not_overfilled():
 
 @pytest.mark.parametrize("calibrate", [True, False])
 def test_a_pace_that_one_stream_cannot_reach_is_dropped(calibrate):
-    sim = Simulation(engines(1, slowness=lambda now: 3), PROMISE, calibrate=calibrate)
+    sim = Simulation(engines(1, slowdown=lambda now: 3), SLA, calibrate=calibrate)
     summary = run(sim, 0.5, 100, [Ask(200, 100)])
-    assert sim.admission.guard.pace_dropped and summary.refused <= 1 and summary.ttft_s.p99 <= 2
-    assert not simulation().admission.guard.pace_dropped
+    assert sim.admission.feasibility.tpot_unreachable and summary.refused <= 1 and summary.ttft_s.p99 <= 2
+    assert not simulation().admission.feasibility.tpot_unreachable
 
 
 def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
@@ -106,7 +106,7 @@ def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
     samples = play(sim, [*standard, Ask(30_000, 100, at=50), Ask(30_000, 100, at=200)])
     long = [each for each in samples if each.ask.prompt_tokens == 30_000]
     assert [(each.fate, each.flex, each.ttft_s < 60) for each in long] == [(Fate.SERVED, True, True)] * 2
-    summary = summarize("", samples, PROMISE, 0, 300)
+    summary = summarize("", samples, SLA, 0, 300)
     assert summary.promise_kept and summary.flex == 2 and summary.refused <= 18
     assert_settled(sim.admission)
 
@@ -115,7 +115,7 @@ def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
 def test_a_flood_of_flex_gets_a_share_and_leaves_the_standard_tier_its_own(tokens):
     standard = [replace(ask, at=2.5 * index) for index, ask in enumerate(CHAT[:200])]
     flood = [Ask(tokens, 200, at=index / 2, flex=True) for index in range(1000)]
-    summary = summarize("", play(simulation(), standard + flood), PROMISE, 0, 500)
+    summary = summarize("", play(simulation(), standard + flood), SLA, 0, 500)
     assert summary.promise_kept and summary.served - summary.flex >= 0.75 * len(standard) and summary.flex >= 5
 
 
@@ -138,17 +138,17 @@ def test_conversations_return_to_their_replicas_and_outgrow_the_limit_on_uncache
         for turn in range(6)
     ]
     samples = play(simulation(3), turns)
-    assert all(each.is_good(PROMISE) for each in samples)
+    assert all(each.is_good(SLA) for each in samples)
     assert all(each.prompt_tokens - each.cached_tokens == 4096 for each in samples)
 
 
 def test_a_popular_prefix_spreads_and_is_computed_once_on_each_replica():
     samples = play(simulation(4), [Ask(2200, 100, index / 10, (1, 2, 3, 4)) for index in range(200)])
-    assert all(each.is_good(PROMISE) for each in samples)
+    assert all(each.is_good(SLA) for each in samples)
     assert sum(each.cached_tokens == 0 for each in samples) == 4
 
 
 def test_a_burst_that_shares_its_prompt_is_charged_for_it_once():
     sim = simulation()
     play(sim, [Ask(50, 30, at) for at in range(20)])  # it learns that answers are short
-    assert all(each.is_good(PROMISE) for each in play(sim, [Ask(2048, 30, parts=(1, 2, 3, 4))] * 50))
+    assert all(each.is_good(SLA) for each in play(sim, [Ask(2048, 30, parts=(1, 2, 3, 4))] * 50))

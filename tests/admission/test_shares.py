@@ -8,10 +8,10 @@ import pytest
 from pool.bench import workload
 from pool.bench.results import Fate, summarize
 from pool.bench.workload import Ask, Load
-from router.admission.queues.fair_share import Shares
+from router.admission.queues.fair_share import FairShares
 from router.admission.ticket import Caller
 from tests.accounts import assert_settled
-from tests.admission.conftest import PROMISE, demand, simulation
+from tests.admission.conftest import SLA, demand, simulation
 
 CAPACITY = 2.4  # of two replicas, for the usual request
 SECONDS = 150
@@ -38,7 +38,7 @@ def served(samples):
 
 def test_a_flood_does_not_turn_a_modest_key_away_and_takes_what_that_leaves():
     both = contest((Caller("flood"), 10, {}), (Caller("modest"), 0.2, {}))
-    flood, modest = (summarize("", each, PROMISE, 0, SECONDS) for each in both)
+    flood, modest = (summarize("", each, SLA, 0, SECONDS) for each in both)
     assert modest.refused <= 0.02 * modest.sent and flood.promise_kept and modest.promise_kept
     assert sum(map(served, both)) > 0.85 * served(*contest((Caller("flood"), 10, {})))
 
@@ -55,17 +55,17 @@ def test_shares_are_of_work_and_not_of_requests():
 
 
 def test_old_work_fades_without_bound_on_the_numbers():
-    shares = Shares()
+    shares = FairShares()
     for second in range(0, 100_000, 10):
         caller = Caller("early" if second < 50_000 else "late")
         shares.charge(caller, 1, second)
-    assert shares.is_modest(Caller("early")) and not shares.is_modest(Caller("late"))
+    assert shares.is_under_share(Caller("early")) and not shares.is_under_share(Caller("late"))
 
 
 def test_padding_neither_hides_a_prompt_nor_skews_another_keys_estimate():
     sim, padder, other = simulation(), Caller("padder"), Caller("other")
     admission, text = sim.admission, demand(2000).text
-    admission.guard.context_length = 32_768
+    admission.feasibility.context_length = 32_768
     assert admission.submit(demand(200_000, caller=padder), sim.now).flex
     for _ in range(200):
         admission.learning.tokens.observe(text, 5, padder)

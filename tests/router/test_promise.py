@@ -78,7 +78,7 @@ async def test_a_long_prompt_can_be_refused_with_the_limit(rig):
     rig.advance(1)
     refused = await rig.ask(chat("other " * 30_000))
     assert (refused.status, refused.error["code"]) == (400, "prompt_too_long")
-    assert f"at most about {rig.admission.guard.longest_prompt():,} uncached" in refused.error["message"]
+    assert f"at most about {rig.admission.feasibility.longest_prompt():,} uncached" in refused.error["message"]
 
 
 async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(rig):
@@ -108,13 +108,13 @@ async def test_only_vllm_gets_a_witness_and_only_while_it_is_needed(rig):
     rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True),)), ModelSpec("u", replicas=(rig.a,)), ttft_s=2)
     sent = [await rig.send(chat(model=model, max_tokens=9)) for model in "mu" for _ in range(4)]
     rig.advance(1)
-    witness = await rig.call()
-    assert (witness.engine, witness.request.json["stream"]) == ("b", True)
+    sentinel = await rig.call()
+    assert (sentinel.engine, sentinel.request.json["stream"]) == ("b", True)
     for client, call in sent:
         call.send(whole(b"{}"))
         await client.response()
     rig.advance(1)
-    assert await witness.is_closed() and rig.calls.empty()
+    assert await sentinel.is_closed() and rig.calls.empty()
     await rig.records(8)
 
 

@@ -16,7 +16,7 @@ from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import MAX_BLOCKS
 from router.admission.ticket import Demand, Ticket
 from router.protocol import Capacity, KvTier
-from tests.admission.conftest import PROMISE, play
+from tests.admission.conftest import SLA, play
 
 TIMING = Timing(from_name("72b-fp8"))
 TIERS = KvTier(40_000, 6e-6), KvTier(1_000_000, 30e-6)
@@ -57,7 +57,7 @@ def test_the_index_remembers_as_much_as_the_largest_tier():
 
 
 def test_a_load_too_slow_for_the_promise_is_served_as_flex():
-    sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(KvTier(10**6, 110e-6),)))], PROMISE)
+    sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(KvTier(10**6, 110e-6),)))], SLA)
     asks = [Ask(20_480, 10, 30 * turn, (session,) * 40) for turn, session in enumerate([1, 1, 2, 3, 1])]
     _, on_card, _, _, loaded = play(sim, asks)
     assert not on_card.flex and on_card.ttft_s < 0.2
@@ -65,13 +65,13 @@ def test_a_load_too_slow_for_the_promise_is_served_as_flex():
 
 
 def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promise():
-    def summary(tiers, slowness=1):
+    def summary(tiers, slowdown=1):
         engines = [Engine(TIMING, Limits(60_000, 1024, tiers=tiers)) for _ in range(2)]
         for it in engines:
-            slower = tuple(KvTier(tier.tokens, slowness * tier.token_s) for tier in tiers)
+            slower = tuple(KvTier(tier.tokens, slowdown * tier.token_s) for tier in tiers)
             it.scheduler = Scheduler(TIMING, replace(it.limits, tiers=slower))
         asks = Sessions(60, pause_s=30, first_tokens=2048, last_tokens=10_240, output_tokens=30).asks()
-        return summarize("", Simulation(engines, PROMISE).run(Load(asks, 360)), PROMISE, 150, 360)
+        return summarize("", Simulation(engines, SLA).run(Load(asks, 360)), SLA, 150, 360)
 
     without, tiered, slower_than_told = summary(()), summary(TIERS), summary(TIERS, 3)
     assert without.promise_kept and tiered.promise_kept and slower_than_told.promise_kept

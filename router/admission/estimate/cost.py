@@ -28,39 +28,39 @@ class Work(NamedTuple):
 
 
 # Seconds for one of each on a slow, large model, so that a cold start errs towards refusing.
-FIRST_GUESS = Work(0.02, 1e-4, 1e-7, 0.01, 1.6e-4, 2e-9)
+PRIOR = Work(0.02, 1e-4, 1e-7, 0.01, 1.6e-4, 2e-9)
 # The error of a timing: a share of it, a larger share of the prefill, whose tokens are estimated, and the clock's own.
 NOISE, PREFILL_NOISE, NOISE_S = 0.04, 0.15, 0.01
 SHORTEST_STEP_S = 1e-4
 TRUSTED_AFTER_TOKENS = 1024  # of timed prefill
 
 
-class _Line:
+class _LinearCost:
     """A fixed cost and the costs of two quantities."""
 
     def __init__(self, first: int, coefficients: Sequence[float], covariance: list[list[float]]) -> None:
         own = slice(first, first + 3)
-        self._each, self._guess = coefficients[own], list(FIRST_GUESS)[own]
+        self._unit_s, self._prior = coefficients[own], list(PRIOR)[own]
         self._covariance = [row[own] for row in covariance[own]]
 
     def likely_s(self, x: float, y: float) -> float:
-        fixed, per_x, per_y = self._each
+        fixed, per_x, per_y = self._unit_s
         return fixed + per_x * x + per_y * y
 
     def at_most_s(self, x: float, y: float) -> float:
         """Far from anything that has been timed, this approaches the first guess."""
         (a, b, c), (_, d, e), (_, _, f) = self._covariance
         error_s = math.sqrt(max(a + x * (2 * b + d * x) + y * (2 * c + 2 * e * x + f * y), 0))
-        likely_s, (fixed, per_x, per_y) = self.likely_s(x, y), self._guess
+        likely_s, (fixed, per_x, per_y) = self.likely_s(x, y), self._prior
         return min(likely_s + 2 * error_s, max(likely_s, fixed + per_x * x + per_y * y))
 
 
-class Costs:
-    step: _Line  # of streams and their context
-    prefill: _Line  # of tokens and attended pairs
+class CostModel:
+    step: _LinearCost  # of streams and their context
+    prefill: _LinearCost  # of tokens and attended pairs
 
     def __init__(self) -> None:
-        self.regression = Regression(FIRST_GUESS, doubt=2, memory=0.999)
+        self.regression = Regression(PRIOR, prior_spread=2, memory=0.999)
         self.timed_tokens = 0.0
         self.adopt()
 
@@ -69,7 +69,7 @@ class Costs:
         return self.timed_tokens >= TRUSTED_AFTER_TOKENS
 
     def seconds(self, work: Sequence[float]) -> float:
-        return sum(map(operator.mul, work, self._each), 0.0)
+        return sum(map(operator.mul, work, self._unit_s), 0.0)
 
     def prompt_s(self, tokens: float) -> float:
         """Of one that is wholly uncached."""
@@ -86,5 +86,5 @@ class Costs:
     def adopt(self) -> None:
         """The regression's latest fit."""
         step_s, *others = self.regression.coefficients
-        self._each, covariance = (max(step_s, SHORTEST_STEP_S), *others), self.regression.covariance()
-        self.step, self.prefill = _Line(0, self._each, covariance), _Line(3, self._each, covariance)
+        self._unit_s, covariance = (max(step_s, SHORTEST_STEP_S), *others), self.regression.covariance()
+        self.step, self.prefill = _LinearCost(0, self._unit_s, covariance), _LinearCost(3, self._unit_s, covariance)

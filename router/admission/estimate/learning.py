@@ -2,23 +2,23 @@
 
 import msgspec
 
-from router.admission.estimate.cost import Costs, Work
+from router.admission.estimate.cost import CostModel, Work
 from router.admission.estimate.meter import WINDOW_S
 from router.admission.estimate.statistics import GRACE_S, WorkloadStats
 from router.admission.estimate.tokens import TokenCounter
-from router.admission.replica.state import Replica
+from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Result, Ticket
 from router.protocol import Sla
 
 MIN_TIMED_TOKENS = 8  # of an answer, for its speed to mean anything
-MIN_RECKONED_TOKENS = 64  # the same, where the time of its first token is not known
+MIN_ESTIMATED_TOKENS = 64  # the same, where the time of its first token is not known
 OVERRUN = 1.3  # times its forecast
 MIN_CROWD = 4  # streams
 MIN_CHECKED_HIT = 512  # tokens; an engine's own blocks blur a smaller one
 
 
 class _Saved(msgspec.Struct):
-    habits: WorkloadStats
+    stats: WorkloadStats
     costs: list[list[float]]
     timed_tokens: float
     tokens: list[list[float]]
@@ -26,12 +26,12 @@ class _Saved(msgspec.Struct):
 
 class Learning:
     def __init__(self, saved: bytes | None = None) -> None:
-        self.costs = Costs()
+        self.costs = CostModel()
         self.tokens = TokenCounter()
-        self.habits = WorkloadStats()
+        self.stats = WorkloadStats()
         if saved:
             before = msgspec.msgpack.decode(saved, type=_Saved)
-            self.habits, self.costs.timed_tokens = before.habits, before.timed_tokens
+            self.stats, self.costs.timed_tokens = before.stats, before.timed_tokens
             self.costs.regression.restore(before.costs)
             self.tokens.regression.restore(before.tokens)
             self.costs.adopt()
@@ -39,7 +39,7 @@ class Learning:
     def save(self) -> bytes:
         costs, tokens = self.costs, self.tokens
         return msgspec.msgpack.encode(
-            _Saved(self.habits, costs.regression.save(), costs.timed_tokens, tokens.regression.save())
+            _Saved(self.stats, costs.regression.save(), costs.timed_tokens, tokens.regression.save())
         )
 
     def fit(self) -> None:
@@ -50,94 +50,96 @@ class Learning:
     def from_first_token(self, ticket: Ticket, took_s: float, sla: Sla) -> None:
         if ticket.load_s and ticket.replica and ticket.replica.tiers:
             ticket.replica.tiers.note_first_token(ticket, took_s)
-        if not (ticket.own_delay or ticket.may_hit_more) and ticket.replica:
-            self.habits.note_prompt(ticket.tokens - ticket.cached, took_s / sla.ttft_s, ticket.replica.solo is ticket)
-        if not ticket.own_delay and self.costs.trusted and not ticket.probe:
-            self.habits.note_first_token(ticket.forecast_at - ticket.sent_at, took_s, sla.ttft_s)
+        if not (ticket.exclude_from_timing or ticket.may_hit_more) and ticket.replica:
+            self.stats.note_prompt(ticket.tokens - ticket.cached, took_s / sla.ttft_s, ticket.replica.solo is ticket)
+        if not ticket.exclude_from_timing and self.costs.trusted and not ticket.probe:
+            self.stats.note_first_token(ticket.forecast_at - ticket.sent_at, took_s, sla.ttft_s)
 
     def from_running(self, solo: Ticket, sla: Sla, now: float) -> None:
         """Until an answer has ended, a lone stream at under half the pace shows that the pace is out of reach."""
         chunks = solo.chunks and solo.chunks()
-        if not self.habits.solo_token_s and chunks and chunks > 2 and now > solo.first_at + GRACE_S / 2:
+        if not self.stats.solo_token_s and chunks and chunks > 2 and now > solo.first_at + GRACE_S / 2:
             chunk_s = (now - solo.first_at) / chunks
             if chunk_s * sla.tokens_per_s > 2:
-                self.habits.note_token_time(chunk_s, alone=True)
+                self.stats.note_token_time(chunk_s, alone=True)
 
     def from_result(self, ticket: Ticket, result: Result, sla: Sla, alone: bool, now: float) -> None:
         """`alone`: it had a healthy replica to itself. That replica has released it."""
-        habits, demand, replica = self.habits, ticket.demand, ticket.replica
+        stats, demand, replica = self.stats, ticket.demand, ticket.replica
         assert replica
         if result.prompt_tokens:
             self.tokens.observe(demand.text, result.prompt_tokens, demand.caller)
         if result.cached_tokens is not None and ticket.cached_blocks:
             expected = result.prompt_tokens * ticket.cached_blocks / (len(demand.blocks) + 1)
             if expected >= MIN_CHECKED_HIT:
-                habits.note_cache(expected, result.cached_tokens)
+                stats.note_cache(expected, result.cached_tokens)
         if not demand.streams or not result.completion_tokens:
             return
         tokens = result.completion_tokens / demand.streams
         if not ticket.probe:
-            habits.note_answer(tokens)
+            stats.note_answer(tokens)
 
         first_at = ticket.first_at
         if not demand.shows_first_token:
             if not replica.capacity.streams and _note_crowding(ticket, replica, result, sla, now):
                 return
-            self._from_unseen(ticket, replica, tokens, result.ttft_s, now)
+            self._from_unstreamed(ticket, replica, tokens, result.ttft_s, now)
             if result.ttft_s is not None:
                 first_at = ticket.sent_at + result.ttft_s
                 self.from_first_token(ticket, result.ttft_s, sla)
                 self._from_long_prefill(ticket, replica, result.ttft_s)
-            elif ticket.own_delay or tokens < MIN_RECKONED_TOKENS:
+            elif ticket.exclude_from_timing or tokens < MIN_ESTIMATED_TOKENS:
                 return
         elif not ticket.chunks or ticket.chunks() is None:  # its client set the pace
             return
         if demand.streams > 1 or tokens < MIN_TIMED_TOKENS:
             return
         if demand.shows_first_token and (steps := replica.batch.steps - ticket.first_step) >= 1:
-            habits.note_steps(tokens - 1, steps)
+            stats.note_steps(tokens - 1, steps)
         token_s = (now - first_at) / (tokens - 1)
         if alone:  # a long context is this request's own burden
             token_s *= self.costs.step.likely_s(1, 0) / self.costs.step.likely_s(1, ticket.tokens)
         if alone or token_s * sla.tokens_per_s <= 1:
-            habits.note_token_time(token_s, alone)
+            stats.note_token_time(token_s, alone)
         if sla.tokens_per_s and not ticket.flex and not ticket.probe:
-            habits.note_pace(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
+            stats.note_tpot(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
 
-    def _from_long_prefill(self, ticket: Ticket, replica: Replica, ttft_s: float) -> None:
+    def _from_long_prefill(self, ticket: Ticket, replica: ReplicaState, ttft_s: float) -> None:
         """An unseen prefill is taken to end when it is due. So if it overran, only the engine's figure shows that."""
         assert ticket.sent_mark
-        took_s, waited_s = ttft_s - self.habits.latency_s, ticket.sent_mark.unsure_s
-        if not ticket.own_delay and waited_s < WINDOW_S < ticket.prefill_s < (took_s - waited_s) / OVERRUN:
+        took_s, waited_s = ttft_s - self.stats.latency_s, ticket.sent_mark.uncertain_s
+        if not ticket.exclude_from_timing and waited_s < WINDOW_S < ticket.prefill_s < (took_s - waited_s) / OVERRUN:
             work, meter = Work(0, 0, 0, 1, *ticket.prefill_work(ticket.cached)), replica.meter
-            seconds = (took_s - waited_s) * meter.typical_slowness / meter.slowness
+            seconds = (took_s - waited_s) * meter.typical_slowdown / meter.slowdown
             self.costs.observe(work, seconds, self.costs.noise_s(work, seconds))
 
-    def _from_unseen(self, ticket: Ticket, replica: Replica, tokens: float, ttft_s: float | None, now: float) -> None:
+    def _from_unstreamed(
+        self, ticket: Ticket, replica: ReplicaState, tokens: float, ttft_s: float | None, now: float
+    ) -> None:
         """Where the steps of an unstreamed answer were reckoned, its length says how many there really were."""
         assert ticket.sent_mark
         before, after = ticket.sent_mark, replica.meter.mark()
-        reckoned = replica.batch.steps - ticket.first_step
-        if ticket.own_delay or after.reckoned_steps - before.reckoned_steps < reckoned / 2:
+        estimated = replica.batch.steps - ticket.first_step
+        if ticket.exclude_from_timing or after.estimated_steps - before.estimated_steps < estimated / 2:
             return
         work = after.work.since(before.work)
-        more = max(tokens - 1, 0) / self.habits.tokens_per_step - reckoned
+        more = max(tokens - 1, 0) / self.stats.tokens_per_step - estimated
         if work.steps >= 1:
             work = work.with_steps(work.steps + more)
         else:
             work = work._replace(steps=more, stream_steps=more, context_read=more * ticket.tokens)
-        replica.meter.observe(work, after.busy_s - before.busy_s, before.unsure_s)
+        replica.meter.observe(work, after.busy_s - before.busy_s, before.uncertain_s)
         late_s = 0 if ttft_s is None else ticket.sent_at + ttft_s - ticket.forecast_at
         replica.progress.correct(ticket, more, late_s, now)
 
 
-def _note_crowding(ticket: Ticket, replica: Replica, result: Result, sla: Sla, now: float) -> bool:
+def _note_crowding(ticket: Ticket, replica: ReplicaState, result: Result, sla: Sla, now: float) -> bool:
     """An unstreamed answer that was far too late in a crowd has probably queued behind a limit on streams."""
     if result.ttft_s is not None:
         late = ticket.sent_at + result.ttft_s > ticket.forecast_at + sla.ttft_s / 2
     else:
         decode_s = result.completion_tokens / ticket.demand.streams * replica.progress.step_s()
         late = now > ticket.forecast_at + 1.5 * decode_s + sla.ttft_s
-    queued = late and not ticket.own_delay and ticket.sent_beside >= MIN_CROWD
-    replica.slots.note_start(int(0.9 * ticket.sent_beside) if queued else ticket.sent_beside + 1, queued)
+    queued = late and not ticket.exclude_from_timing and ticket.streams_at_send >= MIN_CROWD
+    replica.slots.note_start(int(0.9 * ticket.streams_at_send) if queued else ticket.streams_at_send + 1, queued)
     return queued

@@ -14,13 +14,13 @@ class Regression:
     one has ever run, so that the learner does not lock itself out.
     """
 
-    def __init__(self, guess: Sequence[float], doubt: float, memory: float) -> None:
-        self.coefficients = list(guess)
-        self._unit = np.array(guess, float)  # solving in these units keeps the matrix well conditioned
-        self._belief = 1 / doubt**2
+    def __init__(self, prior: Sequence[float], prior_spread: float, memory: float) -> None:
+        self.coefficients = list(prior)
+        self._unit = np.array(prior, float)  # solving in these units keeps the matrix well conditioned
+        self._prior_weight = 1 / prior_spread**2
         self._memory = memory
-        self._moments = np.zeros((len(guess) + 1,) * 2)  # of the features and, last, the outcome
-        self._gram = self._belief * np.eye(len(guess))
+        self._moments = np.zeros((len(prior) + 1,) * 2)  # of the features and, last, the outcome
+        self._gram = self._prior_weight * np.eye(len(prior))
         self._unfitted: list[tuple[float, ...]] = []
 
     @property
@@ -58,8 +58,8 @@ class Regression:
 
     def _solve(self) -> None:
         size = len(self._unit)
-        gram = self._gram = self._moments[:-1, :-1] + self._belief * np.eye(size)
-        target = self._moments[:-1, -1] + self._belief
+        gram = self._gram = self._moments[:-1, :-1] + self._prior_weight * np.eye(size)
+        target = self._moments[:-1, -1] + self._prior_weight
         free = np.ones(size, bool)
         while True:
             solution = np.zeros(size)

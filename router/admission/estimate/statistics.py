@@ -8,8 +8,8 @@ GRACE_S = 1.0  # by which a stream may fall behind its pace
 MARGIN = (1.15, 2.0)
 LATE_SHARE = 0.015  # of forecasts that the margin may fail to cover; few of those are close enough to miss the target
 ALLOWANCE_S = (0.3 * GRACE_S, 0.98 * GRACE_S)
-OFF_PACE_SHARE = 0.004
-FIRST_LENGTH, FIRST_MEAN_LENGTH = 4096.0, 256.0
+TPOT_MISS_SHARE = 0.004
+PRIOR_LENGTH, PRIOR_MEAN_LENGTH = 4096.0, 256.0
 LENGTH_MEMORY = 0.995
 
 
@@ -41,13 +41,13 @@ class WorkloadStats(Struct):
 
     @property
     def mean_length(self) -> float:
-        return self.answer_tokens / self.answers if self.answers else FIRST_MEAN_LENGTH
+        return self.answer_tokens / self.answers if self.answers else PRIOR_MEAN_LENGTH
 
     @property
     def length(self) -> float:
         """Long answers count for more, because they stay longer."""
-        guess = self.inexperience * FIRST_LENGTH
-        return (self.answer_squares + guess * FIRST_LENGTH) / (self.answer_tokens + guess)
+        guess = self.inexperience * PRIOR_LENGTH
+        return (self.answer_squares + guess * PRIOR_LENGTH) / (self.answer_tokens + guess)
 
     def note_first_token(self, forecast_s: float, took_s: float, target_s: float) -> None:
         self.quickest_s = min((self.quickest_s or target_s) + 0.02 * target_s, took_s, target_s)
@@ -64,9 +64,9 @@ class WorkloadStats(Struct):
         elif share_of_target > 1 and alone:
             self.proven_tokens *= 0.9 if tokens <= self.proven_tokens else 1
 
-    def note_pace(self, behind_s: float, now: float) -> None:
+    def note_tpot(self, behind_s: float, now: float) -> None:
         if behind_s <= GRACE_S:
-            self.allowance_s = min(self.allowance_s + 0.08 * OFF_PACE_SHARE, ALLOWANCE_S[1])
+            self.allowance_s = min(self.allowance_s + 0.08 * TPOT_MISS_SHARE, ALLOWANCE_S[1])
         elif now > self.tightened_at + GRACE_S:  # one stall fails many streams, and is one lesson
             too_much_s = min(behind_s - GRACE_S, 0.2) + 0.04
             self.allowance_s, self.tightened_at = max(self.allowance_s - too_much_s, ALLOWANCE_S[0]), now

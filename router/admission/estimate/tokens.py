@@ -20,26 +20,26 @@ class Text(NamedTuple):
     token_ids: float = 0
 
 
-FIRST_GUESS = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
+PRIOR = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
 # Fields that the engine ignores are counted too, so one caller's prompts may be nothing like another's.
 LEAST_PLAUSIBLE = 0.4  # of the first guess
-TELLING_TOKENS = 200
+MIN_INFORMATIVE_TOKENS = 200
 
 
 class TokenCounter:
     def __init__(self) -> None:
-        self.regression = Regression(FIRST_GUESS, doubt=1, memory=0.998)
+        self.regression = Regression(PRIOR, prior_spread=1, memory=0.998)
         self._factors: dict[Hashable, float] = {}  # how each caller's counts differ
 
     def estimate(self, text: Text, caller: Hashable = None) -> float:
         return 1 + self._factors.get(caller, 1) * sum(map(operator.mul, text, self.regression.coefficients), 0.0)
 
     def observe(self, text: Text, tokens: int, caller: Hashable = None) -> None:
-        if caller and max(usual := self.estimate(text), tokens) > TELLING_TOKENS:
+        if caller and max(usual := self.estimate(text), tokens) > MIN_INFORMATIVE_TOKENS:
             # Quick to rise and slow to fall, since too low an estimate costs the other callers.
             factor, seen = self._factors.get(caller, 1), min(tokens / usual, 4)
             self._factors[caller] = factor + (seen - factor) * (0.5 if seen > factor else 0.1)
-            if tokens < LEAST_PLAUSIBLE * sum(map(operator.mul, text, FIRST_GUESS)):
+            if tokens < LEAST_PLAUSIBLE * sum(map(operator.mul, text, PRIOR)):
                 return
         if not self.regression.is_full:
             # Judged against the larger of the two, so that one odd prompt cannot drag the others' estimates far.

@@ -10,8 +10,8 @@ from router.admission.ticket import Caller, Ticket
 MEMORY_S = 30.0
 MAX_EXPONENT = 30.0
 CONTENDED_S = 15.0  # after a refusal
-WANTING_S = 2.0  # for this long after a refusal, a caller keeps its turn as if it still waited
-MODEST_BELOW = 0.8  # of the level
+RECENTLY_REJECTED_S = 2.0  # for this long after a refusal, a caller keeps its turn as if it still waited
+UNDER_SHARE_BELOW = 0.8  # of the level
 RESERVE_MEMORY_S = 120.0
 RESERVE_MARGIN = 1.5
 
@@ -27,12 +27,12 @@ class Share:
         return self.work / self.weight
 
 
-class Shares:
+class FairShares:
     """Old work fades. Rather than shrink every share as time passes, new work is counted ever larger."""
 
     def __init__(self) -> None:
         self._shares: dict[Caller | None, Share] = {}
-        self._wanting: dict[Caller | None, float] = {}  # when each was last refused
+        self._rejected_at: dict[Caller | None, float] = {}  # when each was last refused
         self._epoch = self._refused_at = self._reserved_at = -math.inf
         self._work = self._ranked_work = 0.0  # their ratio is the level: the rank of the typical piece of work
         self._reserve_s = 0.0
@@ -44,57 +44,58 @@ class Shares:
     def is_shared(self) -> bool:
         return len(self._shares) > 1
 
-    def must_give_way(self, caller: Caller | None, now: float) -> bool:
-        return now < self._refused_at + CONTENDED_S and self.is_shared and not self.is_modest(caller)
+    def must_yield(self, caller: Caller | None, now: float) -> bool:
+        return now < self._refused_at + CONTENDED_S and self.is_shared and not self.is_under_share(caller)
 
-    def is_modest(self, caller: Caller | None) -> bool:
+    def is_under_share(self, caller: Caller | None) -> bool:
         """Whether it asks for clearly less than the others get."""
         share = self._shares.get(caller)
         asked = (share.work + share.refused_work) / share.weight if share else 0
-        return asked * self._work < MODEST_BELOW * self._ranked_work
+        return asked * self._work < UNDER_SHARE_BELOW * self._ranked_work
 
-    def wanting(self, now: float) -> list[Caller | None]:
-        self._wanting = {caller: at for caller, at in self._wanting.items() if now < at + WANTING_S}
-        return list(self._wanting)
+    def recently_rejected(self, now: float) -> list[Caller | None]:
+        self._rejected_at = {caller: at for caller, at in self._rejected_at.items() if now < at + RECENTLY_REJECTED_S}
+        return list(self._rejected_at)
 
     def reserve_s(self, now: float) -> float:
         """The room that the others leave for a modest caller's next prompt: that of the longest one lately."""
         return self._reserve_s * math.exp((self._reserved_at - now) / RESERVE_MEMORY_S)
 
     def note_prompt(self, caller: Caller | None, prefill_s: float, now: float) -> None:
-        if RESERVE_MARGIN * prefill_s > self.reserve_s(now) and self.is_modest(caller):
+        if RESERVE_MARGIN * prefill_s > self.reserve_s(now) and self.is_under_share(caller):
             self._reserve_s, self._reserved_at = RESERVE_MARGIN * prefill_s, now
 
     def charge(self, caller: Caller | None, work_s: float, now: float) -> None:
-        work, share = self._counted(work_s, now), self._share(caller)
+        work, share = self._scaled(work_s, now), self._share(caller)
         before, share.work = share.work, max(share.work + work, 0)
         self._work += share.work - before
         self._ranked_work += (share.work**2 - before**2) / share.weight
 
     def note_refusal(self, caller: Caller | None, work_s: float, now: float) -> None:
-        work = self._counted(work_s, now)
+        work = self._scaled(work_s, now)
         self._share(caller).refused_work += work
-        self._refused_at = self._wanting[caller] = now
+        self._refused_at = self._rejected_at[caller] = now
 
     def _share(self, caller: Caller | None) -> Share:
         return self._shares.get(caller) or self._shares.setdefault(caller, Share(caller.weight if caller else 1))
 
-    def _counted(self, work_s: float, now: float) -> float:
+    def _scaled(self, work_s: float, now: float) -> float:
         if now - self._epoch > MAX_EXPONENT * MEMORY_S:
             fading, self._epoch = math.exp((self._epoch - now) / MEMORY_S), now
             faded = {
-                who: Share(it.weight, it.work * fading, it.refused_work * fading) for who, it in self._shares.items()
+                caller: Share(share.weight, share.work * fading, share.refused_work * fading)
+                for caller, share in self._shares.items()
             }
-            self._shares = {who: it for who, it in faded.items() if it.work + it.refused_work > 1e-6}
-            self._work = sum(it.work for it in self._shares.values())
-            self._ranked_work = sum(it.work * it.rank for it in self._shares.values())
+            self._shares = {caller: share for caller, share in faded.items() if share.work + share.refused_work > 1e-6}
+            self._work = sum(share.work for share in self._shares.values())
+            self._ranked_work = sum(share.work * share.rank for share in self._shares.values())
         return work_s * math.exp((now - self._epoch) / MEMORY_S)
 
 
-class Queue:
+class FairQueue:
     """Waiting tickets. Iterating gives the oldest first."""
 
-    def __init__(self, shares: Shares) -> None:
+    def __init__(self, shares: FairShares) -> None:
         self._shares = shares
         self._all: dict[Ticket, None] = {}
         self._by_caller: dict[Caller | None, dict[Ticket, None]] = {}
@@ -125,4 +126,6 @@ class Queue:
         """Whether it is the turn of someone who waits, or of one of the others. The modest never give way."""
         shares = self._shares
         rank = shares.rank(caller)
-        return not shares.is_modest(caller) and any(shares.rank(it) < rank for it in chain(self._by_caller, others))
+        return not shares.is_under_share(caller) and any(
+            shares.rank(other) < rank for other in chain(self._by_caller, others)
+        )

@@ -3,9 +3,9 @@
 import math
 from itertools import chain, islice, takewhile
 
-from router.admission.feasibility import Guard
-from router.admission.queues.fair_share import Queue, Shares
-from router.admission.routing import Offer, Placement
+from router.admission.feasibility import Feasibility
+from router.admission.queues.fair_share import FairQueue, FairShares
+from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Ticket
 
 SHARE = 0.23  # a little under the promised quarter, since the last turn is taken on credit
@@ -14,16 +14,16 @@ OVERLOAD_REFUSED = 0.02
 SAVED_S = 15.0  # the most that each replica saves up
 STANDARD_GONE_S = 30.0  # after this long with no standard request, flex has all the time
 HOLD_AFTER_S = 1.0
-TRIED = 8  # the oldest, in one pass
+MAX_TRIED = 8  # the oldest, in one pass
 
 
-class Flex:
-    def __init__(self, placement: Placement, guard: Guard, shares: Shares) -> None:
-        self.waiting = Queue(shares)
-        self.held: Offer | None = None  # takes nothing else until the oldest request fits
+class FlexQueue:
+    def __init__(self, routing: Routing, feasibility: Feasibility, shares: FairShares) -> None:
+        self.waiting = FairQueue(shares)
+        self.held: Candidate | None = None  # takes nothing else until the oldest request fits
         self.standard_at = -math.inf  # when the last standard request came
-        self._placement = placement
-        self._guard = guard
+        self._routing = routing
+        self._feasibility = feasibility
         self._holder: Ticket | None = None
         self._spent_s = self._refused = 0.0
         self._saved_s = SAVED_S
@@ -42,33 +42,36 @@ class Flex:
         if not self.held and now > self._prefills_until:  # the refusals that flex causes are paid for already
             self._refused += (refused - self._refused) / 100
 
-    def serve(self, open_offers: list[Offer], now: float) -> None:
-        placement = self._placement
+    def serve(self, available: list[Candidate], now: float) -> None:
+        routing = self._routing
         for ticket in self._next_up():
-            placement.expect_length(ticket)  # much may have been learned while it waited
-            offers = open_offers if self._spent_s < self._saved_s else []
+            routing.expect_length(ticket)  # much may have been learned while it waited
+            candidates = available if self._spent_s < self._saved_s else []
             if self.held and ticket is self._holder:
-                offers = [*offers, self.held]
-            if offers and placement.place(ticket, offers, placement.matches(ticket, offers), now):
+                candidates = [*candidates, self.held]
+            if candidates and routing.place(ticket, candidates, routing.matches(ticket, candidates), now):
                 self.remove(ticket)
                 if now <= self.standard_at + STANDARD_GONE_S:
-                    self._spent_s += self._guard.work_s(ticket, ticket.prefill_s)
-                if ticket.prefill_s > self._guard.sla.ttft_s:
-                    self._prefills_until = now + ticket.prefill_s + self._guard.sla.ttft_s
-                ticket.announce()
+                    self._spent_s += self._feasibility.work_s(ticket, ticket.prefill_s)
+                if ticket.prefill_s > self._feasibility.sla.ttft_s:
+                    self._prefills_until = now + ticket.prefill_s + self._feasibility.sla.ttft_s
+                ticket.notify()
 
-    def hold_back(self, offers: list[Offer], now: float) -> None:
-        if self.held not in offers or self._spent_s > 2 * self._saved_s:
+    def hold_replica(self, candidates: list[Candidate], now: float) -> None:
+        if self.held not in candidates or self._spent_s > 2 * self._saved_s:
             self.held = self._holder = None
             oldest = next(iter(self._next_up()), None)
-            if oldest and offers and self._spent_s < self._saved_s and now >= oldest.arrived_at + HOLD_AFTER_S:
-                self.held, self._holder = min(offers, key=lambda offer: offer.load_s), oldest
+            if oldest and candidates and self._spent_s < self._saved_s and now >= oldest.arrived_at + HOLD_AFTER_S:
+                self.held, self._holder = min(candidates, key=lambda candidate: candidate.load_s), oldest
 
-    def can_spare(self, ticket: Ticket) -> bool:
+    def can_use_held(self, ticket: Ticket) -> bool:
         """Whether a standard request would be long over before the held replica has drained."""
         assert self.held
         batch = self.held.replica.batch
-        left = max([it.length - (batch.steps - it.first_step) for it in batch.tickets if it.is_paced], default=0)
+        left = max(
+            [stream.length - (batch.steps - stream.first_step) for stream in batch.tickets if stream.has_tpot_target],
+            default=0,
+        )
         return 4 * ticket.length < left and ticket.least_prefill_s < HOLD_AFTER_S / 10
 
     def expired(self, now: float) -> list[Ticket]:
@@ -83,5 +86,5 @@ class Flex:
         """The oldest of those whose turn it is, and the one for which a replica is held."""
         waiting = self.waiting
         callers = takewhile(lambda caller: not waiting.is_ahead_of(caller), waiting.callers())
-        tickets = list(islice(chain.from_iterable(map(waiting.of, callers)), TRIED))
+        tickets = list(islice(chain.from_iterable(map(waiting.of, callers)), MAX_TRIED))
         return [self._holder, *tickets] if self._holder and self._holder not in tickets else tickets

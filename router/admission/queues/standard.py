@@ -2,9 +2,9 @@
 
 import math
 
-from router.admission.feasibility import Guard
-from router.admission.queues.fair_share import Queue, Shares
-from router.admission.routing import Offer, Placement
+from router.admission.feasibility import Feasibility
+from router.admission.queues.fair_share import FairQueue, FairShares
+from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Ticket
 
 MAX_MISSES = 16  # in one pass, which bounds its cost
@@ -15,68 +15,70 @@ OVERLOAD_WAIT_SHARE = 0.15  # of the TTFT target
 OVERLOAD_ROOM_S = 0.06
 
 
-class Standard:
-    def __init__(self, placement: Placement, guard: Guard, shares: Shares) -> None:
-        self.waiting = Queue(shares)
-        self._placement = placement
-        self._guard = guard
+class StandardQueue:
+    def __init__(self, routing: Routing, feasibility: Feasibility, shares: FairShares) -> None:
+        self.waiting = FairQueue(shares)
+        self._routing = routing
+        self._feasibility = feasibility
         self._shares = shares
         self._empty_at = -math.inf
 
-    def submit(self, ticket: Ticket, offers: list[Offer], matches: list[int], now: float) -> None:
+    def submit(self, ticket: Ticket, candidates: list[Candidate], matches: list[int], now: float) -> None:
         if self._shares.is_shared:
             self._shares.note_prompt(ticket.demand.caller, ticket.least_prefill_s, now)
-        if not (self._has_turn(ticket, offers, now) and self._place(ticket, offers, matches, now)):
+        if not (self._has_turn(ticket, candidates, now) and self._place(ticket, candidates, matches, now)):
             if not self.waiting:
                 self._empty_at = now
             self.waiting.add(ticket)
 
-    def serve(self, offers: list[Offer], now: float) -> None:
-        placement, misses = self._placement, 0
-        room_s, turn_at = _best_case(offers, now)
+    def serve(self, candidates: list[Candidate], now: float) -> None:
+        routing, misses = self._routing, 0
+        room_s, turn_at = _best_case(candidates, now)
         for caller in self.waiting.callers() if room_s > 0 else ():
             for ticket in list(self.waiting.of(caller)):
                 if ticket.least_prefill_s > room_s or ticket.give_up_at < turn_at:
                     continue
-                if not self._has_turn(ticket, offers, now):
+                if not self._has_turn(ticket, candidates, now):
                     break
-                placement.expect_length(ticket)
-                if offer := self._place(ticket, offers, placement.matches(ticket, offers), now):
+                routing.expect_length(ticket)
+                if candidate := self._place(ticket, candidates, routing.matches(ticket, candidates), now):
                     self.waiting.remove(ticket)
-                    ticket.announce()
-                    placement.refresh(offer, now)
-                    room_s, turn_at = _best_case(offers, now)
+                    ticket.notify()
+                    routing.refresh(candidate, now)
+                    room_s, turn_at = _best_case(candidates, now)
                 elif (misses := misses + 1) == MAX_MISSES:
                     return
 
     def expired(self, now: float) -> list[Ticket]:
         """Overload does not shorten the wait of a modest caller, who did not cause it."""
         overloaded = bool(self.waiting) and now > self._empty_at + BURST_S
-        self._guard.least_room_s = OVERLOAD_ROOM_S if overloaded else 0
-        arrived_by = now - OVERLOAD_WAIT_SHARE * self._guard.sla.ttft_s if overloaded else -math.inf
+        self._feasibility.least_room_s = OVERLOAD_ROOM_S if overloaded else 0
+        arrived_by = now - OVERLOAD_WAIT_SHARE * self._feasibility.sla.ttft_s if overloaded else -math.inf
         return [
-            each
-            for each in self.waiting
-            if each.give_up_at <= now
-            or (each.arrived_at < arrived_by and not self._shares.is_modest(each.demand.caller))
+            ticket
+            for ticket in self.waiting
+            if ticket.give_up_at <= now
+            or (ticket.arrived_at < arrived_by and not self._shares.is_under_share(ticket.demand.caller))
         ]
 
-    def _has_turn(self, ticket: Ticket, offers: list[Offer], now: float) -> bool:
+    def _has_turn(self, ticket: Ticket, candidates: list[Candidate], now: float) -> bool:
         shares, caller = self._shares, ticket.demand.caller
-        if not shares.must_give_way(caller, now):
+        if not shares.must_yield(caller, now):
             return True
-        any_idle = not all(offer.replica.in_flight for offer in offers)
-        return not self.waiting.is_ahead_of(caller, () if any_idle else shares.wanting(now))
+        any_idle = not all(candidate.replica.in_flight for candidate in candidates)
+        return not self.waiting.is_ahead_of(caller, () if any_idle else shares.recently_rejected(now))
 
-    def _place(self, ticket: Ticket, offers: list[Offer], matches: list[int], now: float) -> Offer | None:
+    def _place(self, ticket: Ticket, candidates: list[Candidate], matches: list[int], now: float) -> Candidate | None:
         shares = self._shares
-        ticket.spare_s = shares.reserve_s(now) if shares.must_give_way(ticket.demand.caller, now) else 0
-        return self._placement.place(ticket, offers, matches, now)
+        ticket.spare_s = shares.reserve_s(now) if shares.must_yield(ticket.demand.caller, now) else 0
+        return self._routing.place(ticket, candidates, matches, now)
 
 
-def _best_case(offers: list[Offer], now: float) -> tuple[float, float]:
+def _best_case(candidates: list[Candidate], now: float) -> tuple[float, float]:
     """The most room on any replica, and the soonest that a prefill could begin."""
-    roomy = [offer for offer in offers if offer.room_s > 0]
+    roomy = [candidate for candidate in candidates if candidate.room_s > 0]
     if not roomy:
         return 0, math.inf
-    return max([it.room_s for it in roomy]), now + min([it.replica.progress.backlog_s(now) for it in roomy])
+    return max([candidate.room_s for candidate in roomy]), now + min(
+        [candidate.replica.progress.backlog_s(now) for candidate in roomy]
+    )

@@ -2,7 +2,7 @@
 
 import math
 
-from router.admission.estimate.cost import Costs
+from router.admission.estimate.cost import CostModel
 from router.admission.estimate.meter import Meter
 from router.admission.estimate.statistics import WorkloadStats
 from router.admission.replica.batch import Batch
@@ -14,30 +14,32 @@ OVERDUE_SHARE = 0.2  # of the TTFT target
 UNSEEN_MARGIN = 1.1  # on a prefill that nothing will confirm, so that errors drain the backlog and do not pile up
 
 
-class Progress:
-    def __init__(self, costs: Costs, habits: WorkloadStats, has_known_slots: bool) -> None:
+class ReplicaProgress:
+    def __init__(self, costs: CostModel, stats: WorkloadStats, has_known_slots: bool) -> None:
         self.meter = Meter(costs)
         self.batch = Batch()
         self.prefilling: list[Ticket] = []  # in the order sent, which is the order served
         self.free_at = 0.0  # when they should all be done
         self.ended_at = -math.inf
         self._costs = costs
-        self._habits = habits
+        self._stats = stats
         self._has_known_slots = has_known_slots
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
         self._delayed: set[Ticket] = set()  # streams whose prefill may come at any time
-        self._reckoned_step_at = self._corrected_at = -math.inf
-        self._settle()
+        self._estimated_step_at = self._corrected_at = -math.inf
+        self._checkpoint()
 
     @property
-    def is_blind(self) -> bool:
+    def is_unobserved(self) -> bool:
         """Nothing that it runs, or is about to run, shows its progress."""
-        return not (self.batch.witnesses or any(it.is_timed and it.demand.streams == 1 for it in self.prefilling))
+        return not (
+            self.batch.sentinels or any(ticket.is_timed and ticket.demand.streams == 1 for ticket in self.prefilling)
+        )
 
     def step_s(self) -> float:
-        context = self.batch.context(self._habits.tokens_per_step)
-        return self.meter.slowness * self._costs.step.likely_s(self.batch.streams, context)
+        context = self.batch.context(self._stats.tokens_per_step)
+        return self.meter.slowdown * self._costs.step.likely_s(self.batch.streams, context)
 
     def backlog_s(self, now: float) -> float:
         """A prefill that is overdue is expected to take as long again."""
@@ -53,7 +55,7 @@ class Progress:
     def send(self, ticket: Ticket, now: float) -> None:
         self._advance(now)
         if self.batch.tickets and not self.prefilling:
-            self._settle()
+            self._checkpoint()
         ticket.stage, ticket.sent_at, ticket.sent_step = Stage.PREFILLING, now, self.batch.steps
         if not ticket.demand.shows_first_token:
             if ticket.flex:  # it may be far longer than any that was timed, and nothing will show that it overruns
@@ -61,7 +63,7 @@ class Progress:
                 ticket.prefill_s = max(ticket.prefill_s, at_most_s)
             ticket.prefill_s *= UNSEEN_MARGIN
             ticket.sent_mark = self.meter.mark(self.backlog_s(now))
-        elif ticket.own_delay:
+        elif ticket.exclude_from_timing:
             self._delayed.add(ticket)
         self.free_at = max(self.free_at, now) + ticket.prefill_s
         self._forecast_at = ticket.due_at = self.free_at + self._lead_in_s()
@@ -69,14 +71,14 @@ class Progress:
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if ticket.is_timed:
-            self._count_steps(now, self.batch.witnessed_steps())
+            self._count_steps(now, self.batch.observed_steps())
             for earlier in self.prefilling[: self.prefilling.index(ticket)]:
                 earlier.overtaken = True
                 if not earlier.is_timed:
                     self._start(earlier, now)
             self._start(ticket, now)
             self._requeue(now)
-            self._settle()
+            self._checkpoint()
         else:
             self._advance(now)
             if ticket.stage is Stage.PREFILLING:
@@ -85,7 +87,7 @@ class Progress:
             self.batch.leave(ticket)  # its reckoned start gives way to the true one
             self.batch.join(ticket, now)
             self._delayed.discard(ticket)
-            self.meter.spoil()
+            self.meter.discard_window()
         self.batch.watch(ticket)
 
     def end(self, ticket: Ticket, now: float, completed: bool) -> None:
@@ -96,23 +98,23 @@ class Progress:
         if ticket.stage is Stage.PREFILLING:
             self.prefilling.remove(ticket)
             self._requeue(now)
-            self.meter.spoil()
+            self.meter.discard_window()
         else:
             self.batch.leave(ticket)
         if ticket in self._delayed:
             self._delayed.remove(ticket)
-            self.meter.spoil()
+            self.meter.discard_window()
         self.ended_at = now
         if not (self.prefilling or self.batch.tickets):
-            self._settle()
+            self._checkpoint()
 
     def tick(self, now: float) -> None:
         self._advance(now)
         if self.prefilling and self._is_held_back(first := self.prefilling[0], now):
-            first.own_delay = True
+            first.exclude_from_timing = True
             self._delayed.add(first)
         if not self.prefilling and self._moved_at == now:
-            self._settle()
+            self._checkpoint()
 
     def correct(self, ticket: Ticket, steps: float, late_s: float, now: float) -> None:
         """An answer was `steps` ahead of the reckoning, and began `late_s` behind it. So were those beside it."""
@@ -121,35 +123,35 @@ class Progress:
             self.batch.steps += min(steps, 0) / 2
             if late_s > 0 and self.prefilling:
                 self.free_at += late_s
-                for each in self.prefilling:
-                    each.due_at += late_s
+                for ticket in self.prefilling:
+                    ticket.due_at += late_s
 
     def _advance(self, now: float) -> None:
         """An unseen prefill ends when it is due, unless the witnesses still stall."""
         if not (self.prefilling or self.batch.tickets):
             self._at = self._moved_at = now
             return
-        reckoned_from = max(self._at, self.free_at)
-        seen = self.batch.witnessed_steps()
+        estimated_from = max(self._at, self.free_at)
+        seen = self.batch.observed_steps()
         if seen != 0:
             self._moved_at = now
-        elif now > (since := max(self._moved_at, self.free_at)) + SILENT_S and self._is_muffled(now - since):
-            self.batch.dismiss_witnesses()
-            seen, reckoned_from = None, since
+        elif now > (since := max(self._moved_at, self.free_at)) + SILENT_S and self._is_buffered(now - since):
+            self.batch.drop_sentinels()
+            seen, estimated_from = None, since
         if seen is not None:
             self._count_steps(now, seen)
         while self.prefilling and not (ticket := self.prefilling[0]).is_timed and seen != 0:
             ends_at = ticket.due_at if seen else ticket.due_at - self._lead_in_s()
             if ends_at > now:
                 break
-            if seen is None and ticket.sent_at >= self._reckoned_step_at:  # else it shared the last one's step
-                self._reckoned_step_at = ends_at - ticket.prefill_s
+            if seen is None and ticket.sent_at >= self._estimated_step_at:  # else it shared the last one's step
+                self._estimated_step_at = ends_at - ticket.prefill_s
                 self._step(1, seen=False)
             self._start(ticket, now if seen else ends_at)
         if seen is None:
             self._pass_time(now)
             if self.batch.streams:
-                self._step(self._habits.trust * max(now - reckoned_from, 0) / self.step_s(), seen=False)
+                self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
 
     def _decodes_past(self, ticket: Ticket, now: float) -> bool:
         """Whether the engine has spent its time on other streams, and not on this overdue prefill."""
@@ -161,12 +163,12 @@ class Progress:
         if not ticket.is_timed or now < ticket.sent_at + ticket.prefill_s + HELD_BACK_S:
             return False
         return ticket.overtaken or (
-            self._has_known_slots and bool(self.batch.witnesses) and self._decodes_past(ticket, now)
+            self._has_known_slots and bool(self.batch.sentinels) and self._decodes_past(ticket, now)
         )
 
-    def _is_muffled(self, silent_s: float) -> bool:
+    def _is_buffered(self, silent_s: float) -> bool:
         """With no prefill to stall them, silent streams are more likely held back by a tool parser than by the card."""
-        return silent_s > SILENT_STEPS * self.step_s() and not any(each.is_timed for each in self.prefilling)
+        return silent_s > SILENT_STEPS * self.step_s() and not any(ticket.is_timed for ticket in self.prefilling)
 
     def _count_steps(self, now: float, seen: float | None) -> None:
         if seen is not None:
@@ -178,10 +180,10 @@ class Progress:
     def _step(self, steps: float, seen: bool) -> None:
         batch = self.batch
         if batch.streams:
-            self.meter.count_steps(steps, batch.streams, batch.context(self._habits.tokens_per_step), seen)
+            self.meter.count_steps(steps, batch.streams, batch.context(self._stats.tokens_per_step), seen)
             batch.steps += steps
         elif not seen:
-            self.meter.spoil()
+            self.meter.discard_window()
 
     def _pass_time(self, now: float) -> None:
         self.meter.busy_s += now - self._at
@@ -192,7 +194,7 @@ class Progress:
         in_counted_step = bool(self.batch.streams) and self.batch.steps > self._prefill_step
         self.meter.count_prefill(*ticket.prefill_work(ticket.cached), in_counted_step)
         if ticket.may_hit_more:
-            self.meter.spoil()
+            self.meter.discard_window()
         self._prefill_step = self.batch.steps
         ticket.stage, ticket.forecast_at = Stage.DECODING, self._forecast_at
         self.batch.join(ticket, now)
@@ -206,8 +208,8 @@ class Progress:
 
     def _lead_in_s(self) -> float:
         """A prompt waits for the step that is running."""
-        return self._habits.latency_s + (self.step_s() if self.batch.streams else 0)
+        return self._stats.latency_s + (self.step_s() if self.batch.streams else 0)
 
-    def _settle(self) -> None:
+    def _checkpoint(self) -> None:
         if not self._delayed:
-            self.meter.settle(self.prefilling[0].prefill_s if self.prefilling else 0)
+            self.meter.checkpoint(self.prefilling[0].prefill_s if self.prefilling else 0)

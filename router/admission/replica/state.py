@@ -1,11 +1,11 @@
 """One replica's account: what it has been given, and what it holds."""
 
-from router.admission.estimate.cost import Costs
+from router.admission.estimate.cost import CostModel
 from router.admission.estimate.meter import SHORTEST_WINDOW_S, WINDOW_S
 from router.admission.estimate.statistics import WorkloadStats
 from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import PrefixIndex
-from router.admission.replica.progress import Progress
+from router.admission.replica.progress import ReplicaProgress
 from router.admission.replica.slots import Slots
 from router.admission.ticket import Stage, Ticket
 from router.protocol import ReplicaSpec
@@ -14,28 +14,28 @@ MAX_SCHEMAS = 256
 FORECAST_S = 1.0
 
 
-class Replica:
-    def __init__(self, spec: ReplicaSpec, costs: Costs, habits: WorkloadStats) -> None:
+class ReplicaState:
+    def __init__(self, spec: ReplicaSpec, costs: CostModel, stats: WorkloadStats) -> None:
         self.name, self.is_vllm = spec.id, spec.is_vllm
         self.capacity = capacity = spec.capacity
         self.slots = Slots(capacity.streams)
-        self.progress = progress = Progress(costs, habits, has_known_slots=bool(capacity.streams))
+        self.progress = progress = ReplicaProgress(costs, stats, has_known_slots=bool(capacity.streams))
         self.prefilling, self.batch, self.meter = progress.prefilling, progress.batch, progress.meter
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
-        self.errands: set[Ticket] = set()
+        self.unmetered: set[Ticket] = set()
         self.solo: Ticket | None = None  # the last one sent, if it has had the replica to itself
         # Sums over all its requests, prefilling or decoding.
         self.in_flight = self.streams = 0
         self.answer_tokens = self.peak_context = 0.0
-        self._habits = habits
+        self._stats = stats
         self._changes_since_peak, self._peak_expires_at = 0, 0.0
         self._schemas: dict[int, None] = {}
 
     def take(self, ticket: Ticket, now: float) -> None:
         demand = ticket.demand
-        ticket.replica, ticket.sent_beside = self, self.streams
-        ticket.own_delay |= demand.schema is not None and demand.schema not in self._schemas
+        ticket.replica, ticket.streams_at_send = self, self.streams
+        ticket.exclude_from_timing |= demand.schema is not None and demand.schema not in self._schemas
         if self.tiers:
             self.tiers.book(ticket, now)
         self.progress.send(ticket, now)
@@ -60,13 +60,13 @@ class Replica:
         if not self.in_flight:
             self.answer_tokens = self.peak_context = 0.0
 
-    def tick(self, now: float, hurry: bool) -> None:
+    def tick(self, now: float, eager: bool) -> None:
         if self.in_flight:
             self.progress.tick(now)
             if self._changes_since_peak > self.in_flight // 8 or now > self._peak_expires_at:
-                self.peak_context = self.batch.peak_context(self.prefilling, self._habits.tokens_per_step)
+                self.peak_context = self.batch.peak_context(self.prefilling, self._stats.tokens_per_step)
                 self._changes_since_peak, self._peak_expires_at = 0, now + FORECAST_S
-        self.meter.read(SHORTEST_WINDOW_S if hurry and not self.in_flight else WINDOW_S)
+        self.meter.read(SHORTEST_WINDOW_S if eager and not self.in_flight else WINDOW_S)
 
     def _note_schema(self, ticket: Ticket) -> None:
         if ticket.demand.schema is not None:
