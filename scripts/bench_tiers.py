@@ -59,7 +59,7 @@ def main() -> None:
     print("|", " | ".join([*header, "Good requests/s, tokens/s"]), "|\n|" + "---|" * (len(header) + 1))
     for name, case in CASES.items():
         simulation = Simulation([engine(*case) for _ in range(options.replicas)], Sla(), seed=options.seed)
-        samples = simulation.run(Load(Sessions(options.users).asks(options.seed), SECONDS))
+        samples = simulation.run(Load(Sessions(options.users).requests(options.seed), SECONDS))
         summary = summarize(name, samples, Sla(), WARM_S, SECONDS)
         print("|", " | ".join([name, *row(summary)]), "|", flush=True)
         missed += [] if summary.promise_kept else [name]

@@ -14,22 +14,24 @@ from pool.planning.subject import Finder
 from pool.sizing.gpu_types import DEFAULT
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 2048, 256  # assumed: LIQID gives no request shape
-USERS_A_CARD = 128
+USERS_PER_GPU = 128
 SMALL = {1: 4653, 2: 9193, 4: 18526, 8: 37216, 10: 44383, 20: 89000}  # tokens/s, by cards
 LARGE = {2: 254, 4: 552, 8: 1256}
 # The promise gives an answer 1 s of grace. This pace with that grace is 30 tokens/s without.
-STRICT_PACE = (OUTPUT_TOKENS - 1) / ((OUTPUT_TOKENS - 1) / 30 - 1)
+STRICT_TOKENS_PER_S = (OUTPUT_TOKENS - 1) / ((OUTPUT_TOKENS - 1) / 30 - 1)
 
 
-def plan(model: str, gpus: int, users: int, pace: float = 30) -> Plan:
+def plan(model: str, gpus: int, users: int, tokens_per_s: float = 30) -> Plan:
     job = Job(model=model, gpus=gpus, users=users, prompt_tokens=PROMPT_TOKENS, output_tokens=OUTPUT_TOKENS)
-    file = JobsFile(job=[job], sla=Targets(tokens_per_s=pace))
+    file = JobsFile(job=[job], sla=Targets(tokens_per_s=tokens_per_s))
     groups = planner.grouped(file, Path("liqid"), Finder(models_file.SHIPPED, Path.cwd()), learned=[])
     return planner.plan(file, groups, DEFAULT, lambda model: None)
 
 
-def most_users(model: str, gpus: int, pace: float) -> int:
-    return bisect_left(range(1, 16 * gpus), True, key=lambda users: not plan(model, gpus, users, pace).promise_kept)
+def most_users(model: str, gpus: int, tokens_per_s: float) -> int:
+    return bisect_left(
+        range(1, 16 * gpus), True, key=lambda users: not plan(model, gpus, users, tokens_per_s).promise_kept
+    )
 
 
 def row(model: str, gpus: int, users: int, published: int, ours: Plan) -> None:
@@ -42,11 +44,11 @@ def row(model: str, gpus: int, users: int, published: int, ours: Plan) -> None:
 def main() -> None:
     print("| Model | GPUs | Users | LIQID, measured | Plan, projected | Error | Cards simulated |")
     for gpus, published in SMALL.items():
-        row("7B FP4", gpus, USERS_A_CARD * gpus, published, plan("7b-fp4", users=USERS_A_CARD * gpus, gpus=gpus))
-    for label, pace in {"72B FP8, the promise": 30, "72B FP8, no grace": STRICT_PACE}.items():
+        row("7B FP4", gpus, USERS_PER_GPU * gpus, published, plan("7b-fp4", users=USERS_PER_GPU * gpus, gpus=gpus))
+    for label, tokens_per_s in {"72B FP8, the promise": 30, "72B FP8, no grace": STRICT_TOKENS_PER_S}.items():
         for gpus, published in LARGE.items():
-            users = most_users("72b-fp8", gpus, pace)
-            row(label, gpus, users, published, plan("72b-fp8", gpus, users, pace))
+            users = most_users("72b-fp8", gpus, tokens_per_s)
+            row(label, gpus, users, published, plan("72b-fp8", gpus, users, tokens_per_s))
     print(f"Power at 30 cards: {plan('7b-fp4', users=30, gpus=30).power_kw} kW, against about 22")
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from pool.bench.results import Fate, Sample
-from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Ask, Load
+from pool.bench.results import Sample, SampleStatus
+from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub.wire import FINGERPRINT
 from pool.errors import PoolError
 from router.dialects.stream_parser import StreamedAnswer
@@ -59,9 +59,9 @@ class Target:
             if response.status in (401, 403):
                 raise PoolError(f"{self.url} answers {response.status}. Name the key's variable with --api-key-env.")
             self.model = self.model or _first_model(self.url, body)
-            sample = Sample(Ask(8, 1), 0)
+            sample = Sample(RequestSpec(8, 1), 0)
             await _Client(self, session, random.Random()).send(sample)
-            if sample.fate is Fate.FAILED:
+            if sample.status is SampleStatus.FAILED:
                 raise PoolError(f"A first request for {self.model!r} at {self.url} failed: {sample.error}")
 
 
@@ -77,15 +77,15 @@ async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], f
     async with target.session() as session:
         client = _Client(target, session, random.Random())  # unseeded, so that no run finds an earlier one's cache
 
-        async def send(ask: Ask) -> Sample:
-            samples.append(sample := Sample(ask, client.now(), error=f"not over {DRAIN_S:g} s after the run"))
+        async def send(request: RequestSpec) -> Sample:
+            samples.append(sample := Sample(request, client.now(), error=f"not over {DRAIN_S:g} s after the run"))
             await client.send(sample)
             return sample
 
         async def user(number: int) -> None:
             await asyncio.sleep(load.start_of(number))
             while client.now() < load.seconds:
-                if (await send(next(load.asks))).fate is not Fate.SERVED:
+                if (await send(next(load.requests))).status is not SampleStatus.SERVED:
                     await asyncio.sleep(REFUSED_PAUSE_S)
 
         async def show_progress() -> None:
@@ -98,9 +98,9 @@ async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], f
             async with asyncio.timeout(load.seconds + DRAIN_S), asyncio.TaskGroup() as tasks:
                 for number in range(load.users or 0):
                     tasks.create_task(user(number))
-                while not load.users and (ask := next(load.asks)).at < load.seconds:
-                    await asyncio.sleep(ask.at - client.now())
-                    tasks.create_task(send(ask))
+                while not load.users and (request := next(load.requests)).at < load.seconds:
+                    await asyncio.sleep(request.at - client.now())
+                    tasks.create_task(send(request))
         except TimeoutError:
             pass
         finally:
@@ -124,7 +124,7 @@ class _Client:
         if self._open == MAX_OPEN:
             sample.error = f"the client has {MAX_OPEN} requests open; lower the rate"
             return
-        url, body = f"{self._target.url}/v1/chat/completions", self._body(sample.ask)
+        url, body = f"{self._target.url}/v1/chat/completions", self._body(sample.request)
         sample.sent_at = self.now()
         self._open += 1
         try:
@@ -133,9 +133,12 @@ class _Client:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     refused = response.status == 429 or '"prompt_too_long"' in text
-                    sample.fate, sample.error = Fate.REFUSED if refused else Fate.FAILED, _cause(response.status, text)
+                    sample.status, sample.error = (
+                        SampleStatus.REFUSED if refused else SampleStatus.FAILED,
+                        _cause(response.status, text),
+                    )
                 else:
-                    await (self._read_stream if sample.ask.stream else self._read_whole)(response, sample)
+                    await (self._read_stream if sample.request.stream else self._read_whole)(response, sample)
         except ApiError as error:
             sample.error = _cause(error.status, error.body.decode(errors="replace"))
         except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
@@ -144,17 +147,17 @@ class _Client:
             self._open -= 1
             sample.ended_at = self.now()
 
-    def _body(self, ask: Ask) -> dict[str, Any]:
-        shared = [random.Random(f"{self._salt} {part}").choices(WORDS, k=PART_TOKENS) for part in ask.parts]
-        words = [word for part in shared for word in part][: ask.prompt_tokens]
-        words += self._rng.choices(WORDS, k=ask.prompt_tokens - len(words))
+    def _body(self, request: RequestSpec) -> dict[str, Any]:
+        shared = [random.Random(f"{self._salt} {part}").choices(WORDS, k=PART_TOKENS) for part in request.parts]
+        words = [word for part in shared for word in part][: request.prompt_tokens]
+        words += self._rng.choices(WORDS, k=request.prompt_tokens - len(words))
         return {
             "model": self._target.model,
             "messages": [{"role": "user", "content": " ".join(words)}],
-            "max_tokens": ask.output_tokens,
+            "max_tokens": request.output_tokens,
             **({"ignore_eos": True} if self._target.ignore_eos else {}),
-            **({"stream": True, "stream_options": {"include_usage": True}} if ask.stream else {}),
-            **({"service_tier": "flex"} if ask.flex else {}),
+            **({"stream": True, "stream_options": {"include_usage": True}} if request.stream else {}),
+            **({"service_tier": "flex"} if request.flex else {}),
         }
 
     async def _read_stream(self, response: aiohttp.ClientResponse, sample: Sample) -> None:
@@ -165,7 +168,7 @@ class _Client:
                 sample.ttft_s = self.now() - sample.sent_at
         if not answer.completed:
             raise ValueError("the stream broke off")
-        usage = answer.usage(sample.ask.prompt_tokens)
+        usage = answer.usage(sample.request.prompt_tokens)
         sample.serve(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
 
     async def _read_whole(self, response: aiohttp.ClientResponse, sample: Sample) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from pool.bench.results import Fate, Run, Sample
+from pool.bench.results import Run, Sample, SampleStatus
 from router.protocol import Sla
 
 MAX_POINTS = 1500  # for each run
-_FATES = {"kept the promise": "#2a9d5c", "broke it": "#d1432f", "flex": "#5b8fd1", "refused": "#b8b8b8", "failed": "k"}
+_COLORS = {"kept the promise": "#2a9d5c", "broke it": "#d1432f", "flex": "#5b8fd1", "refused": "#b8b8b8", "failed": "k"}
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -20,7 +20,7 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
         figure = Figure(figsize=(11, 5 + 0.3 * len(runs)), layout="constrained")
         figure.suptitle(title)
         axes = figure.subplot_mosaic([["ttft", "ttft"], ["fates", "goodput"]], height_ratios=[8, 1 + len(runs)])
-        ttft, fates, goodput = axes["ttft"], axes["fates"], axes["goodput"]
+        ttft, statuses, goodput = axes["ttft"], axes["fates"], axes["goodput"]
         for run in runs:
             started = [each for each in run.samples if each.ttft_s is not None and not each.flex]
             shown = started[:: len(started) // MAX_POINTS + 1]
@@ -30,23 +30,23 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
         ttft.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
         rows, left = range(len(runs)), [0.0] * len(runs)
-        counts = [Counter(_fate(each, sla) for each in run.samples if each.sent_at >= run.start) for run in runs]
-        for fate, color in _FATES.items():
-            shares = [100 * count[fate] / max(count.total(), 1) for count in counts]
+        counts = [Counter(_category(each, sla) for each in run.samples if each.sent_at >= run.start) for run in runs]
+        for status, color in _COLORS.items():
+            shares = [100 * count[status] / max(count.total(), 1) for count in counts]
             if any(shares):
-                fates.barh(rows, shares, left=left, color=color, label=fate)
+                statuses.barh(rows, shares, left=left, color=color, label=status)
             left = [before + share for before, share in zip(left, shares, strict=True)]
-        fates.set_yticks(rows, [run.summary.label for run in runs])
-        fates.set(xlabel="requests, %", xlim=(0, 100))
-        fates.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
-        goodput.barh(rows, [run.summary.good_tokens_per_s for run in runs], color=_FATES["kept the promise"])
+        statuses.set_yticks(rows, [run.summary.label for run in runs])
+        statuses.set(xlabel="requests, %", xlim=(0, 100))
+        statuses.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
+        goodput.barh(rows, [run.summary.good_tokens_per_s for run in runs], color=_COLORS["kept the promise"])
         goodput.set(xlabel="good tokens/s, prompt and output", yticks=[], xlim=(0, None))
-        for each in (fates, goodput):
+        for each in (statuses, goodput):
             each.invert_yaxis()
         figure.savefig(path, dpi=110)
 
 
-def _fate(sample: Sample, sla: Sla) -> str:
-    if sample.fate is not Fate.SERVED:
-        return sample.fate.name.lower()
+def _category(sample: Sample, sla: Sla) -> str:
+    if sample.status is not SampleStatus.SERVED:
+        return sample.status.name.lower()
     return "flex" if sample.flex else "kept the promise" if sample.is_good(sla) else "broke it"

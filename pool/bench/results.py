@@ -8,12 +8,12 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
-from pool.bench.workload import Ask
+from pool.bench.workload import RequestSpec
 from router.admission.estimate.statistics import GRACE_S
 from router.protocol import Sla
 
 
-class Fate(Enum):
+class SampleStatus(Enum):
     SERVED = auto()
     REFUSED = auto()
     FAILED = auto()
@@ -21,9 +21,9 @@ class Fate(Enum):
 
 @dataclass(eq=False, slots=True)
 class Sample:
-    ask: Ask
+    request: RequestSpec
     sent_at: float
-    fate: Fate = Fate.FAILED
+    status: SampleStatus = SampleStatus.FAILED
     flex: bool = False  # the tier that served it
     ttft_s: float | None = None  # unknown for an unstreamed answer whose engine does not say
     ended_at: float = math.nan
@@ -33,7 +33,7 @@ class Sample:
     error: str = ""
 
     def serve(self, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
-        self.fate, self.prompt_tokens = Fate.SERVED, prompt_tokens
+        self.status, self.prompt_tokens = SampleStatus.SERVED, prompt_tokens
         self.cached_tokens, self.output_tokens = cached_tokens, output_tokens
 
     @property
@@ -47,7 +47,7 @@ class Sample:
 
     def is_good(self, sla: Sla) -> bool:
         in_time = (self.ttft_s or 0) <= sla.ttft_s
-        return self.fate is Fate.SERVED and not self.flex and in_time and self.is_on_pace(sla)
+        return self.status is SampleStatus.SERVED and not self.flex and in_time and self.is_on_pace(sla)
 
 
 class Percentiles(Struct):
@@ -122,8 +122,8 @@ def percentiles(values: Iterable[float]) -> Percentiles | None:
 def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end: float) -> Summary:
     """Of the requests sent from `start` to `end`. Output is counted as it was generated, whenever it was asked for."""
     sent = [each for each in samples if start <= each.sent_at < end]
-    fates = Counter(each.fate for each in sent)
-    served = [each for each in sent if each.fate is Fate.SERVED]
+    statuses = Counter(each.status for each in sent)
+    served = [each for each in sent if each.status is SampleStatus.SERVED]
     standard = [each for each in served if not each.flex]
     good = [each for each in standard if each.is_good(sla)]
     ttft_s = percentiles(each.ttft_s for each in standard if each.ttft_s is not None)
@@ -135,8 +135,8 @@ def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end
         seconds=end - start,
         sent=len(sent),
         served=len(served),
-        refused=fates[Fate.REFUSED],
-        failed=fates[Fate.FAILED],
+        refused=statuses[SampleStatus.REFUSED],
+        failed=statuses[SampleStatus.FAILED],
         flex=len(served) - len(standard),
         ttft_s=ttft_s,
         ttft_p99_all_s=ttft_all_s.p99 if ttft_all_s else None,
@@ -148,12 +148,12 @@ def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end
         good_tokens_per_s=sum(each.prompt_tokens + each.output_tokens for each in good) / (end - start),
         cached_share=sum(each.cached_tokens for each in served) / max(sum(each.prompt_tokens for each in served), 1),
         refusals_by_length=_bands(sent),
-        errors=dict(Counter(each.error for each in sent if each.fate is Fate.FAILED).most_common(5)),
+        errors=dict(Counter(each.error for each in sent if each.status is SampleStatus.FAILED).most_common(5)),
     )
 
 
 def _output_within(sample: Sample, start: float, end: float) -> float:
-    if sample.fate is not Fate.SERVED:
+    if sample.status is not SampleStatus.SERVED:
         return 0
     if sample.decode_s <= 0:
         return sample.output_tokens * (start <= sample.ended_at < end)
@@ -163,10 +163,10 @@ def _output_within(sample: Sample, start: float, end: float) -> float:
 
 def _bands(sent: list[Sample]) -> list[Band]:
     """The shorter half of the prompts, those up to P90, and the longest tenth."""
-    lengths = sorted(each.ask.prompt_tokens for each in sent)
+    lengths = sorted(each.request.prompt_tokens for each in sent)
     bands, shorter = [], 0
     for limit in sorted({lengths[math.ceil(q * len(lengths)) - 1] for q in (0.5, 0.9, 1)} if sent else ()):
-        within = [each for each in sent if shorter < each.ask.prompt_tokens <= limit]
-        bands.append(Band(limit, len(within), sum(each.fate is Fate.REFUSED for each in within)))
+        within = [each for each in sent if shorter < each.request.prompt_tokens <= limit]
+        bands.append(Band(limit, len(within), sum(each.status is SampleStatus.REFUSED for each in within)))
         shorter = limit
     return bands

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pool.bench import workload
 from pool.bench.results import Run
-from pool.bench.workload import Ask, Load
+from pool.bench.workload import Load, RequestSpec
 
 MAX_USERS = 4096
 MAX_REFUSED_SHARE = 0.01  # for a load to count as carried; refusing everything would keep any latency target
@@ -27,7 +27,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Traffic:
-    shapes: Sequence[Ask]
+    shapes: Sequence[RequestSpec]
     is_trace: bool
     seconds: float
     unstreamed: float
@@ -37,12 +37,12 @@ class Traffic:
     def load(self, point: Point) -> Load:
         rng = random.Random(self.seed)
         if point.users:
-            asks = workload.looped(self.shapes)
+            requests = workload.looped(self.shapes)
         elif point.rate and not self.is_trace:
-            asks = workload.poisson(self.shapes, point.rate, rng)
+            requests = workload.poisson(self.shapes, point.rate, rng)
         else:
-            asks = workload.replayed(self.shapes, point.rate)
-        return Load(workload.mixed(asks, self.unstreamed, self.flex, rng), self.seconds, point.users)
+            requests = workload.replayed(self.shapes, point.rate)
+        return Load(workload.mixed(requests, self.unstreamed, self.flex, rng), self.seconds, point.users)
 
 
 def is_carried(run: Run) -> bool:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pool.bench.workload import PART_TOKENS, Ask
+from pool.bench.workload import PART_TOKENS, RequestSpec
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class Sessions:
     last_tokens: int = 24_576  # then the user begins another
     output_tokens: int = 150
 
-    def asks(self, seed: int = 0) -> Iterator[Ask]:
+    def requests(self, seed: int = 0) -> Iterator[RequestSpec]:
         rng = random.Random(seed)
         return heapq.merge(*(self._user(random.Random(rng.random())) for _ in range(self.users)), key=lambda it: it.at)
 
-    def _user(self, rng: random.Random) -> Iterator[Ask]:
+    def _user(self, rng: random.Random) -> Iterator[RequestSpec]:
         at = rng.uniform(0, self.pause_s)
         last_tokens = rng.randint(self.first_tokens, self.last_tokens)  # cut short, so that users do not grow in step
         while True:
             session, tokens = rng.getrandbits(60), round(self.first_tokens * rng.uniform(0.25, 1.75))
             while tokens <= last_tokens:
-                yield Ask(tokens, self.output_tokens, at, (session,) * (tokens // PART_TOKENS))
+                yield RequestSpec(tokens, self.output_tokens, at, (session,) * (tokens // PART_TOKENS))
                 at += self.pause_s * rng.uniform(0.25, 1.75)
                 tokens += round(self.turn_tokens * rng.uniform(0.25, 1.75))
             last_tokens = self.last_tokens

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from pool.bench.results import Fate, Sample
-from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Ask, Load
+from pool.bench.results import Sample, SampleStatus
+from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
@@ -42,7 +42,7 @@ class Engine:
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _InFlight:
     sample: Sample
     ticket: Ticket
     tokens_per_step: float = 1
@@ -67,10 +67,10 @@ class Simulation:
         self._rng = random.Random(seed)
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
-        self._calls: dict[stub.Sequence, _Call] = {}
+        self._calls: dict[stub.Sequence, _InFlight] = {}
         self._open = 0
         self._began_at = 0.0
-        self._followers: dict[Sample, Callable[[], None]] = {}  # each sends its user's next request
+        self._send_next: dict[Sample, Callable[[], None]] = {}  # each sends its user's next request
         replicas = [
             ReplicaSpec(
                 name,
@@ -104,21 +104,21 @@ class Simulation:
         samples: list[Sample] = []
         self._began_at, ends_at = self.now, self.now + load.seconds
 
-        def send(ask: Ask) -> None:
-            samples.append(sample := Sample(ask, self.now - self._began_at))
+        def send(request: RequestSpec) -> None:
+            samples.append(sample := Sample(request, self.now - self._began_at))
             if load.users:
-                self._followers[sample] = send_next
+                self._send_next[sample] = send_next
             self._submit(sample)
 
-        def arrive(ask: Ask | None) -> None:
-            if ask:
-                send(ask)
-            if (following := next(load.asks, None)) and following.at < load.seconds:
+        def arrive(request: RequestSpec | None) -> None:
+            if request:
+                send(request)
+            if (following := next(load.requests, None)) and following.at < load.seconds:
                 self._at(self._began_at + following.at, partial(arrive, following))
 
         def send_next() -> None:
             if self.now < ends_at:
-                send(next(load.asks))
+                send(next(load.requests))
 
         if load.users:
             for user in range(load.users):
@@ -145,35 +145,35 @@ class Simulation:
 
     def _tick(self) -> None:
         for replica, probe in self.admission.tick(self.now):
-            for ask in [Ask(probe.prompt_tokens, probe.output_tokens)] * probe.copies:
-                ticket = self.admission.start_probe(replica, probe, self._demand(ask), self.now)
+            for request in [RequestSpec(probe.prompt_tokens, probe.output_tokens)] * probe.copies:
+                ticket = self.admission.start_probe(replica, probe, self._demand(request), self.now)
                 ticket.on_decision = partial(self._at_once, self._abort, ticket)
-                self._decide(Sample(ask, self.now), ticket)
+                self._decide(Sample(request, self.now), ticket)
         self._at(self.now + TICK_S, self._tick)
 
     def _submit(self, sample: Sample) -> None:
         self._open += 1
-        ticket = self.admission.submit(self._demand(sample.ask), self.now)
+        ticket = self.admission.submit(self._demand(sample.request), self.now)
         if ticket.stage is Stage.WAITING:
             ticket.on_decision = partial(self._at_once, self._decide, sample, ticket)
         else:
             self._decide(sample, ticket)
 
-    def _demand(self, ask: Ask) -> Demand:
-        size = BYTES_PER_TOKEN * ask.prompt_tokens * self._rng.lognormvariate(0, ESTIMATE_ERROR)
-        blocks = block_hashes(ask, prefixes.BLOCK_BYTES // BYTES_PER_TOKEN)
+    def _demand(self, request: RequestSpec) -> Demand:
+        size = BYTES_PER_TOKEN * request.prompt_tokens * self._rng.lognormvariate(0, ESTIMATE_ERROR)
+        blocks = block_hashes(request, prefixes.BLOCK_BYTES // BYTES_PER_TOKEN)
         text = Text(letters=0.8 * size, spaces=0.2 * size)
-        return Demand(text, blocks, shows_first_token=ask.stream, flex=ask.flex, caller=ask.caller)
+        return Demand(text, blocks, shows_first_token=request.stream, flex=request.flex, caller=request.caller)
 
     def _decide(self, sample: Sample, ticket: Ticket) -> None:
-        call, ask = _Call(sample, ticket, admitted_at=self.now), sample.ask
+        call, request = _InFlight(sample, ticket, admitted_at=self.now), sample.request
         if ticket.replica is None:
-            sample.fate, sample.flex = Fate.REFUSED, ticket.flex
+            sample.status, sample.flex = SampleStatus.REFUSED, ticket.flex
             return self._end(call, None)
         engine = self._engines[ticket.replica.name]
         call.tokens_per_step = self._rng.uniform(*engine.tokens_per_step)
-        steps = 1 + math.ceil((ask.output_tokens - 1) / call.tokens_per_step)
-        sequence = stub.Sequence(ask.prompt_tokens, steps, block_hashes(ask, BLOCK_TOKENS))
+        steps = 1 + math.ceil((request.output_tokens - 1) / call.tokens_per_step)
+        sequence = stub.Sequence(request.prompt_tokens, steps, block_hashes(request, BLOCK_TOKENS))
         try:
             engine.scheduler.add(sequence)
         except ValueError as error:
@@ -202,16 +202,16 @@ class Simulation:
             if calls[sequence].steps == sequence.output_tokens:
                 self._finish(calls.pop(sequence), sequence)
 
-    def _first_token(self, call: _Call) -> None:
+    def _first_token(self, call: _InFlight) -> None:
         call.sample.ttft_s = self.now - call.ticket.arrived_at
-        if call.sample.ask.stream:
+        if call.sample.request.stream:
             self.admission.first_token(call.ticket, lambda: call.steps, self.now)
 
-    def _finish(self, call: _Call, sequence: stub.Sequence) -> None:
+    def _finish(self, call: _InFlight, sequence: stub.Sequence) -> None:
         sample, ticket = call.sample, call.ticket
         assert sample.ttft_s is not None
         sample.flex = ticket.flex
-        sample.serve(sample.ask.prompt_tokens, sequence.cached_tokens or 0, sample.ask.output_tokens)
+        sample.serve(sample.request.prompt_tokens, sequence.cached_tokens or 0, sample.request.output_tokens)
         engine_ttft_s = ticket.arrived_at + sample.ttft_s - call.admitted_at
         self._end(call, Result(sample.prompt_tokens, sample.output_tokens, sample.cached_tokens, engine_ttft_s))
 
@@ -221,18 +221,18 @@ class Simulation:
             self._engines[ticket.replica.name].scheduler.abort(sequence)
             self._end(self._calls.pop(sequence), None)
 
-    def _end(self, call: _Call, result: Result | None) -> None:
+    def _end(self, call: _InFlight, result: Result | None) -> None:
         self.admission.end(call.ticket, result, self.now)
         if not call.ticket.probe:
             call.sample.ended_at = self.now - self._began_at
             self._open -= 1
-            if send_next := self._followers.pop(call.sample, None):
-                self._at(self.now + REFUSED_PAUSE_S * (call.sample.fate is not Fate.SERVED), send_next)
+            if send_next := self._send_next.pop(call.sample, None):
+                self._at(self.now + REFUSED_PAUSE_S * (call.sample.status is not SampleStatus.SERVED), send_next)
 
 
-def block_hashes(ask: Ask, block_tokens: int) -> list[int]:
+def block_hashes(request: RequestSpec, block_tokens: int) -> list[int]:
     """A hash for each whole block, of all the parts up to it."""
     each = PART_TOKENS // block_tokens
-    heads = itertools.accumulate(ask.parts, lambda before, part: hash((before, part)), initial=0)
+    heads = itertools.accumulate(request.parts, lambda before, part: hash((before, part)), initial=0)
     hashes = [head + index for head in itertools.islice(heads, 1, None) for index in range(each)]
-    return hashes[: ask.prompt_tokens // block_tokens]
+    return hashes[: request.prompt_tokens // block_tokens]

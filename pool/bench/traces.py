@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from pool.bench.workload import PART_TOKENS, Ask
+from pool.bench.workload import PART_TOKENS, RequestSpec
 from pool.config.text_file import read_text
 from pool.errors import UsageError
 
@@ -33,18 +33,18 @@ class _Line(msgspec.Struct):
     hash_ids: list[int] | None = None
 
 
-def load(path: Path) -> list[Ask]:
+def load(path: Path) -> list[RequestSpec]:
     """In order of time, from zero."""
     text = read_text(path, MAX_FILE_BYTES, "--trace")
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"')]
     is_json = any(line.lstrip().startswith("{") for _, line in lines[:5])
-    asks = sorted((_json_lines if is_json else _csv_rows)(path, lines), key=lambda ask: ask.at)
-    if not asks:
+    requests = sorted((_json_lines if is_json else _csv_rows)(path, lines), key=lambda request: request.at)
+    if not requests:
         raise UsageError(f"{path} holds no requests. {_FORMS}")
-    return list(_spread([replace(ask, at=ask.at - asks[0].at) for ask in asks]))
+    return list(_spread([replace(request, at=request.at - requests[0].at) for request in requests]))
 
 
-def _json_lines(path: Path, lines: list[tuple[int, str]]) -> Iterator[Ask]:
+def _json_lines(path: Path, lines: list[tuple[int, str]]) -> Iterator[RequestSpec]:
     decoder = msgspec.json.Decoder(_Line, strict=False)
     for number, text in lines:
         try:
@@ -55,10 +55,10 @@ def _json_lines(path: Path, lines: list[tuple[int, str]]) -> Iterator[Ask]:
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise UsageError(f"{path}, line {number}: {error}. {_FORMS}") from None
         parts = tuple(line.hash_ids or ())[: math.ceil(prompt_tokens / PART_TOKENS)]
-        yield Ask(prompt_tokens, output_tokens, line.timestamp / 1000, parts)
+        yield RequestSpec(prompt_tokens, output_tokens, line.timestamp / 1000, parts)
 
 
-def _csv_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[Ask]:
+def _csv_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[RequestSpec]:
     wanted = [name.lower() for name in _COLUMNS]
     for (start, (_, header)), separator in itertools.product(enumerate(lines[:20]), ",;\t|"):
         names = [re.sub(r"[\W_]", "", name).lower() for name in header.split(separator)]
@@ -67,14 +67,14 @@ def _csv_rows(path: Path, lines: list[tuple[int, str]]) -> Iterator[Ask]:
     raise UsageError(f"{path} has no header that is known. {_FORMS}")
 
 
-def _cells(path: Path, lines: list[tuple[int, str]], separator: str, columns: list[int]) -> Iterator[Ask]:
+def _cells(path: Path, lines: list[tuple[int, str]], separator: str, columns: list[int]) -> Iterator[RequestSpec]:
     for number, line in lines:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             if len(cells) <= max(columns):
                 raise ValueError(f"it has {len(cells)} of the header's {max(columns) + 1} columns")
             at, prompt_tokens, output_tokens = (cells[column].strip() for column in columns)
-            yield Ask(_count(prompt_tokens), _count(output_tokens), _seconds(at))
+            yield RequestSpec(_count(prompt_tokens), _count(output_tokens), _seconds(at))
         except (ValueError, csv.Error) as error:
             raise UsageError(f"{path}, line {number}: {error}. Correct or remove that line.") from None
 
@@ -97,11 +97,11 @@ def _seconds(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _spread(asks: list[Ask]) -> Iterator[Ask]:
+def _spread(requests: list[RequestSpec]) -> Iterator[RequestSpec]:
     """Requests that share a timestamp were logged by a coarse clock. Sent together, they would be a false burst."""
-    ticks = [list(group) for _, group in itertools.groupby(asks, key=lambda ask: ask.at)]
+    ticks = [list(group) for _, group in itertools.groupby(requests, key=lambda request: request.at)]
     gap_s = 0.0
     for tick, following in itertools.zip_longest(ticks, ticks[1:]):
         gap_s = min(following[0].at - tick[0].at, MAX_TICK_S) if following else gap_s
-        for index, ask in enumerate(tick):
-            yield replace(ask, at=ask.at + gap_s * index / len(tick))
+        for index, request in enumerate(tick):
+            yield replace(request, at=request.at + gap_s * index / len(tick))

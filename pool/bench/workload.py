@@ -13,7 +13,7 @@ WARM_UP_SHARE = 0.15  # of a run, which its figures leave out
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class RequestSpec:
     prompt_tokens: int
     output_tokens: int
     at: float = 0.0
@@ -27,7 +27,7 @@ class Ask:
 class Load:
     """Open-loop, each request at its own time; or closed-loop, where each user sends the next when the last ends."""
 
-    asks: Iterator[Ask]
+    requests: Iterator[RequestSpec]
     seconds: float  # in which requests are sent
     users: int | None = None
     ramp_s: float | None = None  # in which they join; by default, half of the warm-up
@@ -37,30 +37,32 @@ class Load:
         return (self.ramp_s or WARM_UP_SHARE / 2 * self.seconds) * user / (self.users or 1)
 
 
-def poisson(shapes: Sequence[Ask], rate: float, rng: random.Random) -> Iterator[Ask]:
+def poisson(shapes: Sequence[RequestSpec], rate: float, rng: random.Random) -> Iterator[RequestSpec]:
     at = 0.0
-    for ask in looped(shapes):
+    for request in looped(shapes):
         at += rng.expovariate(rate)
-        yield replace(ask, at=at)
+        yield replace(request, at=at)
 
 
-def replayed(trace: Sequence[Ask], rate: float | None) -> Iterator[Ask]:
+def replayed(trace: Sequence[RequestSpec], rate: float | None) -> Iterator[RequestSpec]:
     """With its own bursts, at its own mean rate or scaled to `rate`, and from its start again when it runs out."""
     span_s = max(trace[-1].at, 1e-3) * (1 + 1 / len(trace))
     scale = len(trace) / span_s / rate if rate else 1
-    for index, ask in enumerate(looped(trace)):
-        yield replace(ask, at=scale * (ask.at + index // len(trace) * span_s))
+    for index, request in enumerate(looped(trace)):
+        yield replace(request, at=scale * (request.at + index // len(trace) * span_s))
 
 
-def looped(shapes: Sequence[Ask]) -> Iterator[Ask]:
+def looped(shapes: Sequence[RequestSpec]) -> Iterator[RequestSpec]:
     """Each lap has prompts of its own, or all but the first would be cached."""
     yield from shapes
     for lap in itertools.count(1):
-        for ask in shapes:
-            yield replace(ask, parts=tuple(hash((part, lap)) for part in ask.parts)) if ask.parts else ask
+        for request in shapes:
+            yield (
+                replace(request, parts=tuple(hash((part, lap)) for part in request.parts)) if request.parts else request
+            )
 
 
-def mixed(asks: Iterator[Ask], unstreamed: float, flex: float, rng: random.Random) -> Iterator[Ask]:
+def mixed(requests: Iterator[RequestSpec], unstreamed: float, flex: float, rng: random.Random) -> Iterator[RequestSpec]:
     """Makes those shares of the requests unstreamed, and flex."""
-    for ask in asks:
-        yield replace(ask, stream=rng.random() >= unstreamed, flex=rng.random() < flex)
+    for request in requests:
+        yield replace(request, stream=rng.random() >= unstreamed, flex=rng.random() < flex)

@@ -13,10 +13,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pool.admin import client
 from pool.bench import comparison, live, series, traces
-from pool.bench.results import Fate, Report, Run, Sample, Source
+from pool.bench.results import Report, Run, Sample, SampleStatus, Source
 from pool.bench.series import Point, Traffic
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import WARM_UP_SHARE, Ask
+from pool.bench.workload import WARM_UP_SHARE, RequestSpec
 from pool.cli.bench_options import BenchOptions, Preset, numbers
 from pool.cli.bench_report import say_report
 from pool.cli.output import printable, say
@@ -38,7 +38,7 @@ STUB_MODEL = "llama-3.3-70b"
 MAX_RATE = 10_000
 MAX_REQUESTS = 2_000_000  # in an open-loop run; a sample of each is kept
 # About five times what a 70B replica carries on pace, for long enough to show it and short enough for a minute.
-COMPARED = Ask(2048, 128)
+COMPARED = RequestSpec(2048, 128)
 COMPARED_RATE, COMPARED_S = 4.5, 20.0
 
 Runner = Callable[[Point], Awaitable[Run]]
@@ -133,7 +133,9 @@ class _Bench:
 
         def show(samples: list[Sample], share: float) -> None:
             nonlocal said
-            served, refused = (sum(it.fate is fate for it in samples) for fate in (Fate.SERVED, Fate.REFUSED))
+            served, refused = (
+                sum(it.status is fate for it in samples) for fate in (SampleStatus.SERVED, SampleStatus.REFUSED)
+            )
             counts = f"{len(samples)} sent, {served} served, {refused} refused"
             self._bars.update(bar, completed=share, counts=counts + "; waiting for the rest" * (share == 1))
             if self._bars.disable and int(4 * share) > said:
@@ -160,8 +162,14 @@ def _label(side: str, point: Point) -> str:
 
 
 def _traffic(options: BenchOptions) -> Traffic:
-    shape = Ask(128, 2048) if options.preset is Preset.LONG_ANSWERS else COMPARED if options.compare else Ask(2048, 256)
-    shape = Ask(options.input_tokens or shape.prompt_tokens, options.output_tokens or shape.output_tokens)
+    shape = (
+        RequestSpec(128, 2048)
+        if options.preset is Preset.LONG_ANSWERS
+        else COMPARED
+        if options.compare
+        else RequestSpec(2048, 256)
+    )
+    shape = RequestSpec(options.input_tokens or shape.prompt_tokens, options.output_tokens or shape.output_tokens)
     shapes = traces.load(options.trace) if options.trace else [shape]
     usual_s = 120 if options.simulate else COMPARED_S if options.compare else 30
     seconds = options.seconds or max(usual_s, min(shape.output_tokens / 10, 600))  # three answers at the usual pace

@@ -17,8 +17,8 @@ def card_named(text: str, sysfs: Path) -> GpuType:
     if not sizes:
         raise UsageError("This host has no usable GPU; `pool gpus` says why. Name a card, such as mi350p or 96GB.")
     memory_bytes, name = max(sizes)
-    return as_found(name, memory_bytes)
+    return detected_type(name, memory_bytes)
 
 
-def as_found(name: str, memory_bytes: int) -> GpuType:
+def detected_type(name: str, memory_bytes: int) -> GpuType:
     return replace(gpu_types.known_as(name) or GpuType(name, 0), memory_bytes=memory_bytes)

@@ -17,7 +17,7 @@ from pool.planning.hosts import card_named
 from pool.planning.jobs import Job, JobsFile
 from pool.planning.report import Basis, CostsUsed, JobPlan, ModelPlan, Plan
 from pool.planning.subject import Finder, Origin, Subject
-from pool.planning.trial import ANSWER_SPREAD, Outcome, Rig, Trial
+from pool.planning.trial import ANSWER_SPREAD, Experiment, JobOutcome, Trial
 from pool.sizing import gpu_types
 from pool.sizing.engine_memory import fit_of
 from pool.sizing.gpu_types import GpuType
@@ -25,10 +25,10 @@ from pool.store.costs import WELL_TIMED_TOKENS, Learned
 from router.protocol import Sla
 
 EFFORT = 2_500_000  # of one trial of each model, together
-CARDS_IN_A_HOST = 30
+GPUS_PER_HOST = 30
 MAX_KV_TOKENS = 10**8  # for a model that caches next to nothing
-USUAL_PACE = Sla().tokens_per_s
-NEAR_PACE = 0.7  # the share of a token's time that a step of one stream takes
+DEFAULT_TOKENS_PER_S = Sla().tokens_per_s
+NEAR_TPOT_SHARE = 0.7  # the share of a token's time that a step of one stream takes
 
 _GRACE_NOTE = (
     "Its steps are close to the pace, so this plan leans on each answer's 1 s of grace. Such plans have come out well "
@@ -84,7 +84,7 @@ def plan(file: JobsFile, groups: Sequence[Group], card: GpuType, on_model: Calla
         card=card.name,
         promise_kept=not any(each.problem for each in models),
         gpus=gpus,
-        hosts=math.ceil(gpus / CARDS_IN_A_HOST),
+        hosts=math.ceil(gpus / GPUS_PER_HOST),
         output_tokens_per_s=round(sum(job.output_tokens_per_s for job in jobs), 1),
         power_kw=power_kw(file, card, gpus),
         revenue_usd_per_hour=round(sum(revenues), 4) if revenues else None,
@@ -98,7 +98,7 @@ def power_kw(file: JobsFile, card: GpuType, gpus: int) -> float | None:
     power = file.power
     if (watts := card.watts if power.card_watts is None else power.card_watts) is None:
         return None
-    return (gpus * (watts + power.slot_watts) + math.ceil(gpus / CARDS_IN_A_HOST) * power.host_watts) / 1000
+    return (gpus * (watts + power.slot_watts) + math.ceil(gpus / GPUS_PER_HOST) * power.host_watts) / 1000
 
 
 def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> ModelPlan:
@@ -123,16 +123,16 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
     kv_tokens = max(kv_tokens, int((1 + ANSWER_SPREAD) * longest) + BLOCK_TOKENS)
     limits = _limits(subject.name, arguments, min(kv_tokens, MAX_KV_TOKENS))
     timing = speed.timing_of(subject.name, fit.shape, card, measured)
-    is_near_pace = timing.step_s(Work(1, 1, streams=1)) * sla.tokens_per_s > NEAR_PACE
-    if is_near_pace and not measured and sla.tokens_per_s <= USUAL_PACE:
+    is_near_tpot = timing.step_s(Work(1, 1, streams=1)) * sla.tokens_per_s > NEAR_TPOT_SHARE
+    if is_near_tpot and not measured and sla.tokens_per_s <= DEFAULT_TOKENS_PER_S:
         result.notes.append(_GRACE_NOTE)
-    rig = Rig(jobs, timing, limits, Sla(True, sla.ttft_s, sla.tokens_per_s), effort)
-    result.problem = next(filter(None, (search.obstacle(rig, job) for job in jobs)), None)
+    experiment = Experiment(jobs, timing, limits, Sla(True, sla.ttft_s, sla.tokens_per_s), effort)
+    result.problem = next(filter(None, (search.infeasible_reason(experiment, job) for job in jobs)), None)
     if result.problem:
         return result
 
     given = jobs[0].gpus
-    trial = rig.trial(given) if given else search.fewest(rig)
+    trial = experiment.trial(given) if given else search.fewest_gpus(experiment)
     if given or trial.is_carried:
         result.gpus, result.simulated_gpus = trial.gpus, trial.simulated_gpus
         result.jobs = [_job_plan(each, subject) for each in trial.outcomes]
@@ -147,8 +147,8 @@ def _shortfall(trial: Trial, searched: bool) -> str:
             f"the prompts of {long.name} leave too little margin to the TTFT target, so they would be served as flex; "
             "raise ttft_s under [sla], or shorten them"
         )
-    cure = "lower the load, or loosen the targets under [sla]" if searched else "raise or remove gpus"
-    return f"gpus = {trial.gpus} is not enough for {', '.join(str(each.job.name) for each in failed)}; {cure}"
+    fix = "lower the load, or loosen the targets under [sla]" if searched else "raise or remove gpus"
+    return f"gpus = {trial.gpus} is not enough for {', '.join(str(each.job.name) for each in failed)}; {fix}"
 
 
 def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
@@ -170,7 +170,7 @@ def _notes(group: Group, card: GpuType) -> Iterator[str]:
         yield f'Its costs were measured on another card. To use them, set card = "{other}".'
 
 
-def _job_plan(outcome: Outcome, subject: Subject) -> JobPlan:
+def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:
     job, summary, rate = outcome.job, outcome.summary, outcome.requests_per_s
     price, output_tokens, sent = job.price or subject.entry.price, job.output_tokens or 0, max(summary.sent, 1)
     usd_each = (job.prompt_tokens * price.input + output_tokens * price.output) / 1e6 if price else None

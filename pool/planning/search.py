@@ -4,16 +4,16 @@ from bisect import bisect_left
 
 from pool.engines.stub.scheduler import Scheduler, Sequence
 from pool.planning.jobs import MAX_GPUS, Job
-from pool.planning.steady import Steady
-from pool.planning.trial import Rig, Trial
+from pool.planning.steady import SteadyState
+from pool.planning.trial import Experiment, Trial
 from router.admission.estimate.statistics import GRACE_S
 
 MOST_OVER_STEADY = 16  # times the cards of an even load. Where those are too few, the trouble is not load
 
 
-def obstacle(rig: Rig, job: Job) -> str | None:
+def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
     """Why even a card of its own would not keep the promise to one request."""
-    scheduler, sla = Scheduler(rig.timing, rig.limits), rig.sla
+    scheduler, sla = Scheduler(experiment.timing, experiment.limits), experiment.sla
     scheduler.add(sequence := Sequence(job.prompt_tokens, job.answer_tokens))
     ttft_s = decode_s = 0.0
     while not sequence.generated:
@@ -33,13 +33,13 @@ def obstacle(rig: Rig, job: Job) -> str | None:
     return None
 
 
-def fewest(rig: Rig) -> Trial:
+def fewest_gpus(experiment: Experiment) -> Trial:
     """Strides out from the steady estimate until the verdict changes, then bisects. If none carries, the largest."""
-    gpus = _steady_estimate(rig)
+    gpus = _steady_estimate(experiment)
     most, stride = min(MOST_OVER_STEADY * gpus, MAX_GPUS), max(gpus // 10, 1)
     too_few, enough = 0, None
     while True:
-        trial = rig.trial(gpus)
+        trial = experiment.trial(gpus)
         too_few, enough = (too_few, trial) if trial.is_carried else (gpus, enough)
         if enough is None and gpus == most:
             return trial
@@ -52,14 +52,14 @@ def fewest(rig: Rig) -> Trial:
         stride *= 2
 
 
-def _steady_estimate(rig: Rig) -> int:
-    sla, longest = rig.sla, max(job.answer_tokens for job in rig.jobs)
+def _steady_estimate(experiment: Experiment) -> int:
+    sla, longest = experiment.sla, max(job.answer_tokens for job in experiment.jobs)
     step_s = sla.ttft_s / 2
     if sla.tokens_per_s:
         step_s = min(step_s, 1 / sla.tokens_per_s + GRACE_S / 2 / longest)
 
     def holds(gpus: int) -> bool:
-        steady = Steady.of(rig.jobs, gpus, rig.timing)
-        return steady.streams <= 1 or steady.is_within(rig.limits, step_s)
+        steady = SteadyState.of(experiment.jobs, gpus, experiment.timing)
+        return steady.streams <= 1 or steady.is_within(experiment.limits, step_s)
 
     return 1 + bisect_left(range(1, MAX_GPUS), True, key=holds)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pool.domain.backend import Backend
 from pool.engines.stub.timing import Card, Timing, Work
 from pool.errors import UsageError
-from pool.planning.hosts import as_found
+from pool.planning.hosts import detected_type
 from pool.planning.subject import Subject
 from pool.sizing.gpu_types import GPU_TYPES, GpuType
 from pool.sizing.shape import Shape
@@ -30,7 +30,7 @@ class LearnedTiming(Timing):
 
 
 def card_of(learned: Learned) -> GpuType:
-    return as_found(learned.setup.card, learned.setup.memory_bytes)
+    return detected_type(learned.setup.card, learned.setup.memory_bytes)
 
 
 def measurements(subject: Subject, learned: Sequence[Learned]) -> dict[str, Learned]:

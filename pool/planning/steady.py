@@ -12,14 +12,14 @@ LONGEST_STEP_S = 60.0  # an overloaded replica has no steady state
 
 
 @dataclass(frozen=True)
-class Steady:
+class SteadyState:
     step_s: float
     streams: float
     context_tokens: float
     requests_per_s: float
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], gpus: int, timing: Timing) -> "Steady":
+    def of(cls, jobs: Sequence[Job], gpus: int, timing: Timing) -> "SteadyState":
         """Longer steps keep more requests open, which lengthens the steps. This follows that until it settles."""
         state = cls(timing.step_s(Work(1, 1, streams=1)), 0, 0, 0)
         for _ in range(ROUNDS):

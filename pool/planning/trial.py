@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pool.bench.results import Summary, summarize
 from pool.bench.series import MAX_REFUSED_SHARE
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import WARM_UP_SHARE, Ask, Load, poisson
+from pool.bench.workload import WARM_UP_SHARE, Load, RequestSpec, poisson
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import Timing
 from pool.planning.jobs import Job
-from pool.planning.steady import Steady
+from pool.planning.steady import SteadyState
 from router.protocol import Sla
 
 # What simulating each takes, where a generated token takes 1.
@@ -29,20 +29,20 @@ ANSWERS, WARM_UP_ANSWERS = 6, 2  # a trial lasts that many of the longest, one a
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     job: Job
     summary: Summary  # of the share that was simulated
     scale: float  # from that share to the whole
 
     @property
-    def turned_away(self) -> float:
+    def unserved_share(self) -> float:
         """Refused, or served as flex."""
         return (self.summary.sent - self.summary.served + self.summary.flex) / max(self.summary.sent, 1)
 
     @property
     def is_carried(self) -> bool:
         """A rare job may have sent nothing."""
-        return not self.summary.sent or (self.summary.promise_kept and self.turned_away <= MAX_REFUSED_SHARE)
+        return not self.summary.sent or (self.summary.promise_kept and self.unserved_share <= MAX_REFUSED_SHARE)
 
     @property
     def requests_per_s(self) -> float:
@@ -55,7 +55,7 @@ class Outcome:
 class Trial:
     gpus: int
     simulated_gpus: int
-    outcomes: list[Outcome]
+    outcomes: list[JobOutcome]
 
     @property
     def is_carried(self) -> bool:
@@ -63,7 +63,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Experiment:
     jobs: Sequence[Job]
     timing: Timing
     limits: Limits
@@ -71,30 +71,32 @@ class Rig:
     effort: float
 
     def trial(self, gpus: int) -> Trial:
-        steady = Steady.of(self.jobs, gpus, self.timing)
+        steady = SteadyState.of(self.jobs, gpus, self.timing)
         # Admission holds an overloaded replica to about the pace.
         step_s = min(steady.step_s, 2 / (self.sla.tokens_per_s or 1 / steady.step_s))
         answer_s = max(job.answer_tokens + 1 for job in self.jobs) * step_s
         steps = min(steady.streams, 1) * EFFORT_OF_STEP + min(steady.streams, self.limits.sequences)
-        card_seconds = self.effort / (steps / step_s + EFFORT_OF_REQUEST * steady.requests_per_s + EFFORT_OF_SECOND)
+        gpu_seconds = self.effort / (steps / step_s + EFFORT_OF_REQUEST * steady.requests_per_s + EFFORT_OF_SECOND)
         least_s = max(ANSWERS * answer_s, SHORTEST_S)
-        cards = min(max(int(card_seconds / least_s), 1), gpus)
-        seconds = max(least_s, min(card_seconds, ENOUGH_REQUESTS / steady.requests_per_s) / cards)
+        simulated = min(max(int(gpu_seconds / least_s), 1), gpus)
+        seconds = max(least_s, min(gpu_seconds, ENOUGH_REQUESTS / steady.requests_per_s) / simulated)
 
         rng = random.Random(0)
-        loads = [_load(job, cards / gpus, seconds, answer_s, rng) for job in self.jobs]
-        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(cards)], self.sla)
+        loads = [_load(job, simulated / gpus, seconds, answer_s, rng) for job in self.jobs]
+        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(simulated)], self.sla)
         start = max(WARM_UP_ANSWERS * answer_s, WARM_UP_SHARE * seconds)
         outcomes = [
-            Outcome(job, summarize("", samples, self.sla, start, seconds), (job.users or 1) / (load.users or 1))
+            JobOutcome(job, summarize("", samples, self.sla, start, seconds), (job.users or 1) / (load.users or 1))
             for job, load, samples in zip(self.jobs, loads, simulation.run_together(loads), strict=True)
         ]
-        return Trial(gpus, cards, outcomes)
+        return Trial(gpus, simulated, outcomes)
 
 
 def _load(job: Job, share: float, seconds: float, answer_s: float, rng: random.Random) -> Load:
     if job.rate:
-        return Load(poisson([Ask(job.prompt_tokens, job.answer_tokens)], job.rate * share, rng), seconds)
+        return Load(poisson([RequestSpec(job.prompt_tokens, job.answer_tokens)], job.rate * share, rng), seconds)
     spread = int(ANSWER_SPREAD * job.answer_tokens)
-    asks = (Ask(job.prompt_tokens, job.answer_tokens + rng.randint(-spread, spread)) for _ in itertools.count())
-    return Load(asks, seconds, math.ceil(round((job.users or 1) * share, 6)), ramp_s=answer_s)
+    requests = (
+        RequestSpec(job.prompt_tokens, job.answer_tokens + rng.randint(-spread, spread)) for _ in itertools.count()
+    )
+    return Load(requests, seconds, math.ceil(round((job.users or 1) * share, 6)), ramp_s=answer_s)

@@ -18,8 +18,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import day
 import measures
+from baselines import Cap, QueuedTokens
 from contests import Contest
-from rivals import Cap, QueuedTokens
 from scenarios import SCENARIOS, Run, good_rate
 
 from pool.bench.results import Summary
@@ -88,7 +88,7 @@ class Study:
                     (rule, *it, scenario.longest_prompt)
                     for it in product(values, (0.25, 0.5, 1, 1.5) if rule is Cap else (0.25, 1))
                 ]
-                tried = list(self._map(measures.rival, [run] * len(tunings), tunings))
+                tried = list(self._map(measures.baseline, [run] * len(tunings), tunings))
                 # A rival needs only 95% on pace, and is tuned for each measure apart. Both favour it.
                 kept = [it for it in tried if it.ttft_s.p99 <= 2 and it.on_pace >= 0.95]
                 requests = ours.good_requests_per_s / max(it.good_requests_per_s for it in kept or tried)
@@ -141,12 +141,12 @@ class Study:
             loads = {Caller("flood"): 10, Caller("modest"): 0.2}, {Caller("heavy", 3): 3, Caller("light"): 3}
             rates = [{caller: load * self._capacity[name] for caller, load in each.items()} for each in loads]
             runs = [self._workers.submit(Contest(name, replicas, each).outcome, self._folder) for each in rates]
-            ((flood, _), (modest, _)), ((_, heavy_s), (_, light_s)) = (run.result() for run in runs)
-            refused, ratio, where = modest.refused / modest.sent, heavy_s / light_s, f"{name} on {replicas}"
+            ((flood, _), (small, _)), ((_, heavy_s), (_, light_s)) = (run.result() for run in runs)
+            refused, ratio, where = small.refused / small.sent, heavy_s / light_s, f"{name} on {replicas}"
             self._expect(refused <= 0.02, f"{where}: {refused:.1%} of the modest key's requests refused")
-            self._expect(flood.promise_kept and modest.promise_kept, f"{where}: the promise was broken")
+            self._expect(flood.promise_kept and small.promise_kept, f"{where}: the promise was broken")
             self._expect(2.7 <= ratio <= 3.3, f"{where}: work in the ratio {ratio:.2f}")
-            p99_s = max(flood.ttft_s.p99, modest.ttft_s.p99)
+            p99_s = max(flood.ttft_s.p99, small.ttft_s.p99)
             rows.append([name, replicas, f"{refused:.1%}", f"{p99_s:.2f} s", f"{ratio:.2f}"])
         _table(["Scenario", "Replicas", "Modest key refused", "Worse P99 TTFT", "Work at weights 3 and 1"], rows)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from scenarios import SCENARIOS, engine_of, shapes_of
 
 from pool.bench import workload
-from pool.bench.results import Fate, Sample, Summary, summarize
+from pool.bench.results import Sample, SampleStatus, Summary, summarize
 from pool.bench.simulation import Simulation
 from pool.bench.workload import WARM_UP_SHARE, Load
 from pool.engines.stub.timing import Timing, Work
@@ -28,11 +28,11 @@ class Contest:
         streams = []
         for caller, rate in self.rates.items():
             rng = random.Random(caller.name)
-            own = [replace(ask, caller=caller, parts=()) for ask in rng.sample(shapes, len(shapes))]
+            own = [replace(request, caller=caller, parts=()) for request in rng.sample(shapes, len(shapes))]
             streams.append(workload.poisson(own, rate * self.replicas, rng))
         engines = [engine_of(self.scenario, own_flags=True) for _ in range(self.replicas)]
-        samples = Simulation(engines, Sla()).run(Load(heapq.merge(*streams, key=lambda ask: ask.at), seconds))
-        by_caller = ([each for each in samples if each.ask.caller == caller] for caller in self.rates)
+        samples = Simulation(engines, Sla()).run(Load(heapq.merge(*streams, key=lambda request: request.at), seconds))
+        by_caller = ([each for each in samples if each.request.caller == caller] for caller in self.rates)
         start, timing = WARM_UP_SHARE * seconds, engines[0].timing
         return [
             (
@@ -45,7 +45,7 @@ class Contest:
 
 def _work_s(sample: Sample, timing: Timing) -> float:
     """By the engine's own timing, which admission does not know: its prefill, and what its stream adds to each step."""
-    if sample.fate is not Fate.SERVED:
+    if sample.status is not SampleStatus.SERVED:
         return 0
     tokens, empty_s = sample.prompt_tokens, timing.step_s(Work(tokens=1))
     prefill_s = timing.step_s(Work(1, tokens, attended_pairs=tokens**2 // 2))

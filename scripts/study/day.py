@@ -12,9 +12,9 @@ from pathlib import Path
 from contests import Contest
 from scenarios import engine_of, shapes_of
 
-from pool.bench.results import Fate, Sample
+from pool.bench.results import Sample, SampleStatus
 from pool.bench.simulation import Simulation
-from pool.bench.workload import Ask
+from pool.bench.workload import RequestSpec
 from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves
 from pool.telemetry.traffic import ModelTraffic
 from router.admission.ticket import Caller
@@ -42,8 +42,8 @@ class Tally:
 
     def add(self, sample: Sample) -> None:
         self.sent += 1
-        self.refused += sample.fate is Fate.REFUSED
-        if sample.fate is Fate.SERVED and not sample.flex:
+        self.refused += sample.status is SampleStatus.REFUSED
+        if sample.status is SampleStatus.SERVED and not sample.flex:
             self.standard += 1
             self.late += sample.ttft_s > PROMISE.ttft_s
             self.off_pace += not sample.is_on_pace(PROMISE)
@@ -53,7 +53,7 @@ class Tally:
 class Model(Simulation):
     """One model's replicas, which come and go."""
 
-    def __init__(self, scenario: str, asks: Iterator[Ask], tally: Tally) -> None:
+    def __init__(self, scenario: str, asks: Iterator[RequestSpec], tally: Tally) -> None:
         super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPU_TYPES // len(MODELS))], PROMISE)
         self.traffic = ModelTraffic()
         self.leaving: str | None = None
@@ -159,7 +159,7 @@ def best_fixed(rates: dict[tuple[str, int, float], float]) -> tuple[float, tuple
     return max((good_tokens(split), split) for split in splits)
 
 
-def _arrivals(name: str, demand: Sequence[float], folder: Path) -> Iterator[Ask]:
+def _arrivals(name: str, demand: Sequence[float], folder: Path) -> Iterator[RequestSpec]:
     rng, at, scenario = random.Random(name), 0.0, MODELS[name]
     shapes = shapes_of(scenario, folder)
     for ask in itertools.cycle(rng.sample(shapes, len(shapes))):

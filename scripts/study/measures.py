@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scenarios import Run, engine_of
 
-from pool.bench.results import Fate, Summary, summarize
+from pool.bench.results import SampleStatus, Summary, summarize
 from pool.bench.simulation import block_hashes
 from pool.engines.stub.cache import BLOCK_TOKENS, KvCache, blocks_for
 from pool.engines.stub.scheduler import Sequence
@@ -18,11 +18,11 @@ SLA = Sla()
 def outcome(run: Run, folder: Path) -> tuple[Summary, float]:
     """Also the share that were made flex, of those that an idle replica starts within 70% of the target."""
     samples = run.samples(folder)
-    short = [each for each in samples if each.ask.prompt_tokens <= _longest_prompt(run.scenario, run.engine, 1.4)]
+    short = [each for each in samples if each.request.prompt_tokens <= _longest_prompt(run.scenario, run.engine, 1.4)]
     return summarize("", samples, SLA, *run.window), sum(each.flex for each in short) / len(short)
 
 
-def rival(run: Run, folder: Path, tuning: tuple) -> Summary:
+def baseline(run: Run, folder: Path, tuning: tuple) -> Summary:
     rule, *settings = tuning
     return summarize("", run.samples(folder, rule(*settings)), SLA, *run.window)
 
@@ -30,8 +30,8 @@ def rival(run: Run, folder: Path, tuning: tuple) -> Summary:
 def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
     """The standard requests' figures, the share of long prompts that start within 60 s, and the goodput left."""
     samples, alone = run.samples(folder), replace(run, extras=False).samples(folder)
-    long = [each for each in samples if each.ask.prompt_tokens == 30_000]
-    started = sum(each.fate is Fate.SERVED and each.ttft_s <= 60 for each in long) / max(len(long), 1)
+    long = [each for each in samples if each.request.prompt_tokens == 30_000]
+    started = sum(each.status is SampleStatus.SERVED and each.ttft_s <= 60 for each in long) / max(len(long), 1)
     ours, before = (summarize("", each, SLA, *run.window) for each in (samples, alone))
     kept = min(ours.good_requests_per_s / before.good_requests_per_s, ours.good_tokens_per_s / before.good_tokens_per_s)
     return ours, started, kept
@@ -39,12 +39,12 @@ def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
 
 def cache_hits(run: Run, folder: Path) -> tuple[float, float]:
     """The share of prompt tokens that were cached, and that one cache of all the replicas' size would have held."""
-    served = [each for each in run.samples(folder) if each.fate is Fate.SERVED]
+    served = [each for each in run.samples(folder) if each.status is SampleStatus.SERVED]
     pooled, hits = KvCache(run.replicas * engine_of(run.scenario).limits.kv_tokens), 0
-    for ask in (each.ask for each in served):
-        hashes, blocks = block_hashes(ask, BLOCK_TOKENS), blocks_for(ask.prompt_tokens + ask.output_tokens)
+    for request in (each.request for each in served):
+        hashes, blocks = block_hashes(request, BLOCK_TOKENS), blocks_for(request.prompt_tokens + request.output_tokens)
         found = pooled.hits(hashes)
-        hits += min(found, (ask.prompt_tokens - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
+        hits += min(found, (request.prompt_tokens - 1) // BLOCK_TOKENS) * BLOCK_TOKENS
         pooled.share(hashes[:found])
         pooled.take(blocks - found)
         pooled.publish(hashes[found:])

@@ -9,7 +9,7 @@ from pathlib import Path
 from pool.bench import traces, workload
 from pool.bench.results import Sample
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import WARM_UP_SHARE, Ask, Load
+from pool.bench.workload import WARM_UP_SHARE, Load, RequestSpec
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing, Work
 from pool.engines.vllm.command import batch_budget
@@ -85,25 +85,25 @@ class Run:
             engines[0].slowdown = lambda now: 2 if now >= self.slow_from * self.seconds else 1
         return engines
 
-    def asks(self, folder: Path) -> Iterator[Ask]:
+    def requests(self, folder: Path) -> Iterator[RequestSpec]:
         rng, shapes, rate = random.Random(self.seed), shapes_of(self.scenario, folder), self.rate * self.replicas
         if self.poisson or not SCENARIOS[self.scenario].trace:
-            asks = workload.poisson(shapes, rate, rng)
+            requests = workload.poisson(shapes, rate, rng)
         else:
-            asks = workload.replayed(shapes, rate)
-        for ask in workload.mixed(asks, self.unstreamed, 0, rng):
+            requests = workload.replayed(shapes, rate)
+        for request in workload.mixed(requests, self.unstreamed, 0, rng):
             if rng.random() >= self.long_share:
-                yield ask
+                yield request
             elif self.extras:
-                yield replace(ask, prompt_tokens=30_000)
+                yield replace(request, prompt_tokens=30_000)
             if self.flood and self.extras:
-                yield from [Ask(self.flood, 200, ask.at, flex=True)] * 10
+                yield from [RequestSpec(self.flood, 200, request.at, flex=True)] * 10
 
-    def samples(self, folder: Path, rival: Admission | None = None) -> list[Sample]:
-        managed = not (self.urls or rival)
-        options = {"managed": managed, "calibrate": managed and not self.cold, "admission": rival, "seed": self.seed}
+    def samples(self, folder: Path, baseline: Admission | None = None) -> list[Sample]:
+        managed = not (self.urls or baseline)
+        options = {"managed": managed, "calibrate": managed and not self.cold, "admission": baseline, "seed": self.seed}
         simulation = Simulation(self.engines(own_flags=managed), Sla(), **options)
-        return simulation.run(Load(self.asks(folder), self.seconds))
+        return simulation.run(Load(self.requests(folder), self.seconds))
 
 
 def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Engine:
@@ -118,11 +118,11 @@ def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Eng
 
 
 @functools.cache
-def shapes_of(scenario: str, folder: Path) -> list[Ask]:
+def shapes_of(scenario: str, folder: Path) -> list[RequestSpec]:
     if trace := SCENARIOS[scenario].trace:
         return traces.load(folder / trace)
     rng = random.Random(0)
-    return [Ask(200, rng.randint(3000, 5000)) for _ in range(5000)]
+    return [RequestSpec(200, rng.randint(3000, 5000)) for _ in range(5000)]
 
 
 def good_rate(scenario: str, users: int, folder: Path) -> float:

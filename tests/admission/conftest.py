@@ -5,7 +5,7 @@ import random
 from pool.bench import workload
 from pool.bench.results import summarize
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import Ask, Load
+from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub import setup
 from router.admission.estimate.tokens import Text
 from router.admission.ticket import Demand
@@ -13,7 +13,10 @@ from router.protocol import Sla
 
 SLA = Sla()
 _rng = random.Random(0)
-CHAT = [Ask(int(_rng.lognormvariate(6.8, 0.7)) % 8000 + 1, int(_rng.lognormvariate(5, 0.8)) + 1) for _ in range(2000)]
+CHAT = [
+    RequestSpec(int(_rng.lognormvariate(6.8, 0.7)) % 8000 + 1, int(_rng.lognormvariate(5, 0.8)) + 1)
+    for _ in range(2000)
+]
 
 
 def engines(count, model="72b-fp8", *flags, **options):
@@ -30,9 +33,9 @@ def run(sim, rate, seconds, shapes=CHAT, unstreamed=0):
     return summarize("", samples, sim.admission.feasibility.sla, 0, seconds)
 
 
-def play(sim, asks):
-    asks = sorted(asks, key=lambda ask: ask.at)
-    return sim.run(Load(iter(asks), asks[-1].at + 1))
+def play(sim, requests):
+    requests = sorted(requests, key=lambda request: request.at)
+    return sim.run(Load(iter(requests), requests[-1].at + 1))
 
 
 def demand(tokens, **fields):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pool.bench.workload import Ask
+from pool.bench.workload import RequestSpec
 from router.admission.controller import Admission
 from router.admission.estimate import probes
 from router.admission.estimate.tokens import Text, TokenCounter
@@ -42,7 +42,7 @@ def placed(admission, asked, count=100, now=0):
 @pytest.mark.parametrize(("model", "tokens"), [("72b-fp8", 12_700), ("7b-fp4", 69_900)])
 def test_costs_are_learned_and_outlive_the_router(model, tokens):
     sim = simulation(1, model)
-    run(sim, 0.2, 200, [Ask(tokens // share, 30) for share in (1, 50, 3, 10)])
+    run(sim, 0.2, 200, [RequestSpec(tokens // share, 30) for share in (1, 50, 3, 10)])
     restarted = admission_of("a", sim.admission.learning.save())
     assert 0.7 * tokens < restarted.feasibility.longest_prompt() < tokens
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from pool.bench.results import Fate, summarize
+from pool.bench.results import SampleStatus, summarize
 from pool.bench.simulation import Simulation
-from pool.bench.workload import Ask
+from pool.bench.workload import RequestSpec
 from pool.engines.stub.timing import Timing
 from router.protocol import Sla
 from tests.accounts import assert_settled
@@ -61,7 +61,7 @@ def test_a_replica_that_turns_slow_is_left_alone_and_used_again_once_it_recovers
 
 
 def test_long_answers_are_budgeted_for_the_context_that_they_will_have():
-    summary = run(simulation(calibrate=False), 2.5, 200, [Ask(200, 3600), Ask(200, 4400)])
+    summary = run(simulation(calibrate=False), 2.5, 200, [RequestSpec(200, 3600), RequestSpec(200, 4400)])
     assert summary.promise_kept and summary.served > 20
 
 
@@ -80,32 +80,32 @@ def test_it_holds_on_engines_of_another_form():
 
 def test_the_limit_on_streams_of_someone_elses_engine_is_found():
     sim = Simulation(engines(1, "7b-fp4", "--max-num-seqs", "4"), SLA, managed=False, calibrate=False)
-    run(sim, 20, 10, [Ask(200, 300)])
-    summary = run(sim, 20, 60, [Ask(200, 300)])
+    run(sim, 20, 10, [RequestSpec(200, 300)])
+    summary = run(sim, 20, 60, [RequestSpec(200, 300)])
     assert sim.admission.candidates["0"].replica.slots.count in (4, 5)
     assert summary.promise_kept and summary.served > 150
 
 
 def test_with_no_pace_target_the_kv_cache_is_still_not_overfilled():
     (engine,) = fleet = engines(1, "72b-fp8", "--gpu-memory-utilization", "0.52")
-    summary = run(Simulation(fleet, Sla(tokens_per_s=0)), 3, 100, [Ask(2000, 1000)])
+    summary = run(Simulation(fleet, Sla(tokens_per_s=0)), 3, 100, [RequestSpec(2000, 1000)])
     assert summary.promise_kept and summary.refused and engine.scheduler.preemptions == 0
 
 
 @pytest.mark.parametrize("calibrate", [True, False])
 def test_a_pace_that_one_stream_cannot_reach_is_dropped(calibrate):
     sim = Simulation(engines(1, slowdown=lambda now: 3), SLA, calibrate=calibrate)
-    summary = run(sim, 0.5, 100, [Ask(200, 100)])
+    summary = run(sim, 0.5, 100, [RequestSpec(200, 100)])
     assert sim.admission.feasibility.tpot_unreachable and summary.refused <= 1 and summary.ttft_s.p99 <= 2
     assert not simulation().admission.feasibility.tpot_unreachable
 
 
 def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
-    standard = [replace(ask, at=2.5 * index) for index, ask in enumerate(CHAT[:120])]
+    standard = [replace(request, at=2.5 * index) for index, request in enumerate(CHAT[:120])]
     sim = simulation()
-    samples = play(sim, [*standard, Ask(30_000, 100, at=50), Ask(30_000, 100, at=200)])
-    long = [each for each in samples if each.ask.prompt_tokens == 30_000]
-    assert [(each.fate, each.flex, each.ttft_s < 60) for each in long] == [(Fate.SERVED, True, True)] * 2
+    samples = play(sim, [*standard, RequestSpec(30_000, 100, at=50), RequestSpec(30_000, 100, at=200)])
+    long = [each for each in samples if each.request.prompt_tokens == 30_000]
+    assert [(each.status, each.flex, each.ttft_s < 60) for each in long] == [(SampleStatus.SERVED, True, True)] * 2
     summary = summarize("", samples, SLA, 0, 300)
     assert summary.promise_kept and summary.flex == 2 and summary.refused <= 18
     assert_settled(sim.admission)
@@ -113,22 +113,24 @@ def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
 
 @pytest.mark.parametrize("tokens", [1000, 30_000])
 def test_a_flood_of_flex_gets_a_share_and_leaves_the_standard_tier_its_own(tokens):
-    standard = [replace(ask, at=2.5 * index) for index, ask in enumerate(CHAT[:200])]
-    flood = [Ask(tokens, 200, at=index / 2, flex=True) for index in range(1000)]
+    standard = [replace(request, at=2.5 * index) for index, request in enumerate(CHAT[:200])]
+    flood = [RequestSpec(tokens, 200, at=index / 2, flex=True) for index in range(1000)]
     summary = summarize("", play(simulation(), standard + flood), SLA, 0, 500)
     assert summary.promise_kept and summary.served - summary.flex >= 0.75 * len(standard) and summary.flex >= 5
 
 
 def test_flex_alone_has_all_the_time_and_is_refused_only_after_its_wait():
-    samples = play(simulation(), [Ask(2000, 50, flex=True)] * 600)
-    served, refused = ([each for each in samples if each.fate is fate] for fate in (Fate.SERVED, Fate.REFUSED))
+    samples = play(simulation(), [RequestSpec(2000, 50, flex=True)] * 600)
+    served, refused = (
+        [each for each in samples if each.status is status] for status in (SampleStatus.SERVED, SampleStatus.REFUSED)
+    )
     assert len(served) * 0.28 > 0.8 * 120  # each prefill takes 0.28 s
     assert refused and all(120 <= each.ended_at < 121 for each in refused)
 
 
 def test_conversations_return_to_their_replicas_and_outgrow_the_limit_on_uncached_tokens():
     turns = [
-        Ask(
+        RequestSpec(
             4096 * (turn + 1),
             20,
             10 * turn + 1.3 * user,
@@ -143,12 +145,12 @@ def test_conversations_return_to_their_replicas_and_outgrow_the_limit_on_uncache
 
 
 def test_a_popular_prefix_spreads_and_is_computed_once_on_each_replica():
-    samples = play(simulation(4), [Ask(2200, 100, index / 10, (1, 2, 3, 4)) for index in range(200)])
+    samples = play(simulation(4), [RequestSpec(2200, 100, index / 10, (1, 2, 3, 4)) for index in range(200)])
     assert all(each.is_good(SLA) for each in samples)
     assert sum(each.cached_tokens == 0 for each in samples) == 4
 
 
 def test_a_burst_that_shares_its_prompt_is_charged_for_it_once():
     sim = simulation()
-    play(sim, [Ask(50, 30, at) for at in range(20)])  # it learns that answers are short
-    assert all(each.is_good(SLA) for each in play(sim, [Ask(2048, 30, parts=(1, 2, 3, 4))] * 50))
+    play(sim, [RequestSpec(50, 30, at) for at in range(20)])  # it learns that answers are short
+    assert all(each.is_good(SLA) for each in play(sim, [RequestSpec(2048, 30, parts=(1, 2, 3, 4))] * 50))

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from pool.bench import workload
-from pool.bench.results import Fate, summarize
-from pool.bench.workload import Ask, Load
+from pool.bench.results import SampleStatus, summarize
+from pool.bench.workload import Load, RequestSpec
 from router.admission.queues.fair_share import FairShares
 from router.admission.ticket import Caller
 from tests.accounts import assert_settled
@@ -21,25 +21,25 @@ def contest(*senders):
     """Each is a caller, its load, and how its requests differ from the usual one. Returns each one's samples."""
     streams = [
         workload.poisson(
-            [Ask(**{"prompt_tokens": 1000, "output_tokens": 150} | ask, caller=caller)],
+            [RequestSpec(**{"prompt_tokens": 1000, "output_tokens": 150} | request, caller=caller)],
             load * CAPACITY,
             random.Random(caller.name),
         )
-        for caller, load, ask in senders
+        for caller, load, request in senders
     ]
-    samples = (sim := simulation(2)).run(Load(heapq.merge(*streams, key=lambda ask: ask.at), SECONDS))
+    samples = (sim := simulation(2)).run(Load(heapq.merge(*streams, key=lambda request: request.at), SECONDS))
     assert_settled(sim.admission)
-    return [[each for each in samples if each.ask.caller == caller] for caller, *_ in senders]
+    return [[each for each in samples if each.request.caller == caller] for caller, *_ in senders]
 
 
 def served(samples):
-    return sum(each.fate is Fate.SERVED and 30 < each.ended_at < SECONDS for each in samples)
+    return sum(each.status is SampleStatus.SERVED and 30 < each.ended_at < SECONDS for each in samples)
 
 
 def test_a_flood_does_not_turn_a_modest_key_away_and_takes_what_that_leaves():
     both = contest((Caller("flood"), 10, {}), (Caller("modest"), 0.2, {}))
-    flood, modest = (summarize("", each, SLA, 0, SECONDS) for each in both)
-    assert modest.refused <= 0.02 * modest.sent and flood.promise_kept and modest.promise_kept
+    flood, small = (summarize("", each, SLA, 0, SECONDS) for each in both)
+    assert small.refused <= 0.02 * small.sent and flood.promise_kept and small.promise_kept
     assert sum(map(served, both)) > 0.85 * served(*contest((Caller("flood"), 10, {})))
 
 

@@ -1,12 +1,22 @@
 import pytest
 
-from pool.bench.results import Fate, Sample, summarize
-from pool.bench.workload import Ask
+from pool.bench.results import Sample, SampleStatus, summarize
+from pool.bench.workload import RequestSpec
 from router.protocol import Sla
 
 
 def served(ttft_s, decode_s, sent_at=1, flex=False):
-    return Sample(Ask(100, 31), sent_at, Fate.SERVED, flex, ttft_s, sent_at + (ttft_s or 0) + decode_s, 100, 50, 31)
+    return Sample(
+        RequestSpec(100, 31),
+        sent_at,
+        SampleStatus.SERVED,
+        flex,
+        ttft_s,
+        sent_at + (ttft_s or 0) + decode_s,
+        100,
+        50,
+        31,
+    )
 
 
 def test_only_standard_requests_that_keep_both_targets_are_good():
@@ -17,7 +27,7 @@ def test_only_standard_requests_that_keep_both_targets_are_good():
         served(9, 1, flex=True),
         served(7, 1, 0),
     )
-    refused, failed = Sample(Ask(900, 1), 2, Fate.REFUSED), Sample(Ask(100, 1), 2, error="502")
+    refused, failed = Sample(RequestSpec(900, 1), 2, SampleStatus.REFUSED), Sample(RequestSpec(100, 1), 2, error="502")
     summary = summarize("", [good, late, slow, flex, warming, refused, failed], Sla(), 1, 21)
     assert (summary.sent, summary.served, summary.refused, summary.failed, summary.flex) == (6, 4, 1, 1, 1)
     assert (summary.ttft_s.p99, summary.ttft_p99_all_s, summary.promise_kept) == (2.1, 9, False)
@@ -31,4 +41,4 @@ def test_an_answer_with_no_known_first_token_is_judged_on_its_whole_time():
 
 
 def test_refusing_everything_keeps_no_promise():
-    assert not summarize("", [Sample(Ask(1, 1), 1, Fate.REFUSED)], Sla(), 0, 2).promise_kept
+    assert not summarize("", [Sample(RequestSpec(1, 1), 1, SampleStatus.REFUSED)], Sla(), 0, 2).promise_kept

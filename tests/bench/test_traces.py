@@ -1,7 +1,7 @@
 import pytest
 
 from pool.bench import traces, workload
-from pool.bench.workload import Ask
+from pool.bench.workload import RequestSpec
 from pool.errors import UsageError
 
 CSV = (
@@ -27,14 +27,14 @@ def load(tmp_path, data):
     ids=["plain", "BOM and CRLF", "UTF-16 and tabs", "title and semicolons", "reordered"],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, saved):
-    assert load(tmp_path, saved) == [Ask(374, 44, 0), Ask(396, 109, 1.5)]
+    assert load(tmp_path, saved) == [RequestSpec(374, 44, 0), RequestSpec(396, 109, 1.5)]
 
 
 def test_requests_of_one_clock_tick_are_spread_and_each_lap_has_new_prefixes(tmp_path):
     trace = load(tmp_path, LINE % (0, 1) + LINE % (0, 2) + LINE % (3000, 3))
-    assert [(ask.at, ask.parts) for ask in trace] == [(0, (0, 1)), (1.5, (0, 2)), (3, (0, 3))]
-    asks = workload.replayed(trace, rate=3)
-    first, second = ([next(asks) for _ in trace] for _ in range(2))
+    assert [(request.at, request.parts) for request in trace] == [(0, (0, 1)), (1.5, (0, 2)), (3, (0, 3))]
+    requests = workload.replayed(trace, rate=3)
+    first, second = ([next(requests) for _ in trace] for _ in range(2))
     assert second[0].at == pytest.approx(1)
     assert second[0].parts[0] == second[1].parts[0] != first[0].parts[0]
 

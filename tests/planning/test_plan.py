@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import Ask, Load
+from pool.bench.workload import Load, RequestSpec
 from pool.config import models_file
 from pool.control.cost_saver import CostKeeper
 from pool.control.resolver import Resolver
@@ -105,7 +105,9 @@ def learned():
     """What a router learns of the 70B model on the stub's timing."""
     flags = ["serve", "llama-3.3-70b", "--kv-cache-dtype=fp8", "--max-num-batched-tokens=1024"]
     simulation = Simulation([Engine(*setup.hardware(setup.parse_flags(flags)))], Sla())
-    simulation.run(Load(itertools.cycle([Ask(2048, 256), Ask(500, 300), Ask(3000, 100)]), 120, users=6))
+    simulation.run(
+        Load(itertools.cycle([RequestSpec(2048, 256), RequestSpec(500, 300), RequestSpec(3000, 100)]), 120, users=6)
+    )
     return {"llama-3.3-70b": simulation.admission.learning.save()}
 
 

@@ -7,7 +7,7 @@ import pytest
 from pool.bench.results import summarize
 from pool.bench.sessions import Sessions
 from pool.bench.simulation import Engine, Simulation
-from pool.bench.workload import Ask, Load
+from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
 from pool.engines.stub.timing import Timing
 from pool.sizing.shape import from_name
@@ -58,9 +58,9 @@ def test_the_index_remembers_as_much_as_the_largest_tier():
 
 def test_a_load_too_slow_for_the_promise_is_served_as_flex():
     sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(KvTier(10**6, 110e-6),)))], SLA)
-    asks = [Ask(20_480, 10, 30 * turn, (session,) * 40) for turn, session in enumerate([1, 1, 2, 3, 1])]
-    _, on_card, _, _, loaded = play(sim, asks)
-    assert not on_card.flex and on_card.ttft_s < 0.2
+    requests = [RequestSpec(20_480, 10, 30 * turn, (session,) * 40) for turn, session in enumerate([1, 1, 2, 3, 1])]
+    _, on_gpu, _, _, loaded = play(sim, requests)
+    assert not on_gpu.flex and on_gpu.ttft_s < 0.2
     assert loaded.flex and loaded.cached_tokens > 20_000 and loaded.ttft_s > 2
 
 
@@ -70,8 +70,8 @@ def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promis
         for it in engines:
             slower = tuple(KvTier(tier.tokens, slowdown * tier.token_s) for tier in tiers)
             it.scheduler = Scheduler(TIMING, replace(it.limits, tiers=slower))
-        asks = Sessions(60, pause_s=30, first_tokens=2048, last_tokens=10_240, output_tokens=30).asks()
-        return summarize("", Simulation(engines, SLA).run(Load(asks, 360)), SLA, 150, 360)
+        requests = Sessions(60, pause_s=30, first_tokens=2048, last_tokens=10_240, output_tokens=30).requests()
+        return summarize("", Simulation(engines, SLA).run(Load(requests, 360)), SLA, 150, 360)
 
     without, tiered, slower_than_told = summary(()), summary(TIERS), summary(TIERS, 3)
     assert without.promise_kept and tiered.promise_kept and slower_than_told.promise_kept
