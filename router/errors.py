@@ -78,8 +78,8 @@ def invalid_json(cause: str) -> ApiError:
     return api_error(400, "invalid_json", f"The request body is not a valid JSON object: {cause}.")
 
 
-def overloaded(cause: str, retry_after_s: float = 1.0, alternative: str = "") -> ApiError:
-    message = f"gpu-pool is overloaded: {cause}. Retry in {math.ceil(retry_after_s)} s{alternative}."
+def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> ApiError:
+    message = f"gpu-pool is overloaded: {cause}. Retry in {math.ceil(retry_after_s)} s{suggestion}."
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
 

@@ -103,8 +103,8 @@ async def test_curls_form_type_expect_header_and_chunked_upload_work(rig):
 
 
 async def test_javas_offer_of_http2_is_declined_and_the_body_kept(rig):
-    candidate = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA\r\n"
-    client, call = await rig.send(chat(), headers=candidate)
+    offer = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA\r\n"
+    client, call = await rig.send(chat(), headers=offer)
     assert call.request.json == chat(model="served")
     call.send(whole(b"{}"))
     assert (await client.response()).status == 200
