@@ -1,4 +1,7 @@
-"""python -m router LISTENING_FD CHANNEL_FD. The control plane owns both sockets, so they outlive a crash here."""
+"""The router process: python -m router LISTENING_FD CHANNEL_FD.
+
+The control plane owns both sockets, so they survive a crash of the router.
+"""
 
 import asyncio
 import json
@@ -23,7 +26,8 @@ class JsonLines(logging.Formatter):
 
 async def serve(listening: socket.socket, control: socket.socket) -> None:
     channel: Channel[RouterReport, Command] = await Channel.over(control, Command)
-    catalog = await channel.receive()  # before any client is accepted, or it would be told that no model exists
+    # Wait for the first snapshot, or early clients would be told that no model exists.
+    catalog = await channel.receive()
     if catalog is not None:
         router = Router(listening, channel)
         router.handle(catalog)

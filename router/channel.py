@@ -1,4 +1,4 @@
-"""Typed messages over a stream socket, each as a length and MessagePack."""
+"""Typed messages over a stream socket. Each message is a 4-byte length followed by MessagePack."""
 
 import asyncio
 import socket
@@ -26,13 +26,13 @@ class Channel(Generic[Sent, Received]):
         return self._writer.transport.get_write_buffer_size()
 
     def send(self, message: Sent) -> None:
-        """Never waits. A message to a peer that has gone is dropped: `receive` tells of that."""
+        """Sends a message without waiting. If the peer has gone, the message is dropped and `receive` returns None."""
         if not self._writer.is_closing():
             payload = msgspec.msgpack.encode(message)
             self._writer.write(len(payload).to_bytes(4) + payload)
 
     async def receive(self) -> Received | None:
-        """The next message, or None once the peer has gone."""
+        """Returns the next message, or None once the peer has gone."""
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
             return self._decoder.decode(await self._reader.readexactly(size))

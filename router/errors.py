@@ -1,4 +1,4 @@
-"""Every way in which the router says no, in the shape of OpenAI's errors."""
+"""Every error that the router returns, in the shape of OpenAI's errors."""
 
 import math
 from collections.abc import Iterable
@@ -34,10 +34,10 @@ class ApiError(Exception):
         self.body = body
         self.headers = headers or []
         self.code = code
-        self.reason: str | None = None  # safe to log, unlike a message that may quote the request
+        self.reason: str | None = None  # text that is safe to log; the message is not, as it may quote the request
 
     def because(self, cause: str) -> Self:
-        """What the operator may know, and the caller may not."""
+        """Attaches a cause that the operator sees in the request's record. The caller never sees it."""
         self.reason = cause or self.reason
         return self
 
@@ -48,7 +48,7 @@ class ApiError(Exception):
 
 
 class EngineLostError(Exception):
-    """The engine could not be reached, or broke off. Unlike an error that it answers with, this is about its health."""
+    """The engine was unreachable or broke off its answer. Unlike an error response, this casts doubt on its health."""
 
 
 def api_error(
@@ -66,7 +66,7 @@ def retry_headers(wait_s: float) -> Headers:
 
 
 def quoted(text: str) -> str:
-    """A caller's text, short enough to repeat in a message."""
+    """Returns a caller's text in quotes, shortened to fit in an error message."""
     return repr(text if len(text) <= 200 else text[:200] + "...")
 
 
@@ -79,6 +79,7 @@ def invalid_json(cause: str) -> ApiError:
 
 
 def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> ApiError:
+    """Returns the 429 for a lack of capacity. admission/controller.py decides most of these."""
     message = f"gpu-pool is overloaded: {cause}. Retry in {math.ceil(retry_after_s)} s{suggestion}."
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
@@ -90,6 +91,7 @@ def unauthorized(message: str) -> ApiError:
 
 
 def over_quota(limit: str, retry_after_s: float) -> ApiError:
+    """Returns the 429 for a key that is over its own limit. tenants/tenant.py decides these."""
     message = f"This API key is limited to {limit}. Retry in {math.ceil(retry_after_s)} s."
     return api_error(429, "rate_limit_exceeded", message, retry_after_s=retry_after_s)
 

@@ -1,7 +1,8 @@
-"""Full garbage collections, only when there is garbage.
+"""Runs full garbage collections only when there is garbage.
 
-Python runs one whenever enough objects have grown old, as every stream's do, and at 3,840 streams it stalls the loop
-for about 200 ms. Requests leave no reference cycles behind, so here one runs only if memory outgrows the connections.
+Python runs a full collection whenever enough objects have grown old, as every stream's objects do. At 3,840 streams
+that stalls the event loop for about 200 ms. Requests leave no reference cycles behind, so this module collects only
+when memory grows beyond what the open connections explain.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""The models by name, with their live replicas, as the last snapshot described them."""
+"""The models that the router serves and their replicas, as the control plane's last snapshot described them."""
 
 import math
 import time
@@ -44,6 +44,7 @@ class Model:
         return self.admission.submit(request.demand, now, arrived_at)
 
     def refusal(self, ticket: Ticket) -> ApiError:
+        """Returns the error for a refused ticket: 400 for a long prompt, 503 with no replica, and otherwise 429."""
         name, sla = self.spec.name, self.spec.sla
         if ticket.stage is Stage.TOO_LONG:
             return errors.prompt_too_long(
@@ -88,7 +89,7 @@ class Catalog:
         return model
 
     def choices(self, request: Request, tenant: Tenant) -> list[Model]:
-        """The model that was asked for, then its fallbacks."""
+        """Returns the models to try, in order: the requested model, then its fallbacks."""
         first = self.find(request.model, tenant, request.route.task)
         return self._with_fallbacks(first, tenant) if first.spec.fallbacks else [first]
 
@@ -100,7 +101,7 @@ class Catalog:
         return [first, *dict.fromkeys(model for model in others if tenant.may_use(model.spec))]
 
     def apply(self, snapshot: Snapshot, now: float) -> set[Engine]:
-        """Keeps the accounts and connections of all that stays, and returns the engines that have gone."""
+        """Applies a snapshot, and returns the engines that it removed. The rest keep their state and connections."""
         before = set(self.engines.values())
         for name in self.models.keys() - {spec.name for spec in snapshot.models}:
             self.models[name].admission.refuse_all(now)

@@ -6,14 +6,14 @@ from typing import Literal
 from msgspec import Struct, field
 
 Task = Literal["generate", "embed", "rerank"]
-MAX_COST_NANO = 10**15  # of one request, so that no engine's count can overflow the ledger
+MAX_COST_NANO = 10**15  # the cap on one request's cost, so that a wild count from an engine cannot overflow the ledger
 
 
 class KvTier(Struct, frozen=True):
-    """A slower and larger store behind the KV cache."""
+    """A slower, larger store behind the GPU's KV cache."""
 
     tokens: int
-    token_s: float  # to bring one to the next faster store
+    token_s: float  # the time to move one token to the next faster store
 
 
 class Capacity(Struct, frozen=True):
@@ -25,36 +25,38 @@ class Capacity(Struct, frozen=True):
 
 
 class ReplicaSpec(Struct, frozen=True):
-    """One start of one engine. When it leaves the snapshot, the requests that it still holds are ended."""
+    """One run of one engine. When it is removed from the snapshot, its unfinished requests are ended."""
 
-    id: str  # a new address or key takes a new id
+    id: str  # a new address or API key needs a new id
     label: str  # what callers see in x-pool-replica
     address: str  # a URL, or the path of a Unix socket
-    served_name: str  # the engine's own name for the model; empty where it takes the caller's
+    served_name: str  # the engine's own name for the model; if empty, the caller's name is sent
     api_key: str | None = None
-    routable: bool = True  # false: it finishes what it holds and gets nothing new
+    routable: bool = True  # if false, the replica finishes its requests and gets no new ones
     capacity: Capacity = Capacity()
-    is_vllm: bool = False  # so it can be asked for a witness stream, and will not charge for it
-    calibrate: bool = False  # it takes no traffic until the router has timed a few requests of its own on it
+    is_vllm: bool = False  # vLLM can be sent a sentinel stream, and does not bill for it
+    calibrate: bool = False  # the replica takes no traffic until the router has timed a few probes on it
 
 
 class Sla(Struct, frozen=True):
+    """A model's targets for time to first token and for output speed, and how admission applies them."""
+
     enforce: bool = True
     ttft_s: float = 2.0
-    tokens_per_s: float = 30.0  # 0: no pace is promised
+    tokens_per_s: float = 30.0  # 0 means that there is no TPOT target
     refuse_long_prompts: bool = False
     flex_wait_s: float = 120.0
 
 
 class Usage(Struct, gc=False):
-    prompt_tokens: int = 0  # the cached ones too
+    prompt_tokens: int = 0  # includes the cached tokens
     cached_tokens: int = 0
     completion_tokens: int = 0
-    estimated: bool = False  # the engine gave no count
+    estimated: bool = False  # true if the engine gave no count
 
 
 class Price(Struct, frozen=True):
-    """Nano-dollars for a million tokens."""
+    """Prices in nano-dollars per million tokens."""
 
     input: int
     cached_input: int
@@ -72,22 +74,22 @@ class ModelSpec(Struct, frozen=True):
     aliases: tuple[str, ...] = ()
     sla: Sla = Sla()
     replicas: tuple[ReplicaSpec, ...] = ()
-    listed: bool = True  # whether /v1/models offers it
+    listed: bool = True  # whether /v1/models lists the model
     context_length: int | None = None
-    unavailable_reason: str = "it is loading"  # why, should it have no routable replica
-    learned: bytes | None = None  # what an earlier router reported; it is read only when the model is new
-    placed: bool = False  # it has a card or urls, so it will be served
+    unavailable_reason: str = "it is loading"  # what callers are told while the model has no routable replica
+    learned: bytes | None = None  # what an earlier router learned; read only when the model is first added
+    placed: bool = False  # the model has a GPU or urls, so it will be served
     price: Price | None = None
     fallbacks: tuple[str, ...] = ()
     media_domains: tuple[str, ...] = ()
     hub_id: str | None = None
-    tools: bool | None = None  # None where the pool cannot know, or the model does not generate
+    tools: bool | None = None  # whether it supports tool calls; None if unknown, or if the model does not generate
 
 
 class KeySpec(Struct, frozen=True):
     name: str
     digest: str
-    models: tuple[str, ...] = ()  # none: all
+    models: tuple[str, ...] = ()  # empty allows every model
     rpm: int | None = None
     tpm: int | None = None
     concurrency: int | None = None
@@ -99,34 +101,38 @@ class KeySpec(Struct, frozen=True):
 
 
 class Access(Struct, frozen=True):
-    keys: tuple[KeySpec, ...] | None = None  # None: no key is asked for
+    keys: tuple[KeySpec, ...] | None = None  # None means that no key is required
     month_ends_at: float = 0
-    spent_nano: dict[str, int] = {}  # in this month, by the keys that have a budget
+    spent_nano: dict[str, int] = {}  # this month's spending, for each key that has a budget
     public_catalog: bool = False
     cors_origins: tuple[str, ...] = ()
 
 
 class Snapshot(Struct, frozen=True, tag=True):
+    """The router's whole configuration. Each snapshot replaces the previous one."""
+
     models: tuple[ModelSpec, ...]
-    catch_all: dict[Task, str] = {}  # the model that takes any unknown name; only `pool stub` has these
+    catch_all: dict[Task, str] = {}  # for each task, the model that takes unknown names; only `pool stub` sets this
     access: Access = Access()
-    sampled_share: float | None = None  # of the traces that start here; None where the pool makes none
+    sampled_share: float | None = None  # the share of new traces to sample; None if tracing is off
 
 
 class Sync(Struct, frozen=True, tag=True):
-    """Asks for a report at once. Its answer also proves that every earlier message is in force."""
+    """Asks for a report at once. That report also proves that every earlier command has taken effect."""
 
     serial: int
 
 
 class Stop(Struct, frozen=True, tag=True):
-    """Refuse new requests, let the others finish for up to `grace_s`, then exit."""
+    """Tells the router to refuse new requests, let running ones finish for up to `grace_s`, and exit."""
 
     grace_s: float
 
 
 class BilledCosts(Struct, frozen=True, tag=True):
-    serial: int  # of the question
+    """The control plane's answer to `CostsWanted`."""
+
+    serial: int  # the serial of the CostsWanted that this answers
     nano: dict[str, int] | None  # by request id; None if the ledger cannot be read
 
 
@@ -137,9 +143,9 @@ class Outcome(StrEnum):
     COMPLETED = "completed"
     ABANDONED = "abandoned"  # the client left, or stopped reading
     INVALID = "invalid"  # 4xx
-    UNAUTHORIZED = "unauthorized"  # it had no valid key
-    LIMITED = "limited"  # by its key's quota
-    REFUSED = "refused"  # any other 429, or a prompt too long for the promise
+    UNAUTHORIZED = "unauthorized"  # no valid key
+    LIMITED = "limited"  # over the key's quota
+    REFUSED = "refused"  # any other 429, or a prompt too long for the SLA
     UNAVAILABLE = "unavailable"  # 503
     FAILED = "failed"  # any other 5xx, or a broken answer
 
@@ -159,7 +165,7 @@ class FlexReason(StrEnum):
 
 
 class Record(Struct, gc=False):
-    """One ended request. These fields are also the JSON of its line in the request log."""
+    """The record of one ended request. These fields are also the JSON of its line in the request log."""
 
     id: str = field(name="request_id")
     outcome: Outcome = Outcome.FAILED
@@ -167,36 +173,39 @@ class Record(Struct, gc=False):
     replica: str | None = None  # set once admitted
     flex: bool = False
     ttft_s: float | None = None
-    ttft_estimated: bool = False  # the answer was not streamed, and the engine did not say
-    usage: Usage | None = None  # only if it is billed
+    ttft_estimated: bool = False  # the answer was not streamed, and the engine reported no TTFT
+    usage: Usage | None = None  # set only if the request is billed
     cost_nano: int = 0
     key: str = ""
     route: str = ""
-    code: str | None = None  # of its error
-    reason: str | None = None  # in the router's own words, which repeat nothing of the request
-    fell_back_from: str | None = None  # the model that was asked for
-    lost_replica: str | None = None  # the one that failed its first try
+    code: str | None = None  # the error code
+    reason: str | None = None  # the cause of the error; it never quotes the request
+    fell_back_from: str | None = None  # the requested model, if a fallback served the request
+    lost_replica: str | None = None  # the replica that failed the first attempt
 
     ended_at: float = 0.0  # Unix time
     duration_s: float = 0.0
     upload_s: float = 0.0
     queue_s: float | None = None
-    token_s: float | None = None
-    in_time: bool | None = None  # None where nothing was promised, or could be seen
-    on_pace: bool | None = None
+    token_s: float | None = None  # the mean TPOT
+    # Whether the TTFT target was met; None if no target applied or it could not be observed.
+    in_time: bool | None = None
+    on_pace: bool | None = None  # the same for the TPOT target
 
     flex_because: FlexReason | None = None
     choice: Choice | None = None
-    work_s: float = 0.0  # the replica time that it took
-    refused_work_s: float = 0.0  # that it would have taken of the model that was asked for
-    beside: int = 0  # requests on its replica
+    work_s: float = 0.0  # the replica time that the request took
+    refused_work_s: float = 0.0  # the replica time that it would have taken on the requested model, if refused there
+    beside: int = 0  # the other requests on its replica when it was placed
     predicted_ttft_s: float | None = None
     predicted_cached_tokens: int = 0
-    traceparent: str | None = None  # as its engine got it
+    traceparent: str | None = None  # the trace context sent to the engine
     parent_span_id: str | None = None
 
 
 class CostsWanted(Struct, frozen=True):
+    """Asks the control plane what some of a key's past requests cost."""
+
     serial: int
     key: str
     request_ids: list[str]
@@ -204,7 +213,7 @@ class CostsWanted(Struct, frozen=True):
 
 class ReplicaLoad(Struct, frozen=True):
     in_flight: int
-    silent_s: float  # since its last output; requests that wait on a silent replica make it suspect
+    silent_s: float  # the time since its last output; a replica that is silent with requests open may have hung
     calibrating: bool = False
     routable: bool = True  # once this is false, `in_flight` can only fall
 
@@ -213,14 +222,14 @@ class ModelLoad(Struct, frozen=True):
     in_flight: int = 0
     flex_in_flight: int = 0
     waiting: int = 0
-    pace_dropped: bool = False  # one stream alone cannot keep the pace
-    learned: bytes | None = None  # only now and then
+    pace_dropped: bool = False  # even a lone stream misses the TPOT target, so admission ignores that target
+    learned: bytes | None = None  # what admission has learned; only some reports carry it
 
 
 class RouterReport(Struct, frozen=True):
-    serial: int  # of the last Sync
-    records: list[Record]  # ended since the last report
-    lost_records: int  # dropped since the last report, because the control plane was not reading
+    serial: int  # the serial of the last Sync received
+    records: list[Record]  # the requests that ended since the last report
+    lost_records: int  # records dropped since the last report, because the control plane was not reading
     models: dict[str, ModelLoad]
     replicas: dict[str, ReplicaLoad]
     costs_wanted: CostsWanted | None = None

@@ -1,4 +1,4 @@
-"""The router as a whole: it obeys the control plane's commands, reports back, and keeps the deadlines."""
+"""The router's main loop: it applies the control plane's commands, sends reports, and drives admission and timeouts."""
 
 import asyncio
 import math
@@ -59,7 +59,7 @@ class Router:
             model.admission.refuse_all(self._clock())
         for exchange in list(self.state.exchanges):
             exchange.fail(errors.shutting_down())
-        await asyncio.sleep(REPORT_S)  # for those requests to say so
+        await asyncio.sleep(REPORT_S)  # give those requests time to send their errors
         self.listener.close()
         self.handle(Snapshot(()))
         self._report()

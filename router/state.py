@@ -1,4 +1,4 @@
-"""What all requests share."""
+"""The state that all requests share."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,8 @@ class RouterState:
     def __init__(self, catalog: Catalog, clock: Callable[[], float], on_record: Callable[[Record], None]) -> None:
         self.catalog = catalog
         self.clock = clock
-        self.date: Callable[[], float] = time.time  # for expiries and the ledger; durations use `clock`
+        # Wall-clock time, for key expiry and the ledger; durations use `clock`.
+        self.date: Callable[[], float] = time.time
         self.on_record = on_record
         self.auth = Authenticator()
         self.body_budget = BodyBudget()

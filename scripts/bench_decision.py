@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times one admission decision, with 30 replicas and 3,840 running streams. Exits 1 if the median is over 100 µs.
 
-Every prompt has 2,000 tokens. Half of them are a system prompt that all replicas hold, and the rest are its own.
+Every prompt has 2,000 tokens. Half are a system prompt that all replicas have cached, and the rest are unique.
 """
 
 import itertools
@@ -27,7 +27,7 @@ def main() -> None:
     running: deque[Ticket] = deque()
     times_us = []
     for index in range(3 * STREAMS + DECISIONS):
-        if index in (0, 2 * STREAMS):  # it fills up and learns first, with nothing refused
+        if index in (0, 2 * STREAMS):  # admission is off at first, while the replicas fill up and costs are learned
             admission.configure(Sla(enforce=index > 0), replicas)
         blocks = [*range(8), *itertools.islice(fresh, 8)]
         demand = Demand(Text(letters=6400, spaces=1600), blocks, max_tokens=OUTPUT_TOKENS)

@@ -33,7 +33,7 @@ import psutil
 
 PORT, OPS_PORT, FIRST_ENGINE_PORT, ENGINES = 19000, 19001, 19100, 30
 URLS = [f"http://127.0.0.1:{FIRST_ENGINE_PORT + index}" for index in range(ENGINES)]
-TOKEN_MS = 28.8  # 4,653 tokens/s from a card's 128 streams
+TOKEN_MS = 28.8  # 4,653 tokens/s from one GPU's 128 streams
 OURS, VLLM_ROUTER, NGINX = "gpu-pool", "vllm-router", "nginx"
 PEERS = VLLM_ROUTER, NGINX
 LARGE_PROMPT = b"some text " * 40_000
@@ -46,7 +46,7 @@ class Load:
     tokens_per_write: int = 1
     tokens: int = 512
     prompt_bytes: int = 512
-    beside_large: bool = False  # ten more requests a second, each with a prompt of 400 kB that is like no other
+    beside_large: bool = False  # adds ten requests a second, each with a unique prompt of 400 kB
 
 
 LOADS = {
@@ -91,7 +91,7 @@ TARGETS: dict[str, dict[str, Callable[[Results], bool]]] = {
 
 
 def create_key(scratch: Path) -> str:
-    """With every quota, none of which is reached."""
+    """Creates and returns an API key that has every quota, each too high to be reached."""
     quotas = [f"--{name}=1000000000" for name in ("rpm", "tpm", "concurrency", "budget")]
     env = os.environ | {"POOL_STATE_DIR": str(scratch / "state"), "POOL_CONFIG": str(scratch / "models.toml")}
     command = [sys.executable, "-m", "pool", "keys", "create", "bench", "--json", *quotas]
@@ -168,7 +168,7 @@ def wait_until_serving() -> None:
 
 @contextmanager
 def large_prompts(wanted: bool) -> Iterator[list[Future[bool]]]:
-    """Yields whether each was answered."""
+    """Sends ten large prompts a second in the background, and yields futures of whether each was answered."""
     answers: list[Future[bool]] = []
     stop = threading.Event()
 
@@ -187,7 +187,7 @@ def large_prompts(wanted: bool) -> Iterator[list[Future[bool]]]:
 
 @contextmanager
 def watched(wanted: bool) -> Iterator[None]:
-    """Asks what an open dashboard asks, as often, and scrapes the metrics at the same rate."""
+    """Polls /view as often as an open dashboard does, and scrapes the metrics at the same rate."""
     stop = threading.Event()
 
     def watch() -> None:
@@ -213,7 +213,7 @@ def measure(command: list[str], load: Load, seconds: int, scratch: Path) -> Resu
     with running(engines, firehose_core, scratch), running(command, router_core, scratch) as router:
         wait_until_serving()
         if load.beside_large:
-            is_answered(LARGE_PROMPT)  # a router that learns costs has seen one before the load comes
+            is_answered(LARGE_PROMPT)  # lets a router that learns costs see one large prompt before the load starts
         family = [router, *router.children(recursive=True)]
         with (
             watched(sys.executable in command),
@@ -231,7 +231,7 @@ def measure(command: list[str], load: Load, seconds: int, scratch: Path) -> Resu
 
 
 def summarize(runs: list[Result]) -> Result:
-    """The median of each figure, but every failure."""
+    """Returns the median of each figure over the runs, except failures, which are summed."""
     medians = {field.name: statistics.median(getattr(run, field.name) for run in runs) for field in fields(Result)}
     return Result(**medians | {"failed": sum(run.failed for run in runs)})
 
@@ -268,7 +268,7 @@ def main() -> None:
     options = parser.parse_args()
     if len(CORES) < 2:
         sys.exit("The benchmark needs two cores.")
-    os.sched_setaffinity(0, CORES[1:2])  # with the clients
+    os.sched_setaffinity(0, CORES[1:2])  # this script shares the clients' core
     programs = {
         OURS: sys.executable,
         VLLM_ROUTER: shutil.which(options.vllm_router),

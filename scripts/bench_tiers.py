@@ -1,6 +1,6 @@
-"""Long sessions with and without KV tiers, in virtual time: python scripts/bench_tiers.py
+"""Simulates long sessions with and without KV tiers: python scripts/bench_tiers.py
 
-Prints a Markdown table. Exits 1 if the promise is missed. docs/kv-tiers.md has the method.
+Prints a Markdown table. Exits 1 if the SLA is missed. docs/kv-tiers.md has the method.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from router.protocol import KvTier, Sla
 
 MODEL = "llama-3.3-70b"
 SECONDS, WARM_S = 4000, 2000
-CASES = {  # and how many times slower they are than the router is told
+CASES = {  # the tiers, and how many times slower they are than the router is told
     "None": (KvTiers(0), 1),
     "128 GB of memory": (KvTiers(128 * 10**9), 1),
     "64 GB, and 500 GB of disk": (KvTiers(64 * 10**9, 500 * 10**9), 1),

@@ -15,9 +15,9 @@ from pool.sizing.gpu_types import DEFAULT
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 2048, 256  # assumed: LIQID gives no request shape
 USERS_PER_GPU = 128
-SMALL = {1: 4653, 2: 9193, 4: 18526, 8: 37216, 10: 44383, 20: 89000}  # tokens/s, by cards
+SMALL = {1: 4653, 2: 9193, 4: 18526, 8: 37216, 10: 44383, 20: 89000}  # tokens/s, by number of GPUs
 LARGE = {2: 254, 4: 552, 8: 1256}
-# The promise gives an answer 1 s of grace. This pace with that grace is 30 tokens/s without.
+# The SLA gives each answer 1 s of grace. This target with the grace equals 30 tokens/s without it.
 STRICT_TOKENS_PER_S = (OUTPUT_TOKENS - 1) / ((OUTPUT_TOKENS - 1) / 30 - 1)
 
 

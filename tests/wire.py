@@ -1,4 +1,4 @@
-"""HTTP as bytes, for tests that must control or see every one of them."""
+"""Raw HTTP helpers, for tests that must control or inspect every byte."""
 
 import asyncio
 import json
@@ -100,7 +100,7 @@ class Message:
 
 
 async def until(condition, timeout_s=20):
-    """Lets the loop turn until the condition holds."""
+    """Runs the event loop until the condition holds."""
     async with asyncio.timeout(timeout_s):
         while not condition():  # noqa: ASYNC110
             await asyncio.sleep(0)

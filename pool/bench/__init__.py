@@ -1,1 +1,1 @@
-"""`pool bench`: workloads, two ways to run them, live or in virtual time, and what is reported."""
+"""`pool bench`: builds workloads, runs them live or in virtual time, and summarizes the results."""

@@ -1,4 +1,4 @@
-"""Sends a load to an OpenAI-style address, and times it as a client sees it."""
+"""Sends a load to an OpenAI-compatible server, and times each request as a client sees it."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ from router.errors import ApiError
 from router.request.probes import WORDS
 
 MAX_OPEN = 8192
-DRAIN_S = 300.0  # after the last request is sent; what is still open then has failed
+DRAIN_S = 300.0  # the wait after the last request is sent; requests still open then count as failed
 LISTING_TIMEOUT_S = 10.0
 
 
@@ -35,11 +35,11 @@ class _Listing(msgspec.Struct):
 
 @dataclass
 class Target:
-    url: str  # up to /v1
+    url: str  # the base URL, without /v1
     model: str | None = None
     api_key: str | None = None
     ignore_eos: bool = True
-    is_stub: bool = False  # known once it has answered
+    is_stub: bool = False  # known once the server has answered
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -49,7 +49,7 @@ class Target:
         )
 
     async def prepare(self) -> None:
-        """Settles the model, and makes one small request, so that a mistake shows before a run is spent on it."""
+        """Picks the model and sends one small request, so that a mistake shows before a whole run is wasted."""
         async with self.session() as session:
             try:
                 async with asyncio.timeout(LISTING_TIMEOUT_S), session.get(f"{self.url}/v1/models") as response:
@@ -75,7 +75,7 @@ def _first_model(url: str, listing: bytes) -> str:
 async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], float], object]) -> list[Sample]:
     samples: list[Sample] = []
     async with target.session() as session:
-        client = _Client(target, session, random.Random())  # unseeded, so that no run finds an earlier one's cache
+        client = _Client(target, session, random.Random())  # unseeded, so no run hits an earlier run's cache
 
         async def send(request: RequestSpec) -> Sample:
             samples.append(sample := Sample(request, client.now(), error=f"not over {DRAIN_S:g} s after the run"))
@@ -172,7 +172,7 @@ class _Client:
         sample.serve(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
 
     async def _read_whole(self, response: aiohttp.ClientResponse, sample: Sample) -> None:
-        """The first token came as long before the end as the engine says that it generated, if it says."""
+        """Reads an unstreamed answer. TTFT is the total time minus the engine's generation time, if it reports one."""
         body = await response.json(content_type=None)
         usage = body["usage"]
         if (generation_ms := (body.get("metrics") or {}).get("generation_time_ms")) is not None:

@@ -1,4 +1,4 @@
-"""A picture of a benchmark: each request's TTFT, what became of the requests, and the goodput."""
+"""Plots a benchmark: each request's TTFT, the outcomes of the requests, and the goodput."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What became of each request, and the figures that are made of that."""
+"""The result of each benchmark request, and the summary of a run. A good request is one that met the SLA."""
 
 import math
 from collections import Counter
@@ -24,8 +24,8 @@ class Sample:
     request: RequestSpec
     sent_at: float
     status: SampleStatus = SampleStatus.FAILED
-    flex: bool = False  # the tier that served it
-    ttft_s: float | None = None  # unknown for an unstreamed answer whose engine does not say
+    flex: bool = False  # whether it was served as flex
+    ttft_s: float | None = None  # None for an unstreamed answer whose engine reports no timing
     ended_at: float = math.nan
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -41,7 +41,7 @@ class Sample:
         return self.ended_at - self.sent_at - (self.ttft_s or 0)
 
     def is_on_pace(self, sla: Sla) -> bool:
-        """Where the first token's time is unknown, the answer is given the whole TTFT target."""
+        """Returns whether the answer met the TPOT target. If its TTFT is unknown, the TTFT target is allowed too."""
         spare_s = GRACE_S + (sla.ttft_s if self.ttft_s is None else 0)
         return not sla.tokens_per_s or self.decode_s <= (self.output_tokens - 1) / sla.tokens_per_s + spare_s
 
@@ -63,7 +63,7 @@ class Band(Struct):
 
 
 class Summary(Struct):
-    """One run. TTFT and pace are of the standard tier, unless they say all."""
+    """The summary of one run. TTFT and TPOT cover only the standard tier, except in fields named `all`."""
 
     label: str
     seconds: float
@@ -74,12 +74,12 @@ class Summary(Struct):
     flex: int
     ttft_s: Percentiles | None
     ttft_p99_all_s: float | None
-    inter_token_s: Percentiles | None  # of each answer's mean
+    inter_token_s: Percentiles | None  # percentiles of each answer's mean TPOT
     on_pace: float | None
     promise_kept: bool
     output_tokens_per_s: float
     good_requests_per_s: float
-    good_tokens_per_s: float  # prompt and output
+    good_tokens_per_s: float  # prompt and output tokens together
     cached_share: float
     refusals_by_length: list[Band]
     errors: dict[str, int]
@@ -92,11 +92,11 @@ class Source(StrEnum):
 
 
 class Report(Struct):
-    """`pool bench --json`. Programs rely on these fields."""
+    """The output of `pool bench --json`. Programs rely on these fields."""
 
     source: Source
     model: str
-    replicas: int | None  # where the benchmark has its own
+    replicas: int | None  # set only if the benchmark ran its own replicas
     ttft_target_s: float
     tokens_per_s: float
     highest_carried: str | None  # the label of the run that a search found
@@ -120,7 +120,7 @@ def percentiles(values: Iterable[float]) -> Percentiles | None:
 
 
 def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end: float) -> Summary:
-    """Of the requests sent from `start` to `end`. Output is counted as it was generated, whenever it was asked for."""
+    """Summarizes the requests sent from `start` to `end`. The output rate counts all tokens generated in that time."""
     sent = [each for each in samples if start <= each.sent_at < end]
     statuses = Counter(each.status for each in sent)
     served = [each for each in sent if each.status is SampleStatus.SERVED]
@@ -162,7 +162,7 @@ def _output_within(sample: Sample, start: float, end: float) -> float:
 
 
 def _bands(sent: list[Sample]) -> list[Band]:
-    """The shorter half of the prompts, those up to P90, and the longest tenth."""
+    """Counts refusals in three bands of prompt length: up to the median, up to P90, and the longest tenth."""
     lengths = sorted(each.request.prompt_tokens for each in sent)
     bands, shorter = [], 0
     for limit in sorted({lengths[math.ceil(q * len(lengths)) - 1] for q in (0.5, 0.9, 1)} if sent else ()):

@@ -1,4 +1,4 @@
-"""Which runs a benchmark makes: a sweep, or a search for the highest load that keeps the promise."""
+"""Chooses a benchmark's runs: a sweep, or a search for the highest load that is carried within the SLA."""
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,12 +9,12 @@ from pool.bench.results import Run
 from pool.bench.workload import Load, RequestSpec
 
 MAX_USERS = 4096
-MAX_REFUSED_SHARE = 0.01  # for a load to count as carried; refusing everything would keep any latency target
+MAX_REFUSED_SHARE = 0.01  # the most that a carried load may refuse; refusing everything would meet any latency target
 
 
 @dataclass(frozen=True)
 class Point:
-    """With neither, a trace is replayed at its own rate."""
+    """The load of one run: a number of users or a request rate. With neither, a trace is replayed at its own rate."""
 
     users: int | None = None
     rate: float | None = None
@@ -51,7 +51,7 @@ def is_carried(run: Run) -> bool:
 
 
 async def search(run_at: Callable[[Point], Awaitable[Run]]) -> list[Run]:
-    """Doubles the concurrency until a run is not carried, then bisects to within a tenth. In order of concurrency."""
+    """Doubles the concurrency until a run is not carried, then bisects to a tenth. Returns the runs by concurrency."""
     runs: dict[int, Run] = {}
     carried, broken, users = 0, None, 1
     while users not in runs:

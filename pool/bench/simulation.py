@@ -1,7 +1,7 @@
-"""The router's real admission code over the stub's scheduler and timing, in virtual time.
+"""Simulates a pool in virtual time: the router's real admission code over the stub engine's scheduler and timing.
 
-Admission is told only what the router would know. A prompt's size reaches it with an error, an answer's length is a
-secret, and an unstreamed answer shows nothing until it ends.
+Admission is told only what the router would know. It gets a prompt's size with an error, it is not told an answer's
+length, and it sees nothing of an unstreamed answer until that ends.
 """
 
 import heapq
@@ -33,7 +33,7 @@ class Engine:
     timing: Timing
     limits: stub.Limits
     slowdown: Callable[[float], float] = lambda now: 1
-    tokens_per_step: tuple[float, float] = (1, 1)  # each answer draws its own from this range
+    tokens_per_step: tuple[float, float] = (1, 1)  # each answer draws its value from this range
     stepping: bool = False
     scheduler: stub.Scheduler = field(init=False)
 
@@ -70,7 +70,7 @@ class Simulation:
         self._calls: dict[stub.Sequence, _InFlight] = {}
         self._open = 0
         self._began_at = 0.0
-        self._send_next: dict[Sample, Callable[[], None]] = {}  # each sends its user's next request
+        self._send_next: dict[Sample, Callable[[], None]] = {}  # in a closed loop, sends the user's next request
         replicas = [
             ReplicaSpec(
                 name,
@@ -88,7 +88,7 @@ class Simulation:
         self._run_while(lambda: bool(self.admission.prober.calibrations))
 
     def run(self, load: Load, on_progress: Callable[[list[Sample], float], object] = lambda *_: None) -> list[Sample]:
-        """Until every request has ended. The samples' times count from its start."""
+        """Runs a load until every request has ended. The samples' times count from the start of the load."""
         samples = self._begin(load)
         for part in range(1, 21):
             self._at(self.now + load.seconds * (part / 20), partial(on_progress, samples, part / 20))
@@ -140,7 +140,7 @@ class Simulation:
         heapq.heappush(self._events, (moment, next(self._order), action))
 
     def _at_once(self, action: Callable[..., object], *args: object) -> None:
-        """On the next turn, as in the router, so that admission is never entered from within itself."""
+        """Schedules an action as its own event, as the router does, so that admission is never re-entered."""
         self._at(self.now, partial(action, *args))
 
     def _tick(self) -> None:
@@ -184,7 +184,7 @@ class Simulation:
             self._step(engine, ())
 
     def _step(self, engine: Engine, advanced: Sequence[stub.Sequence]) -> None:
-        """The last step's tokens come out, while the engine has already gone on to the next."""
+        """Starts the engine's next step, then delivers the tokens of the step that has just ended."""
         calls, events = self._calls, []
         for sequence in advanced:
             if call := calls.get(sequence):
@@ -231,7 +231,7 @@ class Simulation:
 
 
 def block_hashes(request: RequestSpec, block_tokens: int) -> list[int]:
-    """A hash for each whole block, of all the parts up to it."""
+    """Returns a hash for each whole block of the prompt, covering all the parts up to that block."""
     each = PART_TOKENS // block_tokens
     heads = itertools.accumulate(request.parts, lambda before, part: hash((before, part)), initial=0)
     hashes = [head + index for head in itertools.islice(heads, 1, None) for index in range(each)]

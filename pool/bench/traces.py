@@ -34,7 +34,7 @@ class _Line(msgspec.Struct):
 
 
 def load(path: Path) -> list[RequestSpec]:
-    """In order of time, from zero."""
+    """Returns a trace's requests in order of time, with the first at time zero."""
     text = read_text(path, MAX_FILE_BYTES, "--trace")
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip(' \t,;|"')]
     is_json = any(line.lstrip().startswith("{") for _, line in lines[:5])
@@ -80,7 +80,7 @@ def _cells(path: Path, lines: list[tuple[int, str]], separator: str, columns: li
 
 
 def _count(value: str | float) -> int:
-    exponent = re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", str(value))  # as a spreadsheet may save it
+    exponent = re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", str(value))  # a spreadsheet may save 374 as 3.74E+02
     whole = re.fullmatch(r"(\d{1,9})(?:[.,]00?)?", str(float(value) if exponent else value))
     if not whole or int(whole[1]) > MAX_TOKENS:
         raise ValueError(f"{value!r:.40} is not a count of tokens: use digits alone, up to {MAX_TOKENS}")
@@ -98,7 +98,7 @@ def _seconds(text: str) -> float:
 
 
 def _spread(requests: list[RequestSpec]) -> Iterator[RequestSpec]:
-    """Requests that share a timestamp were logged by a coarse clock. Sent together, they would be a false burst."""
+    """Spreads out requests that a coarse clock gave the same timestamp, which would otherwise be a false burst."""
     ticks = [list(group) for _, group in itertools.groupby(requests, key=lambda request: request.at)]
     gap_s = 0.0
     for tick, following in itertools.zip_longest(ticks, ticks[1:]):

@@ -1,4 +1,4 @@
-"""What is sent, and when."""
+"""Benchmark workloads: which requests are sent, and when."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ from router.admission.ticket import Caller
 
 PART_TOKENS = 512
 REFUSED_PAUSE_S = 1.0  # before a closed-loop user tries again
-WARM_UP_SHARE = 0.15  # of a run, which its figures leave out
+WARM_UP_SHARE = 0.15  # the share of a run that its summary leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +17,7 @@ class RequestSpec:
     prompt_tokens: int
     output_tokens: int
     at: float = 0.0
-    parts: tuple[int, ...] = ()  # an id for each PART_TOKENS of its prompt; equal ids at the start are a shared prefix
+    parts: tuple[int, ...] = ()  # an id for each PART_TOKENS of the prompt; equal leading ids are a shared prefix
     stream: bool = True
     flex: bool = False
     caller: Caller | None = None  # only in a simulation
@@ -25,15 +25,15 @@ class RequestSpec:
 
 @dataclass(frozen=True)
 class Load:
-    """Open-loop, each request at its own time; or closed-loop, where each user sends the next when the last ends."""
+    """The requests of one run. Each is sent at its own time, or with `users`, when a user's previous request ends."""
 
     requests: Iterator[RequestSpec]
-    seconds: float  # in which requests are sent
+    seconds: float  # how long requests are sent for
     users: int | None = None
-    ramp_s: float | None = None  # in which they join; by default, half of the warm-up
+    ramp_s: float | None = None  # the time over which users join; by default, half of the warm-up
 
     def start_of(self, user: int) -> float:
-        """Users join one by one, as real ones do, rather than stay in step with each other."""
+        """Returns when a user joins. Users join one by one, so that their requests do not stay in step."""
         return (self.ramp_s or WARM_UP_SHARE / 2 * self.seconds) * user / (self.users or 1)
 
 
@@ -45,7 +45,7 @@ def poisson(shapes: Sequence[RequestSpec], rate: float, rng: random.Random) -> I
 
 
 def replayed(trace: Sequence[RequestSpec], rate: float | None) -> Iterator[RequestSpec]:
-    """With its own bursts, at its own mean rate or scaled to `rate`, and from its start again when it runs out."""
+    """Replays a trace endlessly, keeping its bursts, at its own mean rate or scaled to `rate`."""
     span_s = max(trace[-1].at, 1e-3) * (1 + 1 / len(trace))
     scale = len(trace) / span_s / rate if rate else 1
     for index, request in enumerate(looped(trace)):
@@ -53,7 +53,7 @@ def replayed(trace: Sequence[RequestSpec], rate: float | None) -> Iterator[Reque
 
 
 def looped(shapes: Sequence[RequestSpec]) -> Iterator[RequestSpec]:
-    """Each lap has prompts of its own, or all but the first would be cached."""
+    """Repeats the requests endlessly. Each repeat gets new prefixes, so that it does not simply hit the cache."""
     yield from shapes
     for lap in itertools.count(1):
         for request in shapes:
@@ -63,6 +63,6 @@ def looped(shapes: Sequence[RequestSpec]) -> Iterator[RequestSpec]:
 
 
 def mixed(requests: Iterator[RequestSpec], unstreamed: float, flex: float, rng: random.Random) -> Iterator[RequestSpec]:
-    """Makes those shares of the requests unstreamed, and flex."""
+    """Randomly makes the given shares of the requests unstreamed and flex."""
     for request in requests:
         yield replace(request, stream=rng.random() >= unstreamed, flex=rng.random() < flex)

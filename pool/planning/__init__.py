@@ -1,1 +1,1 @@
-"""From a model and its jobs to the cards that they take: `pool fit` and `pool plan`."""
+"""Capacity planning for `pool fit` and `pool plan`: how many GPUs a model and its jobs need."""

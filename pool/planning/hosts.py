@@ -1,4 +1,4 @@
-"""The card that a user names, which may be the host's own."""
+"""Resolves the GPU type that a user names as `card`, which may be this host's own."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from pool.sizing.gpu_types import GpuType
 
 
 def card_named(text: str, sysfs: Path) -> GpuType:
-    """Of the host's cards it takes the largest, as `pool up` does before it refuses a model."""
+    """Returns the named GPU type. "host" means this host's largest GPU, which `pool up` also checks a model against."""
     if text.strip().lower() != "host":
         return gpu_types.parse(text)
     sizes = [(gpu.memory_bytes, gpu.name) for gpu in detect(sysfs).gpus() if gpu.usable and gpu.memory_bytes]

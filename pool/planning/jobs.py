@@ -1,4 +1,4 @@
-"""The jobs file."""
+"""The schema and loader of the jobs file that `pool plan` reads."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -33,7 +33,7 @@ class Job(Table):
 
     @property
     def answer_tokens(self) -> int:
-        """To an engine, an embedding or a score is an answer of one token."""
+        """The output tokens of each request. To an engine, an embedding or a score is an answer of one token."""
         return self.output_tokens or 1
 
 
@@ -44,7 +44,7 @@ class Targets(Table):
 
 class Power(Table):
     card_watts: Watts | None = None
-    slot_watts: Watts = 100  # for each card: its share of switches, fans and the supplies' losses
+    slot_watts: Watts = 100  # each GPU's share of the switches, fans and power supply losses
     host_watts: Watts = 1000
 
 

@@ -1,4 +1,4 @@
-"""From a jobs file to a plan. Jobs that name one model share its cards."""
+"""Turns a jobs file into a plan. Jobs that name the same model share its GPUs."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -24,11 +24,11 @@ from pool.sizing.gpu_types import GpuType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
 from router.protocol import Sla
 
-EFFORT = 2_500_000  # of one trial of each model, together
+EFFORT = 2_500_000  # the simulation work for one trial of every model together; trial.py has the unit
 GPUS_PER_HOST = 30
-MAX_KV_TOKENS = 10**8  # for a model that caches next to nothing
+MAX_KV_TOKENS = 10**8  # a cap for a model whose KV cache per token is tiny
 DEFAULT_TOKENS_PER_S = Sla().tokens_per_s
-NEAR_TPOT_SHARE = 0.7  # the share of a token's time that a step of one stream takes
+NEAR_TPOT_SHARE = 0.7  # a lone stream is near the TPOT target if its step takes over this share of it
 
 _GRACE_NOTE = (
     "Its steps are close to the pace, so this plan leans on each answer's 1 s of grace. Such plans have come out well "
@@ -40,7 +40,7 @@ _GRACE_NOTE = (
 class Group:
     subject: Subject
     jobs: list[Job]
-    measured: dict[str, Learned]  # by card
+    measured: dict[str, Learned]  # the costs that a real pool measured, by GPU type
 
 
 def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learned]) -> list[Group]:
@@ -65,7 +65,7 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
 
 
 def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> GpuType:
-    """By default, one on which every model has been measured."""
+    """Returns the GPU type to plan for. The default is a type on which every model has been measured, if any."""
     measured = {name.casefold(): speed.card_of(each) for group in groups for name, each in group.measured.items()}
     if named is not None:
         return measured.get(named.strip().casefold()) or card_named(named, sysfs)
@@ -94,7 +94,7 @@ def plan(file: JobsFile, groups: Sequence[Group], card: GpuType, on_model: Calla
 
 
 def power_kw(file: JobsFile, card: GpuType, gpus: int) -> float | None:
-    """With every card at its limit."""
+    """Returns the power draw with every GPU at its limit, or None if that limit is unknown."""
     power = file.power
     if (watts := card.watts if power.card_watts is None else power.card_watts) is None:
         return None
@@ -118,7 +118,8 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
     result.problem = fit.problem or (too_long if longest > fit.context else None)
     if result.problem:
         return result
-    # The scheduler's cache counts tokens, so a windowed model's are priced at the length that these jobs reach.
+    # The scheduler counts its cache in tokens, so a sliding-window model's tokens are sized at the jobs' longest
+    # length.
     kv_tokens = int(fit.cache_bytes * longest / max(fit.shape.kv_bytes(longest), 1))
     kv_tokens = max(kv_tokens, int((1 + ANSWER_SPREAD) * longest) + BLOCK_TOKENS)
     limits = _limits(subject.name, arguments, min(kv_tokens, MAX_KV_TOKENS))
@@ -154,7 +155,7 @@ def _shortfall(trial: Trial, searched: bool) -> str:
 def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
     try:
         flags = setup.parse_flags(["serve", "model", *arguments])
-    except SystemExit:  # argparse has said which
+    except SystemExit:  # argparse has already printed which flag is wrong
         raise UsageError(f"Correct that flag in the vllm_args of {name}.") from None
     return Limits(kv_tokens, flags.max_num_batched_tokens, flags.max_num_seqs)
 

@@ -1,4 +1,4 @@
-"""`pool plan --json`. Programs rely on these fields."""
+"""The output of `pool plan --json`. Programs rely on these fields."""
 
 from enum import StrEnum
 
@@ -50,11 +50,11 @@ class ModelPlan(Struct):
 class Plan(Struct):
     card: str
     promise_kept: bool
-    gpus: int  # this and what follows leave out a model that no number of cards would serve
+    gpus: int  # this and the totals below leave out any model that no number of GPUs can serve
     hosts: int
     output_tokens_per_s: float
     power_kw: float | None
-    revenue_usd_per_hour: float | None  # of the jobs that have a price
+    revenue_usd_per_hour: float | None  # counts only the jobs that have a price
     models: list[ModelPlan]
     notes: list[str]
     basis: Basis = Basis.PROJECTED

@@ -1,4 +1,4 @@
-"""The fewest cards that carry a model's jobs."""
+"""Searches for the fewest GPUs that serve a model's jobs within the SLA."""
 
 from bisect import bisect_left
 
@@ -8,11 +8,11 @@ from pool.planning.steady import SteadyState
 from pool.planning.trial import Experiment, Trial
 from router.admission.estimate.statistics import GRACE_S
 
-MOST_OVER_STEADY = 16  # times the cards of an even load. Where those are too few, the trouble is not load
+MOST_OVER_STEADY = 16  # the search stops at this many times the steady estimate; beyond that, load is not the problem
 
 
 def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
-    """Why even a card of its own would not keep the promise to one request."""
+    """Returns why one request of the job would miss the SLA even on an idle GPU, or None if it would not."""
     scheduler, sla = Scheduler(experiment.timing, experiment.limits), experiment.sla
     scheduler.add(sequence := Sequence(job.prompt_tokens, job.answer_tokens))
     ttft_s = decode_s = 0.0
@@ -34,7 +34,7 @@ def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
 
 
 def fewest_gpus(experiment: Experiment) -> Trial:
-    """Strides out from the steady estimate until the verdict changes, then bisects. If none carries, the largest."""
+    """Returns the passing trial with the fewest GPUs, or else the largest trial. Starts from the steady estimate."""
     gpus = _steady_estimate(experiment)
     most, stride = min(MOST_OVER_STEADY * gpus, MAX_GPUS), max(gpus // 10, 1)
     too_few, enough = 0, None
@@ -45,7 +45,7 @@ def fewest_gpus(experiment: Experiment) -> Trial:
             return trial
         if enough is None:
             gpus = min(gpus + stride, most)
-        elif enough.gpus - too_few <= max(enough.gpus // 50, 1):  # a trial's noise is larger than that
+        elif enough.gpus - too_few <= max(enough.gpus // 50, 1):  # a finer result would be lost in noise
             return enough
         else:
             gpus = max(enough.gpus - stride, (too_few + enough.gpus) // 2)

@@ -1,4 +1,4 @@
-"""How fast a replica is: by the costs that a real pool learned, or else by the stub's timing."""
+"""A replica's speed, from the costs that a real pool measured or else from the stub's timing model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class LearnedTiming(Timing):
     def step_s(self, work: Work) -> float:
         costs = self.costs
         return (
-            costs.step_s * (not work.prompts)  # a prompt's own cost stands for the step in which it ends
+            costs.step_s * (not work.prompts)  # a prompt's cost includes the step in which it ends
             + costs.stream_step_s * work.streams
             + costs.context_token_s * work.context_tokens
             + costs.prompt_s * work.prompts
@@ -34,7 +34,7 @@ def card_of(learned: Learned) -> GpuType:
 
 
 def measurements(subject: Subject, learned: Sequence[Learned]) -> dict[str, Learned]:
-    """The newest for each card, by its name. Only a real engine counts, with the same files and flags."""
+    """Returns the newest measurement for each GPU type, from real engines with the same model files and flags."""
     wanted = subject.source, tuple(subject.entry.vllm_args)
     return {
         card_of(each).name: each

@@ -1,4 +1,4 @@
-"""A replica's steady state if its load came perfectly evenly. It says where to search, and how long to simulate."""
+"""A replica's steady state under perfectly even load. It sets where the search starts and how long a trial runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class SteadyState:
 
     @classmethod
     def of(cls, jobs: Sequence[Job], gpus: int, timing: Timing) -> "SteadyState":
-        """Longer steps keep more requests open, which lengthens the steps. This follows that until it settles."""
+        """Iterates to the steady state: longer steps keep more requests open, which in turn lengthens the steps."""
         state = cls(timing.step_s(Work(1, 1, streams=1)), 0, 0, 0)
         for _ in range(ROUNDS):
             streams = context = kv_bytes = prompts = prompt_tokens = pairs = 0.0

@@ -1,4 +1,4 @@
-"""Finds the model that a name stands for, and its shape, without fetching its weights."""
+"""Finds the model to be sized (the subject) and its shape from a name, without fetching its weights."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,7 +16,7 @@ from pool.sizing.architecture import Architecture
 from pool.sizing.shape import Shape
 
 MAX_PATH_LENGTH = 1024
-MAX_POINTER_BYTES = 1024  # git leaves such a file in place of weights that it has not fetched
+MAX_POINTER_BYTES = 1024  # git LFS leaves a file this small in place of weights that it has not fetched
 
 
 class Origin(StrEnum):
@@ -29,7 +29,7 @@ class Origin(StrEnum):
 @dataclass(frozen=True)
 class Subject:
     name: str
-    config: Config  # has an entry of that name
+    config: Config  # a catalog that has an entry called `name`
     shape: Shape
     origin: Origin
     notes: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ class Subject:
 
 class Finder:
     def __init__(self, catalog: Path, base: Path) -> None:
-        """Folders that the catalog does not name are looked for in `base`."""
+        """`base` is where to look for a model folder that the catalog does not name."""
         self._catalogs = {path: models_file.load(path) for path in dict.fromkeys((catalog, models_file.SHIPPED))}
         self._own, self._base = self._catalogs[catalog], base
 
@@ -104,7 +104,7 @@ def _in_folder(folder: Path) -> tuple[Shape, Origin]:
 
 
 def _file_bytes(folder: Path) -> int | None:
-    """Of the weights, which the folder may hold in part or not at all."""
+    """Returns the size of the weight files, from their index if the folder holds only some or none of them."""
     sizes = model_files.weights_in(folder).values()
     held = sum(sizes) if max(sizes, default=0) > MAX_POINTER_BYTES else None
     if held and model_files.is_complete(folder):

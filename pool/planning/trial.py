@@ -1,7 +1,7 @@
-"""One model's jobs on a number of cards, through the real admission code in virtual time.
+"""Runs a trial: one model's jobs on a number of GPUs, through the real admission code in virtual time.
 
-A trial's work is bounded, and not by a clock, so that a plan is the same on every machine. Where all the cards would
-be too much, some of them run their share of the load. That errs towards more cards: a large pool evens out bursts.
+A trial is bounded by work and not by a clock, so a plan is the same on every machine. If simulating all GPUs costs too
+much, a few run their share of the load. That errs towards more GPUs, because a large pool evens out bursts.
 """
 
 import itertools
@@ -20,33 +20,33 @@ from pool.planning.jobs import Job
 from pool.planning.steady import SteadyState
 from router.protocol import Sla
 
-# What simulating each takes, where a generated token takes 1.
+# The effort to simulate a step, a request and a second. The unit is the effort to simulate one generated token.
 EFFORT_OF_STEP, EFFORT_OF_REQUEST, EFFORT_OF_SECOND = 25, 500, 700
-ENOUGH_REQUESTS = 2000  # to judge a share of 1%
+ENOUGH_REQUESTS = 2000  # enough to measure a share of 1%
 SHORTEST_S = 8.0
-ANSWER_SPREAD = 0.25  # users whose answers were all as long would take turns, and their prompts would never meet
-ANSWERS, WARM_UP_ANSWERS = 6, 2  # a trial lasts that many of the longest, one after another
+ANSWER_SPREAD = 0.25  # with equal answer lengths, users would take turns and their prompts would never collide
+ANSWERS, WARM_UP_ANSWERS = 6, 2  # a trial and its warm-up last this many of the longest answers
 
 
 @dataclass(frozen=True)
 class JobOutcome:
     job: Job
-    summary: Summary  # of the share that was simulated
-    scale: float  # from that share to the whole
+    summary: Summary  # covers only the simulated share of the load
+    scale: float  # the factor from that share to the whole load
 
     @property
     def unserved_share(self) -> float:
-        """Refused, or served as flex."""
+        """The share of requests that were refused or served as flex."""
         return (self.summary.sent - self.summary.served + self.summary.flex) / max(self.summary.sent, 1)
 
     @property
     def is_carried(self) -> bool:
-        """A rare job may have sent nothing."""
+        """Whether the job was served within the SLA. A job with so low a rate that it sent nothing passes."""
         return not self.summary.sent or (self.summary.promise_kept and self.unserved_share <= MAX_REFUSED_SHARE)
 
     @property
     def requests_per_s(self) -> float:
-        if self.job.rate:  # as given, rather than as the dice fell
+        if self.job.rate:  # use the configured rate, not the random number of arrivals
             return self.job.rate * (self.summary.served / self.summary.sent if self.summary.sent else 1)
         return self.scale * self.summary.output_tokens_per_s / self.job.answer_tokens
 
@@ -72,7 +72,7 @@ class Experiment:
 
     def trial(self, gpus: int) -> Trial:
         steady = SteadyState.of(self.jobs, gpus, self.timing)
-        # Admission holds an overloaded replica to about the pace.
+        # Admission keeps an overloaded replica's steps near the TPOT target.
         step_s = min(steady.step_s, 2 / (self.sla.tokens_per_s or 1 / steady.step_s))
         answer_s = max(job.answer_tokens + 1 for job in self.jobs) * step_s
         steps = min(steady.streams, 1) * EFFORT_OF_STEP + min(steady.streams, self.limits.sequences)

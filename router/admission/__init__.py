@@ -1,1 +1,13 @@
-"""Whether a request may start, and where. Facts and a time go in, a decision comes out: no I/O and no clock."""
+"""Admission control: decides whether a request may start, and on which replica. It does no I/O and reads no clock.
+
+Start with controller.py. The terms that this package uses:
+
+- TTFT: time to first token. TPOT: time per output token. The SLA sets a target for each.
+- Standard and flex: the two tiers. Only standard requests are covered by the SLA; flex requests wait for room.
+- Stream: one answer that an engine is decoding. Step: one engine iteration, which advances all of its streams.
+- Grace: the time (GRACE_S) by which a whole answer may fall behind the TPOT target and still meet the SLA.
+- Room: the longest prefill, in seconds, that a replica can take now without breaking the SLA.
+- Slowdown: a replica's measured time divided by the time that the cost model predicts.
+- Sentinel: a streamed answer whose chunks show how many steps a replica has made.
+- Probe: a request that the router itself sends to measure a replica.
+"""

@@ -1,6 +1,10 @@
-"""The one authority over a model's replicas: a request is placed, or waits, or is refused.
+"""The admission controller of one model: it places each request on a replica, queues it, or refuses it.
 
-Whoever submits a ticket ends it, once, whatever has become of it or of its replica.
+This is where an overload 429 is decided. `submit` places a request if `Feasibility.reject_reason` allows it on some
+replica, and queues it otherwise. `tick` retries the queued requests and calls `_refuse` on those whose wait has run
+out. `Model.refusal` (router/models.py) then words the error. A key's own quota is checked earlier, in router/tenants.
+
+Whoever submits a ticket must call `end` on it exactly once, whatever happens to the ticket or its replica.
 """
 
 import math
@@ -21,12 +25,12 @@ from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Caller, Demand, Result, Stage, Ticket
 from router.protocol import ReplicaSpec, Sla
 
-TTFT_SHARE = 0.94  # of the TTFT target; the rest is for the trip to the client
+TTFT_SHARE = 0.94  # the share of the TTFT target that admission uses; the rest is for delivery to the client
 TICK_S = 0.04
-REST_S = 0.1  # between the ticks that do anything, while no request waits
-FIT_S = 0.25
+REST_S = 0.1  # the time between ticks that do any work, while no request is waiting
+FIT_S = 0.25  # the time between refits of the cost model
 SUSPECT_S = 2.0
-MAX_UNMETERED = 128  # on a replica
+MAX_UNMETERED = 128  # the most unmetered requests open on one replica
 
 
 class Admission:
@@ -53,7 +57,7 @@ class Admission:
         return len(self.standard.waiting) + len(self.flex.waiting)
 
     def configure(self, sla: Sla, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
-        """A replica that has gone takes its account and its prefixes with it."""
+        """Applies a new SLA and replica list. A removed replica's state and prefix index are dropped."""
         self.feasibility.sla, self.feasibility.context_length = sla, context_length or math.inf
         for spec in replicas:
             if spec.id not in self.candidates:
@@ -67,7 +71,10 @@ class Admission:
         self._list_routable()
 
     def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
-        """There must be a replica. If the ticket is left waiting, its `on_decision` is called later."""
+        """Places, queues or rejects a request, and returns its ticket. The model must have a replica.
+
+        If the ticket is left waiting, its `on_decision` is called once it is placed or refused.
+        """
         sla, routing, candidates = self.feasibility.sla, self._routing, self.unsuspected(now) or self._routable
         ticket = self._ticket(demand, now if arrived_at is None else arrived_at)
         matches = routing.matches(ticket, candidates)
@@ -90,7 +97,7 @@ class Admission:
             self.flex.waiting.add(ticket)
             self.flex.serve(self._available(now), now)
         else:
-            # Time that it has already lost, such as on a replica that failed, is not held against an idle one.
+            # Time already lost, for example on a replica that failed, must not stop an idle replica from taking it.
             ticket.start_by = max(ticket.arrived_at + TTFT_SHARE * sla.ttft_s, now + needed_s)
             ticket.give_up_at = ticket.start_by - max(needed_s, self.learning.stats.quickest_s)
             if demand.can_fall_back:
@@ -102,6 +109,7 @@ class Admission:
         return ticket
 
     def submit_unmetered(self, demand: Demand, now: float) -> Ticket:
+        """Places or refuses, at once, a request that takes no GPU time, such as a token count."""
         self._open_tickets += 1
         ticket = Ticket(demand, now, tokens=0, flex=False, is_unmetered=True, stage=Stage.REFUSED, sent_at=now)
         replica = min(
@@ -109,12 +117,13 @@ class Admission:
             key=lambda replica: len(replica.unmetered),
         )
         own = sum(other.demand.caller == demand.caller for other in replica.unmetered)
-        if own < MAX_UNMETERED - len(replica.unmetered):  # so that one caller never has them all
+        if own < MAX_UNMETERED - len(replica.unmetered):  # one caller must never hold all of a replica's places
             ticket.replica, ticket.stage = replica, Stage.DECODING
             replica.unmetered.add(ticket)
         return ticket
 
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
+        """Records a request's first token. `chunks` returns how many chunks its stream has delivered so far."""
         replica, sla = ticket.replica, self.feasibility.sla
         assert replica
         queued = replica.progress.has_queued(ticket, sla.ttft_s, now)
@@ -126,7 +135,7 @@ class Admission:
         self._changed(replica, now)
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:
-        """`result` is None unless the engine completed it."""
+        """Releases all that the ticket holds and learns from it. `result` is None unless the engine completed it."""
         if not (ticket.flex or ticket.is_unmetered):
             self.flex.note_standard(ticket.stage is Stage.REFUSED, now)
         if ticket.stage is Stage.WAITING:
@@ -142,14 +151,17 @@ class Admission:
             if result:
                 alone = replica.solo is ticket and self.feasibility.is_healthy(replica)
                 self.learning.from_result(ticket, result, self.feasibility.sla, alone, now)
-            elif ticket.probe is probes.RECHECK:  # it failed, so only real requests can check this replica
+            elif ticket.probe is probes.RECHECK:  # the probe failed, so only real requests can test this replica
                 replica.meter.forget()
             self._changed(replica, now)
         ticket.stage, ticket.chunks, ticket.on_decision, ticket.replica = Stage.ENDED, None, None, None
         self._open_tickets -= 1
 
     def tick(self, now: float) -> list[tuple[ReplicaState, Probe]]:
-        """Call it every TICK_S. Start each probe that it returns at once, with `start_probe`."""
+        """Places or refuses waiting requests, and returns the probes that are due.
+
+        Call this every TICK_S, and start each returned probe at once with `start_probe`.
+        """
         calibrating = len(self.prober.calibrations)
         if now < self._rest_until and not (self.waiting or calibrating):
             return []
@@ -174,7 +186,7 @@ class Admission:
         return due
 
     def start_probe(self, replica: ReplicaState, probe: Probe, demand: Demand, now: float) -> Ticket:
-        """The ticket's `on_decision` is called if it is no longer needed."""
+        """Returns the ticket of a new probe. Its `on_decision` is called if the probe is no longer needed."""
         ticket = self._ticket(demand, now)
         self.prober.adopt(ticket, replica, probe)
         self._routing.assign(ticket, self.candidates[replica.name], 0, self._routing.prefill_s(ticket, 0), now)
@@ -185,12 +197,13 @@ class Admission:
             self._refuse(ticket, now)
 
     def unsuspected(self, now: float) -> list[Candidate]:
+        """Returns the routable replicas that have not just failed a request."""
         if now >= self._suspect_until:
             return self._routable
         return [candidate for candidate in self._routable if candidate.suspect_until <= now]
 
     def suspect(self, name: str, now: float) -> None:
-        """Prefers the other replicas for a moment, which is time enough for the control plane to judge this one."""
+        """Avoids a replica that failed a request for SUSPECT_S, which gives the control plane time to check it."""
         if candidate := self.candidates.get(name):
             candidate.suspect_until = self._suspect_until = now + SUSPECT_S
 
@@ -200,13 +213,14 @@ class Admission:
         most = self.feasibility.context_length * demand.text.inputs
         ticket = Ticket(demand, arrived_at, min(tokens, most), demand.flex)
         self._routing.expect_length(ticket)
-        # The engine will reject it, and nobody should wait for that. But a stranger's may only be padded to look so.
+        # The engine will reject so long a prompt at once, so no other request should wait for its prefill. Skip this
+        # for keyed callers, who could pad a prompt to bypass admission.
         if tokens > 2 * most and not (demand.truncates or demand.caller):
             ticket.tokens, ticket.exclude_from_timing, demand.blocks = 1, True, ()
         return ticket
 
     def _observe(self, now: float, eager: bool) -> None:
-        """`hurry`: little has been learned, so every timing is worth having at once."""
+        """Updates each replica's progress and refits the cost model. `eager` refits at once, as little is known yet."""
         replicas = [candidate.replica for candidate in self.candidates.values()]
         for replica in replicas:
             replica.tick(now, eager)
@@ -227,12 +241,13 @@ class Admission:
                 replica.meter.typical_slowdown = ranked[(len(ranked) - 1) // 2].meter.slowdown
 
     def _available(self, now: float) -> list[Candidate]:
+        """Returns the replicas that may take a request, except one that is being drained for a flex request."""
         return [candidate for candidate in self.unsuspected(now) or self._routable if candidate is not self.flex.held]
 
     def _changed(self, replica: ReplicaState, now: float) -> None:
         if (candidate := self.candidates.get(replica.name)) and candidate.replica is replica:
             candidate.note_change(now)
-            if not replica.in_flight:  # a busy one has work enough until the next tick
+            if not replica.in_flight:  # a busy replica has enough work to last until the next tick
                 self._serve(now)
 
     def _serve(self, now: float) -> None:
@@ -247,6 +262,7 @@ class Admission:
             self.standard.waiting.remove(ticket)
 
     def _refuse(self, ticket: Ticket, now: float) -> None:
+        """Refuses a waiting request and sets its Retry-After. The client gets a 429, or a 503 with no replica left."""
         self._dequeue(ticket)
         ticket.reject_reason = self._explain_refusal(ticket, now)
         ticket.work_s = work_s = self.feasibility.work_s(ticket, ticket.least_prefill_s)
@@ -258,7 +274,10 @@ class Admission:
         ticket.notify()
 
     def _explain_refusal(self, ticket: Ticket, now: float) -> str:
-        """Having waited too long is only the effect, so the guard is asked as if it came now."""
+        """Returns the operator's explanation of a refusal.
+
+        The expired wait is only a symptom, so this checks the least busy replica as if the request had just arrived.
+        """
         if not self._routable:
             return ""
         which = f"The least busy of {len(self._routable)} replicas" if len(self._routable) > 1 else "The only replica"

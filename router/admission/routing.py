@@ -1,4 +1,9 @@
-"""Where a request goes: to the replica where it costs least, of those that the guard allows."""
+"""Picks a request's replica: the one with the lowest score among those that pass the feasibility check.
+
+    score = backlog + OPEN_REQUEST_S * open requests + weight * prefill time on that replica
+
+The prefill time depends on how much of the prompt the replica has cached. The weight comes from AFFINITY.
+"""
 
 import math
 from collections.abc import Collection, Container
@@ -12,32 +17,32 @@ from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Ticket
 from router.protocol import Choice
 
-OPEN_REQUEST_S = 0.01  # what an open request weighs against backlog; without it, streams herd on one replica
-TURN_S = 1e-13  # only breaks ties
-MAX_TRIES = 6  # replicas that the guard is asked about, which bounds the cost of a decision
-# Prefill that a cache would have saved stalls everyone, so it weighs this much more than a wait. The weight is divided
-# by the prefix's uses: a second copy of a popular one soon pays for itself.
+OPEN_REQUEST_S = 0.01  # the score of each open request; without it, streams would pile onto one replica
+TURN_S = 1e-13  # only breaks ties, in favour of the replica chosen longest ago
+MAX_TRIES = 6  # the most replicas checked for one request, which bounds the cost of a decision
+# A prefill that a cache hit would have avoided stalls every stream, so it weighs this much more than waiting. The
+# weight is divided by the prefix's use count, because a second copy of a popular prefix soon pays for itself.
 AFFINITY = 16.0
-PREFIX_WAIT_SHARE = 0.5  # the share of its time to spare that a request waits for the replica that holds its prefix
-WORTH_WAITING_S = 0.05  # of prefill saved
-PRIVATE_USES = 2  # a prefix with more is popular, and is not waited for
+PREFIX_WAIT_SHARE = 0.5  # the share of its queue time that a request waits for the replica that holds its prefix
+WORTH_WAITING_S = 0.05  # the least prefill time that such a wait must save
+PRIVATE_USES = 2  # a prefix with more uses is popular, and no request waits for it
 
 
 @dataclass(eq=False, slots=True)
 class Candidate:
-    """A replica's standing, kept up to date so that a decision need not work it out for each."""
+    """A replica with its cached routing inputs, so that a decision need not recompute them for every replica."""
 
     replica: ReplicaState
-    blocks: Container[int]  # those of its prefix index
+    blocks: Container[int]  # the blocks in the replica's prefix index
     routable: bool = True
     room_s: float = math.inf
     load_s: float = 0.0
     slowdown: float = 1.0
-    turn: int = 0  # when it was last chosen
+    turn: int = 0  # the number of the last placement that chose this replica
     suspect_until: float = -math.inf
 
     def note_change(self, now: float) -> None:
-        """Its room is taken to be unlimited until a tick or the guard says otherwise."""
+        """Updates the load. The room counts as unlimited until a tick or a failed feasibility check recomputes it."""
         replica = self.replica
         self.room_s, self.slowdown = math.inf, replica.meter.slowdown
         self.load_s = replica.progress.backlog_s(now) + OPEN_REQUEST_S * replica.in_flight + TURN_S * self.turn
@@ -60,11 +65,14 @@ class Routing:
         ticket.length = min(self._stats.length, ticket.demand.max_tokens or math.inf, self._feasibility.context_length)
 
     def prefill_s(self, ticket: Ticket, blocks: int) -> float:
-        """On a typical replica that holds that many of its blocks."""
+        """Returns the prefill time on a typical replica that has `blocks` of the prompt's blocks cached."""
         return self._costs.prefill.likely_s(*ticket.prefill_work(self.cached(ticket, blocks)))
 
     def matches(self, ticket: Ticket, candidates: list[Candidate]) -> list[int]:
-        """How many of its blocks each holds. Most hold as many as the first does: none, or a popular prefix."""
+        """Returns how many of the prompt's blocks each candidate holds.
+
+        Most hold the same number as the first (none, or a popular prefix), which two lookups can confirm.
+        """
         blocks = ticket.demand.blocks
         if not blocks or not candidates:
             return [0] * len(candidates)
@@ -78,7 +86,7 @@ class Routing:
         ]
 
     def place(self, ticket: Ticket, candidates: list[Candidate], matches: list[int], now: float) -> Candidate | None:
-        """Checks and reserves in one step."""
+        """Reserves the best feasible replica for the request and returns it, or returns None if none is feasible."""
         prefills = {blocks: self.prefill_s(ticket, blocks) for blocks in set(matches)}
         weight, enforce = 1.0, self._feasibility.sla.enforce
         if len(prefills) > 1:
@@ -118,18 +126,18 @@ class Routing:
         candidate.note_change(now)
 
     def charge(self, ticket: Ticket, prefill_s: float, output_tokens: float | None, now: float) -> None:
-        """Its caller pays for the work expected, and then for the difference to the work done."""
+        """Charges the request's work to its caller: first the expected work, and at the end the difference."""
         before_s, ticket.work_s = ticket.work_s, self._feasibility.work_s(ticket, prefill_s, output_tokens)
         if ticket.demand.caller:
             self._shares.charge(ticket.demand.caller, ticket.work_s - before_s, now)
 
     def cached(self, ticket: Ticket, blocks: int) -> float:
-        """Half a block, on average, follows the last whole one."""
+        """Returns the tokens expected from `blocks` cached blocks. On average, half a block ends the prompt."""
         return self._stats.cache_trust * ticket.tokens * blocks / (len(ticket.demand.blocks) + 0.5)
 
 
 def _choice(blocks: int, held: Collection[int], replicas: int) -> Choice:
-    """`held` has each number of blocks that some replica holds."""
+    """Returns why a replica was chosen. `held` has every distinct number of cached blocks among the replicas."""
     if len(held) == 1:
         return Choice.LOAD if replicas > 1 else Choice.ONLY
     return Choice.PREFIX if blocks == max(held) else Choice.LOAD_OVER_PREFIX

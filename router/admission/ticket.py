@@ -1,4 +1,4 @@
-"""What admission is asked, and the ticket that follows a request from its arrival to its end."""
+"""Admission's data: what a request needs, and the ticket that follows the request from its arrival to its end."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,23 +22,25 @@ class Caller(NamedTuple):
 
 @dataclass(slots=True)
 class Demand:
+    """What admission knows about a request before it runs."""
+
     text: Text
-    blocks: Sequence[int] = ()  # of its prefix; see prefixes.py
-    streams: int = 1  # the answers that it decodes: n for each prompt, and none for an embedding or a score
+    blocks: Sequence[int] = ()  # the hashes of the prompt's blocks; see replica/prefixes.py
+    streams: int = 1  # the answers to decode: n for each prompt, and none for an embedding or a score
     max_tokens: int | None = None
     shows_first_token: bool = True  # false for unstreamed generation
-    schema: int | None = None  # a hash of its output schema, which a replica compiles when it first sees it
-    truncates: bool = False  # a prompt that is too long for the model is cut, not rejected
+    schema: int | None = None  # a hash of the output schema, which a replica compiles on first use
+    truncates: bool = False  # the engine truncates a prompt that is too long instead of rejecting it
     flex: bool = False
     caller: Caller | None = None
-    can_fall_back: bool = False  # so a refusal must come while there is time to try another model
+    can_fall_back: bool = False  # a refusal must then come early enough to try a fallback model
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """What the engine said of a request that it completed."""
+    """The engine's counts for a request that it completed."""
 
-    prompt_tokens: int  # 0 where it gave no count
+    prompt_tokens: int  # 0 if the engine gave no count
     completion_tokens: int
     cached_tokens: int | None = None
     ttft_s: float | None = None  # by the engine's own clock
@@ -57,46 +59,47 @@ class Stage(Enum):
 class Ticket:
     demand: Demand
     arrived_at: float
-    tokens: float  # of its prompt, estimated
+    tokens: float  # the estimated prompt tokens
     flex: bool
-    length: float = 0.0  # the most tokens that its answer is expected to have
-    probe: "Probe | None" = None  # if it is the router's own
-    is_unmetered: bool = False  # it needs an engine, but no time of its card
+    length: float = 0.0  # the most tokens that the answer is expected to have
+    probe: "Probe | None" = None  # set if the router sent this request itself
+    is_unmetered: bool = False  # it needs an engine but no GPU time, as a token count does
     stage: Stage = Stage.WAITING
-    on_decision: Callable[[], object] | None = None  # called when it stops waiting
-    # The chunks that its stream has brought; None once that no longer keeps up with the engine.
+    on_decision: Callable[[], object] | None = None  # called when the request stops waiting
+    # Returns how many chunks the stream has delivered, or None once that count no longer keeps up with the engine.
     chunks: Callable[[], int | None] | None = None
 
-    start_by: float = math.inf  # its first token is promised by then
-    give_up_at: float = math.inf
-    least_prefill_s: float = 0.0  # on the replica that holds most of it
+    start_by: float = math.inf  # the deadline for the first token
+    give_up_at: float = math.inf  # when the request is refused if it is still waiting
+    least_prefill_s: float = 0.0  # the prefill time on the replica that has most of the prompt cached
     retry_after_s: float = 0.0
-    reject_reason: str = ""  # why it was refused
+    reject_reason: str = ""  # why the request was refused, for the operator
     choice: Choice | None = None
-    spare_s: float = 0.0  # the room that it must leave on a busy replica
-    work_s: float = 0.0  # the replica time that it takes, or would have taken
+    spare_s: float = 0.0  # the room that the request must leave on a busy replica
+    work_s: float = 0.0  # the replica time that the request takes, or would have taken
 
     replica: "ReplicaState | None" = None
-    exclude_from_timing: bool = False  # it waits for something that says nothing of the replica, such as a compile
-    overtaken: bool = False  # by the first token of a later request
+    # It waits for something unrelated to the replica's speed, such as a schema compile.
+    exclude_from_timing: bool = False
+    overtaken: bool = False  # a later request got its first token first
     cached_blocks: int = 0
-    may_hit_more: bool = False  # so its time says nothing of what a prompt costs
-    cached: float = 0.0  # tokens
-    load_s: float = 0.0  # until its prefix has come from a slower tier
-    load_tier: int = 0  # the slowest of those
+    may_hit_more: bool = False  # more may be cached than expected, so its time says nothing about prefill cost
+    cached: float = 0.0  # the prompt tokens expected to be cached
+    load_s: float = 0.0  # the time to load its prefix from slower KV tiers
+    load_tier: int = 0  # the slowest tier in that load
     prefill_s: float = 0.0
     sent_at: float = 0.0
     sent_step: float = 0.0
-    streams_at_send: int = 0  # streams
-    due_at: float = 0.0  # when its prefill should be over
-    forecast_at: float = 0.0  # the same, counting those sent after it, which may have shared its step
-    first_at: float = math.nan  # seen, or reckoned if it shows no first token
+    streams_at_send: int = 0  # the streams already on the replica
+    due_at: float = 0.0  # when the prefill should end
+    forecast_at: float = 0.0  # the same, counting later prefills that may have shared its step
+    first_at: float = math.nan  # the time of the first token; estimated for an unstreamed request
     first_step: float = 0.0
     sent_mark: "Mark | None" = None
 
     @property
     def is_timed(self) -> bool:
-        """Whether its first token shows when its prefill ended."""
+        """Whether the request's first token shows when its prefill ended."""
         return self.demand.shows_first_token and not self.exclude_from_timing
 
     @property
@@ -108,6 +111,6 @@ class Ticket:
             self.on_decision()
 
     def prefill_work(self, cached: float) -> tuple[float, float]:
-        """Tokens to compute, and pairs of them to attend to. The inputs of a batch do not see each other."""
+        """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""
         uncached = self.tokens - cached
         return uncached, uncached * (cached + uncached / 2) / self.demand.text.inputs

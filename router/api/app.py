@@ -1,4 +1,4 @@
-"""The HTTP interface. These routes are all that can be reached: nothing else is forwarded to an engine."""
+"""The router's HTTP routes. Only these can be reached: no other path is forwarded to an engine."""
 
 from collections.abc import Awaitable
 from typing import Any
@@ -28,7 +28,7 @@ _ROUTE_LIST = ", ".join(
 
 
 def build_app(state: RouterState, billing: Billing) -> ASGIApp:
-    """Inference requests go past FastAPI, whose layers would add a tenth to the cost of a short one."""
+    """Returns the ASGI app. Inference requests bypass FastAPI, which would add a tenth to a short request's cost."""
     endpoints = {route.path: Endpoint(state, route) for route in ROUTES}
     fastapi_app = _fastapi(state, endpoints)
     _add_catalog_routes(fastapi_app, state, billing)
@@ -52,7 +52,7 @@ def _fastapi(state: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
         exception_handlers=dict.fromkeys((ApiError, HTTPException, Exception), _error_response),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    for path, endpoint in endpoints.items():  # so that another method gets 405
+    for path, endpoint in endpoints.items():  # registered only so that other methods get a 405
         app.router.add_route(path, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
     @app.api_route("/health", methods=["GET", "HEAD"])

@@ -1,4 +1,4 @@
-"""What past requests cost, as Hugging Face asks for it. The control plane has the ledger, so it is asked in turn."""
+"""POST /v1/billing: the cost of past requests, in Hugging Face's format, fetched from the control plane's ledger."""
 
 import asyncio
 import itertools

@@ -1,4 +1,4 @@
-"""The catalog as callers and marketplaces read it. Every price comes from the one in the model's spec."""
+"""The model list in the formats of clients and marketplaces. Every price is derived from the model's spec."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -25,7 +25,7 @@ _PARAMETERS = {
 
 
 def for_clients(model: Model) -> Json:
-    """OpenAI's form, with Anthropic's fields, and Hugging Face's: prices as numbers, in USD per million tokens."""
+    """Returns a /v1/models entry: OpenAI's fields, plus Anthropic's and Hugging Face's (USD per million tokens)."""
     spec = model.spec
     fields = {"id": spec.name, "object": "model", "created": model.created, "owned_by": "gpu-pool"}
     fields |= {"task": spec.task, "aliases": spec.aliases, "context_length": spec.context_length}
@@ -37,7 +37,7 @@ def for_clients(model: Model) -> Json:
 
 
 def for_openrouter(model: Model) -> Json:
-    """Its schema 2.4, which rejects any key that it does not know."""
+    """Returns a model's entry in OpenRouter's schema 2.4, which rejects unknown keys."""
     spec = model.spec
     document = {"schema_version": "2.4", "id": spec.name, "name": spec.name, "created": model.created}
     document |= {"hugging_face_id": spec.hub_id} if spec.hub_id else {}

@@ -1,1 +1,1 @@
-"""A request's body: taken in within limits, split into its top-level fields, and never rebuilt."""
+"""Request bodies: read within size limits and split into top-level fields, whose values are never re-encoded."""

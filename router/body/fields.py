@@ -1,4 +1,4 @@
-"""A JSON object as its top-level fields, each value left as the bytes that the client sent."""
+"""Splits a JSON object into its top-level fields, leaving each value as the bytes that the client sent."""
 
 import asyncio
 import codecs
@@ -16,9 +16,9 @@ T = TypeVar("T")
 Fields = dict[str, Raw]
 Piece = bytes | memoryview
 
-# One call validates a value, and nothing can interrupt it. A larger value is outlined here and validated by the engine.
+# Validating a value blocks the event loop, so a larger value is only scanned here and the engine validates it.
 MAX_VALIDATED_BYTES = 512 << 10
-MAX_READ_BYTES = 4 << 10  # for a value that the router decodes
+MAX_READ_BYTES = 4 << 10  # the largest value that the router decodes
 
 _decode = msgspec.json.Decoder(Fields).decode
 _OPENING = re.compile(rb"\s{0,4096}\{")
@@ -38,7 +38,7 @@ async def split(body: bytearray) -> Fields:
     if len(body) > MAX_VALIDATED_BYTES:
         return await _split_large(body)
     if len(body) > SLICE_BYTES or body.count(b"{") + body.count(b"[") > MAX_DEPTH:
-        await member_offsets(body)  # for its limits
+        await member_offsets(body)  # called only to enforce the limits on depth and field count
     fields = _validated(body)
     if len(fields) > MAX_FIELDS:
         raise too_many_fields()
@@ -46,7 +46,7 @@ async def split(body: bytearray) -> Fields:
 
 
 def join(fields: Fields) -> list[Piece]:
-    """The object again, in pieces, so that a large value is never copied."""
+    """Returns the JSON object as a list of pieces, so that a large value is never copied."""
     pieces: list[Piece] = []
     run: list[bytes | Raw] = []
     for index, (key, value) in enumerate(fields.items()):
@@ -64,7 +64,7 @@ def json_type(value: Raw) -> str:
 
 
 def read(fields: Fields, name: str, kind: type[T], expected: str) -> T | None:
-    """A small field's value; None where it is absent or null."""
+    """Returns a small field's decoded value, or None if the field is absent or null."""
     value = fields.get(name)
     if value is None or json_type(value) == "null":
         return None

@@ -1,4 +1,4 @@
-"""Reads bodies from clients, within a limit for each and a limit for all."""
+"""Reads request bodies, within a size limit for each body and a limit on all bodies held at once."""
 
 import asyncio
 from typing import Self
@@ -9,17 +9,19 @@ from router import errors
 
 MAX_BODY_BYTES = 32 << 20
 MAX_HELD_BYTES = 1 << 30
-# A body this small is taken whatever is held, so that stalled uploads cannot lock everyone out.
+# A body this small is accepted even over MAX_HELD_BYTES, so that stalled uploads cannot lock everyone out.
 ALWAYS_TAKEN_BYTES = 64 << 10
 
 
 class BodyBudget:
+    """The bytes of all request bodies in memory, which MAX_HELD_BYTES limits."""
+
     def __init__(self) -> None:
         self.held_bytes = 0
 
 
 class Body:
-    """Counts the bytes that have arrived, never those announced: an announcement costs its sender nothing."""
+    """One body's share of the budget. It counts bytes received, not Content-Length, which costs a sender nothing."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget = budget
@@ -43,7 +45,7 @@ class Body:
             data += message["body"]
             if not message["more_body"]:
                 return data
-        raise asyncio.CancelledError  # the client left, which ends a request in this way at every stage
+        raise asyncio.CancelledError  # the client left; every stage of a request reports that as a cancellation
 
     def release(self) -> None:
         self._budget.held_bytes -= self._size

@@ -1,4 +1,4 @@
-"""Finds where a JSON object's top-level members lie, a slice at a time, so that no body can stall the loop."""
+"""Finds a JSON object's top-level members one slice at a time, so that no body can stall the event loop."""
 
 import asyncio
 
@@ -15,14 +15,14 @@ _KINDS = bytes(dict(zip(b'",{[}]', (1, 2, 3, 3, 4, 4), strict=True)).get(byte, 0
 
 
 async def member_offsets(body: bytearray) -> list[int]:
-    """The offsets of the opening brace, of each comma between members, and of the closing brace."""
+    """Returns the offsets of the opening brace, of each comma between members, and of the closing brace."""
     cuts: list[int] = []
     start = depth = quotes = 0
     while start < len(body):
         # Blanking the escapes leaves only the quotes that open and close strings.
         text = body[start : start + SLICE_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
         if text.endswith(b"\\") and len(text) > 1:
-            del text[-1]  # half an escape: the next slice starts with it
+            del text[-1]  # this is half of an escape, so leave it for the next slice
         everything = np.frombuffer(text.translate(_KINDS), np.uint8)
         offsets = np.flatnonzero(everything != 0)
         if offsets.size:

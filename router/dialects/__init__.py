@@ -1,1 +1,1 @@
-"""For each API: where its prompt, first token, usage and errors are. Nothing here touches a socket."""
+"""The API dialects: where each API keeps its prompt, first token, usage and errors. Nothing here does I/O."""

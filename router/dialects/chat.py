@@ -1,4 +1,4 @@
-"""Chat completions: the dialect from which the others are told apart. Embeddings and rerank share its usage."""
+"""OpenAI's Chat Completions, the base class of the other dialects. Embeddings and rerank share its usage format."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -14,9 +14,9 @@ Counts = Mapping[bytes, int]
 
 
 class Event(Enum):
-    PREAMBLE = auto()  # it says nothing of the answer yet
+    PREAMBLE = auto()  # comes before any output
     OUTPUT = auto()
-    USAGE = auto()  # and nothing else, so a client that did not ask never sees it
+    USAGE = auto()  # carries only usage, so it is hidden from a client that did not ask for usage
     END = auto()
     ERROR = auto()
 
@@ -27,7 +27,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
     def has_output(self) -> bool:
-        """Content, reasoning and tool calls count, whatever an engine calls them. A role does not."""
+        """Returns whether the choice has output: content, reasoning or tool calls under any name, but not a role."""
         delta = self.delta or {}
         return bool(self.text or self.finish_reason or any(value for name, value in delta.items() if name != "role"))
 
@@ -42,14 +42,14 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
 class Chat:
-    token_mark = b'"choices"'  # once in each event that carries a token
+    token_mark = b'"choices"'  # appears once in each event that carries a token
     cached_field = b"cached_tokens"
 
     def event(self, payload: bytes) -> Event:
         if payload == b"[DONE]":
             return Event.END
         if (chunk := parse(payload, _CHUNK)) is None:
-            return Event.OUTPUT  # the client may understand it
+            return Event.OUTPUT  # pass an unreadable event on, since the client may understand it
         if chunk.error:
             return Event.ERROR
         if chunk.usage and not chunk.choices:
@@ -65,7 +65,7 @@ class Chat:
         return error.body
 
     def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
-        """How a stream that has begun says that it is broken, given its first event and its latest ones."""
+        """Returns the events that end a broken stream. `opening` and `latest` are its first and most recent events."""
         return b"data: %b\n\n" % error.body
 
 

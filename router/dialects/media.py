@@ -1,4 +1,4 @@
-"""Media in a prompt. Inline data is welcome, but a URL would make the engine call wherever the caller points it."""
+"""Checks the media in a prompt. Inline data is allowed, but a URL could make the engine call any address."""
 
 import asyncio
 import re
@@ -11,7 +11,7 @@ from router import errors
 from router.body.fields import json_type
 from router.body.scan import SLICE_BYTES
 
-MAX_MARKS = 400_000  # quotes and braces in a prompt that is decoded here, which bounds the time of that
+MAX_MARKS = 400_000  # the most quotes and braces in a prompt that is decoded here, which bounds the decoding time
 MAX_URL_BYTES = 8192
 MAX_LEVELS = 6
 
@@ -21,7 +21,7 @@ _NOTHING = Raw(b"null")
 
 
 class _Part(msgspec.Struct, gc=False):
-    """A message, a piece of its content, or a piece's source: the fields that can lead to media, in any dialect."""
+    """The fields that can lead to media in any dialect, for a message, a content part or a part's source."""
 
     content: Raw = _NOTHING
     output: Raw = _NOTHING
@@ -38,14 +38,14 @@ _decode = msgspec.json.Decoder(_Part | list[_Part | str]).decode
 
 
 def may_hold_media(text: bytes | bytearray) -> bool:
-    """An escaped letter could spell one of these names."""
+    """Returns whether the text could contain a media field, including one spelled with escaped letters."""
     return b'url"' in text or b'uuid"' in text or (b"\\" in text and bool(_ESCAPED_LETTER.search(text)))
 
 
 class Media:
     def __init__(self) -> None:
         self.urls: list[str] = []
-        self.has_uuid = False  # vLLM takes it for the cache key of the media, in a cache that all callers share
+        self.has_uuid = False  # vLLM uses a part's uuid as its key in a media cache that all callers share
 
     async def read(self, name: str, value: Raw) -> None:
         view, suspect, marks = memoryview(value), False, 0

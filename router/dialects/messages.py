@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""Anthropic's Messages API."""
 
 import re
 
@@ -8,7 +8,7 @@ from router.dialects.chat import Chat, Counts, Event, error_within, parse
 from router.errors import ApiError
 from router.protocol import Usage
 
-# These change from turn to turn, and the engine leaves them out of the prompt.
+# These fields change from turn to turn and the engine leaves them out of the prompt, so prefix hashes skip them.
 NOISE = re.compile(
     rb'x-anthropic-billing-header[^"]{0,500}'
     rb'|, ?"cache_control": ?\{[^{}]{0,100}\}'
@@ -45,7 +45,7 @@ class Messages(Chat):
         return _EVENTS.get(type_of(payload), Event.OUTPUT)
 
     def usage(self, counts: Counts) -> Usage | None:
-        """Its input_tokens leaves out those read from the cache, and those written to it."""
+        """Returns the usage. Anthropic's input_tokens excludes cache reads and writes, so they are added back."""
         if (uncached := counts.get(b"input_tokens")) is None:
             return None
         read, written = counts.get(self.cached_field, 0), counts.get(b"cache_creation_input_tokens", 0)

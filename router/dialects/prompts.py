@@ -1,4 +1,4 @@
-"""What admission needs to know of a prompt, read from its JSON: what it is made of, and its prefix's blocks."""
+"""Reads from a prompt's JSON what admission needs: counts for the token estimate, and hashes of the prefix blocks."""
 
 import asyncio
 import re
@@ -11,14 +11,15 @@ from router.admission.estimate.tokens import Text
 from router.admission.replica.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS
 from router.body.scan import SLICE_BYTES
 
-MAX_MEDIA = 256  # any more are read as text
-MEDIA_BYTES = 4096  # the text that an image stands for in a prefix, whatever the length of its encoding
+MAX_MEDIA = 256  # any further media are counted as text
+MEDIA_BYTES = 4096  # an image counts as this much text in a prefix, whatever the length of its encoding
 
 _LETTERS = string.ascii_letters.encode()
-_NOT_TWO_BYTE_LEADS = bytes(byte for byte in range(256) if not 0xC0 <= byte <= 0xE0)  # E0 leads the Indic scripts
+# 0xE0 starts the characters of the Indic scripts.
+_NOT_TWO_BYTE_LEADS = bytes(byte for byte in range(256) if not 0xC0 <= byte <= 0xE0)
 _NOT_WIDE_LEADS = bytes(range(0xE1))
 _HIGH = bytes(range(0x80, 0x100))
-# A text cannot hold these, since its quotes are escaped.
+# These markers cannot occur inside a JSON string, because its quotes would be escaped.
 _DATA_URL = (b'url":"data:', b'url": "data:')
 _RAW_DATA = (b'"data":"', b'"data": "')
 _OVERLAP = 32
@@ -33,7 +34,7 @@ class PromptReader:
         self._unhashed = b""
         self._letters = self._spaces = self._symbols = self._alphabetic = self._ideographic = self._media = 0
         self._ids = 0
-        self.items = 1  # in the last value read, if it is a list of texts or of token lists
+        self.items = 1  # the number of texts or token lists in the last value read
 
     @property
     def text(self) -> Text:
@@ -66,7 +67,7 @@ class PromptReader:
             part = bytes(view[start : start + SLICE_BYTES])
             end = part.find(b'"') if is_media else self._media_start(part)
             turns = end >= 0
-            if not turns:  # a marker may lie across the cut
+            if not turns:  # a marker may span two slices, so they overlap
                 end = len(part) - _OVERLAP * (len(part) == SLICE_BYTES)
             yield part[:end], is_media
             if turns and is_media:
@@ -77,7 +78,7 @@ class PromptReader:
     def _media_start(self, part: bytes) -> int:
         if self._media >= MAX_MEDIA:
             return -1
-        # Each search is first ruled out by one for a single byte, which is many times faster.
+        # A single-byte search, which is many times faster, first rules each marker out.
         markers = _DATA_URL * (b";" in part) + _RAW_DATA * (b"_" in part and b"input_audio" in part)
         return min([at + len(marker) for marker in markers if (at := part.find(marker)) >= 0], default=-1)
 
@@ -96,7 +97,7 @@ class PromptReader:
         spaces = rest.count(b" ")
         self._spaces += spaces
         self._symbols += len(rest) - spaces
-        if b"/" in rest:  # "image_url": {"url": "https://
+        if b"/" in rest:  # count linked media: this is "image_url": {"url": "https:// with its letters removed
             self._media += rest.count(b'_":{"":"://') + rest.count(b'_": {"": "://')
 
     def _add_blocks(self, part: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The routes, and the few fields of a request that the router reads or owns. All others pass as sent."""
+"""The inference routes, and the few request fields that the router reads or sets. All others pass through as sent."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ from router.protocol import Task
 
 MAX_NUMBER_BYTES = 100
 
-# With these a caller could jump the queue or steer the engine's internals.
+# A caller's values for these are never forwarded: they could jump the queue or steer the engine's internals.
 _ROUTER_OWNED = frozenset({"priority", "cache_salt", "service_tier", "stream_options", "stream_interval", "vllm_xargs"})
 _USAGE_AT_END = Raw(b'{"include_usage":true}')
 _USAGE_THROUGHOUT = Raw(b'{"include_usage":true,"continuous_usage_stats":true}')
@@ -55,16 +55,16 @@ class Request:
 @dataclass(frozen=True)
 class Route:
     path: str
-    task: Task | None  # None: it only counts tokens, which takes no time of the card's
-    prompt: dict[str, tuple[str, ...]]  # the fields that hold it, with the JSON types that each may have
-    alternative: str | None = None  # vLLM's other way to give this prompt
-    batch: str | None = None  # the field in which a list is many prompts
-    preface: tuple[str, ...] = ()  # what a chat template puts before the prompt
+    task: Task | None  # None for a route that only counts tokens, which takes no GPU time
+    prompt: dict[str, tuple[str, ...]]  # the fields that hold the prompt, with the JSON types that each may have
+    alternative: str | None = None  # a field that vLLM accepts in place of those
+    batch: str | None = None  # the field in which a list means several prompts
+    preface: tuple[str, ...] = ()  # the fields that a chat template puts before the prompt
     dialect: Chat = CHAT
-    limits: tuple[str, ...] = ("max_tokens",)  # on its answer
+    limits: tuple[str, ...] = ("max_tokens",)  # the fields that limit the answer's length
 
     async def parse(self, body: bytearray, secret: str = "") -> Request:
-        """Requests share a cache only if they have the same `secret`."""
+        """Parses a request body. Requests share the prefix cache only if they have the same `secret`."""
         sent = await json_fields.split(body)
         model = read(sent, "model", str, "a string")
         if not model:
@@ -100,7 +100,7 @@ class Route:
             if name in sent:
                 await reader.read(sent[name], is_batch=name == self.batch)
         text = reader.text
-        if "query" in self.prompt:  # it is read again with each document
+        if "query" in self.prompt:  # the engine reads the query again with each document
             await (query := PromptReader("", caches=False)).read(sent["query"], is_batch=False)
             copies = reader.items - 1
             text = Text(text.inputs, *[each + copies * own for each, own in zip(text[1:], query.text[1:], strict=True)])
@@ -155,7 +155,7 @@ BY_PATH = {route.path: route for route in ROUTES}
 
 
 async def _media_in(sent: Fields) -> Media:
-    """In any field that some route takes for its prompt, since an engine may read more of them than we do."""
+    """Returns the media in every field that any route uses as a prompt, since an engine may read more than we do."""
     media = Media()
     for name in sent.keys() & {"messages", "input", "system", "query", "documents", "previous_input_messages"}:
         await media.read(name, sent[name])
@@ -178,7 +178,7 @@ def _refuse_stored_state(sent: Fields) -> None:
 
 
 def _count(sent: Fields, name: str) -> int | None:
-    """As leniently as vLLM, which takes 8.0 and "8" too. The engine judges any other value."""
+    """Reads an integer field as leniently as vLLM, which accepts 8.0 and "8". The engine rejects other values."""
     if name not in sent:
         return None
     if len(sent[name]) < 10 and (digits := bytes(sent[name])).isdigit():
@@ -192,7 +192,7 @@ def _count(sent: Fields, name: str) -> int | None:
 
 
 def _schema(sent: Fields) -> int | None:
-    """A hash of what the engine must compile before it can start. A tool is compiled only if it is forced or strict."""
+    """Returns a hash of the schemas that the engine must compile first. Tools count only if forced or strict."""
     parts = [bytes(memoryview(sent[name])[:SLICE_BYTES]) for name in _SCHEMAS if name in sent]
     if "tools" in sent:
         tools = bytes(memoryview(sent["tools"])[:SLICE_BYTES])

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""OpenAI's Responses API."""
 
 import re
 from typing import Any
@@ -35,7 +35,7 @@ class Responses(Chat):
         return Usage(prompt_tokens, counts.get(self.cached_field, 0), counts.get(b"output_tokens", 0))
 
     def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
-        """The SDK raises at the first of these events, and Codex waits for the second."""
+        """Returns two events for a broken stream: OpenAI's SDK raises on the first, and Codex waits for the second."""
         own = error_within(error.body) or {}
         cause = {"code": "server_error", "message": own.get("message")}
         response = (parse(opening, msgspec.json.Decoder(_Opening)) or _Opening()).response | {

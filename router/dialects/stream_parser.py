@@ -1,6 +1,6 @@
-"""Readers of an engine's answer. Each is fed the body as it arrives and returns the bytes that the client gets now.
+"""Parsers of an engine's answer. Each is fed the body as it arrives, and returns the bytes to send to the client.
 
-Nothing is returned before the first token, so until then an error can still be the response's status.
+Nothing is returned before the first token, so until then an error can still set the response's HTTP status.
 """
 
 import re
@@ -13,8 +13,8 @@ from router.errors import ApiError
 from router.protocol import Usage
 
 MAX_EVENT_BYTES = 32 << 20
-MAX_USAGE_BYTES = 4096  # with the engine's timings, which follow it
-MAX_WITHHELD_BYTES = 256 << 10  # an unstreamed answer up to this size is sent only once it is whole
+MAX_USAGE_BYTES = 4096  # enough for the usage and for the engine's timings, which follow it
+MAX_WITHHELD_BYTES = 256 << 10  # an unstreamed answer up to this size is sent only once it is complete
 
 _EVENT_END = re.compile(rb"\n\r?\n")
 _COUNT = re.compile(rb'"([a-z_]{9,27}+)": ?([0-9]{1,12})')
@@ -23,8 +23,8 @@ _QUEUE_FULL = re.compile(rb"busy|queue|overload|too many|capacity", re.IGNORECAS
 
 class Answer:
     def __init__(self, dialect: Chat = CHAT) -> None:
-        self.whole = False  # the client has been given all of it
-        self.failed = False  # the engine itself ended it with an error
+        self.whole = False  # the client has been given the whole answer
+        self.failed = False  # the engine ended the answer with an error
         self.chunks = 0
         self._dialect = dialect
         self._counts: dict[bytes, int] = {}
@@ -37,7 +37,7 @@ class Answer:
         raise NotImplementedError
 
     def usage(self, likely_prompt_tokens: int, likely_cached_tokens: int = 0) -> Usage:
-        """What the engine said. Where it did not get that far, what the client got."""
+        """Returns the engine's usage counts, or an estimate from what the client received if the engine gave none."""
         usage = self._dialect.usage(self._counts)
         if usage and (self.whole or usage.completion_tokens):
             return usage
@@ -56,13 +56,13 @@ class Answer:
         return None if prefill_ms is None else (prefill_ms + self._counts.get(b"queue_time_ms", 0)) / 1000
 
     def _note_counts(self, text: bytes, start: int) -> None:
-        # A generated text cannot pass for a figure: its quotes are escaped.
+        # Generated text cannot be mistaken for a count, because its quotes are escaped.
         for name, digits in _COUNT.findall(text, start, start + MAX_USAGE_BYTES):
             self._counts[name] = int(digits)
 
 
 class StreamedAnswer(Answer):
-    """Server-sent events. Only whole events are passed on, so that the router can always add one of its own."""
+    """Parses server-sent events. Only whole events are passed on, so that the router can always add its own."""
 
     def __init__(self, wants_usage: bool, dialect: Chat = CHAT) -> None:
         super().__init__(dialect)
@@ -78,7 +78,7 @@ class StreamedAnswer(Answer):
             if last and self._partial.rstrip().endswith(b"[DONE]"):
                 data += self._partial.rstrip() + b"\n\n"
         if self._before_first_token is None:
-            # Usage and errors end a stream. So if a read ends in a plain token, it holds nothing that we must see.
+            # Usage and errors come only at the end of a stream, so a read that ends in a plain token needs no parsing.
             final = data[data.rfind(b"\n\n", 0, -2) + 1 :]
             if self._mark in final and not (b'_tokens"' in final or b'"error"' in final or b"[DONE]" in final):
                 self.chunks += data.count(self._mark)
@@ -136,7 +136,7 @@ class StreamedAnswer(Answer):
 
 
 class WholeAnswer(Answer):
-    """One JSON document: a result, or an error."""
+    """Parses an unstreamed answer: one JSON document, which is a result or an error."""
 
     def __init__(self, status: int, retry_after: bytes | None, dialect: Chat = CHAT) -> None:
         super().__init__(dialect)
@@ -154,7 +154,8 @@ class WholeAnswer(Answer):
             if self._status != 200 or not data.lstrip().startswith((b"{", b"[")):
                 raise engine_error(self._status, data, self._retry_after)
         text = self._overlap + data
-        if (at := text.rfind(b'"usage":')) >= 0:  # the last one counts: a caller's own objects are echoed before it
+        # Take the last match, because objects echoed from the request come before it.
+        if (at := text.rfind(b'"usage":')) >= 0:
             self._usage = text[at : at + MAX_USAGE_BYTES]
         elif 0 < len(self._usage) < MAX_USAGE_BYTES:
             self._usage += data[:MAX_USAGE_BYTES]
@@ -165,7 +166,7 @@ class WholeAnswer(Answer):
 
 
 def engine_error(status: int, body: bytes, retry_after: bytes | None = None) -> ApiError:
-    """The engine's own error, unchanged if it has the API's shape."""
+    """Returns the ApiError for an engine's error response, keeping the body if it already has the API's shape."""
     wait_s = min(int(retry_after), 3600) if retry_after and retry_after.isdigit() and len(retry_after) < 9 else 1
     if status == 503 and _QUEUE_FULL.search(body):
         return errors.overloaded("the engine's queue is full", wait_s)

@@ -1,4 +1,4 @@
-"""A client's connection: uvicorn's HTTP protocol, with a limit on every way to hold on to it, and a `Reply`."""
+"""A client's connection: uvicorn's HTTP protocol, with timeouts and size limits, and a `Response` for each request."""
 
 import asyncio
 import math
@@ -15,10 +15,10 @@ from router.http.response import Response, new_id
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_PIPELINED = 16
-REQUEST_TIMEOUT_S = 30.0  # to send a request, and a second more for each MIN_BYTES_PER_S of its body
+REQUEST_TIMEOUT_S = 30.0  # the time to send a request, plus one second for each MIN_BYTES_PER_S of its body
 MIN_BYTES_PER_S = 128 << 10
 WRITE_TIMEOUT_S = 60.0  # for a client that has stopped reading
-# Longer than load balancers keep an idle connection (up to 600 s), so that it is never we who close first.
+# This is longer than load balancers keep an idle connection (up to 600 s), so that the router never closes first.
 IDLE_TIMEOUT_S = 620
 
 
@@ -29,7 +29,7 @@ class _PipelineFullError(Exception):
 class ClientConnection(HttpToolsProtocol):
     def __init__(self, config: Config, state: ServerState, clock: Callable[[], float]) -> None:
         super().__init__(config, state, {})
-        self.response: Response | None = None  # of the request being served
+        self.response: Response | None = None  # the response to the request being served
         self.active_at = clock()
         self._clock = clock
         self._read_by = self.active_at + REQUEST_TIMEOUT_S
@@ -39,7 +39,10 @@ class ClientConnection(HttpToolsProtocol):
 
     @property
     def serving(self) -> bool:
-        """Whether a whole request waits for its answer. Otherwise the connection is idle, or we wait for the client."""
+        """Whether a complete request awaits its answer.
+
+        If not, the connection is idle or the client is still sending.
+        """
         cycle = self.cycle
         return bool(self.pipeline) or (cycle is not None and not cycle.more_body and not cycle.response_complete)
 
@@ -49,7 +52,7 @@ class ClientConnection(HttpToolsProtocol):
         elif now > self._idle_by:
             self.transport.close()
         elif now > self._read_by:
-            if self.serving:  # a pipelined request, which we are not reading yet
+            if self.serving:  # the deadline belongs to a pipelined request that is not being read yet
                 self._read_by = now + REQUEST_TIMEOUT_S
             else:
                 message = f"The request took over {REQUEST_TIMEOUT_S:.0f} s to arrive. Send it without pauses."
@@ -57,7 +60,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # the kernel's buffer is all the slack that a slow reader gets
+        transport.set_write_buffer_limits(0)  # a slow reader gets no buffer beyond the kernel's
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -74,7 +77,8 @@ class ClientConnection(HttpToolsProtocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, _PipelineFullError):
-                self._ignore_input, self.cycle.keep_alive = True, False  # HTTP has the client send the rest again
+                # HTTP requires the client to resend the unanswered requests.
+                self._ignore_input, self.cycle.keep_alive = True, False
             elif isinstance(error.__context__, errors.ApiError):
                 self._refuse(error.__context__)
             else:
@@ -98,7 +102,7 @@ class ClientConnection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_headers_complete()
             if self.pipeline:
-                self.flow.resume_reading()  # or the client could leave unnoticed
+                self.flow.resume_reading()  # keep reading, to notice if the client leaves
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0
@@ -112,12 +116,12 @@ class ClientConnection(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        """As uvicorn's, but with a deadline for the tick to check, where it would set and cancel a timer."""
+        """Does what uvicorn does, but sets an idle deadline for `enforce_deadlines` instead of a timer per request."""
         if not self.transport.is_closing():
             self.flow.resume_reading()
             if self.pipeline:
                 self._start_asgi_task(*self.pipeline.pop())
-            elif self._read_by == math.inf:  # or the next request is on its way
+            elif self._read_by == math.inf:  # otherwise the next request is already arriving
                 self._idle_by = self._clock() + IDLE_TIMEOUT_S
 
     def pause_writing(self) -> None:
@@ -134,7 +138,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         response = self.response = Response(cycle, new_id())
-        # The application gets a copy of the scope. The cycle's own would close a reference cycle through the reply.
+        # The application gets a copy of the scope. Adding the response to the original would make a reference cycle.
         super()._start_asgi_task(
             cycle, lambda scope, receive, send: app({**scope, "response": response}, receive, send)
         )
@@ -143,7 +147,10 @@ class ClientConnection(HttpToolsProtocol):
         return len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
 
     def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 on every request, and the parser stops at such an offer, before the body."""
+        """Parses the request again without its Upgrade header.
+
+        Java's client offers HTTP/2 on every request, and the parser stops at such an offer, before the body.
+        """
         method = self.parser.get_method()
         if method == b"CONNECT":
             return self._refuse(errors.api_error(405, "method_not_allowed", "gpu-pool is not a proxy."))
@@ -159,7 +166,7 @@ class ClientConnection(HttpToolsProtocol):
             self.data_received(data)
 
     def _refuse(self, error: errors.ApiError) -> None:
-        """Answers a request that never became whole, and closes."""
+        """Sends an error for a request that never arrived in full, and closes the connection."""
         self._ignore_input, self._read_by = True, math.inf
         if self.transport.is_closing():
             return

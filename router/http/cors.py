@@ -1,4 +1,4 @@
-"""Lets the pages of chosen origins call the API. Starlette's middleware cannot: replies are written past it."""
+"""CORS headers for the allowed origins. Starlette's middleware cannot add them, as inference responses bypass it."""
 
 import re
 from collections.abc import Collection

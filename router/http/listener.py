@@ -15,7 +15,7 @@ from uvicorn.server import ServerState
 from router.http.connection import ClientConnection
 
 MAX_CONNECTIONS = 16384
-ACCEPT_BATCH = 32  # uvloop's own server takes one each turn of the loop, so a burst would wait for seconds
+ACCEPT_BATCH = 32  # uvloop's own server accepts one connection per loop iteration, so a burst would wait for seconds
 UNSENT_BYTES = 128 << 10  # what the kernel may buffer for a client that is not reading
 
 
@@ -83,7 +83,10 @@ class Listener:
             )
 
     def _make_room(self) -> None:
-        """Closes the connections that have kept us waiting longest. With none, newcomers wait until the next tick."""
+        """Closes the connections that have been idle or sending the longest.
+
+        With none, stops accepting until a tick.
+        """
         waiting = (connection for connection in self.connections if not connection.serving)
         oldest = heapq.nsmallest(self.limit // 64 + 1, waiting, key=lambda connection: connection.active_at)
         for connection in oldest:

@@ -1,4 +1,4 @@
-"""One response, written straight to the client's transport: no task switch and no middleware for each token."""
+"""An HTTP response written directly to the client's transport, so that a token costs no task switch or middleware."""
 
 import asyncio
 import contextlib
@@ -17,15 +17,15 @@ _ID_LINES = b"".join(name + b": ID\r\n" for name in _ID_HEADERS)
 
 
 def new_id() -> str:
-    """It starts with the time, so the ledger only ever grows at its end."""
+    """Returns a new request id. It starts with the time, so that the ledger's inserts always go at its end."""
     return f"{time.time_ns() // 1_000_000:012x}{random.getrandbits(80):020x}"
 
 
 class Response:
     def __init__(self, cycle: RequestResponseCycle, request_id: str) -> None:
         self.id = request_id
-        self.headers: Headers = []  # for any response, FastAPI's too
-        self.lines = b""  # more of them, ready to send
+        self.headers: Headers = []  # added to every response, including FastAPI's
+        self.lines = b""  # further headers, already encoded
         self.handler: asyncio.Task[object] | None = None  # cancelled when the client leaves
         self.on_congestion: Callable[[], None] | None = None  # called when `congested` changes
         self._cycle = cycle
@@ -34,7 +34,7 @@ class Response:
         self._chunked = False
 
     def delegate_to_fastapi(self) -> None:
-        """To FastAPI, which writes the response itself."""
+        """Passes the headers and the request id to uvicorn, for a response that FastAPI writes."""
         self._cycle.default_headers = self.headers + [(name, self.id.encode()) for name in _ID_HEADERS]
 
     @property
@@ -46,7 +46,7 @@ class Response:
         return self._cycle.flow.write_paused
 
     def start(self, status: int, headers: Headers, length: int | None) -> None:
-        """The head leaves with the first write, in the same packet."""
+        """Prepares the status line and headers. They are sent with the first write, in the same packet."""
         cycle = self._cycle
         cycle.response_started = True
         cycle.waiting_for_100_continue = False
@@ -88,12 +88,15 @@ class Response:
         cycle.on_response()
 
     def abort(self) -> None:
-        """Closes without ending the body, which is how HTTP says that a response is broken."""
+        """Closes the connection without ending the body, which is how HTTP signals a broken response."""
         self._cycle.keep_alive = False
         self._transport.close()
 
     async def _discard_body(self) -> None:
-        """Closing on unread bytes resets the connection, and a client that is still sending loses the error."""
+        """Reads and drops the rest of the request body.
+
+        Closing with unread bytes resets the connection, and a client that is still sending would never see the error.
+        """
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LINGER_S):
                 while (await self._cycle.receive()).get("more_body"):

@@ -1,4 +1,4 @@
-"""One try of a request, from its ticket to its engine: it waits for admission, and tells admission what it sees."""
+"""One attempt to serve a request on one replica: it waits for admission, then reports its timings to admission."""
 
 import asyncio
 import math
@@ -18,7 +18,7 @@ from router.upstream.exchange import Exchange, Sink
 
 
 class Attempt:
-    """Leaving the `with` block ends the ticket."""
+    """Owns an admission ticket. Leaving the `with` block ends the ticket."""
 
     def __init__(self, state: RouterState, model: Model, ticket: Ticket) -> None:
         self.model = model
@@ -37,7 +37,7 @@ class Attempt:
         self.model.admission.end(self.ticket, result, self._state.clock())
 
     async def admitted(self, record: Record) -> str:
-        """Returns the replica's id."""
+        """Waits for admission's decision. Returns the replica's id, or raises the refusal, which is usually a 429."""
         ticket = self.ticket
         record.flex = ticket.flex
         record.flex_because = (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None
@@ -81,7 +81,7 @@ class Attempt:
             )
 
     def note_answer(self, record: Record, answer: Answer) -> None:
-        """Of one that has begun."""
+        """Records usage, TTFT and TPOT for a response that has started."""
         ticket, now, sla = self.ticket, self._state.clock(), self.model.spec.sla
         record.usage = usage = answer.usage(round(ticket.tokens), round(ticket.cached))
         first_at = ticket.first_at

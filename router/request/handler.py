@@ -1,4 +1,7 @@
-"""A request's life: identify, read, admit, relay, record. Each step's `with` undoes it, so it ends exactly once."""
+"""Handles one inference request: authenticate, read, admit, relay, record.
+
+Each step releases what it took in a `with` block or in `_finish`, so a request ends exactly once however it ends.
+"""
 
 import asyncio
 import logging
@@ -70,7 +73,7 @@ class RequestHandler:
 
     @property
     def _is_answered(self) -> bool:
-        """SDKs hang up at [DONE], which can be before the response's last byte."""
+        """Whether the client has the whole answer. SDKs disconnect at [DONE], which can precede the last HTTP byte."""
         return self._exchange is not None and self._exchange.answer.completed
 
     async def _serve(self, permit: Permit, scope: Scope, receive: Receive) -> None:
@@ -92,7 +95,10 @@ class RequestHandler:
                     raise
 
     async def _fall_back(self, first: Model, fallbacks: list[Model], request: Request, body: Body) -> bool:
-        """Their errors are not passed on: what one cannot take, such as a long prompt, may be fine for the first."""
+        """Tries each fallback model, and returns whether one of them served the request.
+
+        Their errors are hidden, because a request that a fallback rejects (say, as too long) may suit the first model.
+        """
         record = self._record
         for model in fallbacks:
             request.demand.can_fall_back, record.fell_back_from = model is not fallbacks[-1], first.spec.name
@@ -113,7 +119,11 @@ class RequestHandler:
         return data
 
     async def _serve_model(self, model: Model, request: Request, body: Body) -> None:
-        """A second try is safe while the client has nothing. More could let one request crash every replica."""
+        """Serves the request on one model, retrying once on another replica if the first is lost.
+
+        A retry is safe only while the client has received nothing. More retries could let one request crash every
+        replica.
+        """
         state = self._state
         self._model, self._record.model, self._record.replica = model, model.spec.name, None
         for last_try in (False, True):
@@ -126,7 +136,7 @@ class RequestHandler:
                 except EngineLostError as lost:
                     if not self._report_lost_replica(model, replica, str(lost)) or last_try:
                         raise errors.engine_failed(str(lost)) from None
-                except ApiError as error:  # 500 is how vLLM says that its core has died
+                except ApiError as error:  # vLLM answers 500 when its engine core has died
                     if (
                         error.status != 500
                         or not self._report_lost_replica(model, replica, "it answered 500")
@@ -135,6 +145,7 @@ class RequestHandler:
                         raise
 
     def _report_lost_replica(self, model: Model, replica: str, cause: str) -> bool:
+        """Marks a replica as suspect, and returns whether the request can be retried on another."""
         now = self._state.clock()
         log.warning("lost replica %s: %s", replica, cause, extra={"request_id": self._record.id})
         model.admission.suspect(replica, now)
@@ -146,7 +157,7 @@ class RequestHandler:
         record, ticket, model = self._record, attempt.ticket, attempt.model
 
         def release_body() -> None:
-            request.fields.clear()  # no retry can need it now
+            request.fields.clear()  # output has started, so no retry can need the body
             body.release()
 
         exchange = self._exchange = attempt.exchange(request, self._response, release_body)
@@ -167,6 +178,7 @@ class RequestHandler:
         record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.FAILED
 
     def _finish(self, permit: Permit | None, error: ApiError | None) -> None:
+        """Records the request, releases its quota, and sends the error if there is one."""
         state, record, response = self._state, self._record, self._response
         now = state.clock()
         record.ended_at, record.duration_s = state.date(), now - self._began_at

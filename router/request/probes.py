@@ -1,4 +1,4 @@
-"""Sends the requests that admission asks for itself. They take the same way as a caller's, and leave no record."""
+"""Sends the probes that admission asks for. They take the same path as a caller's request, but leave no record."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,8 @@ _COMMON = (  # each word is one token in most vocabularies
     "time has look two more write see number way could people than first water been call who now find long down day"
 )
 WORDS = _COMMON.split()
-_PATHS = {"generate": "/v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}  # no chat template needed
+# These routes need no chat template.
+_PATHS = {"generate": "/v1/completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ class ProbeSender:
 
         async def run() -> None:
             try:
-                with attempt, contextlib.suppress(EngineLostError):  # the control plane judges an engine's health
+                with attempt, contextlib.suppress(EngineLostError):  # engine health is the control plane's job
                     await exchange.run()
             except ApiError as error:
                 log.warning("replica %s answered a probe with %d: %.300s", replica.name, error.status, error.body)

@@ -1,1 +1,1 @@
-"""Moves answers from engines' sockets to clients' sockets. The cost is system calls, so the aim is to make few."""
+"""Relays answers from engines' sockets to clients' sockets. System calls dominate the cost, so it makes few of them."""

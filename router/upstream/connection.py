@@ -1,4 +1,4 @@
-"""HTTP/1.1 to an engine, on bare non-blocking sockets. There is no limit on connections: admission is the limit."""
+"""An HTTP/1.1 client for engines, on bare non-blocking sockets. Only admission limits the number of connections."""
 
 import asyncio
 import functools
@@ -33,7 +33,7 @@ class Receiver(Protocol):
 
 
 class StaleConnectionError(EngineLostError):
-    """The engine closed an idle connection just as we used it again. That says nothing of its health."""
+    """The engine closed an idle connection just as the router reused it. This says nothing about its health."""
 
 
 class Engine:
@@ -51,7 +51,7 @@ class Engine:
         self._headers = f"host: {host}\r\ncontent-type: application/json\r\n{authorization}"
 
     def head(self, path: str, request_id: str, traceparent: str | None, length: int) -> bytes:
-        """No other header of the client's is passed on: several would steer the engine's scheduler."""
+        """Returns the request's head. The client's other headers are dropped, as some would steer the scheduler."""
         trace = f"traceparent: {traceparent}\r\n" if traceparent else ""
         return (
             f"POST {self._base_path}{path} HTTP/1.1\r\n{self._headers}{trace}"
@@ -99,7 +99,7 @@ def _resolve_and_connect(host: str, port: int, secure: bool) -> socket.socket:
 
 
 class Connection:
-    """Carries one request at a time. It is watched while idle too, to notice when the engine closes it."""
+    """A connection to an engine, carrying one request at a time. It is read while idle too, to notice a close."""
 
     def __init__(self, engine: Engine, sock: socket.socket) -> None:
         if sock.family != socket.AF_UNIX:
@@ -109,7 +109,7 @@ class Connection:
         self._fd = sock.fileno()
         self._loop = asyncio.get_running_loop()
         self._parts: list[bytes] = []
-        self.on_body = self._parts.append  # the parser's callback for each chunk: no Python runs for it
+        self.on_body = self._parts.append  # the parser calls this for each chunk, and it runs no Python code
         self._parser = httptools.HttpResponseParser(self)
         self._receiver: Receiver | None = None
         self._unsent: deque[memoryview] = deque()
@@ -129,18 +129,19 @@ class Connection:
         self._write()
 
     def resume(self, batched: bool) -> None:
+        """Reads the socket again: in the pump's batches if `batched`, and otherwise as soon as data arrives."""
         self._watch(self._engine.pump if batched and Pump.available else self._loop)
 
     def pause(self) -> None:
         self._watch(None)
 
     def close(self) -> None:
-        """vLLM takes this as the order to abort the request."""
+        """Closes the connection, which makes vLLM abort any request on it."""
         self._receiver = None
         self._watch(None)
         self._stop_writing()
         self._socket.close()
-        self._parser = _CLOSED  # ours refers back to us
+        self._parser = _CLOSED  # the parser refers to this connection, so drop it to avoid a reference cycle
         if self in self._engine.idle:
             self._engine.idle.remove(self)
 
@@ -175,7 +176,7 @@ class Connection:
                 self._retire()
             if self._in_body:
                 receiver.on_data(body, self._ended)
-        except Exception as error:  # it belongs to this request alone
+        except Exception as error:  # any error here must fail only this request
             receiver.fail(error)
 
     def _parse(self, data: bytes) -> None:
@@ -212,7 +213,7 @@ class Connection:
         except _WOULD_BLOCK:
             pass
         except OSError:
-            return self._stop_writing()  # reading tells why: the engine may have answered early
+            return self._stop_writing()  # the next read will show why; the engine may have answered early
         if not piece:
             self._unsent.popleft()
         if not self._unsent:

@@ -1,4 +1,4 @@
-"""One request's trip to one engine. The task that starts it sleeps until the end; tokens move in callbacks."""
+"""Sends one request to one engine and relays the answer. The calling task sleeps; tokens move in socket callbacks."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ KEEP_ALIVE_S = 15.0
 _EVENT_STREAM = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or an nginx in front holds tokens back
+    (b"x-accel-buffering", b"no"),  # without this, an nginx in front buffers the tokens
 ]
 
 
@@ -45,7 +45,7 @@ class Exchange:
         self._ended: asyncio.Future[None] = asyncio.Future()
         self._error: Exception | None = None
         self._length: int | None = None
-        self._wrote = False  # since the last tick; a flag costs a token less than a clock would
+        self._wrote = False  # whether it wrote since the last tick; a flag is cheaper per token than reading the clock
         self._wrote_at = 0.0
         self._begun = self._count_is_unreliable = self._is_counted = False
 
@@ -54,7 +54,10 @@ class Exchange:
         return isinstance(self.answer, StreamedAnswer)
 
     def watch_chunks(self) -> int | None:
-        """Has them read at once from now on, and says how many have come. None if the client has held them up."""
+        """Returns how many chunks have arrived, or None if a slow client has delayed them.
+
+        From the first call on, this stream is read immediately instead of in batches, so that the count is current.
+        """
         if self._count_is_unreliable:
             return None
         if not self._is_counted:
@@ -63,7 +66,7 @@ class Exchange:
         return self.answer.chunks
 
     async def run(self) -> None:
-        """Returns once the client has the whole answer. However it ends, the engine is left with nothing to do."""
+        """Relays the whole answer to the sink. However this ends, the engine is left with no work for the request."""
         self._sink.on_congestion = self._apply_backpressure
         try:
             try:
@@ -71,12 +74,12 @@ class Exchange:
             except StaleConnectionError:
                 self._ended, self._error = asyncio.Future(), None
                 await self._run_on(await self.engine.connect())
-        finally:  # each of these would close a reference cycle
+        finally:  # each of these would otherwise form a reference cycle
             self._sink.on_congestion = self._error = None
             del self._on_first_output
 
     def end_with_error(self, error: ApiError) -> None:
-        """Tells a client that already has part of the answer that it will get no more."""
+        """Ends a response that has already started, so that the client sees that it is broken."""
         if isinstance(self.answer, StreamedAnswer):
             self._sink.write(self.answer.error_event(error), last=True)
         else:
@@ -100,7 +103,7 @@ class Exchange:
 
     def on_data(self, data: bytes, last: bool) -> None:
         if last:
-            self._connection = None  # it has gone back to the idle ones
+            self._connection = None  # the connection has already gone back to the idle pool
         data = self.answer.feed(data, last)
         finished = last and self.answer.whole
         if data or finished:
@@ -115,7 +118,8 @@ class Exchange:
             self.fail(EngineLostError("its stream ended early"))
 
     def fail(self, error: Exception) -> None:
-        if self.answer.whole and not self._ended.done():  # only HTTP's own ending was missing
+        # The answer is complete, and only the end of the HTTP message was missing.
+        if self.answer.whole and not self._ended.done():
             self._sink.write(b"", last=True)
             self._end(None)
         else:
@@ -142,14 +146,14 @@ class Exchange:
         if self.streamed:
             self._sink.start(200, _EVENT_STREAM, None)
         else:
-            self._count_is_unreliable = True  # it has no chunks to count
+            self._count_is_unreliable = True  # an unstreamed answer has no chunks to count
             self._sink.start(200, JSON, len(data) if finished else self._length)
         self._sink.write(data, finished)
         self._on_first_output(self)
         self._apply_backpressure()
 
     def _apply_backpressure(self) -> None:
-        """A client that falls behind pauses its own engine connection, so nothing piles up here."""
+        """Pauses reading from the engine while the client is behind, so that no data piles up in the router."""
         if self._connection and self._begun:
             if self._sink.congested:
                 self._count_is_unreliable = True

@@ -1,7 +1,7 @@
-"""Reads the streams that are past their first token, within a share of the loop's time.
+"""Reads the streams that are past their first token in batches, using only a share of the event loop's time.
 
-Everything else is read by the loop at once, so new requests and first tokens never queue behind running streams.
-Under load the pump falls a little behind, each read then holds several tokens, and the cost of a token falls.
+The loop reads everything else immediately, so new requests and first tokens never queue behind running streams. Under
+load the pump falls a little behind. Each read then holds several tokens, which lowers the cost per token.
 """
 
 import asyncio
@@ -10,19 +10,19 @@ from collections.abc import Callable
 from time import perf_counter
 
 BATCH = 16
-BURST_S = 0.001  # the longest that the pump keeps the loop
+BURST_S = 0.001  # the longest that the pump occupies the loop
 REST_S = 0.001
-SWEEP_S = 0.18  # it skips its rests while it is too slow to read every stream once in this time
+SWEEP_S = 0.18  # the pump skips its rests while it cannot read every stream once in this time
 
 
 class Pump:
-    available = hasattr(select, "epoll")  # elsewhere, streams stay with the loop
+    available = hasattr(select, "epoll")  # without epoll, the event loop reads every stream
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._readers: dict[int, Callable[[], None]] = {}
         self._running = False
-        self._due_at = 0.0  # when the next batch must be read to keep that pace
+        self._due_at = 0.0  # when the next batch must be read to finish a sweep within SWEEP_S
         if self.available:
             self._epoll = select.epoll()
 
@@ -51,7 +51,7 @@ class Pump:
                         read()
                 now = perf_counter()
                 if len(ready) < BATCH:
-                    self._due_at = now + REST_S  # all is read
+                    self._due_at = now + REST_S  # nothing is left to read
                     break
                 batch_s = SWEEP_S * BATCH / max(len(self._readers), BATCH)
                 self._due_at = min(max(self._due_at + batch_s, now - SWEEP_S), now + REST_S)

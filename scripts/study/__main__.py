@@ -58,7 +58,7 @@ class Study:
         )
 
     def sla(self) -> None:
-        """Each cell is the worst of its loads."""
+        """Prints TTFT and TPOT under each condition. Each cell shows the worst result over the loads."""
         rows = []
         for condition, options in CONDITIONS.items():
             runs = [self._run(name, load, **options) for name, load in product(SCENARIOS, LOADS)]
@@ -89,7 +89,8 @@ class Study:
                     for it in product(values, (0.25, 0.5, 1, 1.5) if rule is Cap else (0.25, 1))
                 ]
                 tried = list(self._map(measures.baseline, [run] * len(tunings), tunings))
-                # A rival needs only 95% on pace, and is tuned for each measure apart. Both favour it.
+                # Two things favour a baseline: only 95% must meet the TPOT target, and it is tuned for each measure
+                # separately.
                 kept = [it for it in tried if it.ttft_s.p99 <= 2 and it.on_pace >= 0.95]
                 requests = ours.good_requests_per_s / max(it.good_requests_per_s for it in kept or tried)
                 tokens = ours.good_tokens_per_s / max(it.good_tokens_per_s for it in kept or tried)
@@ -135,7 +136,7 @@ class Study:
         self._expect(ours >= 0.9 * pooled, f"cache: {ours / pooled:.1%} of a pooled cache's hits")
 
     def fairness(self) -> None:
-        """One key at ten times capacity beside one at a fifth; then two at three times, with weights 3 and 1."""
+        """Tests fair sharing: a key at 10 times capacity beside one at 0.2, then two at 3 with weights 3 and 1."""
         rows = []
         for name, replicas in product(FIVE[:4], (4, 1)):
             loads = {Caller("flood"): 10, Caller("modest"): 0.2}, {Caller("heavy", 3): 3, Caller("light"): 3}

@@ -1,4 +1,4 @@
-"""The rules that other routers use. Each has a limit that its operator must guess."""
+"""The admission rules of other routers, as baselines. Each has a limit that its operator must guess."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from router.admission.ticket import Demand, Result, Stage, Ticket
 
 
 class Cap(Admission):
-    """At most `limit` open requests on each replica, the least loaded first, with a queue of `wait_s`."""
+    """Allows `limit` open requests on each replica, picks the least loaded, and queues a request for up to `wait_s`."""
 
     def __init__(self, limit: float, wait_s: float, longest_prompt: float) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keys that contend for one model."""
+"""Simulates several API keys that contend for one model."""
 
 import heapq
 import random
@@ -23,7 +23,7 @@ class Contest:
     rates: dict[Caller, float]  # requests a second for each replica
 
     def outcome(self, folder: Path) -> list[tuple[Summary, float]]:
-        """Each caller's figures and work. They send the same trace's requests, shuffled, at Poisson times."""
+        """Returns each caller's summary and work. All send the same trace's requests, shuffled, at Poisson times."""
         shapes, seconds = shapes_of(self.scenario, folder), SCENARIOS[self.scenario].seconds[self.replicas == 1]
         streams = []
         for caller, rate in self.rates.items():
@@ -44,7 +44,7 @@ class Contest:
 
 
 def _work_s(sample: Sample, timing: Timing) -> float:
-    """By the engine's own timing, which admission does not know: its prefill, and what its stream adds to each step."""
+    """Returns a request's work by the engine's true timing: its prefill, plus what its stream adds to each step."""
     if sample.status is not SampleStatus.SERVED:
         return 0
     tokens, empty_s = sample.prompt_tokens, timing.step_s(Work(tokens=1))

@@ -1,4 +1,4 @@
-"""The figures of one run. Each function is one job for a worker process."""
+"""The measurements taken from a run. Each public function is one job for a worker process."""
 
 from dataclasses import replace
 from functools import cache
@@ -16,7 +16,10 @@ SLA = Sla()
 
 
 def outcome(run: Run, folder: Path) -> tuple[Summary, float]:
-    """Also the share that were made flex, of those that an idle replica starts within 70% of the target."""
+    """Returns the run's summary, and the share of short prompts that were served as flex.
+
+    A prompt is short if an idle replica starts it within 70% of the TTFT target.
+    """
     samples = run.samples(folder)
     short = [each for each in samples if each.request.prompt_tokens <= _longest_prompt(run.scenario, run.engine, 1.4)]
     return summarize("", samples, SLA, *run.window), sum(each.flex for each in short) / len(short)
@@ -28,7 +31,7 @@ def baseline(run: Run, folder: Path, tuning: tuple) -> Summary:
 
 
 def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
-    """The standard requests' figures, the share of long prompts that start within 60 s, and the goodput left."""
+    """Returns the summary, the share of long prompts that start within 60 s, and the share of goodput that remains."""
     samples, alone = run.samples(folder), replace(run, extras=False).samples(folder)
     long = [each for each in samples if each.request.prompt_tokens == 30_000]
     started = sum(each.status is SampleStatus.SERVED and each.ttft_s <= 60 for each in long) / max(len(long), 1)
@@ -38,7 +41,7 @@ def flex(run: Run, folder: Path) -> tuple[Summary, float, float]:
 
 
 def cache_hits(run: Run, folder: Path) -> tuple[float, float]:
-    """The share of prompt tokens that were cached, and that one cache of all the replicas' size would have held."""
+    """Returns the cache hit rate, and the rate that one cache as large as all the replicas' would have had."""
     served = [each for each in run.samples(folder) if each.status is SampleStatus.SERVED]
     pooled, hits = KvCache(run.replicas * engine_of(run.scenario).limits.kv_tokens), 0
     for request in (each.request for each in served):

@@ -23,7 +23,7 @@ CONV, CODE, MOONCAKE = (
     "AzureLLMInferenceTrace_code.csv",
     "mooncake_conversation_trace.jsonl",
 )
-REQUESTS = 4000  # in a run, within each scenario's limits on its length
+REQUESTS = 4000  # the requests in a run, unless the scenario's limits on duration say otherwise
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Scenario:
     model: str
     trace: str | None  # None: 200 tokens in, 3,000 to 5,000 out, Poisson
     seconds: tuple[float, float]
-    users: tuple[int, ...]  # where its capacity is looked for
-    caps: tuple[int, ...]  # where its best cap is
-    longest_prompt: int  # that a rival admits
+    users: tuple[int, ...]  # the concurrencies tried when measuring capacity
+    caps: tuple[int, ...]  # the limits tried when tuning the Cap baseline
+    longest_prompt: int  # the longest prompt that a baseline admits
 
 
 SCENARIOS = {
@@ -48,7 +48,7 @@ SCENARIOS = {
 
 @dataclass(frozen=True)
 class Jumpy(Timing):
-    """A step that takes a quarter longer at each doubling of the batch, from 8 streams on."""
+    """An engine timing whose step takes a quarter longer at each doubling of the batch, from 8 streams on."""
 
     def step_s(self, work: Work) -> float:
         return super().step_s(work) * 1.25 ** max(work.sequences.bit_length() - 3, 0)
@@ -59,15 +59,15 @@ class Run:
     scenario: str
     rate: float  # requests a second for each replica
     replicas: int = 4
-    cold: bool = False  # no calibration, and the figures include the start
+    cold: bool = False  # no calibration, and the summary includes the warm-up
     slow_from: float | None = None  # the share of the run after which one replica has half its speed
-    urls: bool = False  # someone else's engines, and not vLLM: no calibration, no witness, no known limit on streams
+    urls: bool = False  # external engines that are not vLLM: no calibration, no sentinel probe, no known stream limit
     unstreamed: float = 0
     poisson: bool = False
     engine: str = "stub"  # or "jumpy", "speculative"
-    long_share: float = 0  # of prompts made 30,000 tokens long
+    long_share: float = 0  # the share of prompts that are made 30,000 tokens long
     flood: int = 0  # the prompt length of a flex flood, at ten times the standard rate
-    extras: bool = True  # false leaves those two out, for comparison
+    extras: bool = True  # false leaves out the long prompts and the flood, for comparison
     seed: int = 0
 
     @property
@@ -107,7 +107,7 @@ class Run:
 
 
 def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Engine:
-    """`own_flags`: with the batch budget that the pool gives its engines, not vLLM's default."""
+    """Returns a scenario's engine. `own_flags` uses the pool's batch budget instead of vLLM's default."""
     shape = from_name(SCENARIOS[scenario].model)
     limits = Limits(int(Fit(shape, MI350P.memory_bytes).cache_bytes / shape.kv_bytes_per_token), sequences=256)
     if own_flags and (budget := batch_budget(SCENARIOS[scenario].model)):
@@ -126,9 +126,12 @@ def shapes_of(scenario: str, folder: Path) -> list[RequestSpec]:
 
 
 def good_rate(scenario: str, users: int, folder: Path) -> float:
-    """Of one replica in a closed loop with no admission. As in the study that defined capacity, pace has no grace."""
+    """Returns the good requests a second of one replica, in a closed loop with no admission.
+
+    As in the study that defined capacity, the TPOT target has no grace here.
+    """
     seconds, shapes = SCENARIOS[scenario].seconds[1], shapes_of(scenario, folder)
-    shuffled = random.Random(0).sample(shapes, len(shapes))  # or only the trace's start would count
+    shuffled = random.Random(0).sample(shapes, len(shapes))  # unshuffled, only the start of the trace would be used
     simulation = Simulation([engine_of(scenario)], Sla(enforce=False))
     samples = simulation.run(Load(workload.looped(shuffled), seconds, users))
     warm = [each for each in samples if each.sent_at > WARM_UP_SHARE * seconds]

@@ -1,4 +1,4 @@
-"""Admission over the stub's timing, in virtual time."""
+"""Helpers that run admission over the stub engine's timing, in virtual time."""
 
 import random
 

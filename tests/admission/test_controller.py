@@ -1,4 +1,4 @@
-"""Single decisions, and what is learned from them."""
+"""Single admission decisions, and what admission learns from them."""
 
 import contextlib
 import random
@@ -90,7 +90,7 @@ def test_embedding_batches_are_charged_by_their_tokens(learned):
 
 
 def stall(admission, now, **fields):
-    """A lone request whose first token takes 10 s."""
+    """Runs a lone request whose first token takes 10 s."""
     ticket = admission.submit(demand(500, **fields), now)
     for tick in range(100):
         admission.tick(now + tick / 10)
@@ -107,7 +107,7 @@ def test_neither_a_compile_nor_one_hiccup_says_anything_of_the_replica(learned, 
     for index, schema in enumerate(schemas):
         stall(admission, 20 * index, schema=schema)
     assert (admission.feasibility.longest_prompt() < 8000) is blamed
-    assert admission.submit(demand(500), 100).replica  # an idle replica, however slow, if there is no better
+    assert admission.submit(demand(500), 100).replica  # even a slow replica is used if it is idle and the only one
 
 
 def test_refusals_of_long_prompts_are_checked_by_a_probe(learned):

@@ -1,4 +1,4 @@
-"""Keys that contend for a model. scripts/study does the same on real traces."""
+"""Fair sharing between keys that contend for a model. scripts/study checks the same on real traces."""
 
 import heapq
 import random
@@ -13,12 +13,12 @@ from router.admission.ticket import Caller
 from tests.accounts import assert_settled
 from tests.admission.conftest import SLA, demand, simulation
 
-CAPACITY = 2.4  # of two replicas, for the usual request
+CAPACITY = 2.4  # the requests a second that two replicas serve, at the default request size
 SECONDS = 150
 
 
 def contest(*senders):
-    """Each is a caller, its load, and how its requests differ from the usual one. Returns each one's samples."""
+    """Runs (caller, multiple of capacity, request overrides) senders together, and returns each sender's samples."""
     streams = [
         workload.poisson(
             [RequestSpec(**{"prompt_tokens": 1000, "output_tokens": 150} | request, caller=caller)],

@@ -1,4 +1,4 @@
-"""The promise under load. scripts/study does the same at length, on real traces."""
+"""Admission meets the SLA under load. scripts/study checks the same at length, on real traces."""
 
 from dataclasses import replace
 
@@ -56,7 +56,8 @@ def test_a_replica_that_turns_slow_is_left_alone_and_used_again_once_it_recovers
     for at in (150, 290):
         sim._at(sim.now + at, lambda: slowdown.append(sim.admission.candidates["0"].replica.meter.slowdown))
     summary = run(sim, 3, 300)
-    assert summary.ttft_s.p99 <= 2 and summary.on_pace >= 0.98  # the streams on it at that moment are lost
+    # The streams running when the replica turns slow miss the target.
+    assert summary.ttft_s.p99 <= 2 and summary.on_pace >= 0.98
     assert slowdown == pytest.approx([2, 1], rel=0.15)
 
 
@@ -152,5 +153,5 @@ def test_a_popular_prefix_spreads_and_is_computed_once_on_each_replica():
 
 def test_a_burst_that_shares_its_prompt_is_charged_for_it_once():
     sim = simulation()
-    play(sim, [RequestSpec(50, 30, at) for at in range(20)])  # it learns that answers are short
+    play(sim, [RequestSpec(50, 30, at) for at in range(20)])  # teaches admission that answers are short
     assert all(each.is_good(SLA) for each in play(sim, [RequestSpec(2048, 30, parts=(1, 2, 3, 4))] * 50))

@@ -20,7 +20,7 @@ class Ran(NamedTuple):
 
 @pytest.fixture
 def pool(tmp_path, monkeypatch, capsys):
-    """The command, in this process, offline, in an empty folder, and with short trials."""
+    """Runs the `pool` command in this process, offline, in an empty folder, and with short trials."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("POOL_STATE_DIR", str(tmp_path))
     monkeypatch.setenv("POOL_SYSFS", str(tmp_path / "sys"))

@@ -1,4 +1,4 @@
-"""Parameter counts are those that the models' makers publish."""
+"""Sizing a model from its config.json. The expected parameter counts are those that the makers publish."""
 
 import pytest
 

@@ -102,7 +102,7 @@ def test_a_mistake_exits_2_with_its_cause(plan, text, said):
 
 @pytest.fixture(scope="module")
 def learned():
-    """What a router learns of the 70B model on the stub's timing."""
+    """Returns what a router learns about the 70B model on the stub's timing."""
     flags = ["serve", "llama-3.3-70b", "--kv-cache-dtype=fp8", "--max-num-batched-tokens=1024"]
     simulation = Simulation([Engine(*setup.hardware(setup.parse_flags(flags)))], Sla())
     simulation.run(

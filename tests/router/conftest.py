@@ -1,4 +1,4 @@
-"""The real router on real sockets, between a client and engines that the test plays, with a clock that it moves."""
+"""Runs the real router on real sockets. The test plays the clients and the engines, and advances the clock."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ def chat(content="Hi", **fields):
 
 
 def key(name, **terms):
-    """Its name is its secret too."""
+    """Returns a key whose secret is its name."""
     return KeySpec(name, digest_of(name.encode()), **terms)
 
 
@@ -49,7 +49,7 @@ class Peer:
 
 
 class EngineCall(Peer):
-    """A request as an engine got it."""
+    """A request as the engine received it, with methods to send the engine's answer."""
 
     def __init__(self, reader, writer, request, engine):
         super().__init__(reader, writer)
@@ -91,7 +91,7 @@ class Rig:
         self.serve(ModelSpec("m", replicas=(self.a,)))
 
     def serve(self, *models, **sla):
-        """With no promise given, all is admitted: the test's engines keep no time."""
+        """Sets the models. With no SLA given, admission is off, because the fake engines have no realistic timing."""
         self._models = tuple(replace(it, sla=Sla(bool(sla), **sla)) for it in models)
         self.router.handle(Snapshot(self._models, access=self.router.state.auth.access))
 
@@ -130,7 +130,7 @@ class Rig:
         return client
 
     async def ask(self, body, **options):
-        """The response to a request that never reaches an engine."""
+        """Sends a request that never reaches an engine, and returns the response."""
         return await (await self.connect(post(body, **options))).response()
 
     async def get(self, path, method="GET", headers=""):
@@ -148,7 +148,7 @@ class Rig:
         return await self.connect(post(body, **options)), await self.call()
 
     async def streaming(self, **fields):
-        """A stream past its first token."""
+        """Starts a stream, and returns once its first token has reached the client."""
         client, call = await self.send(chat(stream=True, **fields))
         call.begin(delta(content="first"))
         response = await client.head()
@@ -165,7 +165,7 @@ class Rig:
                 return report
 
     async def records(self, count=1):
-        """Waits for that many requests to end, and checks that each gave back all that it took."""
+        """Waits for `count` requests to end, checks that they released everything, and returns their records."""
         async with asyncio.timeout(20):
             report = await self.report()
             while len(self._records) < count:

@@ -1,4 +1,4 @@
-"""Admission as a caller meets it."""
+"""Admission as a caller sees it over HTTP, and what the router reads from a request for admission."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The sliced scanner, against Python's own parser."""
+"""Compares the sliced JSON scanner with Python's own parser."""
 
 import asyncio
 import json
@@ -43,4 +43,4 @@ async def test_a_large_body_yields_to_the_loop_after_every_slice():
         turns += 1
         await asyncio.sleep(0)
     assert parsing.result().model == "m"
-    assert turns >= 2 * (len(body) // scan.SLICE_BYTES)  # once to outline it, once to estimate its tokens
+    assert turns >= 2 * (len(body) // scan.SLICE_BYTES)  # once to find its members, once to estimate its tokens

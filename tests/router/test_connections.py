@@ -1,4 +1,4 @@
-"""Clients that leave, stall or misbehave, and engines that do."""
+"""Clients and engines that leave, stall or misbehave."""
 
 import asyncio
 import gc
@@ -30,7 +30,7 @@ def congested(rig):
 
 
 async def fill(rig, call):
-    """Sends tokens until the router stops reading them, and returns how many."""
+    """Sends tokens until the router stops reading them, and returns how many were sent."""
     count = 0
     while not congested(rig):
         call.emit(delta(content="x" * 60_000))
@@ -218,7 +218,7 @@ async def test_client_errors_and_back_pressure_say_nothing_of_health(rig, name):
     rig.advance(5)
     assert [(await answered(rig, capture(name)))[0].engine for _ in range(6)] == ["a", "b"] * 3
     assert len(rig.admission.unsuspected(rig.now)) == 2
-    assert (await rig.report()).replicas["a"].silent_s == 5  # nor do they show that its core is alive
+    assert (await rig.report()).replicas["a"].silent_s == 5  # errors are not output, so the replica counts as silent
 
 
 async def test_the_control_plane_hears_how_long_a_replica_has_been_silent(rig):
@@ -302,7 +302,7 @@ async def test_records_that_cannot_be_sent_are_bounded_and_counted(rig, monkeypa
 
 
 async def play_at_random(rig, rng, count):
-    """Arrivals, tokens, endings, departures, engine failures and replica changes, in any order."""
+    """Plays arrivals, tokens, endings, departures, engine failures and replica changes in random order."""
     clients, calls, started = [], [], set()
     for turn in range(count):
         clients.append(await rig.connect(post(chat("word " * rng.choice([1, 900, 5000]), stream=rng.random() < 0.7))))
@@ -338,7 +338,7 @@ async def test_whatever_happens_every_request_ends_once_and_all_accounts_return_
 
 
 async def test_requests_leave_no_reference_cycles(rig, caplog):
-    """The router puts off full collections, and relies on this."""
+    """The router avoids full garbage collections (gc_tuning.py), which is safe only if this holds."""
     caplog.set_level("ERROR")  # a captured warning would keep its exception alive
     gc.collect()
     gc.set_debug(gc.DEBUG_SAVEALL)

@@ -1,4 +1,4 @@
-"""Responses, Messages and the counting of tokens, with real vLLM's bytes."""
+"""The Responses and Messages APIs and token counting, tested with bytes captured from real vLLM."""
 
 import json
 

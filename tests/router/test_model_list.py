@@ -1,4 +1,4 @@
-"""The price list as marketplaces read it, and the models that stand in for each other."""
+"""The model list and its prices as marketplaces read them, and fallback between models."""
 
 import json
 from pathlib import Path

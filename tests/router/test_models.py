@@ -1,4 +1,4 @@
-"""Names, routes and the errors about them."""
+"""Model names, routes, and the errors for wrong ones."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a request's record says of why it fared as it did."""
+"""What a request's record says about its trace, its placement, its timings and its refusal."""
 
 import pytest
 

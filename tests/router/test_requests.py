@@ -1,4 +1,4 @@
-"""What reaches an engine, and what is refused before one is troubled."""
+"""What reaches an engine, and what the router rejects before sending anything."""
 
 import json
 

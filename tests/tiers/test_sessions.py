@@ -1,4 +1,4 @@
-"""Returning sessions, in virtual time."""
+"""KV tiers under sessions that return after a pause, simulated in virtual time."""
 
 from dataclasses import replace
 

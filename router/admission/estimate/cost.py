@@ -1,4 +1,7 @@
-"""What work costs on a typical replica of one model, learned from how long its replicas took."""
+"""The cost model: how long work takes on a typical replica of one model, learned from measured times.
+
+The time is linear in the six quantities of `Work`. The first three price decode steps and the last three prefills.
+"""
 
 import math
 import operator
@@ -9,34 +12,35 @@ from router.admission.estimate.regression import Regression
 
 
 class Work(NamedTuple):
-    """What an engine computes. All of it shows in the requests and their token streams."""
+    """An amount of engine work. The router can count every field from the requests and their token streams."""
 
-    steps: float = 0  # that only decode
-    stream_steps: float = 0
-    context_read: float = 0  # tokens, over all stream-steps
+    steps: float = 0  # steps that only decode
+    stream_steps: float = 0  # the number of streams, summed over the steps
+    context_read: float = 0  # context tokens, summed over all stream steps
     prompts: float = 0
-    prompt_tokens: float = 0  # uncached
-    attended_pairs: float = 0  # of a prompt token and a token before it
+    prompt_tokens: float = 0  # uncached tokens only
+    attended_pairs: float = 0  # pairs of a prompt token and an earlier token
 
     def since(self, before: "Work") -> "Work":
         return Work(*[now - then for now, then in zip(self, before, strict=True)])
 
     def with_steps(self, steps: float) -> "Work":
-        """The same streams, had they made that many steps."""
+        """Returns this work with the same streams making `steps` steps."""
         scale = steps / self.steps
         return Work(steps, scale * self.stream_steps, scale * self.context_read, *self[3:])
 
 
-# Seconds for one of each on a slow, large model, so that a cold start errs towards refusing.
+# The seconds per unit of work on a large, slow model, so that a cold start errs towards refusing.
 PRIOR = Work(0.02, 1e-4, 1e-7, 0.01, 1.6e-4, 2e-9)
-# The error of a timing: a share of it, a larger share of the prefill, whose tokens are estimated, and the clock's own.
+# A timing's error has three parts: a share of the whole time, a larger share of its prefill (whose token count is only
+# an estimate), and a fixed error of the clock.
 NOISE, PREFILL_NOISE, NOISE_S = 0.04, 0.15, 0.01
 SHORTEST_STEP_S = 1e-4
-TRUSTED_AFTER_TOKENS = 1024  # of timed prefill
+TRUSTED_AFTER_TOKENS = 1024  # prefill tokens that must be timed before the model is trusted
 
 
 class _LinearCost:
-    """A fixed cost and the costs of two quantities."""
+    """The cost `fixed + per_x * x + per_y * y`, with the uncertainty of its three coefficients."""
 
     def __init__(self, first: int, coefficients: Sequence[float], covariance: list[list[float]]) -> None:
         own = slice(first, first + 3)
@@ -48,7 +52,7 @@ class _LinearCost:
         return fixed + per_x * x + per_y * y
 
     def at_most_s(self, x: float, y: float) -> float:
-        """Far from anything that has been timed, this approaches the first guess."""
+        """Returns a cautious estimate: two standard errors high, but capped at the prior if the fit is below that."""
         (a, b, c), (_, d, e), (_, _, f) = self._covariance
         error_s = math.sqrt(max(a + x * (2 * b + d * x) + y * (2 * c + 2 * e * x + f * y), 0))
         likely_s, (fixed, per_x, per_y) = self.likely_s(x, y), self._prior
@@ -56,8 +60,8 @@ class _LinearCost:
 
 
 class CostModel:
-    step: _LinearCost  # of streams and their context
-    prefill: _LinearCost  # of tokens and attended pairs
+    step: _LinearCost  # x is the number of streams, y their total context
+    prefill: _LinearCost  # x is the uncached tokens, y the attended pairs
 
     def __init__(self) -> None:
         self.regression = Regression(PRIOR, prior_spread=2, memory=0.999)
@@ -72,7 +76,7 @@ class CostModel:
         return sum(map(operator.mul, work, self._unit_s), 0.0)
 
     def prompt_s(self, tokens: float) -> float:
-        """Of one that is wholly uncached."""
+        """Returns the likely prefill time of a prompt with no cached tokens."""
         return self.prefill.likely_s(tokens, tokens**2 / 2)
 
     def noise_s(self, work: Work, seconds: float) -> float:
@@ -84,7 +88,7 @@ class CostModel:
         self.timed_tokens += work.prompt_tokens
 
     def adopt(self) -> None:
-        """The regression's latest fit."""
+        """Starts predicting from the regression's latest fit."""
         step_s, *others = self.regression.coefficients
         self._unit_s, covariance = (max(step_s, SHORTEST_STEP_S), *others), self.regression.covariance()
         self.step, self.prefill = _LinearCost(0, self._unit_s, covariance), _LinearCost(3, self._unit_s, covariance)

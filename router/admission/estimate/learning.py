@@ -1,4 +1,4 @@
-"""All that is learned of one model, and the lessons that each request holds."""
+"""Holds all that admission learns about one model, and updates it from each request's timings."""
 
 import msgspec
 
@@ -10,11 +10,11 @@ from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Result, Ticket
 from router.protocol import Sla
 
-MIN_TIMED_TOKENS = 8  # of an answer, for its speed to mean anything
-MIN_ESTIMATED_TOKENS = 64  # the same, where the time of its first token is not known
-OVERRUN = 1.3  # times its forecast
-MIN_CROWD = 4  # streams
-MIN_CHECKED_HIT = 512  # tokens; an engine's own blocks blur a smaller one
+MIN_TIMED_TOKENS = 8  # a shorter answer says nothing reliable about TPOT
+MIN_ESTIMATED_TOKENS = 64  # the same limit for an answer whose first-token time is only estimated
+OVERRUN = 1.3  # a prefill has overrun if it takes this many times its forecast
+MIN_CROWD = 4  # with fewer streams running, a late answer is not blamed on a stream limit
+MIN_CHECKED_HIT = 512  # tokens; the engine's own block size blurs a smaller cache hit
 
 
 class _Saved(msgspec.Struct):
@@ -56,7 +56,10 @@ class Learning:
             self.stats.note_first_token(ticket.forecast_at - ticket.sent_at, took_s, sla.ttft_s)
 
     def from_running(self, solo: Ticket, sla: Sla, now: float) -> None:
-        """Until an answer has ended, a lone stream at under half the pace shows that the pace is out of reach."""
+        """Detects an unreachable TPOT target before any answer has ended.
+
+        The evidence is a stream that has its replica to itself and still takes over twice the target per token.
+        """
         chunks = solo.chunks and solo.chunks()
         if not self.stats.solo_token_s and chunks and chunks > 2 and now > solo.first_at + GRACE_S / 2:
             chunk_s = (now - solo.first_at) / chunks
@@ -64,7 +67,10 @@ class Learning:
                 self.stats.note_token_time(chunk_s, alone=True)
 
     def from_result(self, ticket: Ticket, result: Result, sla: Sla, alone: bool, now: float) -> None:
-        """`alone`: it had a healthy replica to itself. That replica has released it."""
+        """Learns from a completed request, which its replica has already released.
+
+        `alone` says that the request had a healthy replica to itself.
+        """
         stats, demand, replica = self.stats, ticket.demand, ticket.replica
         assert replica
         if result.prompt_tokens:
@@ -90,14 +96,14 @@ class Learning:
                 self._from_long_prefill(ticket, replica, result.ttft_s)
             elif ticket.exclude_from_timing or tokens < MIN_ESTIMATED_TOKENS:
                 return
-        elif not ticket.chunks or ticket.chunks() is None:  # its client set the pace
+        elif not ticket.chunks or ticket.chunks() is None:  # a slow client limited the stream, so its timing is useless
             return
         if demand.streams > 1 or tokens < MIN_TIMED_TOKENS:
             return
         if demand.shows_first_token and (steps := replica.batch.steps - ticket.first_step) >= 1:
             stats.note_steps(tokens - 1, steps)
         token_s = (now - first_at) / (tokens - 1)
-        if alone:  # a long context is this request's own burden
+        if alone:  # leave out the cost of this request's own context, which other requests would not pay
             token_s *= self.costs.step.likely_s(1, 0) / self.costs.step.likely_s(1, ticket.tokens)
         if alone or token_s * sla.tokens_per_s <= 1:
             stats.note_token_time(token_s, alone)
@@ -105,7 +111,10 @@ class Learning:
             stats.note_tpot(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
 
     def _from_long_prefill(self, ticket: Ticket, replica: ReplicaState, ttft_s: float) -> None:
-        """An unseen prefill is taken to end when it is due. So if it overran, only the engine's figure shows that."""
+        """Learns from a long unstreamed prefill that overran its forecast.
+
+        Such a prefill is assumed to end when it is due, so only the TTFT that the engine reports can show an overrun.
+        """
         assert ticket.sent_mark
         took_s, waited_s = ttft_s - self.stats.latency_s, ticket.sent_mark.uncertain_s
         if not ticket.exclude_from_timing and waited_s < WINDOW_S < ticket.prefill_s < (took_s - waited_s) / OVERRUN:
@@ -116,7 +125,7 @@ class Learning:
     def _from_unstreamed(
         self, ticket: Ticket, replica: ReplicaState, tokens: float, ttft_s: float | None, now: float
     ) -> None:
-        """Where the steps of an unstreamed answer were reckoned, its length says how many there really were."""
+        """Corrects the estimated step count from the true length of an unstreamed answer."""
         assert ticket.sent_mark
         before, after = ticket.sent_mark, replica.meter.mark()
         estimated = replica.batch.steps - ticket.first_step
@@ -134,7 +143,10 @@ class Learning:
 
 
 def _note_crowding(ticket: Ticket, replica: ReplicaState, result: Result, sla: Sla, now: float) -> bool:
-    """An unstreamed answer that was far too late in a crowd has probably queued behind a limit on streams."""
+    """Returns whether an unstreamed answer probably queued behind the engine's stream limit, and records that.
+
+    The sign is an answer that was far too late while many other streams ran.
+    """
     if result.ttft_s is not None:
         late = ticket.sent_at + result.ttft_s > ticket.forecast_at + sla.ttft_s / 2
     else:

@@ -1,35 +1,41 @@
-"""Counts the work that one replica does and the time that it takes, and teaches both to the model's costs."""
+"""Measures one replica's work and the time that it takes, to train the cost model and find the replica's slowdown.
+
+A checkpoint is a moment at which all work so far has been counted. A window runs from one checkpoint to a later one,
+and gives the cost model one sample. A window that contains unobserved work is discarded.
+"""
 
 import math
 from typing import NamedTuple
 
 from router.admission.estimate.cost import CostModel, Work
 
-WINDOW_S = 0.5  # an engine may send several steps' tokens at once, which would drown a shorter one
+WINDOW_S = 0.5  # an engine may send several steps' tokens at once, which would distort a shorter window
 SHORTEST_WINDOW_S = 0.05
-SPEED_MEMORY_S = 3.0  # of busy time
-OUTLIER_RATIO = 2.5
-TYPICAL_WEIGHT = 50.0  # of the belief that a replica is like the others: a fifth of one window's
+SPEED_MEMORY_S = 3.0  # the busy time over which old samples fade out of the slowdown
+OUTLIER_RATIO = 2.5  # a window that takes this many times its prediction is an outlier
+TYPICAL_WEIGHT = 50.0  # the weight of the prior that the slowdown is 1; about a fifth of one window's weight
 
 
 class Mark(NamedTuple):
+    """The meter's totals at one moment."""
+
     busy_s: float
     estimated_steps: float
     work: Work
-    uncertain_s: float  # of prefill that was under way, and so is counted on the wrong side of the mark
+    uncertain_s: float  # the prefill that was under way, part of which is counted on the wrong side of the mark
 
 
 class Meter:
     def __init__(self, costs: CostModel) -> None:
-        self.slowdown = 1.0  # its recent times over what the model's costs predict
-        self.typical_slowdown = 1.0  # of the model's replicas
+        self.slowdown = 1.0  # this replica's recent times divided by the cost model's predictions
+        self.typical_slowdown = 1.0  # the median slowdown of the model's replicas
         self.busy_s = 0.0
         self._costs = costs
         self._work = [0.0] * len(Work._fields)
         self._estimated_steps = 0.0
         self._window_start: Mark | None = None
         self._window_end: Mark | None = None
-        self._recent = [0.0] * len(Work._fields)  # weighted sums of work and of its time
+        self._recent = [0.0] * len(Work._fields)  # with `_recent_s`, weighted sums of recent work and its time
         self._recent_s = self._recent_at = 0.0
         self._is_outlier = False
 
@@ -47,29 +53,30 @@ class Meter:
 
     def count_prefill(self, tokens: float, pairs: float, in_counted_step: bool) -> None:
         work = self._work
-        work[0] -= in_counted_step  # its cost covers the step that it ran in
+        work[0] -= in_counted_step  # a prefill's cost includes the step that it ran in
         work[3] += 1
         work[4] += tokens
         work[5] += pairs
 
     def checkpoint(self, uncertain_s: float) -> None:
-        """All work up to now has been counted, so a window may end or begin here."""
+        """Records that all work up to now has been counted, so a window may start or end here."""
         self._window_end = self.mark(uncertain_s)
         self._window_start = self._window_start or self._window_end
 
     def discard_window(self) -> None:
-        """Since it last settled, the replica has spent time on work that was not seen."""
+        """Drops the time since the last checkpoint, because the replica spent some of it on unobserved work."""
         if self._window_start:
             self.read(SHORTEST_WINDOW_S)
             self._window_start = self._window_end = None
 
     def read(self, at_least_s: float) -> None:
+        """Turns the current window into a sample, if the window is at least `at_least_s` long."""
         start, end = self._window_start, self._window_end
         if not start or not end or end is start:
             return
         work, seconds = end.work.since(start.work), end.busy_s - start.busy_s
-        # More prompt than was ever timed is read however quick it was, or its like would go on being feared. With
-        # known costs, the same surprise is more likely a cache hit.
+        # A window with more prompt tokens than were ever timed counts however short it is; otherwise such prompts would
+        # stay overestimated. Once costs are known, a surprisingly quick prefill is more likely a cache hit.
         is_informative = (
             work.prompt_tokens > self._costs.timed_tokens and self._costs.seconds(work) >= OUTLIER_RATIO * WINDOW_S
         )
@@ -79,13 +86,13 @@ class Meter:
 
     def observe(self, work: Work, seconds: float, uncertain_s: float) -> None:
         expected_s = self.slowdown * self._costs.seconds(work)
-        if expected_s <= 0:  # a pause with no work to blame it on
+        if expected_s <= 0:  # time passed, but no work was counted
             return
         was_outlier, self._is_outlier = (
             self._is_outlier,
             self._costs.trusted and seconds > OUTLIER_RATIO * expected_s + uncertain_s + WINDOW_S,
         )
-        if self._is_outlier and not was_outlier:  # one is a hiccup; it takes two in a row to mean anything
+        if self._is_outlier and not was_outlier:  # one outlier may be a hiccup, so only two in a row count
             return
         noise_s = self._costs.noise_s(work, seconds) + uncertain_s / 2
         weight = seconds / noise_s**2
@@ -101,6 +108,6 @@ class Meter:
         self.update()
 
     def update(self) -> None:
-        """Works from the raw sums, so that an error is not corrected twice when the costs have learned it too."""
+        """Recomputes the slowdown from raw sums, so an error that the cost model has learned is not counted twice."""
         predicted_s = max(self._costs.seconds(self._recent), 0)
         self.slowdown = (self._recent_s + TYPICAL_WEIGHT) / (predicted_s + TYPICAL_WEIGHT)

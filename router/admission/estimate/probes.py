@@ -1,7 +1,7 @@
-"""The router's own requests.
+"""Decides when the router sends a probe, which is a request of its own. router/request/probes.py sends them.
 
-They calibrate a new replica, show when a slow one that gets no traffic is fast again, and give a replica that has only
-unstreamed requests a witness.
+Probes calibrate a new replica, show when a slow replica with no traffic is fast again, recheck the limit on prompt
+length, and provide a sentinel stream on a replica that runs only unstreamed requests.
 """
 
 import math
@@ -18,24 +18,25 @@ from router.admission.ticket import Ticket
 class Probe(NamedTuple):
     prompt_tokens: int
     output_tokens: int
-    copies: int = 1  # sent together
+    copies: int = 1  # how many are sent together
 
 
-WARM_UP = Probe(16, 2)  # not timed: an engine's first request is slow for reasons of its own
+WARM_UP = Probe(16, 2)  # not timed, because an engine's first request is unusually slow
 CALIBRATION = (WARM_UP, Probe(256, 16), Probe(1024, 4), Probe(4096, 2), Probe(32, 12, copies=8))
-ALWAYS_SENT_TOKENS = 256  # a longer one is left out if it would take more than half the TTFT target
+ALWAYS_SENT_TOKENS = 256  # a longer probe is skipped if it would take over half the TTFT target
 RECHECK = Probe(64, 16)
 RECHECK_S = 3.0
-LIMIT_CHECK = Probe(2048, 2)  # prompts that are refused as too long teach nothing, so the limit might never recover
+# Prompts refused as too long are never timed, so without this probe a limit that is too low would stay.
+LIMIT_CHECK = Probe(2048, 2)
 LIMIT_CHECK_S = 10.0
 SENTINEL = Probe(4, 2048)
-SENTINEL_MIN_STREAMS = 4  # requests. Fewer are reckoned well enough
+SENTINEL_MIN_STREAMS = 4  # with fewer streams, estimating the progress is accurate enough
 SENTINEL_RETRY_S = 1.0
 
 
 class ProbeScheduler:
     def __init__(self, costs: CostModel, feasibility: Feasibility) -> None:
-        self.calibrations: dict[ReplicaState, list[Probe]] = {}  # what is left of each
+        self.calibrations: dict[ReplicaState, list[Probe]] = {}  # the probes that each new replica has yet to run
         self.limit_check_wanted = False
         self._checked_at = -math.inf
         self._costs = costs
@@ -65,11 +66,11 @@ class ProbeScheduler:
     def adopt(self, ticket: Ticket, replica: ReplicaState, probe: Probe) -> None:
         ticket.probe, ticket.flex, ticket.exclude_from_timing = probe, True, probe is WARM_UP
         if probe is SENTINEL:
-            ticket.length = 1  # it is dismissed long before its context matters
+            ticket.length = 1  # a sentinel is stopped long before its context matters
             self._sentinels[replica] = ticket
 
     def stop_spare_sentinel(self, replica: ReplicaState) -> None:
-        """Once it is all that the replica runs, or a real stream shows the same."""
+        """Stops the sentinel probe once it is the replica's only request, or real streams can take its place."""
         ticket = self._sentinels.get(replica)
         if (
             ticket

@@ -1,4 +1,4 @@
-"""Non-negative least squares that starts from a guess and forgets old samples."""
+"""Non-negative least squares that starts from a prior and gradually forgets old samples."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ MAX_UNFITTED = 64
 
 
 class Regression:
-    """Each coefficient is believed to be its guess, give or take `doubt` times that.
+    """A linear fit in which each coefficient's prior has a standard deviation of `prior_spread` times its value.
 
-    The guess is never forgotten. It decides whatever the samples cannot, such as the cost of a second stream when only
-    one has ever run, so that the learner does not lock itself out.
+    The prior is never forgotten. It decides whatever the samples cannot, such as the cost of a second stream when only
+    one has ever run. Otherwise admission could refuse the very requests that it needs to learn from.
     """
 
     def __init__(self, prior: Sequence[float], prior_spread: float, memory: float) -> None:
@@ -19,13 +19,13 @@ class Regression:
         self._unit = np.array(prior, float)  # solving in these units keeps the matrix well conditioned
         self._prior_weight = 1 / prior_spread**2
         self._memory = memory
-        self._moments = np.zeros((len(prior) + 1,) * 2)  # of the features and, last, the outcome
+        self._moments = np.zeros((len(prior) + 1,) * 2)  # the columns are the features, then the outcome
         self._gram = self._prior_weight * np.eye(len(prior))
         self._unfitted: list[tuple[float, ...]] = []
 
     @property
     def is_full(self) -> bool:
-        """It takes no more samples until the next fit."""
+        """Whether new samples are dropped until the next fit."""
         return len(self._unfitted) >= MAX_UNFITTED
 
     def add(self, features: Sequence[float], outcome: float, noise: float) -> None:
@@ -33,7 +33,7 @@ class Regression:
             self._unfitted.append((*features, outcome, noise))
 
     def fit(self) -> bool:
-        """Whether there was anything new."""
+        """Refits the coefficients, and returns whether there were any new samples."""
         if not self._unfitted:
             return False
         samples = np.array(self._unfitted)
@@ -44,7 +44,7 @@ class Regression:
         return True
 
     def covariance(self) -> list[list[float]]:
-        """Of the coefficients' errors."""
+        """Returns the covariance matrix of the coefficients' errors."""
         covariance: list[list[float]] = (np.linalg.inv(self._gram) * np.outer(self._unit, self._unit)).tolist()
         return covariance
 

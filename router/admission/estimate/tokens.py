@@ -1,4 +1,4 @@
-"""How many tokens a prompt has. The router has no tokenizer, so it learns this from the usage that engines report."""
+"""Estimates a prompt's token count. The router has no tokenizer, so it learns from the usage that engines report."""
 
 import operator
 from collections.abc import Hashable
@@ -8,39 +8,39 @@ from router.admission.estimate.regression import Regression
 
 
 class Text(NamedTuple):
-    """What a prompt is made of, in the kinds that tokenizers treat differently."""
+    """A prompt's size, counted in the kinds of content that tokenizers treat differently."""
 
-    inputs: float = 1  # each gets a template or special tokens
-    letters: float = 0  # ASCII
+    inputs: float = 1  # each input adds a chat template or special tokens
+    letters: float = 0  # ASCII letters
     spaces: float = 0
     symbols: float = 0  # ASCII digits and punctuation
     alphabetic: float = 0  # characters of Greek, Cyrillic, Arabic, Indic and such scripts
-    ideographic: float = 0  # the rest: Chinese, Japanese, Korean, emoji
+    ideographic: float = 0  # all other characters: Chinese, Japanese, Korean, emoji
     media: float = 0
     token_ids: float = 0
 
 
 PRIOR = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
-# Fields that the engine ignores are counted too, so one caller's prompts may be nothing like another's.
-LEAST_PLAUSIBLE = 0.4  # of the first guess
+# The count includes fields that the engine ignores, so one caller's prompts can differ greatly from another's.
+LEAST_PLAUSIBLE = 0.4  # a caller's prompt with under this share of the prior's tokens is kept out of the shared fit
 MIN_INFORMATIVE_TOKENS = 200
 
 
 class TokenCounter:
     def __init__(self) -> None:
         self.regression = Regression(PRIOR, prior_spread=1, memory=0.998)
-        self._factors: dict[Hashable, float] = {}  # how each caller's counts differ
+        self._factors: dict[Hashable, float] = {}  # each caller's correction to the shared estimate
 
     def estimate(self, text: Text, caller: Hashable = None) -> float:
         return 1 + self._factors.get(caller, 1) * sum(map(operator.mul, text, self.regression.coefficients), 0.0)
 
     def observe(self, text: Text, tokens: int, caller: Hashable = None) -> None:
         if caller and max(usual := self.estimate(text), tokens) > MIN_INFORMATIVE_TOKENS:
-            # Quick to rise and slow to fall, since too low an estimate costs the other callers.
+            # The factor rises quickly and falls slowly, because an underestimate hurts the other callers.
             factor, seen = self._factors.get(caller, 1), min(tokens / usual, 4)
             self._factors[caller] = factor + (seen - factor) * (0.5 if seen > factor else 0.1)
             if tokens < LEAST_PLAUSIBLE * sum(map(operator.mul, text, PRIOR)):
                 return
         if not self.regression.is_full:
-            # Judged against the larger of the two, so that one odd prompt cannot drag the others' estimates far.
+            # The noise scales with the larger of count and estimate, so that one odd prompt cannot move the fit far.
             self.regression.add(text, tokens, 0.1 * max(tokens, self.estimate(text)) + 10)

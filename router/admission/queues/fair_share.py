@@ -1,4 +1,8 @@
-"""Who goes first when callers contend for a model: whoever has had the least of its time lately, for their weight."""
+"""Fair sharing between callers: the caller with the least recent replica time, relative to its weight, goes first.
+
+A caller's rank is its recent work divided by its weight. The level is the mean rank, weighted by work. A caller is
+under its share if its rank, counting refused work too, is clearly below the level.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,9 +13,9 @@ from router.admission.ticket import Caller, Ticket
 
 MEMORY_S = 30.0
 MAX_EXPONENT = 30.0
-CONTENDED_S = 15.0  # after a refusal
-RECENTLY_REJECTED_S = 2.0  # for this long after a refusal, a caller keeps its turn as if it still waited
-UNDER_SHARE_BELOW = 0.8  # of the level
+CONTENDED_S = 15.0  # the model counts as contended for this long after a refusal
+RECENTLY_REJECTED_S = 2.0  # a refused caller keeps its turn for this long, as if it were still waiting
+UNDER_SHARE_BELOW = 0.8  # a fraction of the level
 RESERVE_MEMORY_S = 120.0
 RESERVE_MARGIN = 1.5
 
@@ -28,13 +32,13 @@ class Share:
 
 
 class FairShares:
-    """Old work fades. Rather than shrink every share as time passes, new work is counted ever larger."""
+    """Each caller's recent work. Old work fades: new work is scaled up over time, so no share needs updating."""
 
     def __init__(self) -> None:
         self._shares: dict[Caller | None, Share] = {}
-        self._rejected_at: dict[Caller | None, float] = {}  # when each was last refused
+        self._rejected_at: dict[Caller | None, float] = {}  # when each caller was last refused
         self._epoch = self._refused_at = self._reserved_at = -math.inf
-        self._work = self._ranked_work = 0.0  # their ratio is the level: the rank of the typical piece of work
+        self._work = self._ranked_work = 0.0  # the level is `_ranked_work / _work`
         self._reserve_s = 0.0
 
     def rank(self, caller: Caller | None) -> float:
@@ -48,7 +52,7 @@ class FairShares:
         return now < self._refused_at + CONTENDED_S and self.is_shared and not self.is_under_share(caller)
 
     def is_under_share(self, caller: Caller | None) -> bool:
-        """Whether it asks for clearly less than the others get."""
+        """Returns whether the caller asks for clearly less than the other callers get."""
         share = self._shares.get(caller)
         asked = (share.work + share.refused_work) / share.weight if share else 0
         return asked * self._work < UNDER_SHARE_BELOW * self._ranked_work
@@ -58,7 +62,7 @@ class FairShares:
         return list(self._rejected_at)
 
     def reserve_s(self, now: float) -> float:
-        """The room that the others leave for a modest caller's next prompt: that of the longest one lately."""
+        """Returns the room to keep for callers under their share, based on the longest prompt that they sent lately."""
         return self._reserve_s * math.exp((self._reserved_at - now) / RESERVE_MEMORY_S)
 
     def note_prompt(self, caller: Caller | None, prefill_s: float, now: float) -> None:
@@ -93,7 +97,7 @@ class FairShares:
 
 
 class FairQueue:
-    """Waiting tickets. Iterating gives the oldest first."""
+    """Waiting tickets, grouped by caller. Iteration gives the oldest first."""
 
     def __init__(self, shares: FairShares) -> None:
         self._shares = shares
@@ -116,14 +120,17 @@ class FairQueue:
             del self._by_caller[ticket.demand.caller]
 
     def callers(self) -> list[Caller | None]:
-        """In their turn."""
+        """Returns the waiting callers in the order in which they are served."""
         return sorted(self._by_caller, key=self._shares.rank)
 
     def of(self, caller: Caller | None) -> Iterator[Ticket]:
         return iter(self._by_caller.get(caller, ()))
 
     def is_ahead_of(self, caller: Caller | None, others: Iterable[Caller | None] = ()) -> bool:
-        """Whether it is the turn of someone who waits, or of one of the others. The modest never give way."""
+        """Returns whether a waiting caller, or one of `others`, goes before `caller`.
+
+        A caller under its share never has to yield.
+        """
         shares = self._shares
         rank = shares.rank(caller)
         return not shares.is_under_share(caller) and any(

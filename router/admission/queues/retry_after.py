@@ -1,4 +1,4 @@
-"""Retry slots. Refused callers are spread over the time that their work needs, so a burst gets through on retries."""
+"""Chooses Retry-After. Refused requests are spread over the time that their work needs, so their retries succeed."""
 
 import math
 
@@ -13,6 +13,7 @@ class RetrySlots:
         self._overflow = 0
 
     def book(self, work_s: float, now: float) -> float:
+        """Reserves the next free slot for a refused request, and returns the seconds until that slot."""
         slot = max(self._booked_until + work_s, now + SOONEST_S)
         if slot <= now + LATEST_S:
             self._booked_until = slot

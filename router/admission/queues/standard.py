@@ -1,4 +1,7 @@
-"""The standard tier's short queue: callers in turn, and each one's oldest first, passing over those that do not fit."""
+"""The standard tier's short queue.
+
+Callers are served in fair-share order, and each caller's oldest request first. A request that does not fit is skipped.
+"""
 
 import math
 
@@ -7,11 +10,12 @@ from router.admission.queues.fair_share import FairQueue, FairShares
 from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Ticket
 
-MAX_MISSES = 16  # in one pass, which bounds its cost
-# A queue absorbs a burst. One that stands for longer is overload, and waiting in it would only delay everyone.
+MAX_MISSES = 16  # the most failed placements in one pass, which bounds the cost of the pass
+# A queue that stays non-empty for longer than this is overload, not a burst. Waiting in it would only delay everyone.
 BURST_S = 15.0
-OVERLOAD_WAIT_SHARE = 0.15  # of the TTFT target
-# In overload, room is let grow to this before it is given out. Otherwise the shortest prompts would take it all.
+OVERLOAD_WAIT_SHARE = 0.15  # in overload, a request waits only this share of the TTFT target
+# In overload, a replica must have this much room before it takes a prompt. Otherwise the shortest prompts would take
+# all of it.
 OVERLOAD_ROOM_S = 0.06
 
 
@@ -50,7 +54,10 @@ class StandardQueue:
                     return
 
     def expired(self, now: float) -> list[Ticket]:
-        """Overload does not shorten the wait of a modest caller, who did not cause it."""
+        """Returns the tickets whose wait has run out, which the controller then refuses.
+
+        Overload shortens the wait, except for callers under their fair share, who did not cause it.
+        """
         overloaded = bool(self.waiting) and now > self._empty_at + BURST_S
         self._feasibility.least_room_s = OVERLOAD_ROOM_S if overloaded else 0
         arrived_by = now - OVERLOAD_WAIT_SHARE * self._feasibility.sla.ttft_s if overloaded else -math.inf
@@ -75,7 +82,7 @@ class StandardQueue:
 
 
 def _best_case(candidates: list[Candidate], now: float) -> tuple[float, float]:
-    """The most room on any replica, and the soonest that a prefill could begin."""
+    """Returns the most room on any replica, and the earliest time at which a prefill could start."""
     roomy = [candidate for candidate in candidates if candidate.room_s > 0]
     if not roomy:
         return 0, math.inf

@@ -1,7 +1,7 @@
 """The streams that one replica is decoding.
 
-An engine gives every stream a token in each step, so one step counter stands for them all: a stream has had
-`steps - first_step` steps. A few streamed answers, the witnesses, show the count for the unstreamed ones too.
+An engine advances every stream in each step, so one counter serves them all: a stream has had `steps - first_step`
+steps. The chunks of a few streamed answers, the sentinels, give that count for the unstreamed answers too.
 """
 
 import math
@@ -9,7 +9,7 @@ from itertools import islice
 
 from router.admission.ticket import Ticket
 
-SENTINELS = 2  # one alone may be holding back a tool call
+SENTINELS = 2  # how many streams are watched; a single one may go quiet while the engine buffers a tool call
 
 
 class Batch:
@@ -18,13 +18,13 @@ class Batch:
         self.streams = 0
         self.tickets: dict[Ticket, None] = {}
         self._sentinels: dict[Ticket, None] = {}
-        self._prompt_tokens = self._first_steps = 0.0  # summed over the streams
-        self._most_behind: Ticket | None = None  # the standard stream that is least ahead of its pace
+        self._prompt_tokens = self._first_steps = 0.0  # both are summed over the streams
+        self._most_behind: Ticket | None = None  # the standard stream with the least lead over the TPOT target
         self._tpot_target_s = 0.0
 
     @property
     def age(self) -> float:
-        """In steps, summed over the streams."""
+        """The steps made so far, summed over the streams."""
         return self.streams * self.steps - self._first_steps
 
     @property
@@ -35,7 +35,10 @@ class Batch:
         return self._prompt_tokens + self.age * tokens_per_step
 
     def peak_context(self, coming: list[Ticket], tokens_per_step: float) -> float:
-        """The most context that these and the coming will hold together, if each answer has its expected length."""
+        """Returns the most context tokens that the running and `coming` requests will hold at once.
+
+        Each answer is assumed to reach its expected length.
+        """
         futures = [(ticket.length, ticket.tokens, ticket.demand.streams) for ticket in coming]
         for ticket in self.tickets:
             age = (self.steps - ticket.first_step) * tokens_per_step
@@ -48,7 +51,8 @@ class Batch:
             )
         peak = context = 0.0
         streams = 0
-        for tokens_left, tokens, count in sorted(futures, reverse=True):  # a peak comes just before some answer ends
+        # A peak always comes just before some answer ends.
+        for tokens_left, tokens, count in sorted(futures, reverse=True):
             streams += count
             context += count * tokens
             peak = max(peak, context + streams * tokens_left)
@@ -62,7 +66,7 @@ class Batch:
             self._most_behind = ticket
 
     def watch(self, ticket: Ticket) -> None:
-        if ticket.demand.streams == 1:  # the answers of a larger n end at different steps
+        if ticket.demand.streams == 1:  # with n > 1 the answers end at different steps, so chunks do not count steps
             self._sentinels[ticket] = None
 
     def leave(self, ticket: Ticket) -> None:
@@ -72,14 +76,14 @@ class Batch:
         if ticket is self._most_behind:
             self._most_behind = None
         if not self.tickets:
-            self._prompt_tokens = self._first_steps = 0.0  # or rounding errors would pile up
+            self._prompt_tokens = self._first_steps = 0.0  # reset, so that rounding errors do not accumulate
 
     def drop_sentinels(self) -> None:
         for ticket in list(islice(self._sentinels, SENTINELS)):
             del self._sentinels[ticket]
 
     def observed_steps(self) -> float | None:
-        """Since the last count; None with no witness."""
+        """Returns the steps that the sentinels show since the last count, or None if there is no sentinel."""
         if not self._sentinels:
             return None
         furthest = -math.inf
@@ -91,7 +95,7 @@ class Batch:
         return self.observed_steps() if furthest == -math.inf else max(furthest - self.steps, 0)
 
     def lead_s(self, tpot_target_s: float, now: float) -> float:
-        """How far ahead of one step every `pace_s` the neediest standard stream is."""
+        """Returns the smallest lead, in seconds, that any standard stream has over the TPOT target."""
         if self._most_behind is None or abs(tpot_target_s - self._tpot_target_s) > 0.01 * tpot_target_s:
             self._tpot_target_s = tpot_target_s
             self._most_behind = max(

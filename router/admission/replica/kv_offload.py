@@ -1,6 +1,7 @@
-"""The prefix index of a replica with KV tiers: which tier should hold a prefix, and how long it takes to come back.
+"""The prefix index of a replica with KV offload: which tier should hold a prefix, and how long it takes to load.
 
-Every prompt is written to all tiers. So the largest decides what is a hit, and each faster one saves a leg of its trip.
+Every prompt is written to all tiers, so the largest tier decides what is a hit. A prefix returns to the GPU in hops,
+from each tier to the next faster one, and skips the hops for the part that a faster tier still holds.
 """
 
 import math
@@ -11,19 +12,19 @@ from router.admission.replica.prefixes import PrefixIndex
 from router.admission.ticket import Ticket
 from router.protocol import Capacity
 
-MAX_TIER_BLOCKS = 131_072  # in each tier of a replica: 64 MiB of prompts
-NOTICED_S = 0.05  # a shorter load is lost in the error of a first token's forecast
-TIMED_S = 0.2  # a shorter one says little of its tier's speed
+MAX_TIER_BLOCKS = 131_072  # for each tier of a replica; this covers 64 MiB of prompt text
+NOTICED_S = 0.05  # a shorter load is within the error of a TTFT forecast
+TIMED_S = 0.2  # a shorter load says little about its tier's speed
 INITIAL_SLOWDOWN = 1.25
-# A tier's speed is the host's, and shared. So its forecast rises fast after a late load, and falls slowly.
+# A tier's bandwidth is shared across the host, so its forecast rises quickly after a late load and falls slowly.
 RISE, FALL, MOST_CHANGE = 0.7, 0.1, 3.0
-# The index errs on the small side, so a very quick load has probably come from a faster tier, and counts for less.
+# The index underestimates what a tier holds. A very quick load probably came from a faster tier, so it counts less.
 NO_LOAD_BELOW, NO_LOAD_RATIO = 0.5, 0.7
 
 
 @dataclass(slots=True)
 class _Hop:
-    """From one tier to the next faster."""
+    """The transfer from one tier to the next faster tier."""
 
     faster: PrefixIndex
     token_s: float
@@ -53,11 +54,11 @@ class TieredIndex(PrefixIndex):
             hop.faster.withdraw(blocks)
 
     def load_s(self, ticket: Ticket, now: float = math.inf) -> float:
-        """Behind the loads that are under way `now`; by default, with none."""
+        """Returns the time to load the request's prefix, behind the loads under way at `now` (by default, none)."""
         return max((after_s for _, after_s in self._hops_for(ticket, now)), default=0.0)
 
     def book(self, ticket: Ticket, now: float) -> None:
-        """Before its blocks are added."""
+        """Reserves time on each hop that the request's prefix needs. Call this before adding the request's blocks."""
         for index, after_s in self._hops_for(ticket, now):
             self._hops[index].busy_until = now + after_s
             ticket.load_s, ticket.load_tier = after_s, max(ticket.load_tier, index)
@@ -71,7 +72,7 @@ class TieredIndex(PrefixIndex):
             self._hops[ticket.load_tier].slowdown *= ratio ** (RISE if ratio > 1 else FALL)
 
     def _hops_for(self, ticket: Ticket, now: float) -> Iterator[tuple[int, float]]:
-        """The legs that its prefix must travel, the slowest first, and how long from now each ends."""
+        """Yields each hop that the prefix needs, slowest tier first, with the seconds from now until the hop ends."""
         blocks, after_s = ticket.demand.blocks, 0.0
         held = self.match(blocks)
         for index, hop in reversed(list(enumerate(self._hops))):

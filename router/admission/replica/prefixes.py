@@ -1,7 +1,7 @@
-"""Which prompt prefixes one replica's cache should still hold.
+"""Tracks which prompt prefixes one replica's KV cache should still hold.
 
-A prompt is a list of blocks, each known by a hash of all that comes before its end. So a cache that holds a block holds
-every earlier one, and the longest match is found by bisection.
+A prompt is a list of blocks, each identified by a hash of the whole prompt up to the block's end. A cache that holds a
+block therefore holds every earlier block, and bisection finds the longest match.
 """
 
 from collections import OrderedDict
@@ -11,7 +11,7 @@ BLOCK_BYTES = 512
 MAX_PROMPT_BLOCKS = 4096
 MAX_BLOCKS = 16384  # for each replica
 UNKNOWN_CACHE_TOKENS = 500_000
-USABLE_SHARE = 0.85  # answers take the rest
+USABLE_SHARE = 0.85  # the share of the cache that holds prompts; answers take the rest
 
 
 class PrefixIndex:
@@ -21,9 +21,11 @@ class PrefixIndex:
         self._tokens = 0.0
         self._dropped: set[int] = set()
         self._dropped_before: set[int] = set()
-        self.blocks: OrderedDict[int, tuple[float, int]] = OrderedDict()  # its tokens and its uses, oldest first
+        # Each block's token count and use count, least recently used first.
+        self.blocks: OrderedDict[int, tuple[float, int]] = OrderedDict()
 
     def match(self, blocks: Sequence[int]) -> int:
+        """Returns how many leading blocks of a prompt the cache should hold."""
         held = self.blocks
         if not blocks or blocks[0] not in held:
             return 0
@@ -36,7 +38,7 @@ class PrefixIndex:
         return low
 
     def may_hold_more(self, blocks: Sequence[int], matched: int) -> bool:
-        """Whether the next block was dropped only lately. The index errs on the small side, and the cache does not."""
+        """Returns whether the next block was evicted only recently. The real cache is larger, and may still hold it."""
         return matched < len(blocks) and (blocks[matched] in self._dropped or blocks[matched] in self._dropped_before)
 
     def uses(self, block: int) -> int:
@@ -44,7 +46,7 @@ class PrefixIndex:
 
     def add(self, blocks: Sequence[int], tokens_each: float) -> None:
         held, new = self.blocks, (tokens_each, 1)
-        for block in reversed(blocks):  # so that a prefix is forgotten from its end, as vLLM evicts it
+        for block in reversed(blocks):  # in reverse, so that a prefix is evicted from its end, as vLLM does
             if entry := held.get(block):
                 held[block] = entry[0], entry[1] + 1
                 held.move_to_end(block)
@@ -59,7 +61,7 @@ class PrefixIndex:
             self._dropped, self._dropped_before = set(), self._dropped
 
     def withdraw(self, blocks: Sequence[int]) -> None:
-        """Blocks that were never computed, unless another request has brought them since."""
+        """Removes blocks that were never computed, unless another request has also used them."""
         for block in reversed(blocks):
             if block not in self.blocks or self.uses(block) > 1:
                 return

@@ -1,4 +1,8 @@
-"""How far one replica has got with what it was sent. Where that is not seen, it is reckoned."""
+"""Tracks how far one replica has got with its prefills and its decode steps.
+
+A streamed request shows the end of its prefill by its first token, and the steps by its chunks. An unstreamed request
+shows nothing until it ends, so without a sentinel stream the progress is estimated from the cost model.
+"""
 
 import math
 
@@ -10,29 +14,30 @@ from router.admission.ticket import Stage, Ticket
 
 SILENT_S, SILENT_STEPS = 0.6, 8
 HELD_BACK_S = 0.3
-OVERDUE_SHARE = 0.2  # of the TTFT target
-UNSEEN_MARGIN = 1.1  # on a prefill that nothing will confirm, so that errors drain the backlog and do not pile up
+OVERDUE_SHARE = 0.2  # a first token is overdue when it is late by this share of the TTFT target
+# The margin on an unstreamed prefill, whose end is never confirmed, so that errors do not add up to a hidden backlog.
+UNSEEN_MARGIN = 1.1
 
 
 class ReplicaProgress:
     def __init__(self, costs: CostModel, stats: WorkloadStats, has_known_slots: bool) -> None:
         self.meter = Meter(costs)
         self.batch = Batch()
-        self.prefilling: list[Ticket] = []  # in the order sent, which is the order served
-        self.free_at = 0.0  # when they should all be done
+        self.prefilling: list[Ticket] = []  # in the order sent, which is the order in which the engine serves them
+        self.free_at = 0.0  # when all those prefills should be done
         self.ended_at = -math.inf
         self._costs = costs
         self._stats = stats
         self._has_known_slots = has_known_slots
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
-        self._delayed: set[Ticket] = set()  # streams whose prefill may come at any time
+        self._delayed: set[Ticket] = set()  # streams excluded from timing, whose prefill may run at any time
         self._estimated_step_at = self._corrected_at = -math.inf
         self._checkpoint()
 
     @property
     def is_unobserved(self) -> bool:
-        """Nothing that it runs, or is about to run, shows its progress."""
+        """Whether no running or prefilling request will show the replica's progress."""
         return not (
             self.batch.sentinels or any(ticket.is_timed and ticket.demand.streams == 1 for ticket in self.prefilling)
         )
@@ -42,11 +47,14 @@ class ReplicaProgress:
         return self.meter.slowdown * self._costs.step.likely_s(self.batch.streams, context)
 
     def backlog_s(self, now: float) -> float:
-        """A prefill that is overdue is expected to take as long again."""
+        """Returns the prefill time still to run. An overdue prefill is expected to need as long again as it is late."""
         return max(self.free_at - now, now - self.prefilling[0].due_at, 0) if self.prefilling else 0
 
     def has_queued(self, ticket: Ticket, target_s: float, now: float) -> bool:
-        """Whether its first token, which comes now, was overdue while others decoded, and came as one ended."""
+        """Returns whether a request whose first token has just come had to wait for a free slot in the engine.
+
+        The signs are that the token was overdue while other streams decoded, and came just after one of them ended.
+        """
         if not (now > ticket.due_at + OVERDUE_SHARE * target_s and ticket.is_timed and ticket.demand.streams):
             return False
         just_now = max(ticket.due_at, now - 2 * ticket.prefill_s - 3 * self.step_s())
@@ -58,7 +66,7 @@ class ReplicaProgress:
             self._checkpoint()
         ticket.stage, ticket.sent_at, ticket.sent_step = Stage.PREFILLING, now, self.batch.steps
         if not ticket.demand.shows_first_token:
-            if ticket.flex:  # it may be far longer than any that was timed, and nothing will show that it overruns
+            if ticket.flex:  # it may be far longer than any timed prefill, and an overrun would not show
                 at_most_s = self._costs.prefill.at_most_s(*ticket.prefill_work(ticket.cached))
                 ticket.prefill_s = max(ticket.prefill_s, at_most_s)
             ticket.prefill_s *= UNSEEN_MARGIN
@@ -84,7 +92,7 @@ class ReplicaProgress:
             if ticket.stage is Stage.PREFILLING:
                 self._start(ticket, now)
                 self._requeue(now)
-            self.batch.leave(ticket)  # its reckoned start gives way to the true one
+            self.batch.leave(ticket)  # rejoin, to replace the estimated start with the true one
             self.batch.join(ticket, now)
             self._delayed.discard(ticket)
             self.meter.discard_window()
@@ -117,8 +125,11 @@ class ReplicaProgress:
             self._checkpoint()
 
     def correct(self, ticket: Ticket, steps: float, late_s: float, now: float) -> None:
-        """An answer was `steps` ahead of the reckoning, and began `late_s` behind it. So were those beside it."""
-        if ticket.sent_at > self._corrected_at:  # or they have had this correction already
+        """Corrects the estimates for the running requests from one unstreamed answer that has ended.
+
+        That answer made `steps` more steps than estimated, and its first token came `late_s` later than forecast.
+        """
+        if ticket.sent_at > self._corrected_at:  # otherwise an earlier correction already covered this error
             self._corrected_at = now
             self.batch.steps += min(steps, 0) / 2
             if late_s > 0 and self.prefilling:
@@ -127,7 +138,10 @@ class ReplicaProgress:
                     ticket.due_at += late_s
 
     def _advance(self, now: float) -> None:
-        """An unseen prefill ends when it is due, unless the witnesses still stall."""
+        """Brings the progress up to `now`.
+
+        An unstreamed prefill ends when it is due, unless the sentinels are stalled.
+        """
         if not (self.prefilling or self.batch.tickets):
             self._at = self._moved_at = now
             return
@@ -144,7 +158,8 @@ class ReplicaProgress:
             ends_at = ticket.due_at if seen else ticket.due_at - self._lead_in_s()
             if ends_at > now:
                 break
-            if seen is None and ticket.sent_at >= self._estimated_step_at:  # else it shared the last one's step
+            # Otherwise it shared a step with the previous prefill.
+            if seen is None and ticket.sent_at >= self._estimated_step_at:
                 self._estimated_step_at = ends_at - ticket.prefill_s
                 self._step(1, seen=False)
             self._start(ticket, now if seen else ends_at)
@@ -154,12 +169,12 @@ class ReplicaProgress:
                 self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
 
     def _decodes_past(self, ticket: Ticket, now: float) -> bool:
-        """Whether the engine has spent its time on other streams, and not on this overdue prefill."""
+        """Returns whether the engine has spent its time decoding other streams instead of on this overdue prefill."""
         decoded_s = (self.batch.steps - ticket.sent_step) * self.step_s()
         return decoded_s > 0.75 * (now - ticket.sent_at)
 
     def _is_held_back(self, ticket: Ticket, now: float) -> bool:
-        """Whether a first token is late for a reason of its own, such as a tool parser, that is no backlog."""
+        """Returns whether a first token is late for a reason other than backlog, such as a tool parser buffering it."""
         if not ticket.is_timed or now < ticket.sent_at + ticket.prefill_s + HELD_BACK_S:
             return False
         return ticket.overtaken or (
@@ -167,7 +182,7 @@ class ReplicaProgress:
         )
 
     def _is_buffered(self, silent_s: float) -> bool:
-        """With no prefill to stall them, silent streams are more likely held back by a tool parser than by the card."""
+        """Returns whether silent sentinels are probably buffered by a tool parser, as no prefill is stalling them."""
         return silent_s > SILENT_STEPS * self.step_s() and not any(ticket.is_timed for ticket in self.prefilling)
 
     def _count_steps(self, now: float, seen: float | None) -> None:
@@ -200,14 +215,14 @@ class ReplicaProgress:
         self.batch.join(ticket, now)
 
     def _requeue(self, now: float) -> None:
-        """The prefills that are left start now."""
+        """Recomputes when each remaining prefill is due, with the first one starting now."""
         self.free_at, lead_in_s = now, self._lead_in_s() if self.prefilling else 0
         for ticket in self.prefilling:
             self.free_at += ticket.prefill_s
             ticket.due_at = self.free_at + lead_in_s
 
     def _lead_in_s(self) -> float:
-        """A prompt waits for the step that is running."""
+        """Returns the delay before a prefill starts: the fixed latency, plus the step that is already running."""
         return self._stats.latency_s + (self.step_s() if self.batch.streams else 0)
 
     def _checkpoint(self) -> None:

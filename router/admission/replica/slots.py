@@ -1,8 +1,9 @@
-"""How many streams an engine runs at once. Where that is not known, a request that had to queue in it tells."""
+"""How many streams an engine runs at once. An unknown limit is inferred from requests that queued in the engine."""
 
 import math
 
-# One more stream is tried after this many starts, twice as many each time that it fails and costs a late first token.
+# One stream over the inferred limit is tried after this many starts. Each failed try costs a late first token, so the
+# interval then doubles, up to the second number.
 PROBE_AFTER = (12, 200)
 
 
@@ -18,7 +19,7 @@ class Slots:
         return self._known or self._found + (self._starts >= self._probe_after)
 
     def note_start(self, streams: int, queued: bool) -> None:
-        """`streams` now decode. `queued`: the newest had to wait for another to end."""
+        """Records a first token. `streams` are now decoding; `queued` says that the newest had to wait for a slot."""
         self._starts += 1
         if queued:
             if self._found < math.inf:

@@ -1,4 +1,4 @@
-"""One replica's account: what it has been given, and what it holds."""
+"""Admission's view of one replica: the requests that it runs, and the capacity that they hold."""
 
 from router.admission.estimate.cost import CostModel
 from router.admission.estimate.meter import SHORTEST_WINDOW_S, WINDOW_S
@@ -24,8 +24,8 @@ class ReplicaState:
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
         self.unmetered: set[Ticket] = set()
-        self.solo: Ticket | None = None  # the last one sent, if it has had the replica to itself
-        # Sums over all its requests, prefilling or decoding.
+        self.solo: Ticket | None = None  # the latest request, if it has had the replica to itself
+        # These are sums over all the replica's requests, whether prefilling or decoding.
         self.in_flight = self.streams = 0
         self.answer_tokens = self.peak_context = 0.0
         self._stats = stats
