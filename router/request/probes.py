@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import logging
 import random
-import secrets
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -15,9 +13,10 @@ from router.admission.estimate.tokens import Text
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand
 from router.dialects.requests import BY_PATH, Request
-from router.errors import ApiError, EngineLostError, Headers
+from router.errors import ApiError, EngineLostError
 from router.models import Model
 from router.request.attempt import Attempt
+from router.request.sink import NullSink
 from router.state import RouterState
 
 _COMMON = (  # each word is one token in most vocabularies
@@ -31,23 +30,6 @@ _PATHS = {"generate": "/v1/completions", "embed": "/v1/embeddings", "rerank": "/
 
 
 log = logging.getLogger(__name__)
-
-
-class NullSink:
-    congested = False
-
-    def __init__(self) -> None:
-        self.id = f"probe-{secrets.token_hex(8)}"
-        self.on_congestion: Callable[[], None] | None = None
-
-    def start(self, status: int, headers: Headers, length: int | None) -> None:
-        pass
-
-    def write(self, data: bytes, last: bool = False) -> None:
-        pass
-
-    def abort(self) -> None:
-        pass
 
 
 class ProbeSender:

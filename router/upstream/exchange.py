@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
 
 from router.dialects.requests import Request
 from router.dialects.stream_parser import Answer, StreamedAnswer, WholeAnswer
-from router.errors import ApiError, EngineLostError, Headers
+from router.errors import ApiError, EngineLostError
 from router.http.response import JSON
+from router.request.sink import Sink
 from router.upstream.connection import Connection, Engine, StaleConnectionError
 
 KEEP_ALIVE_S = 15.0
@@ -17,19 +17,6 @@ _EVENT_STREAM = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # without this, an nginx in front buffers the tokens
 ]
-
-
-class Sink(Protocol):
-    """A client's `Reply`, or nobody."""
-
-    id: str
-    on_congestion: Callable[[], None] | None
-
-    @property
-    def congested(self) -> bool: ...
-    def start(self, status: int, headers: Headers, length: int | None) -> None: ...
-    def write(self, data: bytes, last: bool = False) -> None: ...
-    def abort(self) -> None: ...
 
 
 class Exchange:

@@ -1,0 +1,39 @@
+"""The destination to which an `Exchange` writes an engine's answer."""
+
+import secrets
+from collections.abc import Callable
+from typing import Protocol
+
+from router.errors import Headers
+
+
+class Sink(Protocol):
+    """Receives an answer. A client's `Response` is a sink, and so is `NullSink`."""
+
+    id: str
+    on_congestion: Callable[[], None] | None
+
+    @property
+    def congested(self) -> bool: ...
+    def start(self, status: int, headers: Headers, length: int | None) -> None: ...
+    def write(self, data: bytes, last: bool = False) -> None: ...
+    def abort(self) -> None: ...
+
+
+class NullSink:
+    """Discards the answer to a probe, which has no client."""
+
+    congested = False
+
+    def __init__(self) -> None:
+        self.id = f"probe-{secrets.token_hex(8)}"
+        self.on_congestion: Callable[[], None] | None = None
+
+    def start(self, status: int, headers: Headers, length: int | None) -> None:
+        pass
+
+    def write(self, data: bytes, last: bool = False) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
