@@ -57,7 +57,7 @@ class Study:
             [["Capacity, requests/s a replica", *map("{:.2f}".format, self._capacity.values())]],
         )
 
-    def sla(self) -> None:
+    def promise(self) -> None:
         """Prints TTFT and TPOT under each condition. Each cell shows the worst result over the loads."""
         rows = []
         for condition, options in CONDITIONS.items():
