@@ -63,7 +63,7 @@ def main() -> None:
         summary = summarize(name, samples, Sla(), WARM_S, SECONDS)
         print("|", " | ".join([name, *row(summary)]), "|", flush=True)
         missed += [] if summary.promise_kept else [name]
-    sys.exit(f"The promise was missed with: {'; '.join(missed)}." if missed else 0)
+    sys.exit(f"The SLA was missed with: {'; '.join(missed)}." if missed else 0)
 
 
 if __name__ == "__main__":

@@ -36,20 +36,20 @@ def most_users(model: str, gpus: int, tokens_per_s: float) -> int:
 
 def row(model: str, gpus: int, users: int, published: int, ours: Plan) -> None:
     rate, simulated = ours.output_tokens_per_s, ours.models[0].simulated_gpus
-    kept = "" if ours.promise_kept else " (promise not kept)"
+    kept = "" if ours.promise_kept else " (SLA missed)"
     figures = f"{published:,} | {rate:,.0f}{kept} | {rate / published - 1:+.1%}"
     print(f"| {model} | {gpus} | {users:,} | {figures} | {simulated} |", flush=True)
 
 
 def main() -> None:
-    print("| Model | GPUs | Users | LIQID, measured | Plan, projected | Error | Cards simulated |")
+    print("| Model | GPUs | Users | LIQID, measured | Plan, projected | Error | GPUs simulated |")
     for gpus, published in SMALL.items():
         row("7B FP4", gpus, USERS_PER_GPU * gpus, published, plan("7b-fp4", users=USERS_PER_GPU * gpus, gpus=gpus))
-    for label, tokens_per_s in {"72B FP8, the promise": 30, "72B FP8, no grace": STRICT_TOKENS_PER_S}.items():
+    for label, tokens_per_s in {"72B FP8, the SLA": 30, "72B FP8, no grace": STRICT_TOKENS_PER_S}.items():
         for gpus, published in LARGE.items():
             users = most_users("72b-fp8", gpus, tokens_per_s)
             row(label, gpus, users, published, plan("72b-fp8", gpus, users, tokens_per_s))
-    print(f"Power at 30 cards: {plan('7b-fp4', users=30, gpus=30).power_kw} kW, against about 22")
+    print(f"Power at 30 GPUs: {plan('7b-fp4', users=30, gpus=30).power_kw} kW, against about 22")
 
 
 if __name__ == "__main__":

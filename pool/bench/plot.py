@@ -11,7 +11,7 @@ from pool.bench.results import Run, Sample, SampleStatus
 from router.protocol import Sla
 
 MAX_POINTS = 1500  # for each run
-_COLORS = {"kept the promise": "#2a9d5c", "broke it": "#d1432f", "flex": "#5b8fd1", "refused": "#b8b8b8", "failed": "k"}
+_COLORS = {"met the SLA": "#2a9d5c", "missed it": "#d1432f", "flex": "#5b8fd1", "refused": "#b8b8b8", "failed": "k"}
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -19,8 +19,8 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
     with rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(11, 5 + 0.3 * len(runs)), layout="constrained")
         figure.suptitle(title)
-        axes = figure.subplot_mosaic([["ttft", "ttft"], ["fates", "goodput"]], height_ratios=[8, 1 + len(runs)])
-        ttft, statuses, goodput = axes["ttft"], axes["fates"], axes["goodput"]
+        axes = figure.subplot_mosaic([["ttft", "ttft"], ["statuses", "goodput"]], height_ratios=[8, 1 + len(runs)])
+        ttft, statuses, goodput = axes["ttft"], axes["statuses"], axes["goodput"]
         for run in runs:
             started = [each for each in run.samples if each.ttft_s is not None and not each.flex]
             shown = started[:: len(started) // MAX_POINTS + 1]
@@ -39,7 +39,7 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
         statuses.set_yticks(rows, [run.summary.label for run in runs])
         statuses.set(xlabel="requests, %", xlim=(0, 100))
         statuses.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
-        goodput.barh(rows, [run.summary.good_tokens_per_s for run in runs], color=_COLORS["kept the promise"])
+        goodput.barh(rows, [run.summary.good_tokens_per_s for run in runs], color=_COLORS["met the SLA"])
         goodput.set(xlabel="good tokens/s, prompt and output", yticks=[], xlim=(0, None))
         for each in (statuses, goodput):
             each.invert_yaxis()
@@ -49,4 +49,4 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
 def _category(sample: Sample, sla: Sla) -> str:
     if sample.status is not SampleStatus.SERVED:
         return sample.status.name.lower()
-    return "flex" if sample.flex else "kept the promise" if sample.is_good(sla) else "broke it"
+    return "flex" if sample.flex else "met the SLA" if sample.is_good(sla) else "missed it"

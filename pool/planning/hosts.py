@@ -15,7 +15,7 @@ def card_named(text: str, sysfs: Path) -> GpuType:
         return gpu_types.parse(text)
     sizes = [(gpu.memory_bytes, gpu.name) for gpu in detect(sysfs).gpus() if gpu.usable and gpu.memory_bytes]
     if not sizes:
-        raise UsageError("This host has no usable GPU; `pool gpus` says why. Name a card, such as mi350p or 96GB.")
+        raise UsageError("This host has no usable GPU; `pool gpus` says why. Name a GPU type, such as mi350p or 96GB.")
     memory_bytes, name = max(sizes)
     return detected_type(name, memory_bytes)
 

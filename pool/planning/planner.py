@@ -57,7 +57,7 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
             mistakes.append(f"job[{index}]: {subject.name} generates nothing. Remove output_tokens.")
         if job.gpus != group.jobs[0].gpus:
             mistakes.append(
-                f"job[{index}]: the jobs of {subject.name} share its cards. Give all the same gpus, or none."
+                f"job[{index}]: the jobs of {subject.name} share its GPUs. Give all the same gpus, or none."
             )
     if mistakes:
         raise toml_file.mistakes(path, mistakes)
@@ -168,7 +168,7 @@ def _notes(group: Group, card: GpuType) -> Iterator[str]:
     if measured and measured.timed_prompt_tokens < WELL_TIMED_TOKENS:
         yield "Its costs come from little traffic. Run `pool bench` on the pool, and plan again."
     if not measured and (other := next(iter(group.measured), None)):
-        yield f'Its costs were measured on another card. To use them, set card = "{other}".'
+        yield f'Its costs were measured on another GPU type. To use them, set card = "{other}".'
 
 
 def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:

@@ -22,7 +22,7 @@ def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
         decode_s += scheduler.step().duration_s
     if ttft_s > sla.ttft_s:
         return (
-            f"a prompt of {job.prompt_tokens:,} tokens takes {ttft_s:.2f} s on an idle card, over the target of "
+            f"a prompt of {job.prompt_tokens:,} tokens takes {ttft_s:.2f} s on an idle GPU, over the target of "
             f"{sla.ttft_s:g} s, so it would be served as flex; raise ttft_s under [sla], or shorten the prompt"
         )
     if (decode_s - GRACE_S) * sla.tokens_per_s > job.answer_tokens - 1:

@@ -39,7 +39,7 @@ CONDITIONS = {
     "all unstreamed, one at half speed": {"unstreamed": 1, "slow_from": 0},
     "steps jump with batch size": {"engine": "jumpy"},
     "2 to 3 tokens a step": {"engine": "speculative"},
-    "all unstreamed, cold, with no witness": {"unstreamed": 1, "cold": True, "urls": True},
+    "all unstreamed, cold, with no sentinel": {"unstreamed": 1, "cold": True, "urls": True},
 }
 
 
@@ -94,7 +94,7 @@ class Study:
                 kept = [it for it in tried if it.ttft_s.p99 <= 2 and it.on_pace >= 0.95]
                 requests = ours.good_requests_per_s / max(it.good_requests_per_s for it in kept or tried)
                 tokens = ours.good_tokens_per_s / max(it.good_tokens_per_s for it in kept or tried)
-                row.append(f"{requests:.2f}, {tokens:.2f}" + ("" if kept else " (never keeps the promise)"))
+                row.append(f"{requests:.2f}, {tokens:.2f}" + ("" if kept else " (never meets the SLA)"))
                 ratios += [(requests, tokens)] if rule is Cap else []
             rows.append(row)
         requests, tokens = map(geometric_mean, zip(*ratios, strict=True))
@@ -125,7 +125,7 @@ class Study:
             )
             enough = kept >= 0.85 and started >= 0.95 if run.long_share else kept >= 0.75
             self._expect(enough and summary.promise_kept, f"flex: {rows[-1]}")
-        _table(["72B-conv at 0.5x", "Replicas", "Started in 60 s", "The others' promise", "Their goodput"], rows)
+        _table(["72B-conv at 0.5x", "Replicas", "Started in 60 s", "The others' SLA", "Their goodput"], rows)
 
     def cache(self) -> None:
         ours, pooled = next(self._map(measures.cache_hits, [self._run("7B-moon", 0.5)]))
@@ -144,12 +144,12 @@ class Study:
             runs = [self._workers.submit(Contest(name, replicas, each).outcome, self._folder) for each in rates]
             ((flood, _), (small, _)), ((_, heavy_s), (_, light_s)) = (run.result() for run in runs)
             refused, ratio, where = small.refused / small.sent, heavy_s / light_s, f"{name} on {replicas}"
-            self._expect(refused <= 0.02, f"{where}: {refused:.1%} of the modest key's requests refused")
-            self._expect(flood.promise_kept and small.promise_kept, f"{where}: the promise was broken")
+            self._expect(refused <= 0.02, f"{where}: {refused:.1%} of the small key's requests refused")
+            self._expect(flood.promise_kept and small.promise_kept, f"{where}: the SLA was missed")
             self._expect(2.7 <= ratio <= 3.3, f"{where}: work in the ratio {ratio:.2f}")
             p99_s = max(flood.ttft_s.p99, small.ttft_s.p99)
             rows.append([name, replicas, f"{refused:.1%}", f"{p99_s:.2f} s", f"{ratio:.2f}"])
-        _table(["Scenario", "Replicas", "Modest key refused", "Worse P99 TTFT", "Work at weights 3 and 1"], rows)
+        _table(["Scenario", "Replicas", "Small key refused", "Worse P99 TTFT", "Work at weights 3 and 1"], rows)
 
     def rebalancing(self) -> None:
         runs = [
@@ -165,7 +165,7 @@ class Study:
             [f"The best fixed split, {split}", f"{fixed_tokens / 1e6:,.0f}", "1.00", "", "", "", 0]
         ]
         for name, it in (("Rebalanced", moving), ("3 steady hours", steady), ("3 steady hours, lopsided", lopsided)):
-            self._expect(max(it.late, it.off_pace) <= 0.01 * it.standard, f"{name}: the promise was broken")
+            self._expect(max(it.late, it.off_pace) <= 0.01 * it.standard, f"{name}: the SLA was missed")
             shares = it.refused / it.sent, 1 - it.late / it.standard, 1 - it.off_pace / it.standard
             ratio = f"{it.good_tokens / fixed_tokens:.2f}" if it is moving else ""
             rows.append([name, f"{it.good_tokens / 1e6:,.0f}", ratio, *map("{:.2%}".format, shares), len(it.moves)])
