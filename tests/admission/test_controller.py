@@ -205,7 +205,7 @@ def test_a_suspect_replica_is_passed_over_for_a_moment_unless_it_is_the_last():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_accounts_return_to_zero(seed, learned):
+def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_capacity_is_released(seed, learned):
     rng, now, tickets, seen, decisions = random.Random(seed), 0.0, [], set(), []
     admission = Admission(rng.choice((None, learned)))
 
@@ -268,7 +268,7 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_accou
     assert_settled(admission, seen)
 
 
-def test_the_index_doubts_only_what_it_dropped_lately():
+def test_only_a_recently_evicted_block_may_still_be_cached():
     index, prompts = PrefixIndex(cache_tokens=100), [[(prompt, block) for block in range(5)] for prompt in range(50)]
     for blocks in prompts:
         index.add(blocks, tokens_each=1)
@@ -276,7 +276,7 @@ def test_the_index_doubts_only_what_it_dropped_lately():
     assert (index.match(prompts[32]), doubted[32], doubted[0], doubted[49]) == (0, True, False, False)
 
 
-def test_one_prompt_that_is_far_quicker_than_feared_corrects_the_forecast():
+def test_one_prompt_that_is_far_quicker_than_the_prior_corrects_the_forecast():
     admission = admission_of("a")
     first = admission.submit(demand(100_000), 0)
     assert first.flex and first.prefill_s > 10
@@ -310,7 +310,7 @@ def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
     assert is_placed(2) and not is_placed(4000)
 
 
-def test_an_unseen_long_prefill_is_booked_with_caution_and_its_overrun_is_learned(learned):
+def test_an_unstreamed_long_prefill_is_booked_with_caution_and_its_overrun_is_learned(learned):
     admission = admission_of("a", learned)
     costs = admission.learning.costs
     ticket = admission.submit(demand(60_000, shows_first_token=False), 0)

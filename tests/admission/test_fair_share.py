@@ -36,7 +36,7 @@ def served(samples):
     return sum(each.status is SampleStatus.SERVED and 30 < each.ended_at < SECONDS for each in samples)
 
 
-def test_a_flood_does_not_turn_a_modest_key_away_and_takes_what_that_leaves():
+def test_a_key_under_its_share_is_served_during_a_flood_which_gets_the_rest():
     both = contest((Caller("flood"), 10, {}), (Caller("modest"), 0.2, {}))
     flood, small = (summarize("", each, SLA, 0, SECONDS) for each in both)
     assert small.refused <= 0.02 * small.sent and flood.promise_kept and small.promise_kept

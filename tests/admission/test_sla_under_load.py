@@ -13,7 +13,7 @@ from tests.accounts import assert_settled
 from tests.admission.conftest import CHAT, SLA, demand, engines, play, run, simulation
 
 
-def test_without_admission_the_same_overload_breaks_it():
+def test_without_admission_the_same_overload_breaks_the_sla():
     kept, broken = (run(Simulation(engines(2), Sla(enforce=each)), 12, 40) for each in (True, False))
     assert kept.promise_kept and kept.refused
     assert broken.ttft_s.p99 > 2 and broken.on_pace < 0.5 and not broken.refused
@@ -22,7 +22,7 @@ def test_without_admission_the_same_overload_breaks_it():
 
 @pytest.mark.parametrize("unstreamed", [0, 0.5, 1])
 @pytest.mark.parametrize(("model", "rate", "seconds"), [("72b-fp8", 15, 90), ("7b-fp4", 300, 12)])
-def test_it_holds_from_a_cold_start_at_ten_times_capacity(model, rate, seconds, unstreamed):
+def test_the_sla_holds_from_a_cold_start_at_ten_times_capacity(model, rate, seconds, unstreamed):
     sim = simulation(2, model, calibrate=False)
     summary = run(sim, rate, seconds, unstreamed=unstreamed)
     assert summary.ttft_s.p99 <= 2 and summary.on_pace >= (0.95 if unstreamed == 1 else 0.99)
@@ -71,7 +71,7 @@ class Jumpy(Timing):
         return super().step_s(work) * (1.5 if work.sequences > 12 else 1)
 
 
-def test_it_holds_on_engines_of_another_form():
+def test_the_sla_holds_on_engines_that_the_cost_model_does_not_describe():
     jumpy = [replace(each, timing=Jumpy(each.timing.shape)) for each in engines(2)]
     speculative = engines(2, slowdown=lambda now: 2, tokens_per_step=(2.1, 2.9))
     for fleet in (jumpy, speculative):
@@ -87,21 +87,21 @@ def test_the_limit_on_streams_of_someone_elses_engine_is_found():
     assert summary.promise_kept and summary.served > 150
 
 
-def test_with_no_pace_target_the_kv_cache_is_still_not_overfilled():
+def test_with_no_tpot_target_the_kv_cache_is_still_not_overfilled():
     (engine,) = fleet = engines(1, "72b-fp8", "--gpu-memory-utilization", "0.52")
     summary = run(Simulation(fleet, Sla(tokens_per_s=0)), 3, 100, [RequestSpec(2000, 1000)])
     assert summary.promise_kept and summary.refused and engine.scheduler.preemptions == 0
 
 
 @pytest.mark.parametrize("calibrate", [True, False])
-def test_a_pace_that_one_stream_cannot_reach_is_dropped(calibrate):
+def test_a_tpot_target_that_one_stream_cannot_reach_is_dropped(calibrate):
     sim = Simulation(engines(1, slowdown=lambda now: 3), SLA, calibrate=calibrate)
     summary = run(sim, 0.5, 100, [RequestSpec(200, 100)])
     assert sim.admission.feasibility.tpot_unreachable and summary.refused <= 1 and summary.ttft_s.p99 <= 2
     assert not simulation().admission.feasibility.tpot_unreachable
 
 
-def test_a_long_prompt_is_served_as_flex_while_the_others_keep_the_promise():
+def test_a_long_prompt_is_served_as_flex_while_the_others_meet_the_sla():
     standard = [replace(request, at=2.5 * index) for index, request in enumerate(CHAT[:120])]
     sim = simulation()
     samples = play(sim, [*standard, RequestSpec(30_000, 100, at=50), RequestSpec(30_000, 100, at=200)])

@@ -18,7 +18,7 @@ def test_compare_runs_live_with_no_set_up_and_draws_both_sides(bench, tmp_path):
         assert said in result.stdout and said in (tmp_path / "a.svg").read_text()
 
 
-def test_a_simulated_comparison_shows_the_promise_broken_and_kept(bench):
+def test_a_simulated_comparison_shows_the_sla_missed_and_met(bench):
     report = json.loads(bench("--compare", "--simulate", "--replicas=1", "--seconds=30", "--json").stdout)
     assert report["source"] == "simulated"
     assert [(run["promise_kept"], run["refused"] > 0) for run in report["runs"]] == [(False, False), (True, True)]

@@ -40,5 +40,5 @@ def test_an_answer_with_no_known_first_token_is_judged_on_its_whole_time():
     assert [served(None, seconds).is_good(Sla()) for seconds in (4, 4.1)] == [True, False]
 
 
-def test_refusing_everything_keeps_no_promise():
+def test_refusing_everything_does_not_meet_the_sla():
     assert not summarize("", [Sample(RequestSpec(1, 1), 1, SampleStatus.REFUSED)], Sla(), 0, 2).promise_kept

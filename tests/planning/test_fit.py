@@ -35,7 +35,7 @@ def test_the_whole_shipped_catalog_is_sized_offline(pool):
     assert {pool("fit", name, "--json").json["origin"] for name in config.models} == {"built-in"}
 
 
-def test_cards_and_precisions_can_be_tried(pool):
+def test_gpu_types_and_precisions_can_be_tried(pool):
     def sessions(*args):
         return pool("fit", "large", "--context=32768", "--json", *args).json["sessions"]
 
@@ -43,7 +43,7 @@ def test_cards_and_precisions_can_be_tried(pool):
     assert sessions("--card=192 GB") == sessions("--card=mi308x") == 22
 
 
-def test_a_model_that_is_too_large_exits_1_with_ways_out_that_work(pool):
+def test_a_model_that_is_too_large_exits_1_with_fixes_that_work(pool):
     ran = pool("fit", "96b-fp16", "--card=mi308x", "--json")
     assert (ran.status, ran.json["fits"], ran.json["sessions"], ran.json["origin"]) == (1, False, 0, "guess")
     precision, card = ran.json["ways_out"]

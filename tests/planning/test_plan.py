@@ -31,7 +31,7 @@ def plan(pool):
     return run
 
 
-def test_the_plan_is_the_fewest_cards_that_keep_the_promise(plan):
+def test_the_plan_is_the_fewest_gpus_that_meet_the_sla(plan):
     found = plan(JOB + "users = 30").json
     assert found["promise_kept"] and 3 <= found["gpus"] <= 5
     assert (found["basis"], found["models"][0]["costs"]["basis"]) == ("projected", "projected")
@@ -40,7 +40,7 @@ def test_the_plan_is_the_fewest_cards_that_keep_the_promise(plan):
     assert fewer.status == 1 and fewer.json["models"][0]["jobs"][0]["refused_share"] > 0.01
 
 
-def test_the_7b_model_gives_the_rate_that_it_was_fitted_to_and_30_cards_take_22_kw(plan):
+def test_the_7b_model_gives_the_rate_that_it_was_fitted_to_and_30_gpus_take_22_kw(plan):
     found = plan(JOB.replace("large", "7b-fp4") + "users = 3840\ngpus = 30").json
     assert found["output_tokens_per_s"] == pytest.approx(30 * 4653, rel=0.05)
     assert (found["power_kw"], found["models"][0]["simulated_gpus"]) == (22, 1)
@@ -73,7 +73,7 @@ def test_the_example_marks_its_figures_however_it_was_saved(plan):
         ("sla.tokens_per_s = 100\n" + JOB, "one stream alone"),
     ],
 )
-def test_a_job_that_no_number_of_cards_would_serve_exits_1(plan, text, said):
+def test_a_job_that_no_number_of_gpus_would_serve_exits_1(plan, text, said):
     ran = plan(text + "users = 1")
     (model,) = ran.json["models"]
     assert (ran.status, model["gpus"]) == (1, None) and said in model["problem"]
@@ -126,7 +126,7 @@ def keep(fleet, learned):
     return costs.load(fleet.state.costs)
 
 
-def test_only_a_real_engines_costs_for_the_same_model_and_card_count_as_measured(plan, fleet, learned):
+def test_only_a_real_engines_costs_for_the_same_model_and_gpu_type_count_as_measured(plan, fleet, learned):
     (kept,) = keep(fleet, learned)
     assert json.loads(fleet.state.costs.read_text())["version"] == 1
 
@@ -152,7 +152,7 @@ def test_a_fresh_start_does_not_replace_what_a_busy_pool_learned(fleet, learned)
     assert costs.load(fleet.state.costs) == [kept]
 
 
-def test_costs_learned_on_two_kinds_of_card_are_not_kept(fleet, learned):
+def test_costs_learned_on_two_gpu_types_are_not_kept(fleet, learned):
     (card,) = fleet.cards.values()
     fleet.cards["b"] = SimpleNamespace(**vars(card) | {"gpu": SimpleNamespace(name="MI300X", memory_bytes=192 << 30)})
     assert keep(fleet, learned) == []

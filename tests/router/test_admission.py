@@ -104,7 +104,7 @@ async def test_calibration_comes_before_traffic_and_leaves_no_record(rig):
     await rig.send(chat())
 
 
-async def test_only_vllm_gets_a_witness_and_only_while_it_is_needed(rig):
+async def test_only_vllm_gets_a_sentinel_stream_and_only_while_it_is_needed(rig):
     rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True),)), ModelSpec("u", replicas=(rig.a,)), ttft_s=2)
     sent = [await rig.send(chat(model=model, max_tokens=9)) for model in "mu" for _ in range(4)]
     rig.advance(1)

@@ -80,7 +80,7 @@ async def test_a_slow_reader_loses_nothing(rig):
 
 
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/chat/completions HTTP/1.1\r\nhost", post(chat())[:-5]])
-async def test_a_request_that_trickles_is_ended(rig, sent):
+async def test_a_request_that_arrives_too_slowly_is_ended(rig, sent):
     client = await rig.connect(sent)
     await until(lambda: rig.router.listener.connections)
     assert (await rig.get("/health")).status == 200
@@ -333,7 +333,7 @@ async def play_at_random(rig, rng, count):
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_whatever_happens_every_request_ends_once_and_all_accounts_return_to_zero(rig, seed):
+async def test_whatever_happens_every_request_ends_once_and_releases_everything(rig, seed):
     assert len({record.outcome for record in await play_at_random(rig, random.Random(seed), 120)}) >= 3
 
 

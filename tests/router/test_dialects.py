@@ -81,7 +81,7 @@ async def test_errors_have_anthropics_shape_on_its_routes(rig):
     )
 
 
-async def test_stored_state_is_refused_with_the_way_out(rig):
+async def test_stored_state_is_refused_with_the_fix(rig):
     refused = await rig.ask(BODIES["responses"] | {"previous_response_id": "resp_1"}, path="/v1/responses")
     assert (refused.status, "whole conversation in 'input'" in refused.error["message"]) == (400, True)
     assert await rig.send(BODIES["responses"] | {"previous_response_id": None}, path="/v1/responses")

@@ -66,7 +66,7 @@ async def test_the_next_model_that_the_key_may_use_answers_at_its_own_price(rig)
     )
 
 
-async def test_where_all_refuse_the_caller_hears_the_first_refusal_and_a_bad_request_stays_put(rig):
+async def test_where_all_refuse_the_caller_hears_the_first_refusal_and_a_bad_request_does_not_fall_back(rig):
     rig.serve(
         ModelSpec("m", fallbacks=("n",)),
         ModelSpec("n", replicas=(rig.a,), fallbacks=("o",)),

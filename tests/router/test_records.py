@@ -48,7 +48,7 @@ async def test_a_request_is_judged_by_both_targets(rig, late_s, slow_s, kept):
     assert (record.in_time, record.on_pace) == kept
 
 
-async def test_a_refusal_names_its_obstacle_to_the_operator_only_and_a_bad_request_is_not_quoted(rig):
+async def test_a_refusal_names_its_reason_to_the_operator_only_and_a_bad_request_is_not_quoted(rig):
     rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
     first, _ = await rig.send(chat("word " * 5000, stream=True))
     second = await rig.connect(post(chat("more " * 5000)))

@@ -142,7 +142,7 @@ async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkey
     await rig.records(3)
 
 
-async def test_a_body_is_let_go_at_the_first_token(rig):
+async def test_a_body_is_released_at_the_first_token(rig):
     await rig.streaming(content="x" * 1_000_000)
     assert rig.router.state.body_budget.held_bytes == 0
 

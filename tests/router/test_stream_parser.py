@@ -94,7 +94,7 @@ async def test_running_usage_reaches_a_client_that_asked_for_it(rig):
     ]
 
 
-async def test_a_model_that_writes_markers_is_not_taken_at_its_word(rig):
+async def test_a_model_that_writes_markers_does_not_fool_the_parser(rig):
     _, call, response = await rig.streaming()
     tricks = [delta(content=text) for text in ("[DONE]", "error", '"usage":{"prompt_tokens":9}', "data: [DONE]\n\n")]
     for trick in tricks:

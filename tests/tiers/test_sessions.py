@@ -56,7 +56,7 @@ def test_the_index_remembers_as_much_as_the_largest_tier():
     assert len(index.blocks) == 0.85 * 4_000_000 // 128 > MAX_BLOCKS
 
 
-def test_a_load_too_slow_for_the_promise_is_served_as_flex():
+def test_a_load_too_slow_for_the_sla_is_served_as_flex():
     sim = Simulation([Engine(TIMING, Limits(30_000, tiers=(KvTier(10**6, 110e-6),)))], SLA)
     requests = [RequestSpec(20_480, 10, 30 * turn, (session,) * 40) for turn, session in enumerate([1, 1, 2, 3, 1])]
     _, on_gpu, _, _, loaded = play(sim, requests)
@@ -64,7 +64,7 @@ def test_a_load_too_slow_for_the_promise_is_served_as_flex():
     assert loaded.flex and loaded.cached_tokens > 20_000 and loaded.ttft_s > 2
 
 
-def test_sessions_that_outgrow_the_cards_are_served_from_tiers_within_the_promise():
+def test_sessions_that_outgrow_the_gpus_are_served_from_tiers_within_the_sla():
     def summary(tiers, slowdown=1):
         engines = [Engine(TIMING, Limits(60_000, 1024, tiers=tiers)) for _ in range(2)]
         for it in engines:
