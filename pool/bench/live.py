@@ -133,10 +133,8 @@ class _Client:
                 if response.status != 200:
                     text = await response.text(errors="replace")
                     refused = response.status == 429 or '"prompt_too_long"' in text
-                    sample.status, sample.error = (
-                        SampleStatus.REFUSED if refused else SampleStatus.FAILED,
-                        _cause(response.status, text),
-                    )
+                    sample.status = SampleStatus.REFUSED if refused else SampleStatus.FAILED
+                    sample.error = _cause(response.status, text)
                 else:
                     await (self._read_stream if sample.request.stream else self._read_whole)(response, sample)
         except ApiError as error:

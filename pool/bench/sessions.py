@@ -21,7 +21,8 @@ class Sessions:
 
     def requests(self, seed: int = 0) -> Iterator[RequestSpec]:
         rng = random.Random(seed)
-        return heapq.merge(*(self._user(random.Random(rng.random())) for _ in range(self.users)), key=lambda it: it.at)
+        users = [self._user(random.Random(rng.random())) for _ in range(self.users)]
+        return heapq.merge(*users, key=lambda request: request.at)
 
     def _user(self, rng: random.Random) -> Iterator[RequestSpec]:
         at = rng.uniform(0, self.pause_s)

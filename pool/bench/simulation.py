@@ -71,18 +71,11 @@ class Simulation:
         self._open = 0
         self._began_at = 0.0
         self._send_next: dict[Sample, Callable[[], None]] = {}  # in a closed loop, sends the user's next request
-        replicas = [
-            ReplicaSpec(
-                name,
-                name,
-                "",
-                "",
-                capacity=Capacity(it.limits.sequences if managed else None, it.limits.kv_tokens, it.limits.tiers),
-                is_vllm=managed,
-                calibrate=calibrate,
-            )
-            for name, it in self._engines.items()
-        ]
+        replicas = []
+        for name, engine in self._engines.items():
+            limits = engine.limits
+            capacity = Capacity(limits.sequences if managed else None, limits.kv_tokens, limits.tiers)
+            replicas.append(ReplicaSpec(name, name, "", "", capacity=capacity, is_vllm=managed, calibrate=calibrate))
         self.admission.configure(sla, replicas)
         self._tick()
         self._run_while(lambda: bool(self.admission.prober.calibrations))

@@ -57,9 +57,8 @@ def looped(shapes: Sequence[RequestSpec]) -> Iterator[RequestSpec]:
     yield from shapes
     for lap in itertools.count(1):
         for request in shapes:
-            yield (
-                replace(request, parts=tuple(hash((part, lap)) for part in request.parts)) if request.parts else request
-            )
+            parts = tuple(hash((part, lap)) for part in request.parts)
+            yield replace(request, parts=parts) if parts else request
 
 
 def mixed(requests: Iterator[RequestSpec], unstreamed: float, flex: float, rng: random.Random) -> Iterator[RequestSpec]:

@@ -96,7 +96,6 @@ def _load(job: Job, share: float, seconds: float, answer_s: float, rng: random.R
     if job.rate:
         return Load(poisson([RequestSpec(job.prompt_tokens, job.answer_tokens)], job.rate * share, rng), seconds)
     spread = int(ANSWER_SPREAD * job.answer_tokens)
-    requests = (
-        RequestSpec(job.prompt_tokens, job.answer_tokens + rng.randint(-spread, spread)) for _ in itertools.count()
-    )
+    lengths = (job.answer_tokens + rng.randint(-spread, spread) for _ in itertools.count())
+    requests = (RequestSpec(job.prompt_tokens, length) for length in lengths)
     return Load(requests, seconds, math.ceil(round((job.users or 1) * share, 6)), ramp_s=answer_s)

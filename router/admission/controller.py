@@ -267,10 +267,8 @@ class Admission:
         ticket.reject_reason = self._explain_refusal(ticket, now)
         ticket.work_s = work_s = self.feasibility.work_s(ticket, ticket.least_prefill_s)
         self._shares.note_refusal(ticket.demand.caller, work_s, now)
-        ticket.stage, ticket.retry_after_s = (
-            Stage.REFUSED,
-            self._retries[ticket.demand.caller].book(work_s / max(len(self._routable), 1), now),
-        )
+        ticket.stage = Stage.REFUSED
+        ticket.retry_after_s = self._retries[ticket.demand.caller].book(work_s / max(len(self._routable), 1), now)
         ticket.notify()
 
     def _explain_refusal(self, ticket: Ticket, now: float) -> str:

@@ -48,11 +48,9 @@ class Attempt:
             await decided.wait()
         if ticket.replica is None:
             record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
-            raise (
-                errors.shutting_down()
-                if self._state.closing
-                else self.model.refusal(ticket).because(ticket.reject_reason)
-            )
+            if self._state.closing:
+                raise errors.shutting_down()
+            raise self.model.refusal(ticket).because(ticket.reject_reason)
         return ticket.replica.name
 
     def exchange(self, request: Request, sink: Sink, on_first_output: Callable[[], None]) -> Exchange:
@@ -76,10 +74,8 @@ class Attempt:
         record.queue_s, record.work_s = ticket.sent_at - ticket.arrived_at, ticket.work_s
         if ticket.replica and not ticket.is_unmetered:
             record.choice, record.beside = ticket.choice, ticket.replica.in_flight - 1
-            record.predicted_ttft_s, record.predicted_cached_tokens = (
-                ticket.due_at - ticket.arrived_at,
-                round(ticket.cached),
-            )
+            record.predicted_ttft_s = ticket.due_at - ticket.arrived_at
+            record.predicted_cached_tokens = round(ticket.cached)
 
     def note_answer(self, record: Record, answer: Answer) -> None:
         """Records usage, TTFT and TPOT for a response that has started."""

@@ -136,12 +136,10 @@ class RequestHandler:
                 except EngineLostError as lost:
                     if not self._report_lost_replica(model, replica, str(lost)) or last_try:
                         raise errors.engine_failed(str(lost)) from None
-                except ApiError as error:  # vLLM answers 500 when its engine core has died
-                    if (
-                        error.status != 500
-                        or not self._report_lost_replica(model, replica, "it answered 500")
-                        or last_try
-                    ):
+                except ApiError as error:
+                    if error.status != 500:  # vLLM answers 500 when its engine core has died
+                        raise
+                    if not self._report_lost_replica(model, replica, "it answered 500") or last_try:
                         raise
 
     def _report_lost_replica(self, model: Model, replica: str, cause: str) -> bool:

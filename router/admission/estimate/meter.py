@@ -88,10 +88,8 @@ class Meter:
         expected_s = self.slowdown * self._costs.seconds(work)
         if expected_s <= 0:  # time passed, but no work was counted
             return
-        was_outlier, self._is_outlier = (
-            self._is_outlier,
-            self._costs.trusted and seconds > OUTLIER_RATIO * expected_s + uncertain_s + WINDOW_S,
-        )
+        was_outlier = self._is_outlier
+        self._is_outlier = self._costs.trusted and seconds > OUTLIER_RATIO * expected_s + uncertain_s + WINDOW_S
         if self._is_outlier and not was_outlier:  # one outlier may be a hiccup, so only two in a row count
             return
         noise_s = self._costs.noise_s(work, seconds) + uncertain_s / 2

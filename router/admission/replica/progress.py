@@ -134,8 +134,8 @@ class ReplicaProgress:
             self.batch.steps += min(steps, 0) / 2
             if late_s > 0 and self.prefilling:
                 self.free_at += late_s
-                for ticket in self.prefilling:
-                    ticket.due_at += late_s
+                for queued in self.prefilling:
+                    queued.due_at += late_s
 
     def _advance(self, now: float) -> None:
         """Brings the progress up to `now`.
