@@ -86,6 +86,5 @@ def _best_case(candidates: list[Candidate], now: float) -> tuple[float, float]:
     roomy = [candidate for candidate in candidates if candidate.room_s > 0]
     if not roomy:
         return 0, math.inf
-    return max([candidate.room_s for candidate in roomy]), now + min(
-        [candidate.replica.progress.backlog_s(now) for candidate in roomy]
-    )
+    least_backlog_s = min([candidate.replica.progress.backlog_s(now) for candidate in roomy])
+    return max([candidate.room_s for candidate in roomy]), now + least_backlog_s
