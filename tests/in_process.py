@@ -1,9 +1,11 @@
 """Runs the `pool` command in the test's own process, which saves the second that its imports take."""
 
 import io
+import json
 import signal
 from contextlib import redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
+from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
@@ -23,3 +25,25 @@ def run_pool(*args):
         for number, handler in handlers.items():  # `pool stub` leaves its own installed
             signal.signal(number, handler)
     return CompletedProcess(argv, stop.value.code, out.buffer.getvalue().decode(), err.buffer.getvalue().decode())
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def command_in(folder, monkeypatch):
+    """Returns a function that runs the command, with `folder` as its working folder and its state folder."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("POOL_STATE_DIR", str(folder))
+
+    def run(*args):
+        result = run_pool(*args)
+        return Ran(result.returncode, result.stdout, result.stderr)
+
+    return run

@@ -1,31 +1,34 @@
-import json
 import socket
+from functools import partial
 
 import pytest
 
+from tests.in_process import command_in
 from tests.running import Pool
 
 
 @pytest.fixture
-def bench(tmp_path):
-    return lambda *args: Pool(tmp_path).run("bench", *args)
+def bench(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("resource.setrlimit", lambda *_: None)  # a changed file limit would outlast the test
+    return partial(command_in(tmp_path, monkeypatch, capsys), "bench")
 
 
-def test_compare_runs_live_with_no_set_up_and_draws_both_sides(bench, tmp_path):
-    result = bench("--compare", "--model", "tiny-1b", "--input=20", "--output=4", "--seconds=1", "--plot=a.svg")
+def test_compare_runs_live_with_no_set_up_and_draws_both_sides(tmp_path):
+    flags = "--compare", "--model", "tiny-1b", "--input=20", "--output=4", "--seconds=1", "--plot=a.svg"
+    result = Pool(tmp_path).run("bench", *flags)
     assert result.returncode == 0, result.stderr
     for said in ("On stub engines", "admission off", "admission on"):
         assert said in result.stdout and said in (tmp_path / "a.svg").read_text()
 
 
 def test_a_simulated_comparison_shows_the_sla_missed_and_met(bench):
-    report = json.loads(bench("--compare", "--simulate", "--replicas=1", "--seconds=30", "--json").stdout)
+    report = bench("--compare", "--simulate", "--replicas=1", "--seconds=30", "--json").json
     assert report["source"] == "simulated"
     assert [(run["promise_kept"], run["refused"] > 0) for run in report["runs"]] == [(False, False), (True, True)]
 
 
 def test_the_search_ends_beside_a_load_that_is_not_carried(bench):
-    report = json.loads(bench("interactive", "--simulate", "--replicas=1", "--seconds=40", "--json").stdout)
+    report = bench("interactive", "--simulate", "--replicas=1", "--seconds=40", "--json").json
     labels = [run["label"] for run in report["runs"]]
     best, following = report["runs"][labels.index(report["highest_carried"]) :][:2]
     assert int(following["label"].split()[1]) == int(best["label"].split()[1]) + 1
@@ -49,4 +52,4 @@ def test_a_mistake_is_named_before_any_run(bench, args, status, said):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         result = bench(*(arg.replace("PORT", str(unused.getsockname()[1])) for arg in args))
-    assert (result.returncode, said in result.stderr, "Traceback" in result.stderr) == (status, True, False)
+    assert (result.status, said in result.err, "Traceback" in result.err) == (status, True, False)
