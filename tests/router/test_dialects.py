@@ -112,7 +112,7 @@ async def test_a_conversation_in_responses_is_one_prompt_after_its_instructions(
 
 
 async def test_counting_tokens_is_free_bounded_and_teaches_admission_nothing(rig, monkeypatch):
-    monkeypatch.setattr(controller, "MAX_ERRANDS", 2)
+    monkeypatch.setattr(controller, "MAX_UNMETERED", 2)
     client, call = await rig.send({"model": "m", "prompt": "Hi"}, path="/tokenize")
     assert ((await rig.report()).replicas["a"].in_flight, rig.admission.candidates["a"].replica.in_flight) == (1, 0)
     assert (await rig.ask(chat(), path="/v1/messages/count_tokens")).status == 429
