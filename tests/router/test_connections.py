@@ -255,7 +255,8 @@ async def test_a_replica_that_leaves_ends_its_streams_and_hands_on_the_unstarted
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_path, monkeypatch):
     pem = tmp_path / "engine.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=engine -addext subjectAltName=IP:127.0.0.1 -days 1"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1"
+    command += " -subj /CN=engine -addext subjectAltName=IP:127.0.0.1"
     await asyncio.to_thread(subprocess.run, [*command.split(), "-keyout", pem, "-out", pem], capture_output=True)
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     server.load_cert_chain(pem)
@@ -268,7 +269,8 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
     assert (await response.read_body()).body == delta(content="y" * 300_000) + DONE
 
 
-async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig):
+async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig, monkeypatch):
+    monkeypatch.setattr(server, "REPORT_S", 0)  # skips the real pause before the router exits
     _, call, response = await rig.streaming()
     rig.router.handle(Stop(grace_s=30))
     assert (await rig.ask(chat())).status == (await rig.get("/ready")).status == 503
@@ -285,7 +287,8 @@ async def test_a_stream_that_outlasts_the_grace_is_told_so(rig):
     await rig.running
 
 
-async def test_the_router_exits_when_the_control_plane_has_gone(rig):
+async def test_the_router_exits_when_the_control_plane_has_gone(rig, monkeypatch):
+    monkeypatch.setattr(server, "REPORT_S", 0)  # skips the real pause before the router exits
     _, call, _ = await rig.streaming()
     rig.control.close()
     await rig.running
