@@ -27,8 +27,9 @@ class Authenticator:
                 self._tenants[spec.digest] = known.get(spec.digest) or Tenant(spec, now)
                 self._tenants[spec.digest].configure(spec, now)
         for tenant in self._tenants.values():
-            # The ledger is a moment behind our own count, which in turn knows nothing of an earlier router's.
-            own = tenant.spent_nano if access.month_ends_at == before.month_ends_at else 0
+            # The control plane's sum lags behind this router's count, but includes what earlier routers billed.
+            # Only a later month resets the count. An earlier month means that the clock was set back.
+            own = 0 if access.month_ends_at > before.month_ends_at else tenant.spent_nano
             tenant.spent_nano = max(own, access.spent_nano.get(tenant.spec.name, 0))
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]], date: float) -> Tenant:

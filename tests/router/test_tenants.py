@@ -130,6 +130,8 @@ async def test_a_budget_stops_the_next_request_until_the_month_turns(rig):
     refused = await rig.ask(chat(), headers=bearer("a"))
     assert (refused.status, refused.headers["retry-after"], refused.headers["x-should-retry"]) == (429, "600", "false")
     assert "$0.00002 " in refused.error["message"]
+    rig.allow(key("a", budget_nano=20_000), month_ends_at=500)  # the clock was set back
+    assert (await rig.ask(chat(), headers=bearer("a"))).status == 429
     rig.allow(key("a", budget_nano=20_000), month_ends_at=2000)
     assert (await served(rig)).status == 200
 
