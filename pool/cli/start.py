@@ -24,9 +24,8 @@ from pool.node.hardware.detection import no_gpu_advice
 from pool.node.hardware.host import Host
 from pool.node.hardware.simulated import StubHost
 from pool.node.weights import hub
-from pool.store import target
+from pool.store import keys, target
 from pool.store.folder import StateFolder
-from pool.store.key_watcher import KeyWatcher
 from pool.store.target import Target
 
 
@@ -39,8 +38,8 @@ def start(locations: Locations, flags: dict[str, Any], cards: HostOptions) -> No
     hub.keep_quiet()
     _log_to_terminal()
 
-    key_watcher = KeyWatcher(state.keys)
-    with state.owned(), ports.listening(lineup.config.pool, has_keys=key_watcher.keys is not None) as sockets:
+    has_keys = bool(keys.load(state.keys).keys)
+    with state.owned(), ports.listening(lineup.config.pool, has_keys=has_keys) as sockets:
         stored = target.load(state.target)
         if isinstance(host, StubHost):
             _plug_in_again(host, stored)
@@ -48,7 +47,7 @@ def start(locations: Locations, flags: dict[str, Any], cards: HostOptions) -> No
             _refuse_what_cannot_work(host, lineup, stored, locations.sysfs)
         with state.running():
             try:
-                asyncio.run(_run(partial(ControlPlane, host, lineup, read, stored, key_watcher, state, sockets)))
+                asyncio.run(_run(partial(ControlPlane, host, lineup, read, stored, state, sockets)))
             except* PoolError as failures:
                 raise failures.exceptions[0] from None
     say("Stopped.")

@@ -70,13 +70,12 @@ class ControlPlane:
         lineup: Resolver,
         reread: Callable[[], Resolver],
         stored: Target,
-        key_watcher: KeyWatcher,
         state: StateFolder,
         ports: Ports,
     ) -> None:
         self.fleet = Fleet(host, lineup, stored, state, self._sync)
-        self._key_watcher = key_watcher
         self._ledger_writer = LedgerWriter(state.ledger)
+        self._key_watcher = KeyWatcher(state.keys, self._ledger_writer)
         self._telemetry = Recorder(state.log("requests"), self.last_status)
         self.router = RouterProcess(state, ports.api, self._ledger_writer, self._telemetry)
         self.overview = Overview(self.fleet, self.router, self._telemetry, ports)
@@ -111,7 +110,7 @@ class ControlPlane:
                 tasks.create_task(self._telemetry.run()),
                 tasks.create_task(self.overview.readings.run()),
                 tasks.create_task(CostKeeper(self.fleet, self.router.learned).run()),
-                tasks.create_task(self._ledger_writer.run(lambda: self.fleet.catalog.pool)),
+                tasks.create_task(self._keep_ledger()),
             ]
             try:
                 await self._stop_asked.wait()
@@ -159,6 +158,7 @@ class ControlPlane:
             await self._sync()
             caller.send(self._balancer.adviser.advise(time.monotonic()))
         elif isinstance(order, Refresh):
+            await self._key_watcher.refresh()
             await self._sync()
             await self._ledger_writer.write()
             caller.send(self.last_status())
@@ -188,7 +188,7 @@ class ControlPlane:
         self.stop()
 
     def _snapshot(self) -> Snapshot:
-        access = self._key_watcher.access(self.fleet.catalog.pool, self._ledger_writer)
+        access = self._key_watcher.access(self.fleet.catalog.pool, time.monotonic())
         return snapshot(self.fleet, self.router.learned, access, self._telemetry.sampled_share)
 
     def _publish(self) -> None:
@@ -204,12 +204,18 @@ class ControlPlane:
 
     async def _keep_publishing(self, onlooker: Onlooker) -> None:
         while True:
+            await self._key_watcher.refresh()
             self._publish()
             cards = enumerate(self.fleet.cards.values())
             self._telemetry.journal.follow({f"#{index}": f"{it.state} {it.model or ''}".strip() for index, it in cards})
             if not self._stop_asked.is_set():
                 await onlooker.on_step()
             await asyncio.sleep(PUBLISH_S)
+
+    async def _keep_ledger(self) -> None:
+        while True:
+            await self._ledger_writer.step(time.monotonic(), self.fleet.catalog.pool)
+            await asyncio.sleep(0.4)
 
     async def _keep_logs_small(self) -> None:
         while True:

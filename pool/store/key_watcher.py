@@ -1,8 +1,8 @@
-"""Who may call a running pool. `pool keys` edits the file, and this follows it."""
+"""Follows keys.json, which `pool keys` edits, and tells the router who may call and what each key has spent."""
 
+import asyncio
 import logging
 import math
-import time
 from pathlib import Path
 
 from pool.config.schema import PoolTable
@@ -11,48 +11,66 @@ from pool.store import keys
 from pool.store.ledger_writer import LedgerWriter
 from router.protocol import Access, KeySpec
 
-SPEND_S = 2.0  # the router counts for itself, so it needs the ledger's sums only now and then
+SPENDING_S = 2.0  # the router also counts spending itself, so it needs fresh sums only this often
 
 log = logging.getLogger(__name__)
 
 
 class KeyWatcher:
-    def __init__(self, path: Path) -> None:
-        self.keys: tuple[KeySpec, ...] | None = None  # None: there has never been one
+    def __init__(self, path: Path, ledger_writer: LedgerWriter) -> None:
+        """Raise PoolError if the key file cannot be read."""
+        self.keys: tuple[KeySpec, ...] | None = None  # None: the pool is open, and asks for no key
         self.problem = ""
         self._path = path
-        self._stamp = self._file_stamp()
+        self._spending = ledger_writer.spending
         self._spent_nano: dict[str, int] = {}
-        self._spent_at, self._month_ends_at = -math.inf, 0.0
-        self._read()
+        self._summed_at, self._month_ends_at = -math.inf, 0.0
+        self._lock = asyncio.Lock()
+        self._stamp = self._file_stamp()
+        self._apply(keys.load(path), self._stamp)
 
-    def access(self, settings: PoolTable, ledger_writer: LedgerWriter) -> Access:
-        self._follow()
-        if time.monotonic() >= self._spent_at + SPEND_S or self._month_ends_at != ledger_writer.month_ends_at:
-            self._spent_nano = ledger_writer.spent_nano(
-                key.name for key in self.keys or () if key.budget_nano is not None
-            )
-            self._spent_at, self._month_ends_at = time.monotonic(), ledger_writer.month_ends_at
+    async def refresh(self) -> None:
+        """Read the key file again if it has changed, or if the last read failed."""
+        async with self._lock:
+            if (stamp := await asyncio.to_thread(self._file_stamp)) != self._stamp:
+                try:
+                    self._apply(await asyncio.to_thread(keys.load, self._path), stamp)
+                except PoolError as error:
+                    self._stamp = object()  # equal to no file's stamp
+                    self._report(f"{error} Until then, the pool keeps the keys that it had.")
+
+    def access(self, settings: PoolTable, now: float) -> Access:
+        """Return the keys and their spending, for the router. `now` is monotonic."""
+        self._spending.clock.tick(now)
+        if now >= self._summed_at + SPENDING_S or self._month_ends_at != self._spending.month_ends_at:
+            spent = self._spending.this_month()
+            self._spent_nano = {key.name: spent[key.name] for key in self.keys or () if key.budget_nano is not None}
+            self._summed_at, self._month_ends_at = now, self._spending.month_ends_at
         origins = tuple(settings.cors_origins)
         return Access(self.keys, self._month_ends_at, self._spent_nano, settings.public_catalog, origins)
 
-    def _follow(self) -> None:
-        if (stamp := self._file_stamp()) != self._stamp:
-            self._stamp, self._spent_at, self.problem = stamp, -math.inf, ""
-            try:
-                self._read()
-            except PoolError as error:
-                self.problem = f"{error} Until then, the pool keeps the keys that it had."
-                log.error("ERROR: %s", self.problem)
-
-    def _read(self) -> None:
-        stored = keys.load(self._path)
+    def _apply(self, stored: keys.Keys, stamp: object) -> None:
         if stored.keys:
-            self.keys = tuple(key.spec for key in stored.live)
+            self.keys, self.problem = tuple(key.spec for key in stored.live), ""
         elif self.keys is not None:
             raise PoolError(f"{self._path} is gone or empty. Restore it from a backup.")
+        elif stamp or self._spending.ledger_has_keys:
+            cause = "holds no key" if stamp else "is missing, though the ledger has requests that were made with keys"
+            self._report(
+                f"The pool is open and asks for no key, because {self._path} {cause}. Restore that file, or run `pool "
+                "keys create NAME`. To stay open, stop the pool and move both the key file and the ledger away."
+            )
+        else:
+            self.problem = ""
+        self._stamp, self._summed_at = stamp, -math.inf
+
+    def _report(self, problem: str) -> None:
+        if problem != self.problem:
+            log.error("ERROR: %s", problem)
+        self.problem = problem
 
     def _file_stamp(self) -> object:
+        """Return a value that changes whenever the key file does, or None if there is no file."""
         try:
             found = self._path.stat()
         except OSError:

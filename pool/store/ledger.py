@@ -1,21 +1,28 @@
 """The ledger: a row for each request, and each day's totals. Both are written together, so old rows can simply go."""
 
 import json
+import logging
+import math
 import operator
 import sqlite3
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pool.errors import PoolError
+from pool.store.folder import StateFolder, write_whole
 from router.protocol import Outcome, Record, Usage
 
 VERSION = 1
 DAY_S = 86_400
 MAX_HELD_ROWS = 200_000
 PRUNED_AT_ONCE = 5000
+CHECKED_AT_ONCE = 50_000  # about 10 MB
+SPENDING_FILE = "spending.json"
+DAMAGE_CURE = "The file is damaged. Move it away to start a new ledger, or stop the pool and restore a backup."
 GROUPS = ("key", "model", "day")
 TOTALS = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano_usd")
 
@@ -41,6 +48,8 @@ ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for na
 _NO_USAGE = Usage()
 _COUNTS = {Outcome.COMPLETED: (1, 0, 0), Outcome.ABANDONED: (1, 0, 0), Outcome.FAILED: (0, 0, 1)}
 
+log = logging.getLogger(__name__)
+
 
 class Entries:
     """What is still to be written. If that takes too long, rows are dropped, but never the totals."""
@@ -49,6 +58,10 @@ class Entries:
         self.rows: list[tuple[object, ...]] = []
         self.days: dict[tuple[int, str, str], Sequence[int]] = {}
         self.dropped = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self.rows) + self.dropped
 
     def add(self, it: Record) -> None:
         usage = it.usage or _NO_USAGE
@@ -71,7 +84,7 @@ class Entries:
         forecast = it.predicted_ttft_s, it.predicted_cached_tokens, it.traceparent and it.traceparent[3:35]
         self.rows.append((*what, *how, *tokens, int(usage.estimated), it.cost_nano, *timings, *why, *forecast))
 
-    def absorb(self, later: "Entries") -> None:
+    def extend(self, later: "Entries") -> None:
         self.rows += later.rows
         self.dropped += later.dropped + len(self.rows[MAX_HELD_ROWS:])
         del self.rows[MAX_HELD_ROWS:]
@@ -104,9 +117,17 @@ class Ledger:
         used_pages = self._pragma("page_count") - self._pragma("freelist_count")
         is_full = used_pages * self._pragma("page_size") > max_bytes
         below = "g" if is_full else f"{max(int(before * 1000), 0):012x}"  # an id starts with its time
+        # An id that was made while the clock was behind looks too old, so `ended_at` has to agree.
+        oldest = f"SELECT id FROM requests WHERE id < ? AND ended_at < ? ORDER BY id LIMIT {PRUNED_AT_ONCE}"
+        limits = below, math.inf if is_full else before
         with self._db:
-            oldest = f"SELECT max(id) FROM (SELECT id FROM requests WHERE id < ? ORDER BY id LIMIT {PRUNED_AT_ONCE})"
-            return self._db.execute(f"DELETE FROM requests WHERE id <= ({oldest})", [below]).rowcount > 0
+            return self._db.execute(f"DELETE FROM requests WHERE id IN ({oldest})", limits).rowcount > 0
+
+    def scan(self, after_id: str) -> str:
+        """Read the daily totals and the next batch of rows. Return the batch's last id, or "" at the table's end."""
+        self._db.execute("SELECT count(*) FROM days").fetchone()
+        batch_end = f"SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET {CHECKED_AT_ONCE - 1}"
+        return str(next(self._db.execute(batch_end, [after_id]), [""])[0])
 
     def costs(self, key: str, request_ids: list[str]) -> dict[str, int]:
         query = "SELECT id, cost_nano_usd FROM requests WHERE id IN (SELECT value FROM json_each(?)) AND key = ?"
@@ -120,6 +141,18 @@ class Ledger:
         """By each key, in this month."""
         rows = self.usage(["key"], since=time.strftime("%Y-%m-01", time.gmtime(now)))
         return {row["key"] or "": row["cost_nano_usd"] for row in rows}
+
+    def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
+        """Return nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
+        query = "SELECT substr(day, 1, 7), key, sum(cost_nano_usd) FROM days WHERE day >= ? AND key != '' GROUP BY 1, 2"
+        months: dict[str, Counter[str]] = defaultdict(Counter)
+        for month, key, spent_nano in self._db.execute(query, [since]):
+            months[month][key] = spent_nano
+        return months
+
+    def has_keys(self) -> bool:
+        """Return whether any request was made with a key."""
+        return bool(self._db.execute("SELECT 1 FROM days WHERE key != '' LIMIT 1").fetchone())
 
     def usage(
         self, by: Sequence[str], since: str = "", until: str = "9", key: str | None = None, model: str | None = None
@@ -139,7 +172,12 @@ class Ledger:
 
 
 def for_writing(path: Path) -> Ledger:
-    path.touch(0o600)
+    """Open the ledger, and create it if there is none."""
+    if is_missing(path):
+        for suffix in ("-wal", "-shm"):  # SQLite would replay a moved ledger's log into the new file
+            Path(f"{path}{suffix}").unlink(missing_ok=True)
+        with closing(sqlite3.connect(":memory:")) as empty:
+            write_whole(path, empty.executescript(_SCHEMA).connection.serialize())  # a crash leaves no empty file
     database = sqlite3.connect(path, check_same_thread=False)
     try:
         is_new = not _version(database, path)
@@ -156,25 +194,52 @@ def for_writing(path: Path) -> Ledger:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Ledger]:
-    """Where there is no ledger yet, it is an empty one."""
+    """Open the ledger for a command, and warn of damage that the command's own queries did not meet."""
+    with connected(path) as ledger:
+        yield ledger
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw" if path.exists() else ":memory:", uri=True)) as stored:
-            if _version(stored, path):
-                yield Ledger(stored)
+        check(path)
+    except PoolError as error:
+        log.warning("Warning: %s", error)
+
+
+@contextmanager
+def connected(path: Path) -> Iterator[Ledger]:
+    """Open the ledger for queries, whose failures become PoolError. A missing ledger reads as an empty one."""
+    try:
+        with closing(sqlite3.connect(":memory:" if is_missing(path) else f"{path.as_uri()}?mode=rw", uri=True)) as db:
+            if _version(db, path):
+                yield Ledger(db)
                 return
         with closing(sqlite3.connect(":memory:")) as empty:
             yield Ledger(empty.executescript(_SCHEMA).connection)
     except (sqlite3.Error, OSError) as error:
-        raise PoolError(f"Cannot read {path}: {error}. Run this as the pool's user, with space on that disk.") from None
+        cure = DAMAGE_CURE if is_damage(error) else "Run this as the pool's user, with space on that disk."
+        raise PoolError(f"Cannot read {path}: {error}. {cure}") from None
+
+
+def check(path: Path, after_id: str = "") -> str:
+    """Read the totals and one batch of rows, and raise PoolError at damage. Return the next batch's `after_id`."""
+    with connected(path) as ledger:  # a new connection has no cached pages that could hide the damage
+        return ledger.scan(after_id)
+
+
+def is_missing(path: Path) -> bool:
+    """Return whether the ledger is still to be created. An empty file is damage if a pool has run in its folder."""
+    if not path.exists():
+        return True
+    is_empty = path.stat().st_size == 0
+    if is_empty and (path.with_name(SPENDING_FILE).exists() or StateFolder(path.parent).target.exists()):
+        raise sqlite3.DatabaseError("the file is empty")
+    return is_empty
+
+
+def is_damage(error: Exception) -> bool:
+    return type(error) is sqlite3.DatabaseError  # a full disk, a lock and the like raise subclasses
 
 
 def _version(database: sqlite3.Connection, path: Path) -> int:
-    try:
-        version: int = database.execute("PRAGMA user_version").fetchone()[0]
-    except sqlite3.OperationalError:
-        raise
-    except sqlite3.DatabaseError as error:
-        raise PoolError(f"{path} is damaged: {error}. Restore it, or move it away to start a new ledger.") from None
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > VERSION:
         raise PoolError(f"{path} has format {version}, from a newer gpu-pool. Upgrade, or move the file away.")
     return version

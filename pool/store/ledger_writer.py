@@ -1,4 +1,4 @@
-"""Keeps the ledger of a running pool, on a thread of its own. A disk that fails it never stops the serving."""
+"""Buffers usage records and writes them to SQLite off the event loop. A full or damaged disk never stops serving."""
 
 import asyncio
 import contextlib
@@ -6,133 +6,153 @@ import logging
 import math
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from pool.config.schema import PoolTable
 from pool.errors import PoolError
-from pool.store import ledger
+from pool.store import ledger, versioned
 from pool.store.ledger import DAY_S, Entries, Ledger
+from pool.store.spending import Spending
 from router.protocol import BilledCosts, CostsWanted, Outcome, Record
 
-WRITE_S = 0.4
 RETRY_S = 3.0
+CHECK_S = 5.0
 PRUNE_S = 10.0
-COMPLAIN_S = 60.0
 
 _FAILURES = (sqlite3.Error, OSError, OverflowError)
+_CLOCK_JUMPED = (
+    "The system clock has jumped. Budgets and the ledger ignore the jump until it has lasted a day. "
+    "If the clock is wrong, set it."
+)
 
 log = logging.getLogger(__name__)
 
 
 class LedgerWriter:
     def __init__(self, path: Path, date: Callable[[], float] = time.time) -> None:
-        """Raises only for a ledger that is damaged or too new."""
-        self.problem = ""
-        self.month_ends_at = 0.0
+        """Raise PoolError only if a file is from a newer release, or if what the keys have spent cannot be read."""
+        self.spending = Spending(path, date)
         self._path = path
-        self._date = date
         self._ledger: Ledger | None = None
         self._inode = 0
-        self._entries = Entries()
-        self._spent_nano: Counter[str] = Counter()
-        self._spent_before: dict[str, int] | None = None  # as the ledger had it when it was opened
-        self._turn = asyncio.Lock()
-        self._complained_at = -math.inf
-        self._turn_month()
-        with contextlib.suppress(*_FAILURES):
-            self._opened()
+        self._pending = Entries()
+        self._is_spending_saved = False
+        self._checked_id = ""  # the search for damage resumes after this request
+        self._problems = dict.fromkeys(("write", "read", "spending", "clock"), "")
+        self._write_at = self._check_at = self._prune_at = -math.inf
+        self._lock = asyncio.Lock()
+        with contextlib.suppress(*_FAILURES):  # the first write reports the failure
+            self._open_ledger()
+        self._report("read", self._find_damage())
+
+    @property
+    def problem(self) -> str:
+        """What is wrong and how to fix it, or "". The files' problems share a cause, so only the first is given."""
+        write, read, spending, clock = self._problems.values()
+        return f"{write or read or spending} {clock}".strip()
 
     def note(self, records: Iterable[Record]) -> None:
-        self._turn_month()
+        """Count each record against its key's budget, and buffer it for the next write."""
+        spent, clock = self.spending.this_month(), self.spending.clock
         for record in records:
-            if record.outcome is not Outcome.UNAUTHORIZED:  # or a stranger could push customers' rows out
-                self._entries.add(record)
-                self._spent_nano[record.key] += record.cost_nano
+            if record.outcome is Outcome.UNAUTHORIZED:  # or a caller with no key could push customers' rows out
+                continue
+            self._pending.add(replace(record, ended_at=clock.date) if clock.is_ignoring_jump else record)
+            if record.key and record.cost_nano:
+                spent[record.key] += record.cost_nano
+                self._is_spending_saved = False
 
-    def spent_nano(self, keys: Iterable[str]) -> dict[str, int]:
-        self._turn_month()
-        before = self._spent_before or {}
-        return {key: before.get(key, 0) + self._spent_nano[key] for key in keys}
-
-    async def run(self, settings: Callable[[], PoolTable]) -> None:
-        prune_at = 0.0
-        while True:
+    async def step(self, now: float, settings: PoolTable) -> None:
+        """Write, look for damage and prune, each if it is due. `now` is monotonic."""
+        self.spending.clock.tick(now)
+        self._report("clock", _CLOCK_JUMPED if self.spending.clock.is_ignoring_jump else "")
+        if now >= self._write_at:
             await self.write()
-            if time.monotonic() >= prune_at and not await self._prune(settings()):
-                prune_at = time.monotonic() + PRUNE_S
-            await asyncio.sleep(RETRY_S if self.problem else WRITE_S)
+            self._write_at = now + RETRY_S if self._problems["write"] else now
+        if now >= self._check_at:
+            self._check_at = now + CHECK_S
+            self._report("read", await asyncio.to_thread(self._find_damage))
+        if now >= self._prune_at and not await asyncio.shield(self._prune(settings)):
+            self._prune_at = now + PRUNE_S
 
     async def write(self) -> None:
-        await asyncio.shield(self._write())  # the thread cannot be cancelled, and its result must be known
+        await asyncio.shield(self._write())  # a thread cannot be cancelled, so the lock is held until the thread ends
 
     async def costs(self, wanted: CostsWanted) -> BilledCosts:
         await self.write()
-        async with self._turn:
+        async with self._lock:
             with contextlib.suppress(PoolError, *_FAILURES):
-                found = await asyncio.to_thread(lambda: self._opened().costs(wanted.key, wanted.request_ids))
+                found = await asyncio.to_thread(lambda: self._open_ledger().costs(wanted.key, wanted.request_ids))
                 return BilledCosts(wanted.serial, found)
         return BilledCosts(wanted.serial, None)
 
     async def close(self) -> None:
+        self._is_spending_saved = False  # spending.json also holds the date
         await self.write()
-        async with self._turn:
-            if self._entries.days:
-                lost = len(self._entries.rows) + self._entries.dropped
+        async with self._lock:
+            if lost := self._pending.requests:
                 log.error("ERROR: %s requests are missing from the ledger, which could not be written.", f"{lost:,}")
             if self._ledger:
-                self._ledger.close()
+                await asyncio.to_thread(self._ledger.close)
 
     async def _write(self) -> None:
-        async with self._turn:
-            if self._ledger and not self._entries.days:
-                return
-            entries, self._entries = self._entries, Entries()
-            try:
-                await asyncio.to_thread(lambda: self._opened().write(entries))
-            except (PoolError, *_FAILURES) as error:
-                entries.absorb(self._entries)
-                self._entries = entries
-                return self._complain(error)
-            if self.problem:
-                log.warning("The ledger is written again. %d requests are only in its daily totals.", entries.dropped)
-                self.problem, self._complained_at = "", -math.inf
+        async with self._lock:
+            if not self._is_spending_saved:
+                await self._save_spending()
+            await self._write_pending()  # also with no entries, to notice a file that was moved or emptied
+
+    async def _save_spending(self) -> None:
+        self._is_spending_saved = True  # set first, because `note` may clear it during the save
+        try:
+            await asyncio.to_thread(versioned.save, self.spending.path, self.spending.snapshot())
+        except PoolError as error:
+            self._is_spending_saved = False
+            return self._report("spending", str(error))
+        self._report("spending", "")
+
+    async def _write_pending(self) -> None:
+        entries, self._pending = self._pending, Entries()
+        try:
+            await asyncio.to_thread(lambda: self._open_ledger().write(entries))
+        except (PoolError, *_FAILURES) as error:
+            entries.extend(self._pending)
+            self._pending = entries
+            held = f"{entries.requests:,} requests are held in memory, and are lost if the pool stops."
+            cure = ledger.DAMAGE_CURE if ledger.is_damage(error) else "Make space on that disk."
+            return self._report("write", f"The ledger {self._path} cannot be written: {error}. {held} {cure}")
+        if self._problems["write"]:
+            log.warning("The ledger is written again. %d requests are only in its daily totals.", entries.dropped)
+        self._report("write", "")
 
     async def _prune(self, settings: PoolTable) -> bool:
-        limits = self._date() - settings.ledger_days * DAY_S, settings.ledger_gb * 1e9
-        async with self._turn:
-            with contextlib.suppress(*_FAILURES):  # the next write says why
+        limits = self.spending.clock.earliest - settings.ledger_days * DAY_S, settings.ledger_gb * 1e9
+        async with self._lock:
+            with contextlib.suppress(*_FAILURES):  # the next write or check reports the failure
                 return self._ledger is not None and await asyncio.to_thread(self._ledger.prune, *limits)
         return False
 
-    def _complain(self, error: Exception) -> None:
-        held = len(self._entries.rows) + self._entries.dropped
-        self.problem = (
-            f"The ledger {self._path} cannot be written: {error}. {held:,} requests are held in memory, and are lost "
-            "if the pool stops. Make space on that disk."
-        )
-        if time.monotonic() >= self._complained_at + COMPLAIN_S:
-            self._complained_at = time.monotonic()
-            log.error("ERROR: %s", self.problem)
+    def _find_damage(self) -> str:
+        """Check the next part of the ledger, and return its problem or "". A damaged part is checked again."""
+        try:
+            self._checked_id = ledger.check(self._path, after_id=self._checked_id)
+        except PoolError as error:
+            return str(error)
+        return ""
 
-    def _opened(self) -> Ledger:
-        if self._ledger and not (self._path.exists() and self._path.stat().st_ino == self._inode):
+    def _report(self, kind: str, problem: str) -> None:
+        if problem and not self._problems[kind]:
+            log.error("ERROR: %s", problem)
+        self._problems[kind] = problem
+
+    def _open_ledger(self) -> Ledger:
+        """Return the connection to the file that is now at the path, which an operator may have replaced."""
+        if self._ledger and (ledger.is_missing(self._path) or self._path.stat().st_ino != self._inode):
             log.error("ERROR: %s was moved or deleted while in use. The file now there takes its place.", self._path)
             moved, self._ledger = self._ledger, None
             moved.close()
         if not self._ledger:
             self._ledger, self._inode = ledger.for_writing(self._path), self._path.stat().st_ino
-        if self._spent_before is None:
-            self._spent_before = self._ledger.spent_nano(self._date())
         return self._ledger
-
-    def _turn_month(self) -> None:
-        if (now := self._date()) >= self.month_ends_at:
-            if self.month_ends_at:
-                self._spent_nano, self._spent_before = Counter(), {}
-            today = datetime.fromtimestamp(now, UTC)
-            self.month_ends_at = datetime(
-                today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC
-            ).timestamp()

@@ -1,5 +1,6 @@
 """`pool keys`, with no pool running."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,12 +13,13 @@ from pool.errors import PoolError, UsageError
 from pool.store import keys
 from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger_writer import LedgerWriter
-from router.protocol import KeySpec
+from router.protocol import KeySpec, Outcome, Record
 from router.tenants.auth import digest_of
 
 FORMAT_1 = """{"version": 1, "keys": [{"ends_with": "abcd", "created_at": 1.0, "revoked_at": null, "spec": {
     "name": "a", "digest": "d", "models": ["m"], "rpm": 1, "tpm": 2, "concurrency": 3, "budget_nano": 4,
     "expires_at": 5.0, "weight": 6.0, "flex": true, "always_usage": true}}]}"""
+NO_KEY = '{"version": 1, "keys": []}'
 
 
 @pytest.fixture
@@ -26,13 +28,17 @@ def path(tmp_path, monkeypatch):
     return tmp_path / "state/keys.json"
 
 
+def watch(path):
+    return KeyWatcher(path, LedgerWriter(path.with_name("ledger.db")))
+
+
 def run(*args):
     return json.loads(CliRunner().invoke(app, ["keys", *args, "--json"], catch_exceptions=False).stdout)
 
 
 def test_format_1_opens(tmp_path):
     (tmp_path / "keys.json").write_text(FORMAT_1)
-    assert KeyWatcher(tmp_path / "keys.json").keys == (KeySpec("a", "d", ("m",), 1, 2, 3, 4, 5, 6, True, True),)
+    assert watch(tmp_path / "keys.json").keys == (KeySpec("a", "d", ("m",), 1, 2, 3, 4, 5, 6, True, True),)
 
 
 def test_terms_that_would_do_nothing_are_named_from_the_catalog(path, tmp_path, monkeypatch):
@@ -47,9 +53,9 @@ def test_a_key_is_shown_once_and_its_terms_can_change(path):
     assert secret not in path.read_text() + str(run("list")) and path.stat().st_mode & 0o777 == 0o600
     run("set", "acme", "--clear", "rpm", "--expires", "2100-01-01")
     terms = {"models": ("a", "b"), "budget_nano": 100_000_000, "expires_at": 4_102_444_800, "flex": True}
-    assert KeyWatcher(path).keys == (KeySpec("acme", digest_of(secret.encode()), **terms),)
+    assert watch(path).keys == (KeySpec("acme", digest_of(secret.encode()), **terms),)
     run("revoke", "acme")
-    assert KeyWatcher(path).keys == ()
+    assert watch(path).keys == ()
     assert run("create", "acme")["key"] != secret
     assert [each["state"] for each in run("list")["keys"]] == ["revoked", "live"]
 
@@ -76,29 +82,56 @@ def test_a_mistake_names_its_cure_and_stores_nothing(path, args, cause):
 
 
 def test_commands_at_once_lose_no_key(path):
-    def create(name):
-        with keys.editing(path) as stored:
-            stored.create(name, 0)
-
     with ThreadPoolExecutor(8) as threads:
-        list(threads.map(create, "abcdefghijklmnop"))
-    assert len(KeyWatcher(path).keys) == 16
+        list(threads.map(create, [path] * 16, "abcdefghijklmnop"))
+    assert len(watch(path).keys) == 16
 
 
-@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), lambda path: path.unlink()])
-async def test_a_damaged_file_never_opens_a_running_pool(path, tmp_path, damage):
-    key_watcher, ledger_writer = KeyWatcher(path), LedgerWriter(tmp_path / "ledger.db")
-    assert key_watcher.access(PoolTable(), ledger_writer).keys is None
+def create(path, name="acme"):
     with keys.editing(path) as stored:
-        stored.create("acme", 0)
-    before = key_watcher.access(PoolTable(), ledger_writer).keys
+        stored.create(name, 0)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_text("{"), lambda path: path.write_text(NO_KEY), lambda path: path.unlink()]
+)
+async def test_a_damaged_file_never_opens_a_running_pool(path, damage, caplog):
+    key_watcher = watch(path)
+    assert (key_watcher.access(PoolTable(), 0).keys, key_watcher.problem) == (None, "")
+    create(path)
+    await asyncio.gather(key_watcher.refresh(), key_watcher.refresh())
+    (acme,), backup = key_watcher.access(PoolTable(), 0).keys, path.read_bytes()
     damage(path)
-    assert (key_watcher.access(PoolTable(), ledger_writer).keys, len(before), "Restore it" in key_watcher.problem) == (
-        before,
-        1,
-        True,
-    )
-    await ledger_writer.close()
+    await asyncio.gather(key_watcher.refresh(), key_watcher.refresh())
+    assert key_watcher.access(PoolTable(), 0).keys == (acme,)
+    assert "Restore it" in key_watcher.problem and caplog.text.count("Restore it") == 1
+    path.write_bytes(backup)
+    await key_watcher.refresh()
+    assert key_watcher.problem == ""
+
+
+def test_a_damaged_file_stops_the_start(path):
+    create(path)
     path.write_text("{")
     with pytest.raises(PoolError, match="Restore"):
-        KeyWatcher(path)
+        watch(path)
+
+
+@pytest.mark.parametrize(
+    ("used_key", "contents", "cause"),
+    [("acme", None, "is missing"), ("acme", NO_KEY, "holds no key"), ("", NO_KEY, "holds no key"), ("", None, "")],
+)
+async def test_a_pool_that_lost_its_keys_says_that_it_is_open(path, caplog, used_key, contents, cause):
+    path.parent.mkdir()
+    ledger_writer = LedgerWriter(path.with_name("ledger.db"))
+    ledger_writer.note([Record("1", Outcome.COMPLETED, key=used_key)])
+    await ledger_writer.close()
+    if contents:
+        path.write_text(contents)
+    key_watcher = watch(path)
+    await key_watcher.refresh()
+    assert cause in key_watcher.problem and ("The pool is open" in key_watcher.problem) == bool(cause)
+    assert [each.levelname for each in caplog.records] == ["ERROR"] * bool(cause)
+    create(path)
+    await key_watcher.refresh()
+    assert (key_watcher.problem, len(key_watcher.keys)) == ("", 1)

@@ -1,20 +1,27 @@
 """The ledger, and `pool usage`."""
 
+import asyncio
 import codecs
 import csv
 import json
+import os
+import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
 from pool.cli import app
+from pool.config.schema import PoolTable
 from pool.errors import PoolError, UsageError
-from pool.store import ledger
+from pool.store import keys, ledger
+from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger import DAY_S
 from pool.store.ledger_writer import LedgerWriter
-from router.protocol import CostsWanted, Outcome, Record, Usage
+from router.protocol import CostsWanted, KeySpec, Outcome, Record, Usage
+from tests.release.interface import RELEASE
 
 NEW_YEAR = 1_798_761_600  # 2027
 
@@ -46,16 +53,183 @@ async def keep(path, *records):
     await ledger_writer.close()
 
 
-async def test_spending_outlives_a_restart_and_ends_with_the_month(path):
-    await keep(path, record(NEW_YEAR - 32 * DAY_S), record(NEW_YEAR - 9))
-    now = NEW_YEAR - 1
-    ledger_writer = LedgerWriter(path, lambda: now)
-    ledger_writer.note([record(now)])
-    await ledger_writer.write()
-    assert (ledger_writer.spent_nano(["a", "b"]), ledger_writer.month_ends_at) == ({"a": 14, "b": 0}, NEW_YEAR)
-    now = NEW_YEAR
-    assert (ledger_writer.spent_nano(["a"]), ledger_writer.month_ends_at) == ({"a": 0}, NEW_YEAR + 31 * DAY_S)
-    await ledger_writer.close()
+class Running:
+    """A pool's ledger and keys, on clocks that the test sets. The key `a` has a budget."""
+
+    def __init__(self, path, date=NEW_YEAR - 5 * DAY_S):
+        self.path, self.date = path, date
+        with keys.editing(path.with_name("keys.json")) as stored:
+            stored.keys = [keys.Key(KeySpec("a", "digest", budget_nano=10), "", 0)]
+        self.start()
+
+    def start(self):
+        self.now = 0
+        self.writer = LedgerWriter(self.path, lambda: self.date)
+        self.key_watcher = KeyWatcher(self.path.with_name("keys.json"), self.writer)
+
+    async def restart(self):
+        await self.writer.close()
+        self.start()
+
+    async def wait(self, seconds):
+        for step_s in (0, seconds):
+            self.now, self.date = self.now + step_s, self.date + step_s
+            await self.writer.step(self.now, PoolTable())
+
+    async def bill(self):
+        self.writer.note([record(self.date)])
+        await self.wait(10)
+
+    @property
+    def spent(self):
+        return self.key_watcher.access(PoolTable(), self.now).spent_nano["a"]
+
+
+@pytest.fixture
+async def pool(path):
+    await (running := Running(path)).bill()
+    yield running
+    await running.writer.close()
+
+
+async def test_spending_outlives_a_restart_and_ends_with_the_month(pool):
+    await pool.restart()
+    await pool.wait(NEW_YEAR - pool.date - 1)
+    assert (pool.spent, pool.writer.spending.month_ends_at) == (7, NEW_YEAR)
+    await pool.wait(1)
+    assert (pool.spent, pool.writer.spending.month_ends_at) == (0, NEW_YEAR + 31 * DAY_S)
+
+
+async def test_a_month_that_began_while_the_pool_was_down_resets_budgets(pool):
+    await pool.writer.close()
+    pool.date += 10 * DAY_S
+    pool.start()
+    await pool.wait(10)
+    assert (pool.spent, pool.writer.problem) == (0, "")
+
+
+@pytest.mark.parametrize("days", [6, 32, 4000, -32, -4000])
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_clock_jump_returns_no_budget_and_prunes_no_row(pool, path, days, restarts):
+    pool.date += days * DAY_S
+    await pool.bill()
+    assert pool.spent == 14 and "clock has jumped" in pool.writer.problem
+    pool.date -= days * DAY_S
+    if restarts:
+        await pool.restart()
+    await pool.wait(10)
+    assert (pool.spent, pool.writer.problem, rows_in(path)) == (14, "", 2)
+    assert totals(path, "day") == [("2026-12-27", 2, 14)]
+    await pool.wait(6 * DAY_S)
+    assert pool.spent == 0
+
+
+@pytest.mark.parametrize("days", [32, 4000, -32, -4000])
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_start_on_a_wrong_clock_loses_no_spending_and_no_row(pool, path, days, restarts):
+    pool.date += days * DAY_S
+    for _ in range(2):
+        await pool.restart()
+        await pool.bill()
+    pool.date -= days * DAY_S
+    if restarts:
+        await pool.restart()
+    await pool.wait(10)
+    assert (pool.spent, rows_in(path)) == (21, 3)
+    await pool.restart()
+    assert pool.spent == 21
+    await pool.wait(40 * DAY_S)
+    assert pool.spent == 0
+
+
+async def test_a_jump_that_lasts_a_day_is_followed(pool, path):
+    pool.date += 40 * DAY_S
+    await pool.wait(DAY_S - 10)
+    assert (pool.spent, rows_in(path)) == (7, 1)
+    await pool.wait(10)
+    assert (pool.spent, rows_in(path), pool.writer.problem) == (0, 0, "")
+
+
+def zero_page(path, page):
+    with path.open("r+b") as file:
+        file.seek(page * 4096)
+        file.write(bytes(4096))
+
+
+DAMAGES = [*(partial(zero_page, page=page) for page in range(6)), partial(os.truncate, length=0)]
+
+
+@pytest.mark.parametrize("damage", [*DAMAGES, partial(os.truncate, length=8192)])
+@pytest.mark.parametrize("is_running", [False, True])
+async def test_damage_is_named_and_returns_no_budget(pool, path, caplog, damage, is_running):
+    pool.writer.note(record(pool.date + index, cost_nano=0) for index in range(150))
+    await pool.restart()
+    if is_running:
+        damage(path)
+        await pool.wait(10)
+    else:
+        await pool.writer.close()
+        damage(path)
+        pool.start()
+    assert pool.spent == 7 and "damaged. Move it away" in pool.writer.problem and "damaged" in caplog.text
+    for command in (["usage"], ["keys", "list"]):
+        caplog.clear()
+        result = await asyncio.to_thread(CliRunner().invoke, app, command)
+        assert "damaged" in f"{result.exception}{caplog.text}"
+    await pool.bill()
+    path.rename(path.with_name("damaged.db"))
+    await pool.wait(10)
+    assert (pool.spent, pool.writer.problem) == (14, "")
+    await pool.restart()
+    assert (pool.spent, pool.writer.problem) == (14, "")
+
+
+async def test_a_crash_and_then_damage_returns_no_budget(pool, path):
+    shutil.copytree(path.parent, copy := path.parent / "crashed")
+    os.truncate(copy / path.name, 0)
+    assert Running(copy / path.name).spent == 7
+
+
+async def test_a_large_ledger_is_checked_in_batches(pool, path, monkeypatch):
+    monkeypatch.setattr(ledger, "CHECKED_AT_ONCE", 100)
+    pool.writer.note(record(pool.date + index) for index in range(500))
+    await pool.writer.close()
+    zero_page(path, path.stat().st_size // 4096 - 1)
+    pool.start()
+    assert pool.writer.problem == ""
+    for _ in range(5):
+        await pool.wait(10)
+    assert "damaged" in pool.writer.problem
+
+
+@pytest.mark.parametrize("damage", [DAMAGES[0], DAMAGES[2], DAMAGES[-1]])
+def test_the_pool_does_not_start_if_spending_cannot_be_known(path, damage):
+    shutil.copytree(RELEASE / "state", path.parent, dirs_exist_ok=True)
+    damage(path)
+    with pytest.raises(PoolError, match="damaged"):
+        LedgerWriter(path)
+
+
+async def test_the_ledger_restores_spending_that_its_copy_lacks(pool, path):
+    await pool.writer.close()
+    path.with_name("spending.json").unlink()
+    pool.start()
+    assert pool.spent == 7
+
+
+@pytest.mark.parametrize("pragma", ["", "PRAGMA journal_mode = WAL"])
+async def test_a_ledger_whose_creation_was_cut_short_is_created_again(path, caplog, pragma):
+    with closing(sqlite3.connect(path)) as database:
+        database.execute(pragma)
+    await keep(path, record(1))
+    assert (rows_in(path), caplog.text) == (1, "")
+
+
+async def test_a_new_ledger_does_not_inherit_the_log_of_a_moved_one(pool, path):
+    shutil.copytree(path.parent, copy := path.parent / "crashed")
+    (copy / path.name).unlink()
+    restarted = Running(copy / path.name)
+    assert (restarted.spent, restarted.writer.problem, rows_in(copy / path.name)) == (7, "", 0)
 
 
 async def test_a_key_is_told_the_cost_of_its_own_requests_only_and_at_once(path):
