@@ -36,7 +36,7 @@ class Authenticator:
         if self.access.keys is None:
             return self.anyone
         # Anthropic's clients can send both headers, one of them left over from another service.
-        sent = [_key_in(value) for name, value in headers if name in (b"authorization", b"x-api-key")][:2]
+        sent = [_without_bearer(value) for name, value in headers if name in (b"authorization", b"x-api-key")][:2]
         for key in sent:
             if tenant := self._tenants.get(digest_of(key)):
                 if tenant.spec.expires_at is not None and date >= tenant.spec.expires_at:
@@ -49,5 +49,5 @@ class Authenticator:
         )
 
 
-def _key_in(value: bytes) -> bytes:
+def _without_bearer(value: bytes) -> bytes:
     return (value[6:] if value[:6].lower() == b"bearer" else value).strip()

@@ -6,8 +6,8 @@ _HEADERS = b"x-ratelimit-limit-UNIT: %d\r\nx-ratelimit-remaining-UNIT: %%d\r\nx-
 class Bucket:
     def __init__(self, unit: bytes, per_minute: int, now: float) -> None:
         self.per_minute = per_minute
-        self._form = _HEADERS.replace(b"UNIT", unit) % per_minute
-        self._level, self._at = float(per_minute), now
+        self._header_template = _HEADERS.replace(b"UNIT", unit) % per_minute
+        self._level, self._refilled_at = float(per_minute), now
 
     def take(self, amount: float, now: float) -> float:
         """Returns 0, or the seconds to wait. A full bucket gives more than it holds, which is then paid off."""
@@ -18,8 +18,8 @@ class Bucket:
         return 0
 
     def adjust(self, used: float, now: float) -> None:
-        refilled = min(self._level + (now - self._at) * self.per_minute / 60, self.per_minute)
-        self._level, self._at = min(refilled - used, self.per_minute), now
+        refilled = min(self._level + (now - self._refilled_at) * self.per_minute / 60, self.per_minute)
+        self._level, self._refilled_at = min(refilled - used, self.per_minute), now
 
     def header_lines(self) -> bytes:
-        return self._form % (max(self._level, 0), 60 * (1 - self._level / self.per_minute))
+        return self._header_template % (max(self._level, 0), 60 * (1 - self._level / self.per_minute))

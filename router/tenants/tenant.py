@@ -6,7 +6,7 @@ from router.dialects.requests import Request
 from router.protocol import KeySpec, ModelSpec, Outcome, Record
 from router.tenants.bucket import Bucket
 
-_FREE = (Outcome.LIMITED, Outcome.REFUSED, Outcome.UNAVAILABLE, Outcome.FAILED)
+_REFUNDED_OUTCOMES = (Outcome.LIMITED, Outcome.REFUSED, Outcome.UNAVAILABLE, Outcome.FAILED)
 
 
 class Tenant:
@@ -50,23 +50,25 @@ class Permit:
             raise errors.over_quota(f"{spec.rpm:,} requests a minute", wait_s)
         tenant.in_flight += 1
         self._tenant = tenant
-        self._tokens = 0.0
+        self._reserved_tokens = 0.0
 
     def take_tokens(self, expected: float, now: float) -> None:
         if bucket := self._tenant.tokens:
             if wait_s := bucket.take(expected, now):
                 raise errors.over_quota(f"{bucket.per_minute:,} tokens a minute", wait_s)
-            self._tokens = expected
+            self._reserved_tokens = expected
 
     def settle(self, record: Record, now: float) -> None:
         tenant, usage = self._tenant, record.usage
         tenant.in_flight -= 1
         tenant.spent_nano += record.cost_nano
-        if tenant.requests and record.outcome in _FREE:
+        if tenant.requests and record.outcome in _REFUNDED_OUTCOMES:
             tenant.requests.adjust(-1, now)
-        worked_unseen = record.replica and record.outcome is Outcome.ABANDONED and not usage
-        if tenant.tokens and not worked_unseen:
-            tenant.tokens.adjust((usage.prompt_tokens + usage.completion_tokens if usage else 0) - self._tokens, now)
+        keeps_estimate = record.replica and record.outcome is Outcome.ABANDONED and not usage
+        if tenant.tokens and not keeps_estimate:
+            tenant.tokens.adjust(
+                (usage.prompt_tokens + usage.completion_tokens if usage else 0) - self._reserved_tokens, now
+            )
 
 
 def _bucket(old: Bucket | None, unit: bytes, per_minute: int | None, now: float) -> Bucket | None:
