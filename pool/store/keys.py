@@ -1,4 +1,7 @@
-"""The API keys. Only a hash of each is stored, and a revoked one stays in the file, so the pool stays closed."""
+"""The file of API keys. Requests are checked against these keys in router/tenants/auth.py.
+
+Only a key's hash is stored. A revoked key stays in the file, so that revoking the last key does not open the pool.
+"""
 
 import fcntl
 import secrets
@@ -36,13 +39,13 @@ class Keys(versioned.Versioned):
     def find(self, name: str) -> Key:
         by_name = {key.spec.name: key for key in self.live}
         if name not in by_name:
-            # The text is not repeated if it is a key itself.
+            # A secret that was given in place of a name must not be printed.
             what = "by that name; give its name, not the key" if name.startswith(_PREFIX) else repr(name[:200])
             raise UsageError(f"There is no live key {what}.{did_you_mean(name[:200], by_name)} See `pool keys list`.")
         return by_name[name]
 
     def create(self, name: str, now: float) -> tuple[Key, str]:
-        """Also returns the secret, for the only time."""
+        """Add a key, and return the key with its secret. The secret is not stored."""
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
             raise UsageError(f"A key's name takes 1 to {MAX_NAME_LENGTH} printable characters, with no outer spaces.")
         if any(key.spec.name == name for key in self.live):
@@ -63,7 +66,7 @@ def load(path: Path) -> Keys:
 
 @contextmanager
 def editing(path: Path) -> Iterator[Keys]:
-    """Commands take turns, and one that fails stores nothing."""
+    """Lock the key file, yield its keys, and save them unless the block raises."""
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         lock = path.with_suffix(".lock").open("a")

@@ -1,4 +1,4 @@
-"""The ledger: a row for each request, and each day's totals. Both are written together, so old rows can simply go."""
+"""The SQLite ledger: one row for each request, and daily totals that remain when old rows are pruned."""
 
 import json
 import logging
@@ -46,13 +46,14 @@ INSERT INTO days VALUES (date(? * {DAY_S}, 'unixepoch'), ?, ?{", ?" * len(TOTALS
 ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in TOTALS)}
 """
 _NO_USAGE = Usage()
+# What an outcome adds to (requests, refused, failed). Any other outcome is a refusal.
 _COUNTS = {Outcome.COMPLETED: (1, 0, 0), Outcome.ABANDONED: (1, 0, 0), Outcome.FAILED: (0, 0, 1)}
 
 log = logging.getLogger(__name__)
 
 
 class Entries:
-    """What is still to be written. If that takes too long, rows are dropped, but never the totals."""
+    """Rows and daily totals that wait to be written. Rows past MAX_HELD_ROWS are dropped, but still totalled."""
 
     def __init__(self) -> None:
         self.rows: list[tuple[object, ...]] = []
@@ -97,13 +98,13 @@ class Entries:
 
 
 class Ledger:
-    """Raises sqlite3.Error where the disk fails it."""
+    """The queries on an open ledger. Each may raise sqlite3.Error."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
 
     def close(self) -> None:
-        with closing(self._db), suppress(sqlite3.Error):  # closing alone would leave a moved file without its last rows
+        with closing(self._db), suppress(sqlite3.Error):  # without a checkpoint, a moved file would lack its last rows
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def write(self, entries: Entries) -> None:
@@ -113,10 +114,11 @@ class Ledger:
             self._db.executemany(_ADD_TO_DAY, [(*day, *totals) for day, totals in entries.days.items()])
 
     def prune(self, before: float, max_bytes: float) -> bool:
-        """Drops some of the oldest rows, if they are too old or too many. Returns whether it did."""
+        """Delete a batch of the oldest rows if they are too old or the file is too large. Return whether any went."""
         used_pages = self._pragma("page_count") - self._pragma("freelist_count")
         is_full = used_pages * self._pragma("page_size") > max_bytes
-        below = "g" if is_full else f"{max(int(before * 1000), 0):012x}"  # an id starts with its time
+        # An id starts with its time in hexadecimal milliseconds, so "g" sorts after every id.
+        below = "g" if is_full else f"{max(int(before * 1000), 0):012x}"
         # An id that was made while the clock was behind looks too old, so `ended_at` has to agree.
         oldest = f"SELECT id FROM requests WHERE id < ? AND ended_at < ? ORDER BY id LIMIT {PRUNED_AT_ONCE}"
         limits = below, math.inf if is_full else before
@@ -138,7 +140,7 @@ class Ledger:
         return next((dict(zip((column[0] for column in found.description), row, strict=True)) for row in found), None)
 
     def spent_nano(self, now: float) -> dict[str, int]:
-        """By each key, in this month."""
+        """Return nano-dollars by key name, since the start of the month of `now`."""
         rows = self.usage(["key"], since=time.strftime("%Y-%m-01", time.gmtime(now)))
         return {row["key"] or "": row["cost_nano_usd"] for row in rows}
 
@@ -157,7 +159,7 @@ class Ledger:
     def usage(
         self, by: Sequence[str], since: str = "", until: str = "9", key: str | None = None, model: str | None = None
     ) -> list[dict[str, Any]]:
-        """`by` holds some of GROUPS. The days are UTC's, and both count."""
+        """Return totals grouped `by` some of GROUPS. `since` and `until` are UTC days, and both are included."""
         order = ", ".join(name for name in ("day", "key", "model") if name in by)
         columns = [f"nullif({name}, '')" for name in by] + [f"sum({name})" for name in TOTALS]
         query = f"""

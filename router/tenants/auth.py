@@ -1,4 +1,4 @@
-"""From a request's headers to its tenant."""
+"""Checks a request's API key. `Authenticator.identify` is the one place where a key is accepted or refused."""
 
 import hashlib
 from collections.abc import Iterable
@@ -9,17 +9,20 @@ from router.tenants.tenant import Tenant
 
 
 def digest_of(key: bytes) -> str:
-    """A key is 256 random bits, so a slow hash would add nothing."""
+    """Return the hash under which a key is stored. A key is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(key).hexdigest()
 
 
 class Authenticator:
+    """Holds a tenant for each live key."""
+
     def __init__(self) -> None:
         self.access = Access()
-        self.anyone = Tenant(KeySpec("", ""), 0)
-        self._tenants: dict[str, Tenant] = {}  # by digest
+        self.anyone = Tenant(KeySpec("", ""), 0)  # the tenant of requests that need no key
+        self._tenants: dict[str, Tenant] = {}  # by the key's digest
 
     def apply(self, access: Access, now: float) -> None:
+        """Take the keys and spending that the control plane sent. A key that remains keeps its counters."""
         before, self.access = self.access, access
         if access.keys != before.keys:
             known, self._tenants = self._tenants, {}
@@ -33,9 +36,10 @@ class Authenticator:
             tenant.spent_nano = max(own, access.spent_nano.get(tenant.spec.name, 0))
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]], date: float) -> Tenant:
+        """Return the tenant whose key is in the headers. Raise a 401 for a missing, unknown or expired key."""
         if self.access.keys is None:
             return self.anyone
-        # Anthropic's clients can send both headers, one of them left over from another service.
+        # Anthropic's clients can send both headers, and one may hold another service's key.
         sent = [_without_bearer(value) for name, value in headers if name in (b"authorization", b"x-api-key")][:2]
         for key in sent:
             if tenant := self._tenants.get(digest_of(key)):

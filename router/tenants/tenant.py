@@ -1,4 +1,4 @@
-"""One key's account, and the permit that a request holds against it."""
+"""Enforces one key's limits: its models, budget, concurrency, and requests and tokens a minute."""
 
 from router import errors
 from router.admission.ticket import Caller
@@ -10,6 +10,8 @@ _REFUNDED_OUTCOMES = (Outcome.LIMITED, Outcome.REFUSED, Outcome.UNAVAILABLE, Out
 
 
 class Tenant:
+    """A key's limits, and how much of each the key has used."""
+
     def __init__(self, spec: KeySpec, now: float) -> None:
         self.in_flight = self.spent_nano = 0
         self.requests: Bucket | None = None
@@ -27,18 +29,20 @@ class Tenant:
         return not allowed or model.name in allowed or any(alias in allowed for alias in model.aliases)
 
     def adopt(self, request: Request) -> None:
+        """Apply the key's fair share, tier and usage setting to a request."""
         request.demand.caller = self.caller
         request.demand.flex |= self.spec.flex
         request.wants_usage |= self.spec.always_usage
 
     def header_lines(self) -> bytes:
+        """Return the x-ratelimit headers of a response."""
         return (self.requests.header_lines() if self.requests else b"") + (
             self.tokens.header_lines() if self.tokens else b""
         )
 
 
 class Permit:
-    """Each check takes what it allows in the same step. Whoever gets a permit settles it, once."""
+    """One request's share of its key's limits. Creating a permit may raise a 429; its holder calls `settle` once."""
 
     def __init__(self, tenant: Tenant, month_left_s: float, now: float) -> None:
         spec = tenant.spec
@@ -53,25 +57,28 @@ class Permit:
         self._reserved_tokens = 0.0
 
     def take_tokens(self, expected: float, now: float) -> None:
+        """Reserve the request's estimated tokens, or raise a 429."""
         if bucket := self._tenant.tokens:
             if wait_s := bucket.take(expected, now):
                 raise errors.over_quota(f"{bucket.per_minute:,} tokens a minute", wait_s)
             self._reserved_tokens = expected
 
     def settle(self, record: Record, now: float) -> None:
+        """Free the request's slot, charge its cost, and replace the token estimate with the real count."""
         tenant, usage = self._tenant, record.usage
         tenant.in_flight -= 1
         tenant.spent_nano += record.cost_nano
         if tenant.requests and record.outcome in _REFUNDED_OUTCOMES:
             tenant.requests.adjust(-1, now)
+        # If the client left before any usage was known, the engine still did work, so the estimate stays charged.
         keeps_estimate = record.replica and record.outcome is Outcome.ABANDONED and not usage
         if tenant.tokens and not keeps_estimate:
-            tenant.tokens.adjust(
-                (usage.prompt_tokens + usage.completion_tokens if usage else 0) - self._reserved_tokens, now
-            )
+            used_tokens = usage.prompt_tokens + usage.completion_tokens if usage else 0
+            tenant.tokens.adjust(used_tokens - self._reserved_tokens, now)
 
 
 def _bucket(old: Bucket | None, unit: bytes, per_minute: int | None, now: float) -> Bucket | None:
+    """Return the bucket for a limit. An unchanged limit keeps its old bucket."""
     if per_minute is None:
         return None
     return old if old and old.per_minute == per_minute else Bucket(unit, per_minute, now)
