@@ -8,9 +8,9 @@ from tests.running import Pool
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch, capsys):
+def bench(tmp_path, monkeypatch):
     monkeypatch.setattr("resource.setrlimit", lambda *_: None)  # a changed file limit would outlast the test
-    return partial(command_in(tmp_path, monkeypatch, capsys), "bench")
+    return partial(command_in(tmp_path, monkeypatch), "bench")
 
 
 def test_compare_runs_live_with_no_set_up_and_draws_both_sides(tmp_path):
