@@ -10,7 +10,7 @@ from pool.errors import PoolError
 from pool.store import costs
 from pool.store.costs import Learned, Setup, UnitCosts
 from router.admission.estimate.cost import SHORTEST_STEP_S
-from router.admission.estimate.learning import Learning
+from router.admission.learning import Learning
 
 WATCH_S = 1.0
 WRITE_EVERY = 60  # watches

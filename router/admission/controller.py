@@ -12,11 +12,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from router.admission.estimate import probes
-from router.admission.estimate.learning import Learning
-from router.admission.estimate.probes import Probe, ProbeScheduler
+from router.admission import probes
+from router.admission.fair_share import FairShares
 from router.admission.feasibility import Feasibility
-from router.admission.queues.fair_share import FairShares
+from router.admission.learning import Learning
+from router.admission.probes import Probe, ProbeScheduler
 from router.admission.queues.flex import FlexQueue
 from router.admission.queues.retry_after import RetrySlots
 from router.admission.queues.standard import StandardQueue

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from router.admission.estimate.cost import CostModel
 from router.admission.estimate.statistics import WorkloadStats
+from router.admission.fair_share import FairShares
 from router.admission.feasibility import Feasibility
-from router.admission.queues.fair_share import FairShares
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Ticket
 from router.protocol import Choice

@@ -11,7 +11,7 @@ from router.protocol import Choice
 
 if TYPE_CHECKING:
     from router.admission.estimate.meter import Mark
-    from router.admission.estimate.probes import Probe
+    from router.admission.probes import Probe
     from router.admission.replica.state import ReplicaState
 
 

@@ -13,9 +13,9 @@ from router.dialects.stream_parser import Answer
 from router.errors import EngineLostError
 from router.models import Model
 from router.protocol import FlexReason, Record
-from router.request.sink import Sink
 from router.state import RouterState
 from router.upstream.exchange import Exchange
+from router.upstream.sink import Sink
 
 
 class Attempt:

@@ -8,16 +8,16 @@ from typing import Any
 
 import msgspec
 
-from router.admission.estimate.probes import Probe
 from router.admission.estimate.tokens import Text
+from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand
 from router.dialects.requests import BY_PATH, Request
 from router.errors import ApiError, EngineLostError
 from router.models import Model
 from router.request.attempt import Attempt
-from router.request.sink import NullSink
 from router.state import RouterState
+from router.upstream.sink import NullSink
 
 _COMMON = (  # each word is one token in most vocabularies
     "the of and to in that for with was this from have they one had word but not what all were when your can said "

@@ -7,8 +7,8 @@ from router.dialects.requests import Request
 from router.dialects.stream_parser import Answer, StreamedAnswer, WholeAnswer
 from router.errors import ApiError, EngineLostError
 from router.http.response import JSON
-from router.request.sink import Sink
 from router.upstream.connection import Connection, Engine, StaleConnectionError
+from router.upstream.sink import Sink
 
 KEEP_ALIVE_S = 15.0
 

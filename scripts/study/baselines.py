@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from router.admission.controller import Admission
-from router.admission.estimate.probes import Probe
+from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand, Result, Stage, Ticket
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from pool.bench.workload import RequestSpec
+from router.admission import probes
 from router.admission.controller import Admission
-from router.admission.estimate import probes
 from router.admission.estimate.tokens import Text, TokenCounter
 from router.admission.queues.retry_after import RetrySlots
 from router.admission.replica import prefixes

@@ -8,7 +8,7 @@ import pytest
 from pool.bench import workload
 from pool.bench.results import SampleStatus, summarize
 from pool.bench.workload import Load, RequestSpec
-from router.admission.queues.fair_share import FairShares
+from router.admission.fair_share import FairShares
 from router.admission.ticket import Caller
 from tests.accounts import assert_settled
 from tests.admission.conftest import SLA, demand, simulation

@@ -7,8 +7,8 @@ may be held for the oldest request: the replica drains until that request fits.
 import math
 from itertools import chain, islice, takewhile
 
+from router.admission.fair_share import FairQueue, FairShares
 from router.admission.feasibility import Feasibility
-from router.admission.queues.fair_share import FairQueue, FairShares
 from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Ticket
 

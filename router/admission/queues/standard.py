@@ -5,8 +5,8 @@ Callers are served in fair-share order, and each caller's oldest request first. 
 
 import math
 
+from router.admission.fair_share import FairQueue, FairShares
 from router.admission.feasibility import Feasibility
-from router.admission.queues.fair_share import FairQueue, FairShares
 from router.admission.routing import Candidate, Routing
 from router.admission.ticket import Ticket
 
