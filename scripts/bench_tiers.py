@@ -1,6 +1,6 @@
 """Simulates long sessions with and without KV tiers: python scripts/bench_tiers.py
 
-Prints a Markdown table. Exits 1 if the SLA is missed. docs/kv-tiers.md has the method.
+Prints a Markdown table. Exits 1 if the SLA is missed. docs/benchmarks.md has the method.
 """
 
 import argparse

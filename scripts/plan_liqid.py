@@ -1,4 +1,4 @@
-"""Prints the table of docs/sizing.md: `pool plan` beside LIQID's published MI350P measurements.
+"""Prints the table of docs/benchmarks.md: `pool plan` beside LIQID's published MI350P measurements.
 
 .venv/bin/python scripts/plan_liqid.py
 """

@@ -3,14 +3,18 @@ import os
 import pytest
 import uvloop
 
+from tests.virtual_time import VirtualTimeLoop
+
 
 def pytest_asyncio_loop_factories(config, item):
+    if item.path.parent.name == "control":
+        return {"virtual": VirtualTimeLoop}
     return {"uvloop": uvloop.new_event_loop}
 
 
 def pytest_collection_modifyitems(items):
-    """The system tests' files are the slowest. Started last, one would run on while the other worker idles."""
-    items.sort(key=lambda item: item.path.parent.name != "system")
+    """Starts the slowest files first. Otherwise one worker would still be running them while the other idles."""
+    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.parent.name not in ("system", "admission")))
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""The `pool` command, as an operator runs it."""
+"""Runs a pool in processes of its own, and drives it as an operator would."""
 
 import contextlib
 import json
@@ -11,14 +11,18 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import openai
 import psutil
 
 from pool.interpreter import python_module
 from pool.node.child import Child, is_running
+from tests.in_process import run_pool
 
 ROOT = Path(__file__).parent.parent
+HELLO = [{"role": "user", "content": "Hello"}]
+WITHOUT_RAY = str(ROOT / "tests/without_ray.py")
 
 
 def eventually(condition, timeout_s=60):
@@ -31,13 +35,13 @@ def eventually(condition, timeout_s=60):
 
 
 def _heed_ctrl_c():
-    """A shell starts a background job, such as these tests, with it ignored."""
+    """A shell starts a background job, such as these tests, with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Pool:
-    def __init__(self, folder, catalog=None, **env):
-        self.folder = folder
+    def __init__(self, folder, catalog=None, ray=False, **env):
+        self.folder, self.ray = folder, ray
         self.state = folder / ("a-state-folder-whose-path-is-too-long-for-a-socket" * 2)
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("POOL_")}
         self.env = inherited | {"POOL_STATE_DIR": str(self.state), "POOL_PORT": "0", "POOL_OPS_PORT": "0"} | env
@@ -45,9 +49,14 @@ class Pool:
         if catalog:
             (folder / "models.toml").write_text(catalog)
 
-    def run(self, *args, timeout_s=120):
-        command = [sys.executable, "-P", "-m", "pool", *args]
-        return subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=timeout_s)
+    def run(self, *args):
+        """Runs a command in the test's own process, which is quick. `spawn` gives it a process of its own."""
+        with patch.dict(os.environ, self.env, clear=True), contextlib.chdir(self.folder):
+            return run_pool(*args)
+
+    def spawn(self, *args):
+        command = [*python_module("pool"), *args]
+        return subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=120)
 
     def do(self, *args):
         result = self.run(*args)
@@ -55,7 +64,7 @@ class Pool:
         return result.stdout
 
     def begin(self, *args, until):
-        """Returns a command that is under way, once it has said this."""
+        """Starts a command, and returns its process once its output has said this."""
         command = [sys.executable, "-P", "-m", "pool", *args]
         process = subprocess.Popen(
             command,
@@ -72,17 +81,17 @@ class Pool:
     def create_key(self, *args):
         return json.loads(self.do("keys", "create", *args, "--json"))["key"]
 
-    def cards(self, *fields):
+    def gpus(self, *fields):
         return [gpu[fields[0]] if len(fields) == 1 else tuple(map(gpu.get, fields)) for gpu in self.status()["gpus"]]
 
     @contextlib.contextmanager
     def up(self, *args, wait_s=120):
         with (self.folder / "up.log").open("w") as log:
-            command = [sys.executable, "-P", "-m", "pool", "up", *args]
+            command = [*(python_module("pool") if self.ray else [sys.executable, "-P", WITHOUT_RAY]), "up", *args]
             self.process = subprocess.Popen(command, env=self.env, cwd=self.folder, stdout=log, stderr=log)
         try:
             if wait_s:
-                assert self.run("status", "--wait", str(wait_s), timeout_s=wait_s + 30).returncode == 0, self.output
+                assert self.run("status", "--wait", str(wait_s)).returncode == 0, self.output
             yield self
         finally:
             self.process.terminate()
@@ -91,12 +100,15 @@ class Pool:
             finally:
                 self.process.kill()
 
+    def until_ready(self):
+        eventually(lambda: self.status()["ready"], 120)
+
     @property
     def output(self):
         return (self.folder / "up.log").read_text()
 
     def status(self):
-        return json.loads(self.run("status", "--json").stdout)
+        return json.loads(self.do("status", "--json"))
 
     def model(self, name):
         return next(model for model in self.status()["models"] if model["name"] == name)
@@ -119,20 +131,26 @@ def stub_engine(folder, model="m-1b"):
             engine.signal(9)
 
 
+def stream_of(client, model, tokens):
+    """Returns a stream of that many tokens, once it has begun."""
+    fields = {"max_tokens": tokens, "extra_body": {"ignore_eos": True}}
+    next(stream := client.chat.completions.create(model=model, messages=HELLO, stream=True, **fields))
+    return stream
+
+
 def survivors(pids):
     return [pid for pid in pids if is_running(pid)]
 
 
 @contextlib.contextmanager
 def steady_load(pool, *models):
-    """Callers who never retry. None of their requests may fail."""
+    """Sends requests that are never retried. None of their requests may fail."""
     client, done = pool.client(), threading.Event()
 
     def call(model):
         answers = 0
         while not done.is_set():
-            hello = [{"role": "user", "content": "Hello"}]
-            chunks = list(client.chat.completions.create(model=model, messages=hello, stream=True))
+            chunks = list(client.chat.completions.create(model=model, messages=HELLO, stream=True))
             assert chunks[-1].choices[0].finish_reason == "stop"
             answers += 1
         return answers

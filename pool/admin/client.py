@@ -1,102 +1,108 @@
-"""How commands reach a running pool: a Unix socket that only its owner can open, and a connection for each order."""
+"""The commands' client for the admin API. It uses only the standard library, so that commands start quickly."""
 
-import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+import http.client
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from pool.admin.view import View
-from pool.control.operations.messages import (
-    Advice,
-    CallOff,
-    GetAdvice,
-    GetStatus,
-    GetView,
-    News,
-    Order,
-    Question,
-    Reply,
-    Task,
-)
+from pool.control.operations.messages import OperationStatus, Request
+from pool.domain.advice import Advice
 from pool.domain.status import Status
 from pool.errors import PoolError
 from pool.store.folder import StateFolder
-from router.channel import Channel
 
-ANSWER_TIMEOUT_S = 10.0
+TIMEOUT_S = 10.0
 
 T = TypeVar("T")
-Caller = Channel[Status | View | Advice | News | Reply, Order]
 
 
 class NotRunningError(PoolError):
-    def __init__(self, state: StateFolder) -> None:
-        super().__init__(f"No pool is running from {state.path}. Start one with `pool up`, or set POOL_STATE_DIR.")
+    def __init__(self, folder: StateFolder) -> None:
+        super().__init__(f"No pool is running from {folder.path}. Start one with `pool up`, or set POOL_STATE_DIR.")
 
 
-@contextlib.asynccontextmanager
-async def listening(state: StateFolder, handle: Callable[[Order, Caller], Awaitable[None]]) -> AsyncIterator[None]:
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # Python 3.11 prints a traceback for a handler that ends as cancelled.
-        with contextlib.suppress(asyncio.CancelledError), contextlib.closing(Caller(reader, writer, Order)) as caller:
-            if order := await caller.receive():
-                await handle(order, caller)
+class OlderPoolError(PoolError):
+    """The running pool was started before an upgrade, by a release that has no admin API."""
 
-    with contextlib.closing(await asyncio.start_unix_server(answer, state.control_socket)):
-        state.control_socket.chmod(0o600)  # its folder is private already
-        yield
+    def __init__(self, pid: int) -> None:
+        super().__init__("The running pool is of an older version. Restart it with `pool down` and `pool up`.")
+        self.pid = pid
 
 
-async def ask(state: StateFolder, order: Question, timeout_s: float = ANSWER_TIMEOUT_S) -> Status:
-    return await _answer(state, order, Status, timeout_s)
+class AdminClient:
+    def __init__(self, folder: StateFolder, timeout_s: float = TIMEOUT_S) -> None:
+        self._folder = folder
+        self._timeout_s = timeout_s
 
+    def status(self) -> Status:
+        return self._call("GET", "status", Status)
 
-async def view(state: StateFolder, timeout_s: float) -> View:
-    return await _answer(state, GetView(), View, timeout_s)
+    def view(self) -> View:
+        return self._call("GET", "view", View)
 
+    def advice(self) -> Advice:
+        return self._call("GET", "advice", Advice)
 
-async def advice(state: StateFolder) -> Advice:
-    return await _answer(state, GetAdvice(), Advice, ANSWER_TIMEOUT_S)
+    def refresh(self) -> Status:
+        return self._call("POST", "refresh", Status)
 
+    def stop(self) -> Status:
+        return self._call("POST", "stop", Status)
 
-async def carry_out(state: StateFolder, task: Task, on_news: Callable[[News], None], call_off: asyncio.Event) -> Reply:
-    await ask(state, GetStatus())  # a task may take any time, so only this finds a pool that is suspended
-    async with _calling(state, task, News | Reply) as channel:
-        waiting = asyncio.create_task(call_off.wait())
-        waiting.add_done_callback(lambda _: channel.send(CallOff()))
+    def cancel(self, operation_id: str) -> OperationStatus:
+        return self._call("DELETE", f"operations/{operation_id}", OperationStatus)
+
+    def follow(self, request: Request) -> Iterator[OperationStatus]:
+        """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
+        with self._request("POST", "operations?follow=true", request.model_dump_json()) as (response, sock):
+            sock.settimeout(None)  # An operation may be silent for a long time.
+            with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):
+                yield from (msgspec.json.decode(line, type=OperationStatus) for line in response)
+
+    def _call(self, method: str, path: str, kind: type[T]) -> T:
+        with self._request(method, path) as (response, _):
+            return msgspec.json.decode(response.read(), type=kind)
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: str | None = None
+    ) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
+        folder, connection = self._folder, http.client.HTTPConnection("pool")
         try:
-            while isinstance(message := await channel.receive(), News):
-                on_news(message)
-        finally:
-            waiting.cancel()
-    if message is None:
-        raise PoolError(
-            f"The pool stopped before `pool {task.command}` was done, or it is of an older version. "
-            "Start it again, see `pool status`, and repeat the command."
-        )
-    reply: Reply = message
-    return reply
+            with contextlib.closing(connection):
+                sock = connection.sock = self._connect(folder.admin_socket)
+                connection.request(
+                    method, f"/admin/v1/{path}", body and body.encode(), {"content-type": "application/json"}
+                )
+                if (response := connection.getresponse()).status >= 400:
+                    text = response.read().decode()
+                    raise PoolError(
+                        msgspec.json.decode(text)["detail"] if response.status == 503 else f"The pool failed: {text}"
+                    )
+                yield response, sock
+        except TimeoutError:
+            raise PoolError(f"The pool at {folder.path} did not answer. Is `pool up` suspended?") from None
+        except PermissionError:
+            raise PoolError(f"The pool at {folder.path} belongs to another user. Run this as that user.") from None
+        except (OSError, http.client.HTTPException):
+            raise self._older_pool() or NotRunningError(folder) from None
 
+    def _connect(self, path: Path) -> socket.socket:
+        sock = socket.socket(socket.AF_UNIX)
+        sock.settimeout(self._timeout_s)
+        try:
+            sock.connect(str(path))
+        except OSError:
+            sock.close()
+            raise
+        return sock
 
-async def _answer(state: StateFolder, order: Order, kind: type[T], timeout_s: float) -> T:
-    try:
-        async with asyncio.timeout(timeout_s), _calling(state, order, kind) as channel:
-            answer: T | None = await channel.receive()
-    except TimeoutError:
-        raise PoolError(f"The pool at {state.path} did not answer. Is `pool up` suspended?") from None
-    if answer is None:
-        raise NotRunningError(state)
-    return answer
-
-
-@contextlib.asynccontextmanager
-async def _calling(state: StateFolder, order: Order, receives: Any) -> AsyncIterator[Channel[Order, Any]]:
-    try:
-        streams = await asyncio.open_unix_connection(state.control_socket)
-    except PermissionError:
-        raise PoolError(f"The pool at {state.path} belongs to another user. Run this as that user.") from None
-    except OSError:
-        raise NotRunningError(state) from None
-    with contextlib.closing(Channel[Order, Any](*streams, receives)) as channel:
-        channel.send(order)
-        yield channel
+    def _older_pool(self) -> OlderPoolError | None:
+        with contextlib.suppress(OSError, AttributeError), self._connect(self._folder.run / "control.sock") as sock:
+            return OlderPoolError(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED))  # Its first field is the pid.
+        return None

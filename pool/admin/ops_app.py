@@ -1,16 +1,13 @@
-"""The ops port. It is read-only, and asks for no key."""
+"""The ops port's routes: the dashboard, the status and the metrics. They are read-only, and ask for no key."""
 
-import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
-from aiohttp import web
+from fastapi import FastAPI, Request, Response
 
-from pool.admin.view import View
-from pool.domain.status import Status
-from pool.telemetry.families import Family, for_prometheus
+from pool.admin.status import StatusReporter
+from pool.telemetry.families import for_prometheus
+from pool.telemetry.metrics import Metrics
 
 DASHBOARD = Path(__file__).with_name("dashboard")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -21,42 +18,28 @@ _HEADERS = {
 }
 
 
-@asynccontextmanager
-async def serving(
-    sock: socket.socket,
-    status: Callable[[], Awaitable[Status]],
-    view: Callable[[], View],
-    families: Callable[[Status], list[Family]],
-) -> AsyncIterator[None]:
-    files = {path.name: path for path in DASHBOARD.iterdir() if path.suffix in _TYPES}
+def build_ops_app(reporter: StatusReporter, metrics: Metrics) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    files = {
+        path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in DASHBOARD.iterdir() if path.suffix in _TYPES
+    }
 
-    async def show_status(_: web.Request) -> web.Response:
-        return _response(msgspec.json.encode(await status()), "application/json")
+    @app.api_route("/{name:path}", methods=["GET", "HEAD"])
+    async def show(name: str, request: Request) -> Response:
+        if name == "status" or (not name and request.headers.get("accept", "").startswith("application/json")):
+            body, kind = msgspec.json.encode(await reporter.fresh_status()), "application/json"
+        elif name == "view":
+            body, kind = msgspec.json.encode(reporter.view()), "application/json"
+        elif name == "metrics":
+            body, kind = for_prometheus(metrics.families(await reporter.fresh_status())), "text/plain; version=0.0.4"
+        elif found := files.get(name or "index.html"):
+            body, kind = found
+        else:
+            return Response(
+                "The ops port serves /, /metrics and /status. The API has a port of its own.",
+                404,
+                media_type="text/plain",
+            )
+        return Response(body, headers=_HEADERS | {"content-type": f"{kind}; charset=utf-8"})
 
-    async def show_view(_: web.Request) -> web.Response:
-        return _response(msgspec.json.encode(view()), "application/json")
-
-    async def show_metrics(_: web.Request) -> web.Response:
-        return _response(for_prometheus(families(await status())), "text/plain; version=0.0.4")
-
-    async def show_file(request: web.Request) -> web.Response:
-        if request.path == "/" and request.headers.get("accept", "").startswith("application/json"):
-            return await show_status(request)
-        if (path := files.get(request.match_info["name"] or "index.html")) is None:
-            raise web.HTTPNotFound(text="The ops port serves /, /metrics and /status. The API has a port of its own.")
-        return _response(path.read_bytes(), _TYPES[path.suffix])
-
-    app = web.Application()
-    routes = {"/status": show_status, "/view": show_view, "/metrics": show_metrics, "/{name:.*}": show_file}
-    app.add_routes(web.get(path, handler) for path, handler in routes.items())
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    try:
-        await web.SockSite(runner, sock.dup()).start()
-        yield
-    finally:
-        await runner.cleanup()
-
-
-def _response(body: bytes, content_type: str) -> web.Response:
-    return web.Response(body=body, headers=_HEADERS | {"content-type": f"{content_type}; charset=utf-8"})
+    return app

@@ -1,67 +1,75 @@
-"""The fleet as an operator sees it."""
+"""Builds the status and the dashboard's view of a running pool. Nothing here does I/O."""
 
 import os
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 
 from pool.admin.view import History, Notice, View
-from pool.control.health import Health
-from pool.control.ports import Ports
-from pool.control.router_process import RouterProcess
-from pool.control.state import Fleet
-from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, Status, UrlStatus
+from pool.control.main import RunningPool
+from pool.control.plane import ControlPlane
+from pool.control.snapshot import model_specs
+from pool.domain.descriptions import describe_gpu, describe_replica
+from pool.domain.gpu import Gpu
+from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, ReplicaStatus, Status, UrlStatus
 from pool.node.preflight.report import Level, Report
-from pool.telemetry.recorder import Recorder
-from pool.telemetry.sensors import Readings
 from pool.telemetry.sla_status import judge
 from pool.telemetry.traffic import SPAN_S, WINDOW_S, Span, p99, share
-from router.protocol import ModelSpec, Snapshot
+from router.protocol import ModelSpec
 
 LEAST_SPANS = 12
 
 
-class Overview:
-    def __init__(self, fleet: Fleet, router: RouterProcess, telemetry: Recorder, ports: Ports) -> None:
-        self.readings = Readings(fleet)
-        self._fleet = fleet
-        self._router = router
-        self._telemetry = telemetry
-        self._ports = ports
-        self._started_at = time.monotonic()
+class StatusReporter:
+    def __init__(self, pool: RunningPool) -> None:
+        self._pool, self._state = pool, pool.state
+        self._started_at = pool.clock()
 
-    def status(self, snapshot: Snapshot, ready: bool, stopping: bool, problems: list[str]) -> Status:
-        models, keys = [self._model(spec) for spec in snapshot.models], snapshot.access.keys
-        on_cards = sum(it.recent.output_tokens_per_s for it in models if it.name in self._fleet.catalog.managed)
-        bmc, mean_power_w = self.readings.bmc, self.readings.mean_power_w
+    async def fresh_status(self) -> Status:
+        """Syncs with the router first, so a request sent after `ready` is served, and one that has ended is counted."""
+        was_ready = self._state.is_ready
+        return self.status(await self._pool.plane.sync_router() and was_ready)
+
+    def status(self, ready: bool = False) -> Status:
+        pool, state, now = self._pool, self._state, self._pool.clock()
+        models = [model_status(pool.plane, spec, now, now - self._started_at) for spec in model_specs(state)]
+        tokens_per_s = sum(it.recent.output_tokens_per_s for it in models if it.name in state.config.managed)
+        bmc, keys, replicas = pool.sensors.bmc, pool.key_watcher.keys, state.replicas.values()
         return Status(
-            ready=ready and not stopping,
-            backend=self._fleet.lineup.backend,
-            url=self._ports.api_url,
-            ops_url=self._ports.ops_url,
+            ready=ready and not (pool.stopping.is_set() or pool.router.problem),
+            backend=state.desired.catalog.backend,
+            url=pool.ports.api_url,
+            ops_url=pool.ports.ops_url,
             pid=os.getpid(),
-            router_pid=self._router.pid,
-            lost_records=self._telemetry.traffic.lost_records,
-            gpus=list(self.gpus(stopping)),
-            urls=list(self.urls()),
+            router_pid=pool.router.pid,
+            lost_records=pool.recorder.traffic.lost_records,
+            gpus=[self._gpu_status(index, gpu, now) for index, gpu in enumerate(state.gpus.values())],
+            urls=[
+                UrlStatus(it.desired.endpoint.url, it.model, it.is_ready, describe_replica(it))
+                for it in replicas
+                if it.desired.endpoint
+            ],
             models=models,
             keys=None if keys is None else len(keys),
-            problems=problems,
-            power_w=self.readings.power_w,
-            tokens_per_joule=share(on_cards, mean_power_w or 0),
+            problems=pool.problems,
+            power_w=pool.sensors.power_w(now),
+            tokens_per_joule=share(tokens_per_s, pool.sensors.mean_power_w(now) or 0),
             machine=bmc.machine if bmc else None,
             bmc_problem=bmc.problem if bmc else "",
+            replicas=[
+                ReplicaStatus(
+                    it.desired.id, it.model, it.desired.gpus, it.state, it.instance.engine_pid if it.instance else None
+                )
+                for it in replicas
+            ],
+            router_pids=[pool.router.pid] if pool.router.pid else [],
         )
 
-    def view(self, status: Status, preflight: Report | None) -> View:
-        traffic, now = self._telemetry.traffic.models, time.monotonic()
-        spans = max(int((now - self._started_at) // SPAN_S), LEAST_SPANS)  # a young pool's few fill the charts
-        histories = {
-            it.name: _history(traffic[it.name].history(now)[-spans:])
-            for it in status.models
-            if it.admitted or it.refused
-        }
-        findings = list(_findings(preflight)) if preflight else []
+    def view(self) -> View:
+        status, recorder, now = self.status(self._state.is_ready), self._pool.recorder, self._pool.clock()
+        spans = max(int((now - self._started_at) // SPAN_S), LEAST_SPANS)  # A young pool's few spans fill the charts.
+        used = [model.name for model in status.models if model.admitted or model.refused]
+        histories = {name: _history(recorder.traffic.models[name].history(now)[-spans:]) for name in used}
+        findings = list(_findings(report)) if (report := self._pool.plane.context.checks.report) else []
         subjects: defaultdict[tuple[Level, str], list[str]] = defaultdict(list)
         for subject, level, text in findings:
             if level is not Level.PASSED:
@@ -69,83 +77,68 @@ class Overview:
         notices = [Notice(", ".join(dict.fromkeys(each)), *finding) for finding, each in subjects.items()]
         notices.sort(key=lambda notice: -list(Level).index(notice.level))
         passed = sum(level is Level.PASSED for _, level, _ in findings)
-        return View(status, SPAN_S, histories, notices, passed, list(reversed(self._telemetry.journal.events)))
+        return View(status, SPAN_S, histories, notices, passed, list(reversed(recorder.journal.events)))
 
-    def gpus(self, stopping: bool = False) -> Iterator[GpuStatus]:
-        for index, card in enumerate(self._fleet.cards.values()):
-            instance = card.deployment.instance if card.deployment else None
-            yield GpuStatus(
-                index=index,
-                id=card.gpu.id,
-                pci_address=card.gpu.pci_address,
-                model=card.model,
-                state=GpuState.DRAINING if stopping and card.model else card.state,
-                detail=card.detail,
-                engine_pid=instance.engine_pid if instance else None,
-                replica_pid=instance.replica_pid if instance else None,
-                in_flight=card.in_flight,
-                warnings=card.warnings,
-                name=card.gpu.name,
-                numa_node=card.gpu.numa_node,
-                memory_bytes=card.gpu.memory_bytes,
-                sensors=self.readings.of(card.gpu.id),
-            )
-
-    def urls(self) -> Iterator[UrlStatus]:
-        for each in self._fleet.externals:
-            silent = "" if each.monitor.health in (Health.READY, Health.LOADING) else "it sends no tokens"
-            yield UrlStatus(
-                each.url, each.model, each.is_ready, "draining" if each.draining else each.monitor.problem or silent
-            )
-
-    def _model(self, spec: ModelSpec) -> ModelStatus:
-        traffic, load, now = (
-            self._telemetry.traffic.models[spec.name],
-            self._router.model_load(spec.name),
-            time.monotonic(),
-        )
-        total, recent = traffic.total(), traffic.recent(now)
-        ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
-        causes = self._fleet.on_hold | self._fleet.lineup.refusals
-        detail, on_demand = causes.get(spec.name, spec.unavailable_reason), self._fleet.is_on_call(spec.name)
-        if ready_replicas:
-            detail = ""
-        elif not spec.placed and (problems := self._fleet.lack_of_room_for(spec.name)):
-            detail += f"; beside the running KV tiers there is no room for its own. {problems[0].rstrip('.')}"
-        verdict, why = judge(recent, spec, detail, on_demand)
-        return ModelStatus(
-            name=spec.name,
-            task=spec.task,
-            aliases=spec.aliases,
-            ttft_target_s=spec.sla.ttft_s,
-            tokens_per_s=spec.sla.tokens_per_s,
-            ready_replicas=ready_replicas,
-            in_flight=load.in_flight,
-            admitted=total.admitted + load.in_flight,
-            refused=total.refused,
-            flex=total.flex + load.flex_in_flight,
-            ttft_p99_s=p99(recent.ttfts),
-            ttft_p99_all_s=p99(recent.ttfts + recent.flex_ttfts),
-            ttft_estimated_share=share(recent.estimated, recent.timed) or 0,
-            waiting=load.waiting,
-            pace_dropped=load.pace_dropped,
-            tools=spec.tools,
+    def _gpu_status(self, index: int, gpu: Gpu, now: float) -> GpuStatus:
+        replica, model = self._state.replica_on(gpu.id), self._state.model_on(gpu.id)
+        instance, (word, detail) = replica.instance if replica else None, describe_gpu(self._state, gpu)
+        return GpuStatus(
+            index=index,
+            id=gpu.id,
+            pci_address=gpu.pci_address,
+            model=model,
+            state=GpuState.DRAINING if model and self._pool.stopping.is_set() else word,
             detail=detail,
-            on_demand=on_demand,
-            priced=spec.price is not None,
-            recent=Recent(
-                verdict,
-                why,
-                requests=recent.refused + recent.admitted,
-                refused_share=share(recent.refused, recent.refused + recent.admitted),
-                flex_share=share(recent.flex, recent.admitted),
-                on_pace_share=share(recent.paced - recent.off_pace, recent.paced),
-                cached_share=share(recent.cached_tokens, recent.prompt_tokens),
-                output_tokens_per_s=round(
-                    recent.output_tokens / min(now - self._started_at, WINDOW_S - SPAN_S + now % SPAN_S), 1
-                ),
-            ),
+            engine_pid=instance.engine_pid if instance else None,
+            replica_pid=instance.replica_pid if instance else None,
+            in_flight=replica.in_flight if replica else 0,
+            warnings=self._state.warnings.get(gpu.id, ()),
+            name=gpu.name,
+            numa_node=gpu.numa_node,
+            memory_bytes=gpu.memory_bytes,
+            sensors=self._pool.sensors.of(gpu.id, now),
         )
+
+
+def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: float) -> ModelStatus:
+    state, traffic, load = plane.state, plane.traffic.models[spec.name], plane.environment.router.model_load(spec.name)
+    total, recent, on_demand = traffic.total(), traffic.recent(now), state.loads_on_demand(spec.name)
+    ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
+    detail = (state.paused | state.desired.catalog.unservable).get(spec.name, spec.unavailable_reason)
+    if ready_replicas:
+        detail = ""
+    elif not spec.placed and (problems := state.budget_problems_for(spec.name)):
+        detail += f"; beside the running KV tiers there is no room for its own. {problems[0].rstrip('.')}"
+    return ModelStatus(
+        name=spec.name,
+        task=spec.task,
+        aliases=spec.aliases,
+        ttft_target_s=spec.sla.ttft_s,
+        tokens_per_s=spec.sla.tokens_per_s,
+        ready_replicas=ready_replicas,
+        in_flight=load.in_flight,
+        admitted=total.admitted + load.in_flight,
+        refused=total.refused,
+        flex=total.flex + load.flex_in_flight,
+        ttft_p99_s=p99(recent.ttfts),
+        ttft_p99_all_s=p99(recent.ttfts + recent.flex_ttfts),
+        ttft_estimated_share=share(recent.estimated, recent.timed) or 0,
+        waiting=load.waiting,
+        pace_dropped=load.pace_dropped,
+        tools=spec.tools,
+        detail=detail,
+        on_demand=on_demand,
+        priced=spec.price is not None,
+        recent=Recent(
+            *judge(recent, spec, detail, on_demand),
+            requests=recent.refused + recent.admitted,
+            refused_share=share(recent.refused, recent.refused + recent.admitted),
+            flex_share=share(recent.flex, recent.admitted),
+            on_pace_share=share(recent.paced - recent.off_pace, recent.paced),
+            cached_share=share(recent.cached_tokens, recent.prompt_tokens),
+            output_tokens_per_s=round(recent.output_tokens / min(uptime_s, WINDOW_S - SPAN_S + now % SPAN_S), 1),
+        ),
+    )
 
 
 def _history(spans: list[Span]) -> History:

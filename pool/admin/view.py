@@ -8,7 +8,7 @@ from pool.telemetry.journal import Event
 
 
 class History(Struct, frozen=True):
-    """A value for each span, oldest first. None where no request gave one."""
+    """One value for each span of time, oldest first. A value is None if no request in that span gave one."""
 
     ttft_p99_s: list[float | None]
     ttft_p99_all_s: list[float | None]
@@ -19,7 +19,7 @@ class History(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """A preflight finding, once for all that it concerns."""
+    """A preflight finding. `subject` lists all the GPUs that share the finding."""
 
     subject: str
     level: Level
@@ -29,7 +29,7 @@ class Notice(Struct, frozen=True):
 class View(Struct, frozen=True):
     status: Status
     span_s: float
-    histories: dict[str, History]  # of the models that have had requests
+    histories: dict[str, History]  # Only the models that have had requests are included.
     notices: list[Notice]
     checks_passed: int
-    events: list[Event]  # newest first
+    events: list[Event]  # The newest comes first.

@@ -14,7 +14,8 @@ from pool.cli.common import Json, state_folder, with_options_of
 from pool.cli.output import printable
 from pool.cli.usage import UsageOptions, show_usage
 from pool.config.schema import Locations
-from pool.control.operations.messages import DEFAULT_DRAIN_S, AddGpu, Apply, Care, Move, RemoveGpu, Restart, Task
+from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart
+from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.errors import PoolError, UsageError
 from pool.node.hardware.simulated import MAX_GPUS, Fault
 
@@ -38,7 +39,7 @@ Drain = Annotated[
 ]
 Plants = Annotated[
     list[str] | None,
-    typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated card a fault: {', '.join(Fault)}."),
+    typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated GPU a fault: {', '.join(Fault)}."),
 ]
 Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalog.  [default: ./models.toml]")]
 
@@ -52,12 +53,12 @@ def _locations(config: Path | None) -> Locations:
     return Locations(config=config) if config else Locations()
 
 
-def _change(task: Task, as_json: bool) -> None:
+def _change(kind: type[Request], as_json: bool, **fields: Any) -> None:
     from pool.cli.operations import change
 
-    if math.isnan(task.care.drain_s):
+    if math.isnan(fields.get("drain_s", 0)):
         raise UsageError("--drain takes a number of seconds.")
-    change(state_folder(), task, as_json)
+    change(state_folder(), kind(**fields), as_json)
 
 
 def _show_version(asked: bool) -> None:
@@ -75,7 +76,7 @@ def _options(
 
 @app.command()
 def up(
-    stub: Annotated[int | None, _count("Use N simulated cards and the stub engine.")] = None,
+    stub: Annotated[int | None, _count("Use N simulated GPUs and the stub engine.")] = None,
     cpu: Annotated[int | None, _count("Use N slots that run a CPU build of vLLM.")] = None,
     host: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="The API's address.  [default: 127.0.0.1]")
@@ -124,7 +125,7 @@ def status(
         float | None,
         typer.Option(metavar="SECONDS", min=0, max=86400, help="Wait until every engine is ready; exit 1 if not."),
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the promise, the cards and events.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the SLA, the GPUs and events.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show each GPU and each model."""
@@ -176,13 +177,13 @@ def gpus(as_json: Json = False) -> None:
 
 @app.command()
 def check(
-    stub: Annotated[int | None, _count("Check N simulated cards.")] = None,
+    stub: Annotated[int | None, _count("Check N simulated GPUs.")] = None,
     cpu: Annotated[int | None, _count("Run the probe on N CPU slots.")] = None,
     config: Catalog = None,
     plants: Plants = None,
     as_json: Json = False,
 ) -> None:
-    """Test the cards, their fabric and the model folder. Exits 1 if a card fails. Needs no running pool."""
+    """Test the GPUs, their fabric and the model folder. Exits 1 if a GPU fails. Needs no running pool."""
     from pool.cli.check import check
     from pool.cli.hosts import HostOptions
 
@@ -205,21 +206,21 @@ def pull(
 
 @app.command()
 def add_gpu(
-    gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: a free card]")] = None,
+    gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: a free GPU]")] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Its model.  [default: the one that needs it most]")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Call off the pool's own change, instead of waiting.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check a card, load a model on it, and return once it serves. Ctrl-C leaves the pool as it was."""
-    _change(AddGpu(gpu, model, care=Care(force)), as_json)
+    """Check a GPU, load a model on it, and return once it serves. Ctrl-C leaves the pool as it was."""
+    _change(AddGpu, as_json, gpu=gpu, model=model, force=force)
 
 
 @app.command()
 def remove_gpu(gpu: Gpu, force: Force = False, drain: Drain = DEFAULT_DRAIN_S, as_json: Json = False) -> None:
-    """Drain a card, and keep it out of the pool."""
-    _change(RemoveGpu(gpu, care=Care(force, drain)), as_json)
+    """Drain a GPU, and keep it out of the pool."""
+    _change(RemoveGpu, as_json, gpu=gpu, force=force, drain_s=drain)
 
 
 @app.command()
@@ -230,13 +231,13 @@ def move(
     drain: Drain = DEFAULT_DRAIN_S,
     as_json: Json = False,
 ) -> None:
-    """Drain a card, and give it to another model."""
-    _change(Move(gpu, model, care=Care(force, drain)), as_json)
+    """Drain a GPU, and give it to another model."""
+    _change(Move, as_json, gpu=gpu, model=model, force=force, drain_s=drain)
 
 
 @app.command()
 def restart(
-    gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: all cards]")] = None,
+    gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: all GPUs]")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Restart this model's replicas.")] = None,
     force: Force = False,
     drain: Drain = DEFAULT_DRAIN_S,
@@ -245,7 +246,7 @@ def restart(
     """Drain and restart engines, one at a time."""
     if gpu is not None and model is not None:
         raise UsageError("Give a GPU or --model, not both.")
-    _change(Restart(gpu, model, care=Care(force, drain)), as_json)
+    _change(Restart, as_json, gpu=gpu, model=model, force=force, drain_s=drain)
 
 
 @app.command()
@@ -256,12 +257,12 @@ def apply(
     as_json: Json = False,
 ) -> None:
     """Reread models.toml, and change what differs. A failure restores the old engines."""
-    _change(Apply(dry_run, care=Care(force, drain)), as_json)
+    _change(Apply, as_json, dry_run=dry_run, force=force, drain_s=drain)
 
 
 @app.command()
 def advise(as_json: Json = False) -> None:
-    """Say which card should move, and what the next would add."""
+    """Say which GPU should move, and what the next would add."""
     from pool.cli.advise import show_advice
 
     show_advice(state_folder(), as_json)
@@ -291,13 +292,15 @@ def fit(
         int | None,
         typer.Option(metavar="N", min=1, max=100_000_000, help="Tokens in a session.  [default: as it is served]"),
     ] = None,
-    card: Annotated[str, typer.Option(metavar="NAME", help="A card's name, a size such as 96GB, or host.")] = "mi350p",
+    card: Annotated[
+        str, typer.Option(metavar="NAME", help="A GPU type's name, a size such as 96GB, or host.")
+    ] = "mi350p",
     weights: Annotated[str | None, typer.Option(metavar="TYPE", help="Try weights in bf16, fp8 or fp4.")] = None,
     kv: Annotated[str | None, typer.Option(metavar="TYPE", help="Try a KV cache in bf16 or fp8.")] = None,
     config: Catalog = None,
     as_json: Json = False,
 ) -> None:
-    """Show a model's weights, KV cache and sessions on a card. Exits 1 if it does not fit. Fetches no weights."""
+    """Show a model's weights, KV cache and sessions on a GPU. Exits 1 if it does not fit. Fetches no weights."""
     from pool.cli.fit import show_fit
 
     show_fit(_locations(config), model, card, context, weights, kv, as_json)

@@ -1,21 +1,20 @@
-"""pool advise"""
+"""`pool advise`."""
 
-import asyncio
 import shlex
 
-from pool.admin import client
+from pool.admin.client import AdminClient
 from pool.cli.output import say, say_json, say_table
-from pool.control.operations.messages import Advice, Gain
+from pool.domain.advice import Advice, Gain
 from pool.scheduling.rebalance import Cooldown
 from pool.store.folder import StateFolder
 
 
 def show_advice(state: StateFolder, as_json: bool) -> None:
-    advice = asyncio.run(client.advice(state))
+    advice = AdminClient(state).advice()
     if as_json:
         return say_json(advice)
     if not advice.models:
-        return say("All models run at their urls, so there is no card to move.")
+        return say("All models run at their urls, so there is no GPU to move.")
     rows = [
         (
             it.name,
@@ -26,9 +25,9 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
         )
         for it in advice.models
     ]
-    say_table(("MODEL", "CARDS", "BUSY", "WORK REFUSED", "LOAD TIME"), rows)
-    few = ", which is too little to go by: the cards changed then" if advice.window_s < Cooldown.LEAST_S else ""
-    say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_card(advice)}")
+    say_table(("MODEL", "GPUS", "BUSY", "WORK REFUSED", "LOAD TIME"), rows)
+    few = ", which is too little to go by: the GPUs changed then" if advice.window_s < Cooldown.LEAST_S else ""
+    say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_gpu(advice)}")
 
 
 def _move(advice: Advice) -> str:
@@ -40,12 +39,12 @@ def _move(advice: Advice) -> str:
     return f"Move {move.gpu} to {move.model}: {gained}, and {lost}.{_money(move)}\n{how}"
 
 
-def _next_card(advice: Advice) -> str:
+def _next_gpu(advice: Advice) -> str:
     if (gain := advice.next_card) is None:
-        return "Another card would add nothing: no model that has room to grow refuses requests."
+        return "Another GPU would add nothing: no model that has room to grow refuses requests."
     if not gain.tokens_per_s:
-        return f"The next card should go to {gain.model}, which has served too little to say what it would add."
-    return f"The next card would add {gain.tokens_per_s:,.0f} output tokens/s to {gain.model}.{_money(gain)}"
+        return f"The next GPU should go to {gain.model}, which has served too little to say what it would add."
+    return f"The next GPU would add {gain.tokens_per_s:,.0f} output tokens/s to {gain.model}.{_money(gain)}"
 
 
 def _money(gain: Gain) -> str:

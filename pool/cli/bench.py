@@ -11,18 +11,18 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pool.admin import client
-from pool.bench import comparison, live, series, traces
+from pool.admin.client import AdminClient, NotRunningError
+from pool.bench import live, series, traces
 from pool.bench.results import Report, Run, Sample, SampleStatus, Source
 from pool.bench.series import Point, Traffic
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import WARM_UP_SHARE, RequestSpec
+from pool.cli import bench_pool
 from pool.cli.bench_options import BenchOptions, Preset, numbers
 from pool.cli.bench_report import say_report
 from pool.cli.output import printable, say
 from pool.config import models_file
 from pool.config.schema import Config, Locations, Model, base_url
-from pool.control.operations.messages import GetStatus
 from pool.domain.backend import Backend
 from pool.domain.status import Status
 from pool.engines.stub import setup
@@ -83,18 +83,18 @@ class _Bench:
         self._aim(sla)
         timing, limits = setup.hardware(setup.parse_flags(args))
         if options.simulate:
-            for side, enforce in comparison.SIDES.items() if options.compare else [("", True)]:
+            for side, enforce in bench_pool.SIDES.items() if options.compare else [("", True)]:
                 await self._sweep(partial(self._simulate, partial(Engine, timing, limits), side, enforce))
             return self._report(Source.SIMULATED, model)
-        async with comparison.stub_pool(args, self._replicas, self._promise) as url:
-            sides = [partial(self._send, live.Target(url, side), side) for side in comparison.SIDES]
+        async with bench_pool.stub_pool(args, self._replicas, self._promise) as url:
+            sides = [partial(self._send, live.Target(url, side), side) for side in bench_pool.SIDES]
             await asyncio.gather(*map(self._sweep, sides))
         self.runs.sort(key=lambda run: run.summary.label.partition(",")[0])
         return self._report(Source.STUB, model)
 
     async def _against_addresses(self) -> Report:
         options = self._options
-        status = None if options.url else await _running_pool()
+        status = None if options.url else _running_pool()
         urls = [status.url] if status else [_url(each) for each in options.url or ()]
         targets = [live.Target(url, options.model, _api_key(options), options.ignore_eos) for url in urls]
         for target in targets:
@@ -204,10 +204,10 @@ def _stub_of(model: str) -> tuple[list[str], Sla]:
     return args, replace(config.sla_of(name).for_router(), enforce=True)
 
 
-async def _running_pool() -> Status:
+def _running_pool() -> Status:
     try:
-        return await client.ask(StateFolder(Locations().state_dir), GetStatus())
-    except client.NotRunningError as error:
+        return AdminClient(StateFolder(Locations().state_dir)).status()
+    except NotRunningError as error:
         raise PoolError(f"{error}\nOr give --url, or use --simulate or --compare, which need no pool.") from None
 
 

@@ -1,17 +1,15 @@
-"""What several commands share."""
+"""Helpers that several commands share."""
 
-import asyncio
 import inspect
 from collections.abc import Callable
 from typing import Annotated, NamedTuple, get_type_hints
 
 import typer
 
-from pool.admin import client
+from pool.admin.client import AdminClient, NotRunningError
 from pool.cli.output import say
 from pool.config import models_file
 from pool.config.schema import Locations
-from pool.control.operations.messages import Refresh
 from pool.domain.status import Status
 from pool.errors import PoolError
 from pool.store.folder import StateFolder
@@ -20,7 +18,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_options_of(options: type) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Typer reads a command's options from its signature. This lends it that of a dataclass."""
+    """Gives a command the signature of a dataclass, because Typer reads a command's options from its signature."""
 
     def lend(command: Callable[..., None]) -> Callable[..., None]:
         command.__signature__ = inspect.signature(options)  # type: ignore[attr-defined]
@@ -35,15 +33,15 @@ def state_folder() -> StateFolder:
 
 
 class Known(NamedTuple):
-    """The models, as a command that needs no running pool finds them."""
+    """The models that a command knows of, and where it found them."""
 
     where: str
-    owners: dict[str, str]  # by name and alias
+    owners: dict[str, str]  # The model that each name and alias stands for.
     unpriced: list[str]
 
 
 def known_models(status: Status | None) -> Known | None:
-    """Those of the running pool, else those of the catalog, if it can be read."""
+    """Returns the running pool's models, or else those of models.toml, or None if that cannot be read."""
     if status:
         owners = {each: model.name for model in status.models for each in (model.name, *model.aliases)}
         return Known("the pool", owners, [model.name for model in status.models if not model.priced])
@@ -54,13 +52,18 @@ def known_models(status: Status | None) -> Known | None:
     return Known(str(path), config.owners, [name for name, model in config.models.items() if not model.price])
 
 
-def refresh_pool() -> Status | None:
-    """Once this returns, a running pool has read its keys and written its ledger."""
+def refresh_pool(unconfirmed: str = "") -> Status | None:
+    """Makes a running pool read its keys and write its ledger. Returns None if no pool is running.
+
+    A pool that does not answer gives a warning, or an error that begins with `unconfirmed` if that is given.
+    """
     try:
-        status = asyncio.run(client.ask(state_folder(), Refresh()))
-    except client.NotRunningError:
+        status = AdminClient(state_folder()).refresh()
+    except NotRunningError:
         return None
     except PoolError as error:
+        if unconfirmed:
+            raise PoolError(f"{unconfirmed} {error}") from None
         say(f"Warning: {error}", aside=True)
         return None
     for problem in status.problems:

@@ -1,15 +1,13 @@
-"""pool logs"""
+"""`pool logs`."""
 
-import asyncio
 import contextlib
 import os
 import time
 from pathlib import Path
 
-from pool.admin import client
+from pool.admin.client import AdminClient, NotRunningError
 from pool.cli.output import printable, say_json
-from pool.control.operations.messages import GetStatus
-from pool.domain.gpu import is_called
+from pool.domain.gpu import matches_gpu
 from pool.errors import PoolError, UsageError
 from pool.node import logs
 from pool.store.folder import StateFolder
@@ -36,9 +34,9 @@ def _resolve(state: StateFolder, wanted: str) -> str:
         raise PoolError(f"There are no logs in {state.logs} yet. `pool up` writes them.")
     if wanted.lower() in names:
         return names[wanted.lower()]
-    with contextlib.suppress(client.NotRunningError):
-        for gpu in asyncio.run(client.ask(state, GetStatus())).gpus:
-            if is_called(wanted, gpu.id, gpu.index, gpu.pci_address):
+    with contextlib.suppress(NotRunningError):
+        for gpu in AdminClient(state).status().gpus:
+            if matches_gpu(wanted, gpu.id, gpu.index, gpu.pci_address):
                 if gpu.id.lower() not in names:
                     raise PoolError(f"{gpu.id} has no log yet. It is {gpu.state}: {gpu.detail or 'it has no model'}.")
                 return gpu.id
@@ -50,7 +48,7 @@ def _follow(log: Path) -> None:
     with log.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
         while True:
-            if log.stat().st_size < file.tell():  # it was rotated
+            if log.stat().st_size < file.tell():  # The log was rotated.
                 file.seek(0)
             print(printable(file.read()), end="", flush=True)
             time.sleep(POLL_S)

@@ -1,38 +1,47 @@
-"""The commands that a running pool carries out: add-gpu, remove-gpu, move, restart, apply."""
+"""Runs the commands that a running pool carries out as operations: add-gpu, remove-gpu, move, restart and apply."""
 
-import asyncio
+import contextlib
 import signal
+from types import FrameType
 
-from msgspec.structs import asdict
-
-from pool.admin import client
+from pool.admin.client import AdminClient
 from pool.cli.output import Narrator, say, say_json
-from pool.control.operations.messages import Checked, Done, Failed, Task
+from pool.control.operations.messages import OperationStatus, Request
 from pool.errors import PoolError, UsageError
 from pool.store.folder import StateFolder
 
 
-def change(state: StateFolder, task: Task, as_json: bool) -> None:
-    done = carry_out(state, task, as_json)
+def change(folder: StateFolder, request: Request, as_json: bool) -> None:
+    result = run_operation(folder, request, as_json).result
     if as_json:
-        say_json(asdict(done))
-    elif isinstance(done, Done):
-        say(done.message)
+        say_json(result)
+    elif result:
+        say(result.message)
 
 
-def carry_out(state: StateFolder, task: Task, as_json: bool) -> Done | Checked:
-    async def run() -> Done | Checked | Failed:
-        narrator, call_off = Narrator(aside=as_json), asyncio.Event()
+def run_operation(folder: StateFolder, request: Request, as_json: bool) -> OperationStatus:
+    """Shows an operation's progress and returns its last status. Ctrl-C cancels it, and then shows the rollback."""
+    client, narrator = AdminClient(folder), Narrator(aside=as_json)
+    status: OperationStatus | None = None
 
-        def on_interrupt() -> None:
+    def on_interrupt(signum: int, frame: FrameType | None) -> None:
+        if status is None:
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another line of output.
             say("Calling it off. The pool undoes its steps, also if you leave with a second Ctrl-C.", aside=True)
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            call_off.set()
+        client.cancel(status.id)
 
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, on_interrupt)
-        return await client.carry_out(state, task, lambda news: narrator.tell(news.subject, news.text), call_off)
-
-    reply = asyncio.run(run())
-    if isinstance(reply, Failed):
-        raise (UsageError if reply.exit_status == UsageError.exit_status else PoolError)(reply.message)
-    return reply
+    client.status()  # A suspended pool must fail the command now, and not find the request when it resumes.
+    previous_handler = signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        for status in client.follow(request):
+            for line in status.progress:
+                narrator.tell(line.subject, line.text)
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)
+    if status is None or status.exit_status is None:
+        raise PoolError(f"The pool stopped before `pool {request.kind}` was done. Start it, and try again.")
+    if status.error:
+        raise (UsageError if status.exit_status == UsageError.exit_status else PoolError)(status.error)
+    return status

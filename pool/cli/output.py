@@ -1,19 +1,24 @@
-"""Printing. Names and log lines come from outside, so they are never read as markup or as terminal codes."""
+"""Prints the commands' output. Names and log lines come from outside, so terminal codes are stripped from them."""
 
 import contextlib
 import logging
+import os
+import queue
 import re
 import sys
+import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from rich.cells import cell_len
 
 COUNT_EVERY_S = 5.0
+MAX_BACKLOG = 10_000  # Lines beyond this many that wait for a blocked terminal are dropped.
 
 _COUNT = re.compile(r"\d+(?:%$|/\d+$| in flight$)")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f](?:(?<=\x1b)\[[0-9;]*[A-Za-z])?")  # with a terminal code's tail
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f](?:(?<=\x1b)\[[0-9;]*[A-Za-z])?")  # A control code and its tail.
+_backlog: queue.Queue[tuple[int, bytes]] | None = None
 
 
 def printable(text: str) -> str:
@@ -21,21 +26,47 @@ def printable(text: str) -> str:
 
 
 def say(text: str = "", aside: bool = False) -> None:
+    """Prints a line, on standard error if `aside` is set. A closed terminal or a narrow locale is never an error."""
     stream = sys.stderr if aside else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    with contextlib.suppress(OSError):  # a closed terminal must not stop a pool, nor a name that its locale lacks
-        print(printable(text).encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    data = f"{printable(text)}\n".encode(encoding, "replace")
+    with contextlib.suppress(OSError, queue.Full):
+        if _backlog:
+            _backlog.put_nowait((stream.fileno(), data))
+        else:
+            print(data.decode(encoding), end="", file=stream, flush=True)
+
+
+@contextlib.contextmanager
+def output_in_background() -> Iterator[None]:
+    """Makes a thread do the printing, so that a paused terminal or a full pipe cannot block a running pool."""
+    global _backlog
+    backlog = _backlog = queue.Queue(MAX_BACKLOG)
+
+    def write_all() -> None:
+        for descriptor, data in iter(backlog.get, (-1, b"")):
+            with contextlib.suppress(OSError):
+                os.write(descriptor, data)
+
+    (writer := threading.Thread(target=write_all, daemon=True)).start()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(queue.Full):
+            backlog.put_nowait((-1, b""))
+        writer.join(timeout=2)
+        _backlog = backlog if writer.is_alive() else None  # Printing would still block.
 
 
 def say_json(value: object, indent: int = 2) -> None:
-    """Always in UTF-8, whatever the locale."""
+    """Prints JSON in UTF-8, whatever the locale."""
     sys.stdout.flush()
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
     sys.stdout.buffer.flush()
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Never cuts or wraps a cell, so that an id can be copied and a line can be searched."""
+    """Prints a table. No cell is cut or wrapped, so that an id can be copied and a line can be searched."""
     columns = map(_padded, zip(header, *rows, strict=True))
     say("\n".join(["  ".join(row).rstrip() for row in zip(*columns, strict=True)]))
 
@@ -47,16 +78,27 @@ def _padded(column: Sequence[object]) -> list[str]:
     return [cell + " " * (widest - width) for cell, width in zip(cells, widths, strict=True)]
 
 
-class Sayer(logging.Handler):
+class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))
 
 
+@contextlib.contextmanager
+def logging_to_terminal() -> Iterator[None]:
+    logger = logging.getLogger("pool")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := _TerminalHandler())
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
 class Narrator:
-    """Prints what is new of each subject, with the time since the start. A count is shown only now and then."""
+    """Prints each subject's progress with the time since the start. A mere change of a count is shown only rarely."""
 
     def __init__(self, aside: bool = False) -> None:
-        self._aside = aside  # standard output is kept for JSON
+        self._aside = aside  # With --json, progress goes to standard error.
         self._started_at = time.monotonic()
         self._shown: dict[str, tuple[str, float]] = {}
 

@@ -5,13 +5,17 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from pool.admin.status import StatusReporter
 from pool.cli.output import Narrator, say, say_table
-from pool.cli.running import by_warning
-from pool.control.main import ControlPlane
-from pool.control.resolver import Resolver, downloads
-from pool.control.state import Fleet
+from pool.cli.running import gpus_by_warning
+from pool.control.main import RunningPool
 from pool.domain.backend import Backend
-from pool.domain.status import Status
+from pool.domain.catalog import Catalog
+from pool.domain.descriptions import describe_replica
+from pool.domain.desired import DesiredReplica, DesiredState
+from pool.domain.replica import State
+from pool.domain.status import GpuStatus, Status
+from pool.domain.weights import Download
 from pool.node.preflight.report import Level, Report
 from pool.node.weights import hub
 from pool.scheduling.placement import describe_shortfall
@@ -24,67 +28,68 @@ _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Progress:
-    def __init__(self, plane: ControlPlane) -> None:
-        self._plane = plane
+class StartProgress:
+    def __init__(self, pool: RunningPool, reporter: StatusReporter) -> None:
+        self._pool, self._state, self._reporter = pool, pool.state, reporter
         self._narrator = Narrator()
         self._announced = False
 
     def on_preflight(self, text: str) -> None:
         self._narrator.tell("preflight", text)
 
-    def on_open(self, report: Report | None) -> None:
-        fleet = self._plane.fleet
+    def on_started(self, report: Report | None) -> None:
+        gpus, desired = self._reporter.status().gpus, self._state.desired
         if report:
-            rows = []
-            for index, card in enumerate(fleet.cards.values()):
-                size = gigabytes(card.recipe.weights.shape.weight_bytes) if card.recipe else None
-                rows.append((index, card.gpu.id, card.gpu.name, card.model or f"({card.state})", size))
-            say_table(("#", "GPU", "CARD", "MODEL", "WEIGHTS"), rows)
-        for note in [*(_preflight_notes(self._plane, report) if report else ()), *_notes(fleet)]:
+            sizes = {it.location: gigabytes(it.spec.weights.shape.weight_bytes) for it in desired.managed}
+            rows = [(gpu.index, gpu.id, gpu.name, gpu.model or f"({gpu.state})", sizes.get(gpu.id)) for gpu in gpus]
+            say_table(("#", "GPU", "TYPE", "MODEL", "WEIGHTS"), rows)
+        for note in [*(_preflight_notes(gpus, report) if report else ()), *_placement_notes(desired)]:
             say(note)
 
-    async def on_step(self) -> None:
-        fleet, tell = self._plane.fleet, self._narrator.tell
-        for card in fleet.cards.values():
-            if card.model:
-                tell(f"{card.gpu.id}  {card.model}", card.detail or card.state)
-        for url in self._plane.overview.urls():
-            if url.ready or url.detail:
-                tell(f"{url.url}  {url.model}", "ready" if url.ready else f"down: {url.detail}")
-        if fleet.is_settled and not self._announced and await self._plane.router.sync():
+    async def step(self, now: float) -> None:
+        """Prints what has changed, and announces the pool's address once every first start has had a result."""
+        if self._pool.stopping.is_set():
+            return
+        for replica in self._state.replicas.values():
+            if text := describe_replica(replica) or ("ready" if replica.is_ready else ""):
+                is_down = replica.desired.endpoint and replica.state in (State.LOADING, State.UNRESPONSIVE)
+                self._narrator.tell(replica.desired.title, f"down: {text}" if is_down else text)
+        if self._announced or not (self._state.started and self._state.serving()):
+            return
+        if all(map(self._has_result, self._state.desired.replicas)) and await self._pool.plane.sync_router():
             self._announced = True
-            _announce(await self._plane.status())
+            _announce(await self._reporter.fresh_status())
+
+    def _has_result(self, desired: DesiredReplica) -> bool:
+        replica, downloader = self._state.live(desired), self._pool.plane.context.downloader
+        if replica and desired.endpoint:
+            return replica.has_been_checked
+        return bool(replica and (replica.is_ready or replica.is_failing or downloader.failure(desired.spec.weights)))
 
 
-def refusal_lines(lineup: Resolver) -> list[str]:
-    return [f"{name} is not served: {reason}." for name, reason in lineup.refusals.items()]
+def unservable_lines(catalog: Catalog) -> list[str]:
+    return [f"{name} is not served: {reason}." for name, reason in catalog.unservable.items()]
 
 
-def _preflight_notes(plane: ControlPlane, report: Report) -> Iterator[str]:
+def _preflight_notes(gpus: list[GpuStatus], report: Report) -> Iterator[str]:
     yield from (f"Warning: {each}." for each in (*report.host, *report.fabric) if each.result is Level.WARNING)
-    for warning, names in by_warning(list(plane.overview.gpus())).items():
-        yield f"Warning for {names}: {warning}."
-    idle = (card for card in plane.fleet.cards.values() if card.detail and not card.model)
-    yield from (f"{card.gpu.id} is {card.state}: {card.detail}." for card in idle)
+    yield from (f"Warning for {names}: {warning}." for warning, names in gpus_by_warning(gpus).items())
+    yield from (f"{gpu.id} is {gpu.state}: {gpu.detail}." for gpu in gpus if gpu.detail and not gpu.model)
 
 
-def _notes(fleet: Fleet) -> Iterator[str]:
-    lineup, config, counts = fleet.lineup, fleet.catalog, fleet.card_counts()
-    yield from refusal_lines(lineup)
-    yield from config.price_warnings()
-    servable = {name: model for name, model in config.managed.items() if name not in lineup.refusals}
-    if on_call := [name for name in config.on_demand if name in servable and not counts[name]]:
+def _placement_notes(desired: DesiredState) -> Iterator[str]:
+    catalog, counts, shortfalls = desired.catalog, desired.gpu_counts(), desired.shortfalls()
+    yield from unservable_lines(catalog)
+    yield from catalog.config.price_warnings()
+    if on_call := [name for name in catalog.config.on_demand if name not in catalog.unservable and not counts[name]]:
         yield f"Loaded when called: {', '.join(on_call)}."
-    if waiting := [name for name in servable if not counts[name] and name not in on_call]:
-        yield f"Waiting for a card: {', '.join(waiting)}. `pool add-gpu` adds one."
-    for name, model in servable.items():
-        if 0 < counts[name] < model.min_gpus:
-            yield describe_shortfall(name, counts[name], model.min_gpus)
-    if missing := downloads([card.recipe for card in fleet.cards.values() if card.recipe]):
+    if waiting := [name for name in shortfalls if not counts[name]]:
+        yield f"Waiting for a GPU: {', '.join(waiting)}. `pool add-gpu` adds one."
+    yield from (describe_shortfall(name, counts[name], least) for name, least in shortfalls.items() if counts[name])
+    locations = {replica.model: replica.spec.weights.location for replica in desired.managed}
+    if sizes := [f"{name} ({gigabytes(it.total_bytes)})" for name, it in locations.items() if isinstance(it, Download)]:
         cache, free = hub.free_space()
-        sizes = ", ".join(f"{name} ({gigabytes(each.total_bytes)})" for name, each in missing.items())
-        yield f"To download into {cache}, which has {gigabytes(free)} free: {sizes}."
+        yield f"To download into {cache}, which has {gigabytes(free)} free: {', '.join(sizes)}."
 
 
 def _announce(status: Status) -> None:
@@ -92,7 +97,7 @@ def _announce(status: Status) -> None:
     say(f"\n{'Ready' if status.ready else 'Partly ready (see `pool status`)'} at {status.url}/v1")
     say(f"The dashboard is at {status.ops_url}")
     if status.backend == Backend.STUB and status.gpus:
-        say("The cards are simulated and the engines are stubs: answers are made up.")
+        say("The GPUs are simulated and the engines are stubs: answers are made up.")
     if serving:
         example = next((model for model in serving if model.task == "generate"), serving[0])
         path, fields = _EXAMPLES[example.task]

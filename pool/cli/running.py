@@ -1,12 +1,12 @@
-"""pool status, pool down"""
+"""`pool status` and `pool down`."""
 
-import asyncio
 import math
+import os
+import signal
 import time
 
-from pool.admin import client
+from pool.admin.client import AdminClient, NotRunningError, OlderPoolError
 from pool.cli.output import say, say_json, say_table
-from pool.control.operations.messages import Down, GetStatus
 from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, Status
 from pool.errors import PoolError, UsageError
 from pool.node.child import is_running
@@ -16,7 +16,7 @@ POLL_S = 0.2
 
 
 def show_status(state: StateFolder, wait_s: float | None, as_json: bool) -> None:
-    status = asyncio.run(client.ask(state, GetStatus()) if wait_s is None else _when_ready(state, wait_s))
+    status = AdminClient(state).status() if wait_s is None else _when_ready(state, wait_s)
     if as_json:
         say_json(status)
     else:
@@ -27,8 +27,10 @@ def show_status(state: StateFolder, wait_s: float | None, as_json: bool) -> None
 
 def stop_pool(state: StateFolder, as_json: bool) -> None:
     try:
-        pid = asyncio.run(client.ask(state, Down())).pid
-    except client.NotRunningError:
+        pid = AdminClient(state).stop().pid
+    except OlderPoolError as older:
+        os.kill(pid := older.pid, signal.SIGTERM)
+    except NotRunningError:
         pid = None
     while pid and is_running(pid):
         time.sleep(POLL_S / 4)
@@ -38,25 +40,25 @@ def stop_pool(state: StateFolder, as_json: bool) -> None:
         say("The pool has stopped." if pid else f"No pool is running from {state.path}.")
 
 
-def by_warning(gpus: list[GpuStatus]) -> dict[str, str]:
-    """The cards that each warning concerns, so that one which holds for thirty is said once."""
+def gpus_by_warning(gpus: list[GpuStatus]) -> dict[str, str]:
+    """Lists the GPUs that each warning concerns, so that a warning about thirty GPUs is printed once."""
     warnings = dict.fromkeys(warning for gpu in gpus for warning in gpu.warnings)
     return {each: ", ".join(f"#{gpu.index}" for gpu in gpus if each in gpu.warnings) for each in warnings}
 
 
-async def _when_ready(state: StateFolder, wait_s: float) -> Status:
+def _when_ready(state: StateFolder, wait_s: float) -> Status:
     if math.isnan(wait_s):
         raise UsageError("--wait takes a number of seconds.")
     deadline = time.monotonic() + wait_s
     while True:
         try:
-            status = await client.ask(state, GetStatus())
+            status = AdminClient(state).status()
             if status.ready or time.monotonic() >= deadline:
                 return status
-        except client.NotRunningError:
+        except NotRunningError:
             if time.monotonic() >= deadline:
                 raise
-        await asyncio.sleep(POLL_S)
+        time.sleep(POLL_S)
 
 
 def _say_status(status: Status) -> None:
@@ -68,7 +70,7 @@ def _say_status(status: Status) -> None:
         say()
         rows = [(gpu.index, gpu.id, gpu.model, gpu.state, gpu.detail) for gpu in status.gpus]
         say_table(("#", "GPU", "MODEL", "STATE", ""), rows)
-        for warning, names in by_warning(status.gpus).items():
+        for warning, names in gpus_by_warning(status.gpus).items():
             say(f"Warning for {names}: {warning}.")
     if status.urls:
         say()

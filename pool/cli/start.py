@@ -1,94 +1,82 @@
-"""pool up"""
+"""`pool up`: checks what it can before any process starts, and then runs the pool."""
 
 import asyncio
-import logging
 import os
 import shlex
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pool.admin.server import serving
+from pool.admin.status import StatusReporter
 from pool.cli.hosts import HostOptions
 from pool.cli.inventory import problem_lines
-from pool.cli.output import Sayer, say
-from pool.cli.progress import Progress, refusal_lines
+from pool.cli.output import logging_to_terminal, output_in_background, say
+from pool.cli.progress import StartProgress, unservable_lines
 from pool.config import models_file
 from pool.config.schema import Locations
-from pool.control import ports
-from pool.control.main import ControlPlane
-from pool.control.resolver import Resolver, api_keys
+from pool.control import ports, resolver
+from pool.control.main import RunningPool
+from pool.control.startup import initial_state, previous_placement
 from pool.domain.backend import Backend
+from pool.domain.catalog import Catalog
+from pool.domain.pool_state import PoolState
 from pool.errors import PoolError
 from pool.node.hardware.detection import no_gpu_advice
-from pool.node.hardware.host import Host
-from pool.node.hardware.simulated import StubHost
 from pool.node.weights import hub
-from pool.store import keys, target
+from pool.store import keys
+from pool.store.desired_state import StateFile
 from pool.store.folder import StateFolder
-from pool.store.target import Target
+
+MAX_THREADS = 512  # There is one for every loop and replica, so a call that hangs keeps no other call waiting.
 
 
-def start(locations: Locations, flags: dict[str, Any], cards: HostOptions) -> None:
+def start(locations: Locations, flags: dict[str, Any], options: HostOptions) -> None:
     if (path := models_file.locate(locations)) is models_file.SHIPPED:
         say("There is no models.toml here, so the pool uses the shipped catalog.")
         say(f"To change it: cp {shlex.quote(str(path))} models.toml")
-    read = partial(_read, locations if path is models_file.SHIPPED else Locations(config=path), flags, cards.backend)
-    lineup, host, state = read(), cards.host(locations.sysfs), StateFolder(locations.state_dir)
+    read = partial(_read, locations if path is models_file.SHIPPED else Locations(config=path), flags, options.backend)
+    catalog, host, folder = read(), options.host(locations.sysfs), StateFolder(locations.state_dir)
     hub.keep_quiet()
-    _log_to_terminal()
 
-    has_keys = bool(keys.load(state.keys).keys)
-    with state.owned(), ports.listening(lineup.config.pool, has_keys=has_keys) as sockets:
-        stored = target.load(state.target)
-        if isinstance(host, StubHost):
-            _plug_in_again(host, stored)
-        if lineup.config.managed:
-            _refuse_what_cannot_work(host, lineup, stored, locations.sysfs)
-        with state.running():
-            try:
-                asyncio.run(_run(partial(ControlPlane, host, lineup, read, stored, state, sockets)))
-            except* PoolError as failures:
-                raise failures.exceptions[0] from None
+    has_keys = bool(keys.load(folder.keys).keys)
+    with logging_to_terminal(), folder.owned(), ports.listening(catalog.config.pool, has_keys) as sockets:
+        stored = StateFile(folder.desired_state).load()
+        state = initial_state(catalog, stored, host)
+        if stored.pending:
+            say("The pool last stopped in the middle of a change, so it starts as it was before that change.")
+        if options.stub and state.desired.stub_gpus:
+            say(f"`pool add-gpu` has grown these {options.stub} simulated GPUs to {len(state.gpus)}.")
+        if catalog.config.managed:
+            _refuse_what_cannot_work(state, locations.sysfs)
+        with folder.running(), output_in_background():
+            asyncio.run(_run(partial(RunningPool, state, host, read, folder, sockets)))
     say("Stopped.")
 
 
-async def _run(make_plane: Callable[[], ControlPlane]) -> None:
-    plane = make_plane()
-    await plane.run(Progress(plane))
+async def _run(make_pool: Callable[[], RunningPool]) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
+    reporter = StatusReporter(pool := make_pool())
+    progress = StartProgress(pool, reporter)
+    async with serving(pool, reporter):
+        pool.plane.supervisor.every(0.2, "Showing progress", progress.step)
+        await pool.run(progress.on_preflight, progress.on_started)
 
 
-def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Resolver:
+def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Catalog:
     path = models_file.locate(locations)
-    config = models_file.load(path, flags)
-    return Resolver(config, backend, path, api_keys(config, os.environ))
+    return resolver.catalog_of(models_file.load(path, flags), backend, path, os.environ)
 
 
-def _plug_in_again(host: StubHost, stored: Target) -> None:
-    """The same --stub is the same host, so it still has the cards that were added to it."""
-    if stored.plugged and stored.plugged[0] == host.count:
-        say(f"`pool add-gpu` has grown these {host.count} simulated cards to {stored.plugged[1]}.")
-        host.count = stored.plugged[1]
-    else:
-        stored.plugged = None
-
-
-def _refuse_what_cannot_work(host: Host, lineup: Resolver, stored: Target, sysfs: Path) -> None:
-    """Before any process starts, and before the minutes that preflight may take."""
-    config, gpus = lineup.config, host.gpus()
+def _refuse_what_cannot_work(state: PoolState, sysfs: Path) -> None:
+    """Raises if no GPU or no model can be used, without first spending the minutes that preflight may take."""
+    catalog, gpus = state.desired.catalog, list(state.gpus.values())
     if not gpus:
         raise PoolError(no_gpu_advice(sysfs))
     if not (usable := [gpu for gpu in gpus if gpu.usable]):
         raise PoolError("\n".join(["No GPU can be used.", *problem_lines(gpus)]))
-    if (
-        not lineup.settle(usable, stored.assignments, stored.content(config.managed))
-        and config.managed == config.models
-    ):
-        say("\n".join(refusal_lines(lineup)))
-        raise PoolError("No model can be served. The lines above give the cure for each.")
-
-
-def _log_to_terminal() -> None:
-    logger = logging.getLogger("pool")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(Sayer())
+    if not (resolver.assign(catalog, usable, *previous_placement(state.desired)) or state.desired.replicas):
+        say("\n".join(unservable_lines(catalog)))
+        raise PoolError("No model can be served. The lines above give the fix for each.")

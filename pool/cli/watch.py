@@ -1,6 +1,5 @@
-"""pool status --watch: the dashboard, in a terminal."""
+"""`pool status --watch`: the dashboard in a terminal."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from pool.admin import client
+from pool.admin.client import AdminClient
 from pool.admin.view import History, View
 from pool.cli.output import printable, say_json
 from pool.domain.status import GpuStatus, ModelStatus, SlaVerdict, Status
@@ -19,9 +18,9 @@ from pool.store.folder import StateFolder
 
 REFRESH_S = 2.0
 SPARK_SPANS = 12
-SPARK_WIDTH = 100  # a narrower terminal would wrap them
+SPARK_WIDTH = 100  # A narrower terminal would wrap the sparklines.
 LAST_LINES = 5
-CARD_COLUMN_WIDTH = 88
+GPU_COLUMN_WIDTH = 88
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STYLES = {
@@ -36,7 +35,7 @@ def keep_showing(state: StateFolder, as_json: bool) -> None:
     with contextlib.suppress(KeyboardInterrupt), _screen(console, in_place=not as_json) as show:
         while True:
             try:
-                view = asyncio.run(client.view(state, 2 * REFRESH_S))
+                view = AdminClient(state, 2 * REFRESH_S).view()
             except PoolError as error:
                 show(_text(f"Lost the pool. {error} Trying again.", "error"))
             else:
@@ -61,7 +60,7 @@ def _sections(view: View, width: int) -> Iterator[RenderableType]:
     models = sorted(status.models, key=lambda model: list(SlaVerdict).index(model.recent.verdict))
     yield _text(_headline(status))
     yield from (_text(problem, "error") for problem in filter(None, (*status.problems, status.bmc_problem)))
-    header = "MODEL", "PROMISE", "TTFT P99/TARGET", "WITH FLEX", "REFUSED", "FLEX", "CACHED", "TOKENS/S"
+    header = "MODEL", "SLA", "TTFT P99/TARGET", "WITH FLEX", "REFUSED", "FLEX", "CACHED", "TOKENS/S"
     histories = view.histories if width >= SPARK_WIDTH else {}
     yield _table(header, (_model_row(model, histories.get(model.name)) for model in models))
     yield from (
@@ -69,11 +68,11 @@ def _sections(view: View, width: int) -> Iterator[RenderableType]:
         for it in models
         if it.recent.why and it.recent.verdict is not SlaVerdict.WAITING
     )
-    if cards := sorted(status.gpus, key=lambda gpu: gpu.numa_node or 0):
+    if gpus := sorted(status.gpus, key=lambda gpu: gpu.numa_node or 0):
         header = "SOCKET", "#", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER"
-        half = (len(cards) + 1) // 2 if len(cards) > 8 and width >= 2 * CARD_COLUMN_WIDTH else len(cards)
+        half = (len(gpus) + 1) // 2 if len(gpus) > 8 and width >= 2 * GPU_COLUMN_WIDTH else len(gpus)
         (columns := Table.grid(padding=(0, 4))).add_row(
-            *(_table(header, map(_card_row, it)) for it in (cards[:half], cards[half:]) if it)
+            *(_table(header, map(_gpu_row, it)) for it in (gpus[:half], gpus[half:]) if it)
         )
         yield columns
     yield Text()
@@ -97,7 +96,7 @@ def _model_row(model: ModelStatus, history: History | None) -> Sequence[str]:
     return model.name, recent.verdict, *ttfts, *shares, f"{recent.output_tokens_per_s:,.0f} {spark}"
 
 
-def _card_row(gpu: GpuStatus) -> Sequence[str]:
+def _gpu_row(gpu: GpuStatus) -> Sequence[str]:
     it = gpu.sensors
     memory = _shown(it.memory_used_bytes and it.memory_used_bytes / 2**30, ".0f", " GiB")
     readings = _shown(it.load, ".0%"), memory, _shown(it.temperature_c, ".0f", " °C"), _shown(it.power_w, ".0f", " W")

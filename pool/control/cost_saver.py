@@ -1,65 +1,44 @@
-"""Writes down the costs that the router learns, for `pool plan`."""
+"""Saves the costs that admission has learned to costs.json, for `pool plan`."""
 
 import asyncio
-import logging
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 
-from pool.control.state import Fleet
-from pool.errors import PoolError
+from pool.domain.pool_state import PoolState
 from pool.store import costs
 from pool.store.costs import Learned, Setup, UnitCosts
 from router.admission.estimate.cost import SHORTEST_STEP_S
 from router.admission.learning import Learning
 
-WATCH_S = 1.0
-WRITE_EVERY = 60  # watches
 
-log = logging.getLogger(__name__)
-
-
-class CostKeeper:
-    def __init__(self, fleet: Fleet, learned: Mapping[str, bytes]) -> None:
-        self._fleet = fleet
+class CostSaver:
+    def __init__(self, state: PoolState, learned: Mapping[str, bytes], path: Path) -> None:
+        self._state = state
         self._learned = learned
-        self._setups: dict[str, set[Setup | None]] = {}  # all that each model has run on; None for one not known
-        self._written: list[Learned] = []
-        self._problem: str | None = None
+        self._path = path
+        self._setups: dict[str, set[Setup | None]] = {}  # Every setup that each model has run on. None is unknown.
+        self._saved: list[Learned] = []
 
-    async def run(self) -> None:
-        try:
-            while True:
-                for _ in range(WRITE_EVERY):
-                    await asyncio.sleep(WATCH_S)
-                    self.watch()
-                self.write()
-        finally:
-            self.watch()
-            self.write()
+    def note_setups(self) -> None:
+        catalog = self._state.desired.catalog
+        for replica in self._state.serving():
+            spec, gpu = replica.desired.spec, self._state.gpus.get(replica.desired.location)
+            setup = None
+            if gpu and gpu.memory_bytes:
+                if not catalog.is_current(spec):
+                    continue
+                args = tuple(catalog.config.models[spec.model].vllm_args)
+                setup = Setup(spec.model, spec.source, args, catalog.backend, gpu.name, gpu.memory_bytes)
+            self._setups.setdefault(spec.model, set()).add(setup)
 
-    def watch(self) -> None:
-        lineup = self._fleet.lineup
-        for card in self._fleet.cards.values():
-            if card.is_ready and (recipe := card.recipe) and lineup.is_current(recipe):
-                args, size = tuple(lineup.config.models[recipe.model].vllm_args), card.gpu.memory_bytes
-                setup = Setup(recipe.model, recipe.source, args, lineup.backend, card.gpu.name, size) if size else None
-                self._setups.setdefault(recipe.model, set()).add(setup)
-        for external in self._fleet.externals:
-            self._setups.setdefault(external.model, set()).add(None)
+    async def save(self) -> None:
+        if (learned := list(self._trusted_costs())) != self._saved:
+            await asyncio.to_thread(costs.update, self._path, learned)
+            self._saved = learned
 
-    def write(self) -> None:
-        if (news := list(self._news())) == self._written:
-            return
-        try:
-            costs.update(self._fleet.state.costs, news)
-            self._written, self._problem = news, None
-        except PoolError as error:
-            if str(error) != self._problem:
-                log.warning("The learned costs are not saved, and serving goes on. %s", error)
-            self._problem = str(error)
-
-    def _news(self) -> Iterator[Learned]:
-        """The router has one set of costs for a name. Once that has stood for two setups, they are neither's."""
+    def _trusted_costs(self) -> Iterator[Learned]:
+        """The router keeps one set of costs for each model, so they are saved only if the model ran on one setup."""
         for name, (setup, *others) in self._setups.items():
             if setup and not others and (found := Learning(self._learned.get(name)).costs).trusted:
                 step_s, *rest = found.regression.coefficients

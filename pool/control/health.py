@@ -1,34 +1,28 @@
-"""Whether an engine works. vLLM's /health stays 200 while its core hangs, so only output counts as life.
+"""Decides whether an engine works.
 
-Output is tokens that the router saw, a probe's answer, or a change in the engine's own counters.
+vLLM's /health answers 200 even while its core hangs, so only output counts as a sign of life. Output is a token that
+the router saw, the answer to a probe request, or a change in the engine's own counters.
 """
 
 import asyncio
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
 
-from pool.engines.vllm.client import EngineClient, NotAnsweringError, Served
+from pool.domain.deployment import Health, HealthReport, Served
+from pool.engines.vllm.client import EngineClient, NotAnsweringError
 from router.protocol import ReplicaLoad, Task
 
 CHECK_S = 1.0
-SUSPECT_AFTER_S = 10.0  # of silence while requests wait; then it is probed
-UNROUTED_AFTER_S = 10.0  # of silence after that
-PROBE_AGAIN_S = 15.0  # a probe may have been dropped, and an unrouted engine has no other way to show life
-
-
-class Health(Enum):
-    LOADING = auto()  # however long it takes
-    READY = auto()
-    UNRESPONSIVE = auto()  # gets no new requests
-    HUNG = auto()  # its requests are ended
+SUSPECT_AFTER_S = 10.0  # An engine that is silent for this long while requests wait is probed.
+UNROUTED_AFTER_S = 10.0  # A suspect engine that stays silent for this long leaves the routing.
+PROBE_AGAIN_S = 15.0  # A probe may get lost, and an engine with no traffic has no other way to show life.
 
 
 @dataclass(frozen=True)
 class HealthTimeouts:
-    read_counters_s: float  # of silence while requests wait
-    idle_probe_s: float
-    hung_after_s: float
+    read_counters_s: float  # Its counters are read after this much silence while requests wait.
+    idle_probe_s: float  # An idle engine is probed this often.
+    hung_after_s: float  # A suspect engine counts as hung after this time.
 
 
 MANAGED = HealthTimeouts(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
@@ -36,29 +30,25 @@ MANAGED = HealthTimeouts(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
 EXTERNAL = HealthTimeouts(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300)
 
 
-class Monitor:
+class Monitor(HealthReport):
     def __init__(self, client: EngineClient, names: tuple[str, ...], task: Task, timeouts: HealthTimeouts) -> None:
-        self.health = Health.LOADING
-        self.served = Served(names[0])
-        self.problem = ""
-        self.stalled = False  # requests wait and its counters stand still, which may be only a long step
-        self.has_checked = False
+        super().__init__(Served(names[0]))
         self._client = client
         self._names = names
         self._task = task
         self._timeouts = timeouts
         self._alive_at = self._idle_at = self._probed_at = 0.0
-        self._doubted_at: float | None = None
+        self._suspect_at: float | None = None
         self._progress: list[bytes] | None = None
         self._probe: asyncio.Task[bool] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._check_at = 0.0
 
     def watch(self, now: float, load: ReplicaLoad | None) -> None:
-        """Checks in the background, so that an engine that is slow to answer delays no other."""
+        """Starts the next check if it is due. Checks run in the background, so a slow engine delays no other."""
         if self._checking and self._checking.done():
-            self._checking.result()
-            self._checking, self.has_checked = None, True
+            finished, self._checking = self._checking, None
+            finished.result()
         if not self._checking and (now >= self._check_at or self.health is Health.LOADING):
             self._checking, self._check_at = asyncio.create_task(self.check(now, load)), now + CHECK_S
 
@@ -73,18 +63,18 @@ class Monitor:
                 self.served = await self._client.served(self._names)
                 self.problem = ""
                 self._trust(now)
-        except NotAnsweringError as error:
-            self.problem = str(error)
+        except Exception as error:  # Whatever an engine sends can only make that engine unready.
+            self.problem = str(error) if isinstance(error, NotAnsweringError) else f"its answer is unreadable: {error}"
             if self.health is not Health.LOADING:
                 self._judge(now, at_best=Health.UNRESPONSIVE)
             return
         waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
-        doubted = self._doubted_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._timeouts.idle_probe_s
+        suspect = self._suspect_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._timeouts.idle_probe_s
         silent = waited_s >= self._timeouts.read_counters_s
-        before, self._progress = self._progress, await self._client.progress() if doubted or silent else None
+        before, self._progress = self._progress, await self._client.progress() if suspect or silent else None
         moved = before != self._progress if before and self._progress else None
         self.stalled = silent and moved is False
-        if doubted:
+        if suspect:
             self._look_for_life(now, bool(moved))
         else:
             self.health = Health.READY
@@ -106,20 +96,20 @@ class Monitor:
                 self._probe.cancel()
             self._probe, self._probed_at = asyncio.create_task(self._client.probe(self.served.name, self._task)), now
         if counters_moved:
-            self._doubted_at = now
+            self._suspect_at = now
         self._judge(now, at_best=Health.READY)
 
     def _trust(self, alive_at: float) -> None:
-        self._alive_at, self._doubted_at, self._progress = alive_at, None, None
+        self._alive_at, self._suspect_at, self._progress = alive_at, None, None
         if self._probe:
             self._probe.cancel()
             self._probe = None
 
     def _judge(self, now: float, at_best: Health) -> None:
-        if self._doubted_at is None:
-            self._doubted_at = now
-        doubted_s = now - self._doubted_at
-        if doubted_s >= self._timeouts.hung_after_s:
+        if self._suspect_at is None:
+            self._suspect_at = now
+        suspect_s = now - self._suspect_at
+        if suspect_s >= self._timeouts.hung_after_s:
             self.health = Health.HUNG
         else:
-            self.health = Health.UNRESPONSIVE if doubted_s >= UNROUTED_AFTER_S else at_best
+            self.health = Health.UNRESPONSIVE if suspect_s >= UNROUTED_AFTER_S else at_best

@@ -1,178 +1,213 @@
-"""Moves a card toward its recipe: observe, compare, act. Repeating a step is harmless.
+"""The reconciler starts, restarts, drains and stops replicas until they match the desired state.
 
-Serve restarts an engine that exits. What it cannot judge is left to us: an engine that is no longer wanted is drained
-and ended, and one that fails to start, or soon after, is backed off.
+Each step observes, compares and acts. A step does no I/O and never waits, and repeating it is harmless. Ray Serve
+restarts an engine that exits; the reconciler decides whether that restart may go ahead, or must back off.
 """
 
-import math
-from collections.abc import Container
-from enum import Enum, auto
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from typing import Protocol
 
-from pool.control.health import Health
+from pool.control.health import EXTERNAL, MANAGED, Monitor
+from pool.control.supervisor import Supervisor
+from pool.domain.deployment import Deployment, Exit, Health, Instance
+from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
-from pool.domain.status import GpuState
-from pool.node import logs
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import STABLE_S, Backoff, Event, Replica, State
+from pool.engines.vllm.client import EngineClient
 from pool.node.weights.downloader import Downloader
-from pool.serve.deployment import Deployment, Exit, Loads
-from pool.store.folder import StateFolder
-
-FIRST_BACKOFF_S = 5.0
-MAX_BACKOFF_S = 300.0
+from pool.scheduling.load_order import Waiting, grant_slots
+from router.protocol import ReplicaLoad
 
 
-class Standing(Enum):
-    MEMBER = auto()
-    NEW = auto()  # it appeared while the pool ran
-    REMOVED = auto()
+class Launcher(Protocol):
+    """Starts engines and reaches them. ServeLauncher is the real launcher. Neither method may block."""
+
+    def launch(
+        self, spec: EngineSpec, gpus: Sequence[Gpu], weights_path: str, secrets: Container[str]
+    ) -> Deployment: ...
+
+    def connect(self, address: str, api_key: str | None) -> EngineClient: ...
 
 
-class Card:
-    """Others set what it should do. Only `step` starts and ends its engines."""
-
-    def __init__(self, gpu: Gpu, downloader: Downloader, state: StateFolder) -> None:
-        self.gpu = gpu
-        self.recipe: EngineSpec | None = None
-        self.standing = Standing.MEMBER
-        self.seen_at = 0.0  # by a scan of the host
-        self.quarantine = ""  # the cause
-        self.checking = False  # a probe has it; its engine stays, and gets no requests
-        self.warnings: tuple[str, ...] = ()
-
-        self.deployment: Deployment | None = None
-        self.failure = ""  # of its last start, if none has gone well since
-        self.cause = ""  # the telling lines of that start's log
-        self.failed_starts: list[float] = []  # when each of those in a row was launched
-        self._downloader = downloader
+class Reconciler:
+    def __init__(
+        self,
+        state: PoolState,
+        launcher: Launcher,
+        downloader: Downloader,
+        load_of: Callable[[str, float], ReplicaLoad | None],
+        supervisor: Supervisor,
+    ) -> None:
         self._state = state
-        self._log = state.log(gpu.id)
-        self._restarting = self._crashed = self._queued = self._has_turn = False
-        self._failures = 0
-        self._launched_at = self._retry_at = self._drain_until = 0.0
+        self._launcher = launcher
+        self._downloader = downloader
+        self._load_of = load_of
+        self._supervisor = supervisor
+        self._monitors: dict[Replica, Monitor] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._is_closed = False
 
-    @property
-    def model(self) -> str | None:
-        """That of its engine, while it has one."""
-        recipe = self.deployment.recipe if self.deployment else self.recipe
-        return recipe.model if recipe else None
+    def step(self, now: float) -> None:
+        state = self._state
+        if self._is_closed:
+            return
+        wanted = {desired.id: desired for desired in state.desired.replicas}
+        for desired in wanted.values():
+            if desired.id not in state.replicas:
+                state.replicas[desired.id] = Replica(desired, created_at=now)
+        has_slot = self._grant_load_slots(now)
+        for replica_id, replica in list(state.replicas.items()):
+            with self._supervisor.guard(f"A replica of {replica.model} ({replica_id})"):
+                self._observe(replica, now)
+                self._compare(replica, wanted.get(replica_id), now)
+                self._act(replica, replica_id in has_slot, now)
+                if replica.state is State.STOPPED:
+                    del state.replicas[replica_id]
+        state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
 
-    @property
-    def is_leaving(self) -> bool:
-        """Whether its engine is no longer wanted."""
-        return self.deployment is not None and (self._restarting or self.deployment.recipe != self.recipe)
+    async def close(self) -> None:
+        self._is_closed = True
+        await asyncio.gather(*self._closing, *(monitor.close() for monitor in self._monitors.values()))
 
-    @property
-    def is_ready(self) -> bool:
-        return self.state is GpuState.READY
+    def _observe(self, replica: Replica, now: float) -> None:
+        """Turns what the launcher, the health monitor and the router report into events."""
+        deployment = replica.deployment
+        if deployment is None or replica.state in (State.BACKOFF, State.STOPPING):
+            return
+        if ended := deployment.exit:
+            deployment.exit = None
+            return self._on_exit(replica, ended, now)
+        if deployment.instance != replica.instance:
+            self._follow(replica, deployment.instance)
+        if replica.instance and (monitor := self._monitors.get(replica)):
+            replica.load = self._load_of(replica.instance.id, now)
+            monitor.watch(now, replica.load)
+            deployment.is_loading, deployment.is_stalled = replica.state is State.LOADING, monitor.stalled
+            if monitor.health is Health.HUNG:
+                deployment.kill()
+        is_healthy = replica.health is Health.READY
+        if is_healthy and replica.state in (State.LOADING, State.UNRESPONSIVE):
+            replica.apply(Event.ANSWERED)
+        if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
+            replica.apply(Event.CALIBRATED)
+            replica.ready_at, replica.is_failing = now if replica.ready_at is None else replica.ready_at, False
+        if replica.is_ready and not is_healthy:
+            replica.apply(Event.WENT_SILENT)
+        if replica.ready_at is not None and replica.backoff.failed_launches and now >= replica.ready_at + STABLE_S:
+            replica.backoff = Backoff()
 
-    @property
-    def is_free(self) -> bool:
-        return self.state is GpuState.FREE
+    def _on_exit(self, replica: Replica, ended: Exit, now: float) -> None:
+        """Lets Ray Serve restart the engine at once, or stops the deployment so that the replica backs off."""
+        self._follow(replica, None)
+        if replica.state is not State.DRAINING:
+            replica.apply(replica.backoff.record(ended, replica.launched_at, replica.ready_at, now))
+        else:
+            replica.apply(Event.DRAINED)
+        replica.is_failing |= replica.state is State.BACKOFF
+        replica.launched_at, replica.ready_at, replica.has_load_slot = now, None, False
 
-    @property
-    def load_s(self) -> float:
-        """How long its ready engine took to become so."""
-        return max(((self.deployment and self.deployment.ready_at) or 0) - self._launched_at, 0)
+    def _compare(self, replica: Replica, desired: DesiredReplica | None, now: float) -> None:
+        is_wanted = replica.satisfies(desired)
+        replica.is_held = not is_wanted and self._is_indispensable(replica)
+        if is_wanted and replica.state is State.DRAINING:
+            replica.apply(Event.WANTED_AGAIN)
+        elif not (is_wanted or replica.is_held or replica.is_leaving):
+            replica.apply(Event.UNWANTED)
+            replica.drain_until = now + self._state.desired.drain.timeout_s
+        if replica.is_leaving and any(map(self._state.desired.quarantine_cause, replica.desired.gpus)):
+            replica.drain_until = min(replica.drain_until, now + self._state.config.pool.drain_s)
 
-    @property
-    def is_empty(self) -> bool:
-        return self.deployment is None
+    def _is_indispensable(self, replica: Replica) -> bool:
+        """Returns whether this is its model's only ready replica, while another replica of the model is on its way."""
+        desired, own = self._state.desired, replica.desired
+        if not replica.is_ready or own.model in desired.drain.outages or any(map(desired.quarantine_cause, own.gpus)):
+            return False
+        if any(
+            other.is_ready and other.model == own.model for other in self._state.replicas.values() if other != replica
+        ):
+            return False
+        others = (other for other in desired.replicas if other.model == own.model and other.id != own.id)
+        return any(self._has_room(other) for other in others)
 
-    @property
-    def in_flight(self) -> int:
-        return self.deployment.load.in_flight if self.deployment and self.deployment.load else 0
+    def _act(self, replica: Replica, has_slot: bool, now: float) -> None:
+        if replica.state is State.DRAINING:
+            is_unrouted = replica.model not in self._state.config.models  # The router has dropped the whole model.
+            if replica.is_drained or is_unrouted or now >= replica.drain_until:
+                replica.apply(Event.DRAINED)
+        if replica.state in (State.STOPPING, State.BACKOFF) and self._stop(replica):
+            if replica.state is State.STOPPING:
+                replica.apply(Event.GONE)
+            elif now >= replica.backoff.retry_at:
+                replica.apply(Event.RETRY_DUE)
+        elif replica.state is State.PENDING:
+            replica.waiting_for = self._obstacle(replica)
+            if not (replica.waiting_for or has_slot) and self._needs_slot(replica):
+                replica.waiting_for = "waiting for its turn to read weights"
+            if not replica.waiting_for:
+                self._launch(replica, now)
 
-    @property
-    def state(self) -> GpuState:
-        if self.is_leaving:
-            return GpuState.DRAINING
-        if self.checking:
-            return GpuState.CHECKING
-        if self.recipe is None:
-            return GpuState.QUARANTINED if self.quarantine or self.gpu.problems else GpuState.FREE
-        if self.deployment and self.deployment.health is Health.UNRESPONSIVE:
-            return GpuState.CHECKING
-        return GpuState.READY if self.deployment and self.deployment.is_ready else GpuState.STARTING
+    def _launch(self, replica: Replica, now: float) -> None:
+        state, desired = self._state, replica.desired
+        if desired.endpoint:
+            replica.deployment = Deployment(Instance(f"{desired.id}-{now}", desired.endpoint.url))
+        else:
+            gpus, path = [state.gpus[gpu] for gpu in desired.gpus], self._downloader.path(desired.spec.weights)
+            replica.deployment = self._launcher.launch(desired.spec, gpus, str(path), state.config.secret_variables)
+        replica.launched_at, replica.has_load_slot = now, self._needs_slot(replica)
+        replica.apply(Event.LAUNCHED)
 
-    @property
-    def detail(self) -> str:
-        deployment = self.deployment
-        if deployment and self.is_leaving:
-            return "stopping" if deployment.ended_at is not None else f"draining: {self.in_flight} in flight"
-        if self.checking:
-            return "being tested"
-        if self.recipe is None:
-            standing = {Standing.NEW: "it is new", Standing.REMOVED: "it was removed"}.get(self.standing)
-            free = f"{standing}; `pool add-gpu {self.gpu.id}` puts it to work" if standing else ""
-            return "; ".join(self.gpu.problems) or self.quarantine or free
-        if deployment is None and self._downloader.path(self.recipe.weights) is None:
-            return self._downloader.progress(self.recipe.weights)
-        if self._queued:
-            return "; ".join(filter(None, ("waiting for its turn to read weights", self.failure)))
-        if deployment is None or deployment.instance is None:
-            return self.failure or "waiting for Ray"
-        match deployment.health:
-            case Health.LOADING:
-                stage = logs.loading_stage(self._log)
-                return self.failure if self.failure and stage == "loading" else stage  # the failure says more
-            case Health.READY:
-                return "" if deployment.is_ready else "calibrating"
-        return "the engine does not answer, and gets no new requests"
+    def _stop(self, replica: Replica) -> bool:
+        """Stops the replica's deployment, and returns whether it is gone."""
+        if replica.deployment:
+            replica.deployment.stop()
+            self._follow(replica, None)
+            if replica.deployment.is_gone:
+                replica.deployment = None
+        return replica.deployment is None
 
-    def started_since(self, then: float) -> bool:
-        return self.is_ready and self.deployment is not None and (self.deployment.ready_at or 0) >= then
+    def _follow(self, replica: Replica, instance: Instance | None) -> None:
+        """Moves the replica's health monitor to another instance of its engine."""
+        if monitor := self._monitors.pop(replica, None):
+            self._closing.add(task := asyncio.create_task(monitor.close()))
+            task.add_done_callback(self._closing.discard)
+        replica.instance = replica.monitor = replica.load = None
+        if instance:
+            spec, endpoint = replica.desired.spec, replica.desired.endpoint
+            client = self._launcher.connect(instance.address, endpoint.api_key if endpoint else None)
+            names, timeouts = ((spec.source, spec.model), EXTERNAL) if endpoint else ((spec.model,), MANAGED)
+            replica.monitor = self._monitors[replica] = Monitor(client, names, spec.task, timeouts)
+            replica.instance = instance
 
-    def wants_turn(self, now: float) -> bool:
-        """The stub reads no weights, and the restart of a crashed engine is too urgent to wait."""
-        is_stub = self.recipe is not None and isinstance(self.recipe.weights.location, str)
-        return self._startable(now) is not None and not (is_stub or self._crashed)
+    def _obstacle(self, replica: Replica) -> str:
+        """Returns what keeps a pending replica from starting, apart from a load slot."""
+        desired = replica.desired
+        if self._downloader.path(desired.spec.weights) is None:
+            return self._downloader.progress(desired.spec.weights)
+        if not all(gpu in self._state.gpus for gpu in desired.gpus):
+            return "its GPU has left the host"
+        return "" if self._has_room(desired) else "waiting for the previous engine to leave"
 
-    def turn_s(self, now: float) -> float | None:
-        """How long it has held a turn, while it holds one."""
-        return now - self._launched_at if self._has_turn else None
+    def _has_room(self, desired: DesiredReplica) -> bool:
+        running = (replica.desired for replica in self._state.replicas.values() if replica.deployment)
+        return desired.fits_beside(other for other in running if other.id != desired.id)
 
-    def assign(self, recipe: EngineSpec | None, drain_until: float = math.inf, afresh: bool = False) -> None:
-        """Until its engine is ended, assigning the old recipe again calls off a drain."""
-        self.recipe, self._drain_until = recipe, drain_until
-        self._restarting = self.deployment is not None and (afresh or self.deployment.ended_at is not None)
-        self.failure, self.failed_starts, self._failures, self._retry_at = "", [], 0, 0.0
-        self._crashed = False
+    def _needs_slot(self, replica: Replica) -> bool:
+        """Stub and `urls` engines read no weights, and the restart of a crashed engine is too urgent to wait."""
+        return not (isinstance(replica.desired.spec.weights.location, str) or replica.backoff.had_served)
 
-    async def step(self, now: float, loads: Loads, its_turn: bool, secrets: Container[str] = ()) -> None:
-        self._queued = self.wants_turn(now) and not its_turn
-        if deployment := self.deployment:
-            exited = await deployment.observe(now, loads)
-            self._has_turn = self._has_turn and not (exited or self.is_leaving or deployment.has_read_weights())
-            if self.is_leaving:
-                if deployment.is_drained or now >= self._drain_until:
-                    await deployment.end(now)
-            elif exited is Exit.OTHER:
-                self._failures, self._launched_at = 0, now
-            elif exited:
-                self._back_off(exited, now)
-                await deployment.end(now)
-            elif deployment.is_ready:
-                self.failure, self.failed_starts = "", []
-            if deployment.is_over:
-                deployment.berth.clear()
-                self.deployment, self._restarting = None, False
-        elif self.recipe and not self._queued and (path := self._startable(now)):
-            launch, self._launched_at = self.recipe.launch(self.gpu, path, self._state, secrets), now
-            self.deployment = Deployment(self.recipe, launch, self._state.run, self.gpu.id)
-            self._has_turn = its_turn
-
-    def _startable(self, now: float) -> str | None:
-        """The path of its weights, if an engine is due and they are here."""
-        if self.recipe and self.deployment is None and now >= self._retry_at:
-            return self._downloader.path(self.recipe.weights)
-        return None
-
-    def _back_off(self, exited: Exit, now: float) -> None:
-        delay_s = min(FIRST_BACKOFF_S * 2 ** min(self._failures, 16), MAX_BACKOFF_S)
-        self._failures, self._retry_at = self._failures + 1, now + delay_s
-        self._crashed = exited is Exit.EARLY_CRASH
-        if exited is Exit.FAILED_START:
-            self.failed_starts.append(self._launched_at)
-        what = "failed to start" if exited is Exit.FAILED_START else "crashed soon after its start"
-        self.cause = " | ".join(logs.error_lines(self._log))
-        self.failure = f"{what}, next try after {delay_s:.0f} s (`pool logs {self.gpu.id}`): {self.cause}"
+    def _grant_load_slots(self, now: float) -> list[str]:
+        config, replicas = self._state.config, self._state.replicas.values()
+        pending = (
+            it for it in replicas if it.state is State.PENDING and self._needs_slot(it) and not self._obstacle(it)
+        )
+        if not (waiting := [Waiting(it.desired.id, it.model, it.is_failing) for it in pending]):
+            return []
+        running = [it for it in replicas if it.deployment and not it.is_leaving]
+        reading = [it for it in running if it.state is State.LOADING and it.has_load_slot]
+        held_s = [now - it.launched_at for it in reading if it.deployment and not it.deployment.has_read_weights]
+        started = Counter(it.model for it in running)
+        return grant_slots(waiting, held_s, started, list(config.models), config.pool.parallel_loads)

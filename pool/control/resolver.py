@@ -1,112 +1,122 @@
-"""One reading of the catalog: how each model would run, and on which cards. Examining a model may call the Hub."""
+"""Resolves the models of a catalog into engine specs, and assigns them to GPUs. These functions may call the Hub."""
 
 import contextlib
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from pool.config.schema import Config
+from pool.config.vllm_flags import flag_value
 from pool.domain.backend import Backend
+from pool.domain.catalog import Catalog
+from pool.domain.desired import DesiredReplica, Endpoint
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
-from pool.domain.weights import Download, Weights
+from pool.domain.weights import Weights
 from pool.engines.vllm import command
 from pool.errors import PoolError, UsageError
 from pool.node.weights import hub
 from pool.scheduling.placement import Assignments, place
 from pool.sizing.model_files import shape_or_guess
+from pool.sizing.shape import from_name
+
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 log = logging.getLogger(__name__)
 
 
 class RefusedError(PoolError):
     def __init__(self, name: str, reason: str) -> None:
-        super().__init__(f"{name} cannot take the card: {reason}.")
+        super().__init__(f"{name} cannot take the GPU: {reason}.")
 
 
-class Resolver:
-    def __init__(self, config: Config, backend: Backend, path: Path, api_keys: Mapping[str, str]) -> None:
-        self.config = config
-        self.backend = backend
-        self.path = path  # of its file
-        self.api_keys = api_keys
-        self.refusals: dict[str, str] = {}
-        self._recipes: dict[str, EngineSpec] = {}
+def catalog_of(config: Config, backend: Backend, path: Path, environ: Mapping[str, str]) -> Catalog:
+    sources = {name: config.source_of(name) for name in config.models}
+    hub_ids = {
+        name: it for name, it in sources.items() if _HUB_ID.fullmatch(it) and not hub.local_folder(it, path.parent)
+    }
+    has_tools = {
+        name: flag_value(command.arguments(config, name, backend), "--enable-auto-tool-choice") == ""
+        for name, model in config.managed.items()
+        if model.task == "generate"
+    }
+    return Catalog(config, backend, path, _api_keys(config, environ), hub_ids, has_tools)
 
-    def recipe(self, name: str, gpu: Gpu) -> EngineSpec:
-        """Raises unless the model can run on this card."""
-        if name not in self._recipes:
-            self._recipes[name] = self._examine(name, gpu)
-        elif problem := self._recipes[name].fit_error(gpu):
-            raise RefusedError(name, problem)
-        self.refusals.pop(name, None)
-        return self._recipes[name]
 
-    def may_fit(self, name: str, gpu: Gpu) -> bool:
-        """True of a model that has not been examined."""
-        return name not in self._recipes or not self._recipes[name].fit_error(gpu)
+def url_replicas(catalog: Catalog) -> list[DesiredReplica]:
+    replicas = []
+    for name, model in catalog.config.models.items():
+        source = catalog.config.source_of(name)
+        for url, number in {url: number for number, url in enumerate(model.urls, 1)}.items():
+            spec = EngineSpec(name, model.task, source, Weights(from_name(source), source))
+            replicas.append(DesiredReplica(spec, endpoint=Endpoint(url, catalog.api_keys.get(name), f"url-{number}")))
+    return replicas
 
-    def is_current(self, recipe: EngineSpec) -> bool:
-        return self._recipes.get(recipe.model) == recipe
 
-    def settle(self, gpus: Sequence[Gpu], previous: Assignments, content: Collection[str]) -> dict[str, EngineSpec]:
-        """Examines only the models that would get a card. When one is refused, its cards go to the others."""
-        cards = {gpu.id: gpu for gpu in gpus}
-        claims = place(self.config.managed, list(cards), previous, content=content)
-
-        def fits(name: str, gpu_id: str) -> bool:
-            return self.may_fit(name, cards[gpu_id])
-
-        while True:
-            servable = {name: model for name, model in self.config.managed.items() if name not in self.refusals}
-            placed = place(servable, list(cards), claims, fits, content)
-            name = next((name for name in servable if name in placed.values() and name not in self._recipes), None)
-            if name is None:
-                return {gpu_id: self._recipes[name] for gpu_id, name in placed.items()}
-            with contextlib.suppress(RefusedError):
-                self.recipe(name, max(gpus, key=lambda gpu: gpu.memory_bytes or 0))
-
-    def _examine(self, name: str, gpu: Gpu) -> EngineSpec:
-        config, model = self.config, self.config.models[name]
-        program = command.program(config, name, self.backend)
+def resolve(catalog: Catalog, name: str, gpu: Gpu) -> EngineSpec:
+    """Returns a model's engine spec, or raises RefusedError if the model cannot run on this GPU."""
+    if name not in catalog.specs:
+        program = command.program(catalog.config, name, catalog.backend)  # A missing vLLM is not this model's fault.
         try:
-            recipe = EngineSpec(
-                name,
-                model.task,
-                config.source_of(name),
-                model.vllm or config.pool.vllm,
-                program,
-                command.arguments(config, name, self.backend),
-                model.env,
-                model.context_length,
-                self._locate(name),
-                KvTiers.of(config.models[name]),
-            )
-            if recipe.tiers and self.backend is Backend.CPU:
-                raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")
-            if problem := recipe.fit_error(gpu):
-                raise PoolError(problem)
-            hub.require_space(recipe.weights, after=(each.weights for each in self._recipes.values()))
+            catalog.specs[name] = _examine(catalog, name, program, gpu)
         except PoolError as error:
-            self.refusals[name] = str(error)
+            catalog.unservable[name] = str(error)
             raise RefusedError(name, str(error)) from None
-        return recipe
-
-    def _locate(self, name: str) -> Weights:
-        source = self.config.source_of(name)
-        if self.backend is not Backend.STUB:
-            log.info("Checking %s", source)
-            return hub.locate(source, self.config.revision_of(name), self.path.parent)
-        location = str(hub.local_folder(source, self.path.parent) or source)
-        return Weights(shape_or_guess(location), location)
+    elif problem := catalog.specs[name].fit_error(gpu):
+        raise RefusedError(name, problem)
+    catalog.unservable.pop(name, None)
+    return catalog.specs[name]
 
 
-def downloads(recipes: Collection[EngineSpec]) -> dict[str, Download]:
-    return {it.model: it.weights.location for it in recipes if isinstance(it.weights.location, Download)}
+def assign(
+    catalog: Catalog, gpus: Sequence[Gpu], previous: Assignments, no_preempt: Collection[str]
+) -> dict[str, EngineSpec]:
+    """Returns the spec for each GPU. Only models that get a GPU are resolved, and unservable ones lose theirs."""
+    by_id, models = {gpu.id: gpu for gpu in gpus}, catalog.config.managed
+    claims = place(models, list(by_id), previous, no_preempt=no_preempt)
+    while True:
+        servable = {name: model for name, model in models.items() if name not in catalog.unservable}
+        placed = place(servable, list(by_id), claims, lambda name, gpu: catalog.may_fit(name, by_id[gpu]), no_preempt)
+        unresolved = next((name for name in servable if name in placed.values() and name not in catalog.specs), None)
+        if unresolved is None:
+            return {gpu: catalog.specs[name] for gpu, name in placed.items()}
+        with contextlib.suppress(RefusedError):
+            resolve(catalog, unresolved, max(gpus, key=lambda gpu: gpu.memory_bytes or 0))
 
 
-def api_keys(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
+def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> EngineSpec:
+    config, model = catalog.config, catalog.config.models[name]
+    spec = EngineSpec(
+        name,
+        model.task,
+        config.source_of(name),
+        _locate(catalog, name),
+        model.vllm or config.pool.vllm,
+        program,
+        command.arguments(config, name, catalog.backend),
+        model.env,
+        KvTiers.of(model),
+    )
+    if spec.tiers and catalog.backend is Backend.CPU:
+        raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")
+    if problem := spec.fit_error(gpu):
+        raise PoolError(problem)
+    hub.require_space(spec.weights, after=[each.weights for each in catalog.specs.values()])
+    return spec
+
+
+def _locate(catalog: Catalog, name: str) -> Weights:
+    source, base = catalog.config.source_of(name), catalog.path.parent
+    if catalog.backend is not Backend.STUB:
+        log.info("Checking %s", source)
+        return hub.locate(source, catalog.config.revision_of(name), base)
+    location = str(hub.local_folder(source, base) or source)
+    return Weights(shape_or_guess(location), location)
+
+
+def _api_keys(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
     keys = {}
     for name, model in config.models.items():
         if model.api_key_env:

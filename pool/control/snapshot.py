@@ -1,108 +1,82 @@
-"""The fleet as the router sees it."""
+"""Builds the router's view of the pool: each model, with the replicas that may take its requests."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from pool.config.vllm_flags import flag_value
-from pool.control.external import External
-from pool.control.health import Health
-from pool.control.reconciler import Card
-from pool.control.state import Fleet
-from pool.engines.vllm import command
-from pool.node.weights import hub
-from router.protocol import Access, Capacity, ModelSpec, ReplicaSpec, Snapshot
+from pool.domain.deployment import Health
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import Replica, State
+from router.protocol import Capacity, ModelSpec, ReplicaSpec
 
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_TAKING_PART = (Health.READY, Health.UNRESPONSIVE)
+_TAKING_REQUESTS = (State.CALIBRATING, State.READY)
 
 
-def snapshot(fleet: Fleet, learned: Mapping[str, bytes], access: Access, sampled_share: float | None) -> Snapshot:
-    fleet.has_served.update(filter(None, fleet.ready_replicas()))
-    return Snapshot(
-        tuple(_model(fleet, name, learned.get(name)) for name in fleet.catalog.models),
-        access=access,
-        sampled_share=sampled_share,
-    )
+def model_specs(state: PoolState) -> tuple[ModelSpec, ...]:
+    return tuple(_model_spec(state, name) for name in state.config.models)
 
 
-def _model(fleet: Fleet, name: str, learned: bytes | None) -> ModelSpec:
-    model = fleet.catalog.models[name]
-    cards = [card for card in fleet.cards.values() if card.model == name]
-    externals = [each for each in fleet.externals if each.model == name]
-    live = [*_on_cards(cards), *_at_urls(externals)]
+def _model_spec(state: PoolState, name: str) -> ModelSpec:
+    catalog, config, model = state.desired.catalog, state.config, state.config.models[name]
+    replicas = [replica for replica in state.replicas.values() if replica.model == name]
+    answering = [replica for replica in replicas if replica.health in (Health.READY, Health.UNRESPONSIVE)]
+    context_lengths = filter(None, (replica.monitor.served.context_length for replica in answering if replica.monitor))
     return ModelSpec(
         name,
         model.task,
         tuple(model.aliases),
-        fleet.catalog.sla_of(name).for_router(),
-        tuple(replica for replica, _ in live),
-        listed=name in fleet.has_served or fleet.is_on_call(name),
-        context_length=min((length for _, length in live if length), default=model.context_length),
-        unavailable_reason="its engines do not answer" if model.urls else _absence(fleet, name, cards),
-        learned=learned,
-        placed=bool(cards or externals),
+        config.sla_of(name).for_router(),
+        tuple(_replica_specs(state, answering)),
+        listed=name in state.has_served or state.loads_on_demand(name),
+        context_length=min(context_lengths, default=model.context_length),
+        unavailable_reason=_unavailable_reason(state, name, replicas),
+        placed=bool(replicas),
         price=model.price.in_nano() if model.price else None,
         fallbacks=tuple(model.fallbacks),
-        media_domains=fleet.catalog.media_domains_of(name),
-        hub_id=_hub_id(fleet, name),
-        tools=_has_tools(fleet, name),
+        media_domains=config.media_domains_of(name),
+        hub_id=catalog.hub_ids.get(name),
+        tools=catalog.has_tools.get(name),
     )
 
 
-def _hub_id(fleet: Fleet, name: str) -> str | None:
-    source = fleet.catalog.source_of(name)
-    return source if _HUB_ID.fullmatch(source) and not hub.local_folder(source, fleet.lineup.path.parent) else None
+def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[ReplicaSpec]:
+    """A replica that looks stuck may only be busy, so it loses its traffic only if another replica can take it."""
+    usable = [replica for replica in replicas if state.under_test.isdisjoint(replica.desired.gpus)]
+    has_alternative = any(replica.is_ready and not _looks_stuck(replica) for replica in usable)
+    for replica in replicas:
+        assert replica.instance and replica.monitor
+        spec, endpoint, served = replica.desired.spec, replica.desired.endpoint, replica.monitor.served
+        takes_requests = not has_alternative if _looks_stuck(replica) else replica.state in _TAKING_REQUESTS
+        streams = spec.flag("--max-num-seqs") or ""
+        yield ReplicaSpec(
+            replica.instance.id,
+            endpoint.label if endpoint else replica.desired.gpus[0],
+            replica.instance.address,
+            served.name,
+            endpoint.api_key if endpoint else None,
+            routable=takes_requests and replica in usable,
+            capacity=Capacity(int(streams) if streams.isdecimal() else None, served.kv_tokens, spec.tiers_in_tokens()),
+            is_vllm=not endpoint or served.kv_tokens is not None,  # Only its metrics show what runs at a URL.
+            calibrate=not endpoint and replica.ready_at is None,
+        )
 
 
-def _has_tools(fleet: Fleet, name: str) -> bool | None:
-    model = fleet.catalog.models[name]
-    if model.urls or model.task != "generate":
-        return None
-    return flag_value(command.arguments(fleet.catalog, name, fleet.lineup.backend), "--enable-auto-tool-choice") == ""
+def _looks_stuck(replica: Replica) -> bool:
+    """A managed engine looks stuck when its counters stall, and a `urls` engine when it sends no tokens."""
+    assert replica.monitor
+    if replica.desired.endpoint:
+        return replica.state is State.UNRESPONSIVE and not replica.monitor.problem
+    return replica.is_ready and replica.monitor.stalled
 
 
-def _on_cards(cards: list[Card]) -> Iterator[tuple[ReplicaSpec, int | None]]:
-    """With each one's context length."""
-    stalled = [it for it in cards if it.deployment and it.deployment.monitor and it.deployment.monitor.stalled]
-    shunned = stalled if any(card.is_ready and card not in stalled for card in cards) else []
-    for card in cards:
-        it = card.deployment
-        if it and it.instance and it.monitor and it.health in _TAKING_PART and it.ended_at is None:
-            served, streams = it.monitor.served, it.recipe.flag("--max-num-seqs") or ""
-            tiers = it.recipe.tiers_in_tokens()
-            replica = ReplicaSpec(
-                it.instance.id,
-                card.gpu.id,
-                it.instance.socket,
-                served.name,
-                routable=it.health is Health.READY and not (card.is_leaving or card.checking or card in shunned),
-                capacity=Capacity(int(streams) if streams.isdecimal() else None, served.kv_tokens, tiers),
-                is_vllm=True,
-                calibrate=it.ready_at is None,
-            )
-            yield replica, served.context_length
-
-
-def _at_urls(externals: list[External]) -> Iterator[tuple[ReplicaSpec, int | None]]:
-    any_ready = any(each.is_ready for each in externals)
-    for it in externals:
-        if it.monitor.health in _TAKING_PART:
-            served = it.monitor.served
-            # Someone else's engine that is silent may only be busy, so it keeps its traffic if there is no other.
-            routable = it.is_ready or not (any_ready or it.monitor.problem or it.draining)
-            capacity, is_vllm = Capacity(kv_tokens=served.kv_tokens), served.kv_tokens is not None  # only metrics say
-            replica = ReplicaSpec(it.id, it.label, it.url, served.name, it.api_key, routable, capacity, is_vllm)
-            yield replica, served.context_length
-
-
-def _absence(fleet: Fleet, name: str, cards: list[Card]) -> str:
-    """Callers read this, so it leaves the host's paths and addresses to `pool status`."""
-    if name in fleet.lineup.refusals or (name in fleet.on_hold and not cards):
+def _unavailable_reason(state: PoolState, name: str, replicas: list[Replica]) -> str:
+    """Callers read this text, so it leaves the host's paths and addresses to `pool status`."""
+    if state.config.models[name].urls:
+        return "its engines do not answer"
+    if name in state.desired.catalog.unservable or (name in state.paused and not replicas):
         return "it could not be loaded; `pool status` says why"
-    if not cards and fleet.is_on_call(name):
-        return "it starts loading when it is called, as soon as a card can be spared"
-    if not cards and fleet.is_open:
+    if not replicas and state.loads_on_demand(name):
+        return "it starts loading when it is called, as soon as a GPU can be spared"
+    if not (replicas or state.desired.gpu_counts()[name]) and state.started:
         return "it has no GPU, and waits for `pool add-gpu`"
-    if cards and all(card.failure for card in cards):
+    if replicas and all(replica.is_failing for replica in replicas):
         return "it failed to start and is loading again; `pool status` says why"
     return "it is loading"

@@ -1,4 +1,4 @@
-"""A card, and the facts that can be read of it without running anything on it. None means unknown."""
+"""A GPU, and the facts that can be read without running anything on it. None always means unknown."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,21 +9,21 @@ import msgspec
 
 MI350P_MEMORY_BYTES = 144 << 30
 
-Variables = dict[str, str | None]  # for an environment; None removes one
+Variables = dict[str, str | None]  # Environment variables. None unsets a variable.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    id: str  # GPU-<hex>, from the hardware: an index would shift when a card is added
+    id: str  # GPU-<hex>, read from the hardware, because an index shifts when a GPU is added.
     name: str
     pci_address: str | None = None
     memory_bytes: int | None = None
     numa_node: int | None = None
-    problems: tuple[str, ...] = ()  # each with its cure
-    cpus: tuple[int, ...] = ()  # those of its NUMA node
-    env: Variables = field(default_factory=dict)  # confines an engine to it
-    device: Path | None = None  # its sysfs folder, which every pool on the host locks
-    tuning: Mapping[str, str] = field(default_factory=dict)  # its maker's advice; the operator's environment wins
+    problems: tuple[str, ...] = ()  # Why the GPU cannot be used, each with its fix.
+    cpus: tuple[int, ...] = ()  # The CPUs of the GPU's NUMA node.
+    env: Variables = field(default_factory=dict)  # These variables confine an engine to this GPU.
+    device: Path | None = None  # The GPU's sysfs folder, which every pool on the host uses as its lock.
+    tuning: Mapping[str, str] = field(default_factory=dict)  # The maker's advised variables. The operator's own win.
 
     @property
     def usable(self) -> bool:
@@ -31,7 +31,7 @@ class Gpu:
 
 
 class Errors(NamedTuple):
-    """Counted since the driver was loaded."""
+    """Error counts since the driver was loaded."""
 
     corrected: int
     uncorrected: int
@@ -39,7 +39,7 @@ class Errors(NamedTuple):
 
 @dataclass(frozen=True)
 class Hop:
-    """A PCIe device on the way to a card, or the card itself."""
+    """A PCIe device on the path to a GPU, or the GPU itself."""
 
     address: str
     width: int | None = None
@@ -47,27 +47,29 @@ class Hop:
     gt_per_s: float | None = None
     max_gt_per_s: float | None = None
     aer: Errors | None = None
-    redirects: bool | None = None  # ACS sends peers' traffic through the CPU
+    redirects: bool | None = None  # Whether ACS sends peer traffic through the CPU.
 
 
 @dataclass(frozen=True)
 class Vitals:
-    path: tuple[Hop, ...] = ()  # from the root port to the card
+    """The readings that preflight judges a GPU by."""
+
+    path: tuple[Hop, ...] = ()  # From the root port to the GPU.
     ecc: Errors | None = None
     used_bytes: int | None = None
     iommu: str | None = None  # "off", "passthrough" or "translating"
 
 
 class Sensors(msgspec.Struct, frozen=True):
-    """A card at one moment. A sensor that is missing reads None, never zero."""
+    """A GPU's sensors at one moment. A sensor that is missing reads None, never zero."""
 
     memory_used_bytes: int | None = None
     load: float | None = None  # 0 to 1
-    temperature_c: float | None = None  # junction, else edge, else memory
+    temperature_c: float | None = None  # The junction sensor, or else the edge or memory sensor.
     power_w: float | None = None
     ecc_corrected: int | None = None
     ecc_uncorrected: int | None = None
-    pcie_corrected: int | None = None  # of every hop from the root port
+    pcie_corrected: int | None = None  # Summed over every hop from the root port.
     pcie_uncorrected: int | None = None
 
     def with_errors(self, ecc: Errors | None, pcie: Errors | None) -> "Sensors":
@@ -79,9 +81,9 @@ class Sensors(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, **counts)
 
 
-def is_called(wanted: str, gpu_id: str, index: int, pci_address: str | None) -> bool:
-    """Whether an operator's word for a card means this one."""
+def matches_gpu(wanted: str, gpu_id: str, index: int, pci_address: str | None) -> bool:
+    """Returns whether `wanted` is this GPU's id, index or PCI address, in any usual spelling."""
     names = [gpu_id, gpu_id.removeprefix("GPU-"), str(index)]
     if pci_address:
-        names += [pci_address, pci_address.removeprefix("0000:"), f"0000{pci_address}"]  # as lspci and nvidia-smi
+        names += [pci_address, pci_address.removeprefix("0000:"), f"0000{pci_address}"]  # As lspci and nvidia-smi.
     return wanted.strip().lower() in (name.lower() for name in names)

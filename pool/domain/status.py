@@ -7,7 +7,7 @@ from msgspec import Struct
 from pool.domain.gpu import Sensors
 from pool.domain.machine import Machine
 
-PACE_DROPPED = "one stream alone is slower than tokens_per_s, so only TTFT is promised"
+PACE_DROPPED = "one stream alone is slower than tokens_per_s, so the SLA covers only TTFT"
 
 
 class GpuState(StrEnum):
@@ -28,8 +28,8 @@ class GpuStatus(Struct, frozen=True):
     detail: str
     engine_pid: int | None
     replica_pid: int | None
-    in_flight: int = 0  # the router's own probes too
-    warnings: tuple[str, ...] = ()  # from its preflight
+    in_flight: int = 0  # This includes the router's own probe requests.
+    warnings: tuple[str, ...] = ()  # The warnings from the GPU's preflight checks.
     name: str = ""
     numa_node: int | None = None
     memory_bytes: int | None = None
@@ -43,8 +43,16 @@ class UrlStatus(Struct, frozen=True):
     detail: str
 
 
+class ReplicaStatus(Struct, frozen=True):
+    id: str
+    model: str
+    gpus: tuple[str, ...]
+    state: str
+    engine_pid: int | None
+
+
 class SlaVerdict(StrEnum):
-    """From worst to best."""
+    """Whether a model meets its SLA, from worst to best."""
 
     DOWN = "down"
     BROKEN = "broken"
@@ -52,15 +60,15 @@ class SlaVerdict(StrEnum):
     REFUSING = "refusing"
     KEPT = "kept"
     IDLE = "idle"
-    WAITING = "waiting"  # for a card, or for its first load
+    WAITING = "waiting"  # The model waits for a GPU, or for its first load.
 
 
 class Recent(Struct, frozen=True):
-    """The last 5 minutes."""
+    """A model's traffic in the last 5 minutes."""
 
     verdict: SlaVerdict = SlaVerdict.IDLE
     why: str = ""
-    requests: int = 0  # admitted or refused
+    requests: int = 0  # Admitted and refused requests together.
     refused_share: float | None = None
     flex_share: float | None = None
     on_pace_share: float | None = None
@@ -81,18 +89,18 @@ class ModelStatus(Struct, frozen=True):
     flex: int
     ttft_p99_s: float | None
     ttft_p99_all_s: float | None
-    ttft_estimated_share: float  # of those times: unstreamed answers from an engine that gives none
+    ttft_estimated_share: float  # The share of TTFTs that are estimates, as for some unstreamed answers.
     waiting: int
     pace_dropped: bool
-    tools: bool | None  # None where the pool cannot know, or the model does not generate
-    detail: str  # why it has no ready replica
+    tools: bool | None  # None if the pool cannot know, or if the model does not generate.
+    detail: str  # Why the model has no ready replica.
     priced: bool = False
-    on_demand: bool = False  # a call would load it
+    on_demand: bool = False  # A request would load the model.
     recent: Recent = Recent()
 
 
 class Status(Struct, frozen=True):
-    ready: bool  # every assigned GPU and every `urls` engine serves
+    ready: bool  # Every assigned GPU and every `urls` engine serves.
     backend: str
     url: str
     ops_url: str
@@ -102,12 +110,14 @@ class Status(Struct, frozen=True):
     gpus: list[GpuStatus]
     urls: list[UrlStatus]
     models: list[ModelStatus]
-    keys: int | None = None  # the live ones; None if no key is asked for
-    problems: list[str] = []  # with the ledger or the keys
-    power_w: float | None = None  # of all cards
+    keys: int | None = None  # The number of live keys, or None if the pool asks for no key.
+    problems: list[str] = []  # What is wrong with the pool's own parts, such as the ledger or Ray.
+    power_w: float | None = None  # The sum over all GPUs.
     tokens_per_joule: float | None = None
     machine: Machine | None = None
     bmc_problem: str = ""
+    replicas: list[ReplicaStatus] = []
+    router_pids: list[int] = []
 
     @property
     def readiness(self) -> str:

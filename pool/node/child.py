@@ -6,16 +6,21 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
 
+from pool.node import logs
+
+LAST_OUTPUT_S = 1.0  # How long to wait for the end of the output, which a stray grandchild may hold open.
+
 # The child leads a process group of its own, beside a shell that waits on a pipe from the parent. The pipe closes
 # when the parent dies, even by SIGKILL, and the shell then kills the group. Unlike Linux's parent-death signal, this
 # is portable and reaches grandchildren, such as vLLM's engine core.
-_LIFELINE = """{ (trap '' HUP INT TERM; read -r _ <&9; kill -s KILL 0) & } 9<&0; exec "$@" </dev/null"""
+_LIFELINE = """{ (trap '' HUP INT TERM; read -r _ <&9; kill -s KILL 0) >/dev/null 2>&1 & } 9<&0; exec "$@" </dev/null"""
 
 
 def is_running(pid: int) -> bool:
@@ -25,12 +30,20 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def wait_until_gone(pids: Sequence[int], timeout_s: float) -> None:
+    deadline = time.monotonic() + timeout_s
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 def signal_group(leader: int, signum: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signum)
 
 
 class Child:
+    """A running child process. Its output reaches the log through a pipe, so a full disk cannot make the child fail."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -38,25 +51,28 @@ class Child:
         env: Mapping[str, str] | None = None,
         cwd: Path | str | None = None,
         pass_fds: Sequence[int] = (),
+        heading: str = "",
     ) -> None:
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _LIFELINE, "lifeline", *command],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=env,
-                cwd=cwd,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _LIFELINE, "lifeline", *command],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=env,
+            cwd=cwd,
+            pass_fds=pass_fds,
+            start_new_session=True,
+        )
         self.pid = self._process.pid
         self.exited: Future[int] = Future()
-        self.exited.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
+        self.exited.set_running_or_notify_cancel()  # A waiter that is cancelled must not cancel this future.
+        self._copier = threading.Thread(target=self._copy_output, args=(log, heading), daemon=True)
+        self._copier.start()
         threading.Thread(target=self._reap, daemon=True).start()
 
     async def wait(self) -> int:
-        """Cancelling this kills the child."""
+        """Returns the exit status. Cancelling the wait kills the child."""
         try:
             return await asyncio.wrap_future(self.exited)
         finally:
@@ -66,11 +82,20 @@ class Child:
         if not self.exited.done():
             signal_group(self.pid, signum)
 
+    def _copy_output(self, log: Path, heading: str) -> None:
+        assert self._process.stdout
+        if heading:
+            logs.append(log, heading)
+        with self._process.stdout as output:
+            while data := output.read(1 << 16):
+                logs.write(log, data)
+
     def _reap(self) -> None:
         status = self._process.wait()
-        signal_group(self.pid, signal.SIGKILL)  # whatever it left behind
+        signal_group(self.pid, signal.SIGKILL)  # This ends any process that the child left behind.
         assert self._process.stdin
         self._process.stdin.close()
+        self._copier.join(LAST_OUTPUT_S)
         self.exited.set_result(status)
 
 

@@ -1,9 +1,10 @@
-"""One start of an engine on one card. The control plane writes its launch, and a Serve replica carries it out.
+"""Starts one engine on its GPU. The control plane writes a launch file, and a Ray Serve replica carries it out.
 
-The two meet in files of the pool's private folder, so tokens such as HF_TOKEN never pass through Ray.
+The two sides meet only in files of the private run folder, so secrets such as HF_TOKEN never pass through Ray.
 """
 
 import contextlib
+import fcntl
 import os
 import secrets
 import shlex
@@ -12,105 +13,102 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import psutil
 
+from pool.domain.deployment import Instance
 from pool.node import logs
-from pool.node.child import Child, describe_exit, is_running
-from pool.store.folder import try_lock, write_whole
+from pool.node.child import Child, describe_exit
+from pool.store.folder import try_lock
 
-LOCK_WAIT_S = 15.0  # for the card's last engine to give its memory back
+LOCK_WAIT_S = 15.0  # The GPU's previous engine gets this long to give its memory back.
 STOP_WAIT_S = 5.0
-
-T = TypeVar("T")
+_STATUS_BYTES = 1024
 
 
 class Launch(msgspec.Struct, frozen=True):
-    command: list[str]  # without --uds
+    command: list[str]  # The command line without --uds, which is different for each instance.
     env: dict[str, str]
     cwd: str
     cpus: tuple[int, ...]
     lock: str
     log: str
-    tiers_name: str = ""  # of what its KV tiers keep on the host
 
 
-class Instance(msgspec.Struct, frozen=True):
-    id: str
-    socket: str
-    replica_pid: int
-    engine_pid: int | None  # None: it could not be started
-
-    def is_running(self) -> bool:
-        return self.engine_pid is not None and is_running(self.engine_pid)
-
-    def is_frozen(self, or_its_children: bool) -> bool:
-        """Stopped by a signal. Finding its children, such as vLLM's core, costs a scan of all processes."""
-        try:
-            engine = psutil.Process(self.engine_pid)
-            family = [engine, *(engine.children(recursive=True) if or_its_children else ())]
-            return any(each.status() == psutil.STATUS_STOPPED for each in family)
-        except psutil.Error:
-            return False
+class ProcessStatus(msgspec.Struct, frozen=True):
+    instance: Instance
+    exit_status: int | None = None
 
 
 @dataclass(frozen=True)
 class ReplicaFiles:
-    """A launch's place in the private folder."""
+    """The launch file and the status file of one deployment.
+
+    The status file has a fixed size and is overwritten in place, so an engine can be restarted on a full disk.
+    """
 
     run: Path
     name: str
 
+    def create(self, launch: Launch) -> None:
+        self._path("status").write_bytes(b"null".ljust(_STATUS_BYTES))
+        self._path("launch").write_bytes(msgspec.msgpack.encode(launch))
+
     def launch(self) -> Launch | None:
-        return self._read("launch", Launch)
+        with contextlib.suppress(FileNotFoundError):
+            return msgspec.msgpack.decode(self._path("launch").read_bytes(), type=Launch)
+        return None
 
-    def instance(self) -> Instance | None:
-        return self._read("instance", Instance)
+    def status(self) -> ProcessStatus | None:
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), self._path("status").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            return msgspec.json.decode(file.read(), type=ProcessStatus)
+        return None
 
-    def put(self, value: Launch | Instance) -> None:
-        write_whole(self._path(type(value).__name__.lower()), msgspec.msgpack.encode(value))
+    def report(self, status: ProcessStatus) -> None:
+        with contextlib.suppress(FileNotFoundError), self._path("status").open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(msgspec.json.encode(status).ljust(_STATUS_BYTES))
 
-    def withdraw_launch(self) -> None:
-        self._path("launch").unlink(missing_ok=True)
+    def remove_socket(self) -> None:
+        if status := self.status():
+            Path(status.instance.address).unlink(missing_ok=True)
 
-    def clear(self) -> None:
-        if instance := self.instance():
-            Path(instance.socket).unlink(missing_ok=True)
-        self._path("instance").unlink(missing_ok=True)
+    def remove(self, kind: str) -> None:
+        self._path(kind).unlink(missing_ok=True)
 
-    def _read(self, name: str, kind: type[T]) -> T | None:
-        try:
-            return msgspec.msgpack.decode(self._path(name).read_bytes(), type=kind)
-        except FileNotFoundError:
-            return None
-
-    def _path(self, name: str) -> Path:
-        return self.run / f"{self.name}.{name}"
+    def _path(self, kind: str) -> Path:
+        return self.run / f"{self.name}.{kind}"
 
 
 class EngineProcess:
-    """Never raises for an engine that cannot start: the reconciler sees that in the berth, and decides what follows."""
+    """Runs the engine of a launch file. A failed start is reported in the status file, for the reconciler to judge."""
 
-    def __init__(self, berth: ReplicaFiles) -> None:
+    def __init__(self, files: ReplicaFiles) -> None:
         self._child: Child | None = None
-        if (launch := berth.launch()) is None:
+        if (launch := files.launch()) is None:
             return
-        berth.clear()
+        files.remove_socket()
         instance_id = secrets.token_hex(6)
-        socket = str(berth.run / f"{instance_id}.sock")
+        socket = str(files.run / f"{instance_id}.sock")
         command, log = [*launch.command, "--uds", socket], Path(launch.log)
         logs.append(log, f"starting {shlex.join(command)}")
         try:
             with _locked(Path(launch.lock)) as lock, _on_cpus(launch.cpus):
                 self._child = Child(command, log, launch.env, launch.cwd, pass_fds=[lock])
-            self._child.exited.add_done_callback(
-                lambda it: logs.append(log, f"the engine {describe_exit(it.result())}")
-            )
         except OSError as error:
             logs.append(log, f"error: {error}")
-        berth.put(Instance(instance_id, socket, os.getpid(), self._child.pid if self._child else None))
+            files.report(ProcessStatus(Instance(instance_id, socket, os.getpid()), exit_status=1))
+            return
+        instance = Instance(instance_id, socket, os.getpid(), self._child.pid)
+        files.report(ProcessStatus(instance))
+
+        def report_exit(status: int) -> None:
+            logs.append(log, f"the engine {describe_exit(status)}")
+            files.report(ProcessStatus(instance, status))
+
+        self._child.exited.add_done_callback(lambda exited: report_exit(exited.result()))
 
     def is_running(self) -> bool:
         return self._child is not None and not self._child.exited.done()
@@ -123,13 +121,23 @@ class EngineProcess:
             self._child.signal(signal.SIGKILL)
 
 
+def is_frozen(pid: int, or_its_children: bool) -> bool:
+    """Returns whether a signal has stopped the process. Finding its children costs a scan of all processes."""
+    try:
+        engine = psutil.Process(pid)
+        family = [engine, *(engine.children(recursive=True) if or_its_children else ())]
+        return any(process.status() == psutil.STATUS_STOPPED for process in family)
+    except psutil.Error:
+        return False
+
+
 @contextlib.contextmanager
-def _locked(card: Path) -> Iterator[int]:
-    """The engine inherits the lock, so the card is held for exactly as long as the engine lives."""
+def _locked(gpu_lock: Path) -> Iterator[int]:
+    """Takes a GPU's lock. The engine inherits the lock, so the GPU is held for exactly as long as the engine lives."""
     deadline = time.monotonic() + LOCK_WAIT_S
-    while (lock := try_lock(card)) is None:
+    while (lock := try_lock(gpu_lock)) is None:
         if time.monotonic() > deadline:
-            raise OSError("another pool's engine holds this card; stop that pool")
+            raise OSError("another pool's engine holds this GPU; stop that pool")
         time.sleep(0.1)
     try:
         yield lock
@@ -139,7 +147,7 @@ def _locked(card: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _on_cpus(cpus: tuple[int, ...]) -> Iterator[None]:
-    """A child inherits the calling thread's CPUs, and Linux then gives it memory from their NUMA node."""
+    """Binds this thread to some CPUs. A child inherits them, and Linux then gives it memory from their NUMA node."""
     if not cpus:
         yield
         return

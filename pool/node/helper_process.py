@@ -1,90 +1,127 @@
-"""A child process with a two-way channel. It stores nothing, so after a crash it is started again and told again."""
+"""Keeps a helper process running: the router, Ray's head or Ray's driver.
+
+A helper stores nothing. When it exits or falls silent, a new one is started and is sent the last published message.
+"""
 
 import asyncio
 import logging
+import math
+import signal
 import socket
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic
 
-from pool.errors import PoolError
 from pool.node import logs
 from pool.node.child import Child, describe_exit
-from pool.store.folder import StateFolder
 from router.channel import Channel, Received, Sent
 
-RESTART_DELAY_S = 0.2
-MAX_CRASHES = 5
+FIRST_DELAY_S, MAX_DELAY_S = 0.2, 15.0
+START_S = 60.0  # A helper that must send messages gets at least this long for its first one.
+TICK_S = 0.5
 
 log = logging.getLogger(__name__)
 
 
 class HelperProcess(Generic[Sent, Received]):
+    max_silence_s = math.inf  # A helper that sends no message for this long is killed.
+
     def __init__(
         self,
         name: str,
         command: Sequence[str],
         receives: Any,
-        state: StateFolder,
+        log_file: Path,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        self.pid: int | None = None
-        self.stopping = False  # its next exit is expected
+        self.child: Child | None = None
+        self.problem = ""
+        self.stopping = False  # The next exit is expected.
         self._name = name
-        self._log = state.log(name)
+        self._log = log_file
         self._receives = receives
         self._command, self._env, self._cwd, self._pass_fds = command, env, cwd, pass_fds
         self._channel: Channel[Sent, Received] | None = None
         self._published: Sent | None = None
+        self._messages = 0
 
-    def publish(self, message: Sent) -> None:
-        """The child's whole target. It is sent when it changes, and to each new child."""
-        if message != self._published:
-            self._published = message
+    @property
+    def pid(self) -> int | None:
+        return self.child.pid if self.child else None
+
+    def publish(self, message: Sent | None) -> None:
+        """Sets the helper's whole target. The message is sent when it changes, and to each new process."""
+        previous, self._published = self._published, message
+        if message is not None and message != previous:
             self.send(message)
 
     def send(self, message: Sent) -> None:
         if self._channel:
             self._channel.send(message)
 
+    def on_start(self, published: Sent) -> None:
+        self.send(published)
+
     def on_message(self, message: Received) -> None:
         pass
 
+    def on_exit(self) -> None:
+        pass
+
     async def run(self) -> None:
-        crashes = 0
+        failures = 0
         while not self.stopping:
-            started_at = time.monotonic()
             status = await self._run_once()
             if self.stopping:
                 break
-            # A kill comes from outside. A quick exit of its own, time after time, will not mend itself.
-            crashes = crashes + 1 if status >= 0 and time.monotonic() - started_at < 60 else 0
-            if crashes == MAX_CRASHES:
-                cause = "\n".join(logs.error_lines(self._log))
-                raise PoolError(f"The {self._name} process keeps failing. See `pool logs {self._name}`.\n{cause}")
-            log.warning("The %s process %s. Starting it again.", self._name, describe_exit(status))
-            await asyncio.sleep(RESTART_DELAY_S)
+            failures = 0 if self._messages else failures + 1
+            delay_s = min(FIRST_DELAY_S * 2 ** min(failures, 16), MAX_DELAY_S)
+            cause = f": {' | '.join(await asyncio.to_thread(logs.error_lines, self._log))}" if status > 0 else ""
+            self.problem = (
+                f"The {self._name} process {describe_exit(status)}{cause.rstrip('.')}. "
+                f"It is being started again; see `pool logs {self._log.stem}`."
+            )
+            log.warning("%s", self.problem)
+            await asyncio.sleep(delay_s)
 
     async def _run_once(self) -> int:
         ours, theirs = socket.socketpair()
         channel: Channel[Sent, Received] = await Channel.over(ours, self._receives)
-        logs.append(self._log, f"starting {self._name}")
-        with theirs:
-            fd = theirs.fileno()
-            child = Child([*self._command, str(fd)], self._log, self._env, self._cwd, [*self._pass_fds, fd])
-        self.pid, self._channel = child.pid, channel
-        if self._published is not None:
-            channel.send(self._published)
         try:
-            status, _ = await asyncio.gather(child.wait(), self._listen(channel))
+            with theirs:
+                command, fds = [*self._command, str(theirs.fileno())], [*self._pass_fds, theirs.fileno()]
+                child = Child(command, self._log, self._env, self._cwd, fds, heading=f"starting {self._name}")
+            self.child, self._channel, self._messages = child, channel, 0
+            if self._published is not None:
+                self.on_start(self._published)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._listen(channel))
+                watchdog = tasks.create_task(self._kill_when_silent(child))
+                status = await child.wait()
+                watchdog.cancel()
             return status
         finally:
-            self.pid = self._channel = None
+            self.child = self._channel = None
             channel.close()
+            self.on_exit()
 
     async def _listen(self, channel: Channel[Sent, Received]) -> None:
         async for message in channel:
+            self._messages, self.problem = self._messages + 1, ""
             self.on_message(message)
+
+    async def _kill_when_silent(self, child: Child) -> None:
+        """Measures silence in ticks, so that time in which `pool up` itself is suspended does not count."""
+        seen, silent_s = 0, 0.0
+        while True:
+            await asyncio.sleep(TICK_S)
+            seen, silent_s = self._messages, silent_s + TICK_S if seen == self._messages else 0
+            limit_s = self.max_silence_s if seen else max(self.max_silence_s, START_S)
+            if silent_s >= limit_s / 2:
+                self.problem = (
+                    f"The {self._name} process does not answer, and is replaced after {limit_s:g} s of silence."
+                )
+            if silent_s >= limit_s:
+                child.signal(signal.SIGKILL)

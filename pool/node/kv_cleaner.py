@@ -1,92 +1,63 @@
-"""Does for running tiers what vLLM does not: keeps each disk tier within its size, and leaves nothing behind.
+"""Keeps each KV disk tier within its size, and removes the files of engines that have gone. vLLM does neither.
 
-A folder lives as long as its launch. A later one never gets it, since its weights or its vLLM may differ.
+A tier's folder lives as long as its deployment. A later deployment never reuses it, as the weights or vLLM may differ.
 """
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from pool.control.health import Health
-from pool.control.state import Fleet
-from pool.domain.backend import Backend
+from pool.domain.deployment import Health
+from pool.domain.replica import Replica
 from pool.node import kv_files
 from pool.node.host_budget import usable_bytes
 from pool.node.kv_files import KvFiles
-from pool.serve.deployment import Deployment
 
-FOLLOW_S = 1.0
-TRIM_S = 5.0
-KEPT_SHARE = 0.9  # of a tier's size; the rest is for what is written until the next pass
+KEPT_SHARE = 0.9  # A tier is trimmed to this share of its size, which leaves room for writes until the next pass.
 
 log = logging.getLogger(__name__)
 
 
 class KvCleaner:
-    def __init__(self, own: KvFiles, deployments: Callable[[], Iterable[Deployment]]) -> None:
-        self._own = own
-        self._deployments = deployments
-        self._troubled: set[Path] = set()
-
-    @classmethod
-    def of(cls, fleet: Fleet) -> "KvCleaner":
-        """The stub's tiers exist only in its timing."""
-        is_real = fleet.lineup.backend is not Backend.STUB
-        return cls(
-            KvFiles(fleet.state), lambda: [it.deployment for it in fleet.cards.values() if is_real and it.deployment]
-        )
-
-    async def run(self) -> None:
-        """Two loops, so that a slow disk never holds memory back."""
-        await asyncio.gather(_repeat(self.free_memory, FOLLOW_S), _repeat(self.tend_disks, TRIM_S))
-
-    async def close(self) -> None:
-        """Once the engines have gone."""
-        self._deployments = tuple
-        await self.free_memory()
-        await self.tend_disks()
+    def __init__(self, files: KvFiles, replicas: Callable[[], Iterable[Replica]]) -> None:
+        self._files = files
+        self._replicas = replicas
+        self._reported: set[Path] = set()
 
     async def free_memory(self) -> None:
-        """An engine that has loaded has mapped its file. With no name left, the memory goes when the engine does."""
-        found = await asyncio.to_thread(self._own.in_memory)  # first, so that a newer launch is not taken for gone
-        loading = {it.tiers_name for it in self._deployments() if not _has_loaded(it)}
+        """Unlinks the shared memory of engines that have loaded, so that the memory is freed when the engine exits."""
+        found = await asyncio.to_thread(self._files.in_memory)  # Listed first, so a newer launch is not taken for gone.
+        loading = {name for name, replica in self._by_name().items() if replica.health is not Health.READY}
         for name in found.keys() - loading:
             await self._attempt(partial(Path.unlink, missing_ok=True), found[name])
 
-    async def tend_disks(self) -> None:
-        found = await asyncio.to_thread(self._own.folders)
-        live = {it.tiers_name: it.recipe.tiers for it in self._deployments()}
-        sizes = {it.disk_path / name: it.disk_bytes for name, it in live.items() if it and it.disk_path}
+    async def trim_disks(self) -> None:
+        found = await asyncio.to_thread(self._files.folders)
+        live = {name: replica.desired.spec.tiers for name, replica in self._by_name().items()}
+        sizes = {tiers.disk_path / name: tiers.disk_bytes for name, tiers in live.items() if tiers and tiers.disk_path}
         for name in found.keys() - live.keys():
-            await self._attempt(self._own.remove, found[name])
+            await self._attempt(self._files.remove, found[name])
         untrimmed = Counter(folder.parent for folder in sizes)
         for folder, size in sizes.items():
-            await self._attempt(partial(self._tend, size, 1 / untrimmed[folder.parent]), folder)
+            await self._attempt(partial(self._trim, size, 1 / untrimmed[folder.parent]), folder)
             untrimmed[folder.parent] -= 1
 
-    def _tend(self, size: int, share: float, folder: Path) -> None:
-        """Where something else fills the disk, the tiers give way, each by its share of what is lacking."""
-        self._own.make(folder)
+    def _by_name(self) -> dict[str, Replica]:
+        return {it.deployment.kv_name: it for it in self._replicas() if it.deployment and not it.deployment.is_gone}
+
+    def _trim(self, size: int, share: float, folder: Path) -> None:
+        """If something else is filling the disk, each tier also gives up its share of the missing space."""
+        self._files.make(folder)
         kv_files.trim(folder, KEPT_SHARE * size, shed_bytes=-share * usable_bytes(folder))
 
     async def _attempt(self, job: Callable[[Path], None], path: Path) -> None:
-        """A disk that fails must stop neither the pool nor the care of the others."""
+        """One failing disk must not keep the tiers on other disks from being trimmed."""
         try:
             await asyncio.to_thread(job, path)
         except OSError as error:
-            if path not in self._troubled:
+            if path not in self._reported:
                 log.warning("The KV tier at %s cannot be looked after: %s.", path, error.strerror or error)
-            self._troubled.add(path)
-
-
-def _has_loaded(deployment: Deployment) -> bool:
-    return deployment.health is Health.READY and bool(deployment.instance and deployment.instance.is_running())
-
-
-async def _repeat(job: Callable[[], Awaitable[None]], pause_s: float) -> None:
-    while True:
-        await job()
-        await asyncio.sleep(pause_s)
+            self._reported.add(path)

@@ -1,4 +1,4 @@
-"""The log files in the state folder: reading their ends, and keeping them small."""
+"""Writes, reads and rotates the log files. Logs are best-effort: a disk error here never reaches the caller."""
 
 import contextlib
 import re
@@ -16,9 +16,14 @@ _STAGE = re.compile(r"(Loading \w+ checkpoint shards|Capturing CUDA graphs)[^:]*
 _WEIGHTS_READ = re.compile(r"Loading weights took|Model loading took")
 
 
+def write(log: Path, data: bytes) -> None:
+    with contextlib.suppress(OSError), log.open("ab") as file:
+        file.write(data)
+
+
 def append(log: Path, message: str) -> None:
-    with log.open("a") as file:
-        file.write(f"{OWN_PREFIX}{message}\n")
+    """Adds a line of the pool's own to a process's log."""
+    write(log, f"{OWN_PREFIX}{message}\n".encode(errors="replace"))
 
 
 def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:
@@ -26,19 +31,15 @@ def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - size))
             return file.read().decode(errors="replace").splitlines()
-    except FileNotFoundError:
+    except OSError:
         return []
 
 
 def error_lines(log: Path) -> list[str]:
-    """Why the last start failed. vLLM's last error only points back to its first, so keep both ends."""
+    """Returns the first and last errors since the last start. vLLM's last error only points back to its first."""
     lines = [_DECORATION.sub("", line).strip()[:400] for line in _since_last_start(tail(log)) if line.strip()]
     errors = list(dict.fromkeys(line for line in lines if _ERROR_LINE.search(line)))
     return errors[:2] + errors[2:][-1:] or lines[-3:]
-
-
-def exited_by_itself(log: Path) -> bool:
-    return any(line.startswith(f"{OWN_PREFIX}the engine exited") for line in _since_last_start(tail(log)))
 
 
 def loading_stage(log: Path) -> str:
@@ -50,12 +51,13 @@ def has_read_weights(log: Path) -> bool:
     return any(map(_WEIGHTS_READ.search, _since_last_start(tail(log, 64 << 10))))
 
 
-def rotate(log: Path) -> None:
-    """Copies and truncates, because the writer keeps the file open."""
-    with contextlib.suppress(OSError):
-        if log.stat().st_size > MAX_LOG_BYTES:
-            shutil.copyfile(log, f"{log}.1")
-            log.write_bytes(b"")
+def rotate_all(folder: Path) -> None:
+    """Copies each log that is too large to NAME.log.1 and empties it, so that `pool logs -f` keeps its open file."""
+    for log in folder.glob("*.log"):
+        with contextlib.suppress(OSError):
+            if log.stat().st_size > MAX_LOG_BYTES:
+                shutil.copyfile(log, f"{log}.1")
+                log.write_bytes(b"")
 
 
 def _since_last_start(lines: list[str]) -> list[str]:

@@ -1,30 +1,33 @@
-"""Which cards may start to read weights now. Engines that all read at once share the disk, and all are late."""
+"""Decides which replicas get a load slot, which lets them start reading weights.
+
+Engines that all read at once share the disk, so all of them would be late.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-TURN_S = 600.0  # a load that takes longer goes on, but keeps no other waiting
+SLOT_S = 600.0  # A load that takes longer than this goes on, but gives up its slot.
 
 
-@dataclass(frozen=True)
-class Waiting:
-    gpu_id: str
+class Waiting(NamedTuple):
+    id: str
     model: str
-    has_failed: bool = False  # its last start did
+    has_failed: bool = False  # Its last start failed.
 
 
-def next_turns(
-    waiting: Iterable[Waiting], reading_s: Iterable[float], started: Counter[str], catalog: Sequence[str], limit: int
+def grant_slots(
+    waiting: Iterable[Waiting], held_s: Iterable[float], started: Counter[str], catalog: Sequence[str], limit: int
 ) -> list[str]:
-    """`reading_s` is how long each turn has been held. `started` counts each model's engines, ready or loading.
+    """Returns the ids that may start. `held_s` is the age of each slot in use; `started` counts each model's engines.
 
-    Every model's first replica comes before any second one, in catalog order. Retries come last, so that a model that
-    keeps failing takes only turns that nobody else wants.
+    Every model's first replica comes before any second replica, in catalog order. Retries come last, so a model that
+    keeps failing takes only the slots that no other model wants.
     """
-    places, replicas, queue = {name: place for place, name in enumerate(catalog)}, Counter(started), []
+    places, replicas = {name: place for place, name in enumerate(catalog)}, Counter(started)
+    ranks = {}
     for each in sorted(waiting, key=lambda each: each.has_failed):
-        queue.append((each.has_failed, replicas[each.model], places.get(each.model, len(places)), each.gpu_id))
+        ranks[each.id] = each.has_failed, replicas[each.model], places.get(each.model, len(places))
         replicas[each.model] += 1
-    free = max(limit - sum(held_s < TURN_S for held_s in reading_s), 0)
-    return [gpu_id for *_, gpu_id in sorted(queue)[:free]]
+    free = max(limit - sum(age_s < SLOT_S for age_s in held_s), 0)
+    return sorted(ranks, key=ranks.__getitem__)[:free]

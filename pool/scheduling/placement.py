@@ -1,4 +1,4 @@
-"""Which card serves which model."""
+"""Decides which GPU serves which model."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from pool.config.schema import Model
 
-Assignments = dict[str, str]  # a model's name by GPU id
+Assignments = dict[str, str]  # A model's name by GPU id.
 
 
 def place(
@@ -14,12 +14,12 @@ def place(
     gpus: Sequence[str],
     previous: Assignments,
     fits: Callable[[str, str], bool] = lambda model, gpu: True,
-    content: Collection[str] = (),
+    no_preempt: Collection[str] = (),
 ) -> Assignments:
-    """Cards stay where they were. Others go to models in file order up to `min_gpus`, then evenly up to `max_gpus`.
+    """Returns the model for each GPU. A GPU keeps its previous model if it can.
 
-    A model that is short of its minimum, with no card free, takes one from a model that has more than its own,
-    unless it is `content`.
+    The other GPUs go to the models in file order up to `min_gpus`, and then evenly up to `max_gpus`. If no GPU is
+    free, a model below its minimum takes a GPU from a model above its minimum, unless it is in `no_preempt`.
     """
     placed: Assignments = {}
     counts: Counter[str] = Counter()
@@ -41,7 +41,7 @@ def place(
             assign(gpu, previous[gpu])
     for name, model in models.items():
         while counts[name] < model.min_gpus:
-            offered = [gpu for gpu in gpus if gpu not in placed] if name in content else gpus
+            offered = [gpu for gpu in gpus if gpu not in placed] if name in no_preempt else gpus
             spare = [gpu for gpu in offered if surplus(gpu) > 0 and fits(name, gpu)]
             if not spare:
                 break
@@ -53,7 +53,7 @@ def place(
 
 
 def by_need(models: Mapping[str, Model], counts: Mapping[str, int], refusals: Mapping[str, int]) -> list[str]:
-    """Who should get one more card: first those that wait for one, then by recent refusals, then by fewest cards."""
+    """Ranks the models for one more GPU: those below min_gpus first, then by most refusals, then by fewest GPUs."""
 
     def need(name: str) -> tuple[int, int, int]:
         count = counts.get(name, 0)
@@ -64,7 +64,5 @@ def by_need(models: Mapping[str, Model], counts: Mapping[str, int], refusals: Ma
     return sorted((name for name in models if counts.get(name, 0) < (models[name].max_gpus or math.inf)), key=need)
 
 
-def describe_shortfall(name: str, cards: int, min_gpus: int) -> str:
-    return (
-        f"{name} has {cards} of the {min_gpus} cards that min_gpus asks for." if cards else f"{name} waits for a card."
-    )
+def describe_shortfall(name: str, count: int, min_gpus: int) -> str:
+    return f"{name} has {count} of the {min_gpus} GPUs that min_gpus asks for." if count else f"{name} waits for a GPU."

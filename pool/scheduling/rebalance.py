@@ -1,7 +1,7 @@
-"""Which card would earn more with which model.
+"""The rebalancing policy: decides when a GPU would earn more if it moved from a donor model to a recipient.
 
-Demand is counted in work: the seconds of a replica's time that requests take, as admission reckons them. A second is
-worth the model's takings for it. Unless both models have a price, all seconds are worth the same.
+Demand is counted in work, which is the replica time that requests take, as admission estimates it. A second of work
+is worth the revenue that the model earns with it. Unless both models have a price, all seconds are worth the same.
 """
 
 import math
@@ -9,79 +9,79 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-HORIZON_S = 1800.0  # for which demand is taken to last, so a move must pay for its load within it
-MARGIN = 1.5  # by which a gain must exceed the loss, so that noise moves nothing
-LEAST_GAIN = 0.1  # of a card
-USUAL_CAPACITY = 0.8  # the work that a card does in a second, until it has been seen full
-LEAST_CAPACITY = 0.3  # a card that refuses while it does less has met a burst, and is not full
-FULL_AT, SURELY_FULL_AT = 0.01, 0.1  # the share of work refused
-SHARPNESS = 6  # of the bend from serving all to serving a capacity's worth
+HORIZON_S = 1800.0  # Demand is assumed to last this long, so a move must repay its load time within it.
+MARGIN = 1.5  # A gain must exceed the loss by this factor, so that noise moves nothing.
+LEAST_GAIN = 0.1  # A move must gain at least this share of one GPU's capacity.
+USUAL_CAPACITY = 0.8  # The work that a GPU is assumed to do in a second, until it has been seen full.
+LEAST_CAPACITY = 0.3  # A GPU that refuses requests while doing less work has met a burst, and is not full.
+FULL_AT, SURELY_FULL_AT = 0.01, 0.1  # A model counts as full when it refuses this share of its work.
+SHARPNESS = 6  # How sharply the work served levels off as demand reaches capacity.
 
 
 @dataclass(frozen=True)
 class ModelDemand:
-    """One model's recent business. All rates are per second."""
+    """One model's recent demand. `served`, `refused`, `tokens` and `usd` are rates per second."""
 
     name: str
-    cards: int
-    min_cards: int
-    max_cards: float
+    gpus: int
+    min_gpus: int
+    max_gpus: float
     served: float
     refused: float
-    tokens: float  # output
+    tokens: float  # Output tokens.
     usd: float | None
     load_s: float
-    capacity: float | None = None  # as last seen
+    capacity: float | None = None  # The work per GPU when the model was last seen full.
 
     @property
     def seen_capacity(self) -> float | None:
-        is_full = self._refuses(SURELY_FULL_AT) and self.served >= LEAST_CAPACITY * self.cards
-        return self.served / self.cards if is_full else self.capacity
+        is_full = self._refuses(SURELY_FULL_AT) and self.served >= LEAST_CAPACITY * self.gpus
+        return self.served / self.gpus if is_full else self.capacity
 
     @property
     def busy(self) -> float:
-        return self.served / (self.cards * self._capacity) if self.cards else 0
+        return self.served / (self.gpus * self._capacity) if self.gpus else 0
 
     @property
     def gain(self) -> float:
-        """The work that one more card would serve."""
-        if not 0 < self.cards < self.max_cards:
+        """The work that this model would gain with one more GPU."""
+        if not 0 < self.gpus < self.max_gpus:
             return 0
-        return min(self._carried(self.cards + 1) - self._carried(self.cards), self.refused)
+        return min(self._carried(self.gpus + 1) - self._carried(self.gpus), self.refused)
 
     @property
     def loss(self) -> float:
-        """The same, of one card fewer."""
-        return self._carried(self.cards) - self._carried(self.cards - 1)
+        """The work that this model would lose if it gave up one GPU."""
+        return self._carried(self.gpus) - self._carried(self.gpus - 1)
 
     @property
-    def can_give(self) -> bool:
-        return self.cards > max(self.min_cards, 1)
+    def can_donate(self) -> bool:
+        return self.gpus > max(self.min_gpus, 1)
 
     def yields(self, work: float, rate: float | None) -> float:
-        """What that much work brings of tokens or of dollars."""
+        """Converts work into tokens or dollars, given the model's present rate of either."""
         return work * rate / self.served if rate and self.served else 0
 
     @property
     def _capacity(self) -> float:
-        now = self.served / self.cards
+        now = self.served / self.gpus
         return max(now, LEAST_CAPACITY if self._refuses(FULL_AT) else self.capacity or USUAL_CAPACITY)
 
     def _refuses(self, share: float) -> bool:
-        return bool(self.cards and self.served) and self.refused > share * (self.served + self.refused)
+        return bool(self.gpus and self.served) and self.refused > share * (self.served + self.refused)
 
-    def _carried(self, cards: int) -> float:
+    def _carried(self, gpus: int) -> float:
         demand = self.served + self.refused
-        if not (demand and cards):
+        if not (demand and gpus):
             return 0
-        return float(demand / (1 + (demand / (cards * self._capacity)) ** SHARPNESS) ** (1 / SHARPNESS))
+        return float(demand / (1 + (demand / (gpus * self._capacity)) ** SHARPNESS) ** (1 / SHARPNESS))
 
 
-def best_moves(positions: Sequence[ModelDemand]) -> list[tuple[ModelDemand, ModelDemand]]:
-    """The pairs of a giver and a taker that would pay, best first."""
+def best_moves(demands: Sequence[ModelDemand]) -> list[tuple[ModelDemand, ModelDemand]]:
+    """Returns the pairs of a donor and a recipient for which a move would pay, best first."""
     profits = {}
-    for donor, recipient in permutations(positions, 2):
-        if donor.can_give and recipient.gain >= LEAST_GAIN * USUAL_CAPACITY:
+    for donor, recipient in permutations(demands, 2):
+        if donor.can_donate and recipient.gain >= LEAST_GAIN * USUAL_CAPACITY:
             loss, gain = donor.loss, recipient.gain * (1 - recipient.load_s / max(HORIZON_S, 3 * recipient.load_s))
             if donor.usd is not None and recipient.usd:
                 loss, gain = donor.yields(loss, donor.usd), recipient.yields(gain, recipient.usd)
@@ -90,37 +90,37 @@ def best_moves(positions: Sequence[ModelDemand]) -> list[tuple[ModelDemand, Mode
     return sorted(profits, key=lambda pair: (-profits[pair], pair[0].busy))
 
 
-def best_recipient(positions: Sequence[ModelDemand]) -> ModelDemand | None:
-    """Of the next card."""
-    recipients = [each for each in positions if each.gain]
+def best_recipient(demands: Sequence[ModelDemand]) -> ModelDemand | None:
+    """Returns the model that would gain most from one more GPU."""
+    recipients = [each for each in demands if each.gain]
     by_usd = all(each.usd for each in recipients)
     return max(recipients, key=lambda it: it.yields(it.gain, it.usd) if by_usd else it.gain, default=None)
 
 
-def cheapest_donors(positions: Sequence[ModelDemand]) -> list[ModelDemand]:
-    return sorted((each for each in positions if each.can_give), key=lambda each: each.loss)
+def cheapest_donors(demands: Sequence[ModelDemand]) -> list[ModelDemand]:
+    return sorted((each for each in demands if each.can_donate), key=lambda each: each.loss)
 
 
 class Cooldown:
-    """When to act: never on figures from before the last change of cards, nor on a moment's advice."""
+    """Delays moves: figures from before the last change of replicas do not count, and advice must last a while."""
 
     LEAST_S, MOST_S = 60.0, 300.0
     CONFIRM_S = 120.0
 
     def __init__(self) -> None:
-        self._cards: object = None
+        self._gpus: object = None
         self._changed_at = -math.inf
         self._advised_since: dict[tuple[str, str], float] = {}
 
-    def window_s(self, cards: object, now: float) -> float:
-        if cards != self._cards:
-            self._cards, self._changed_at, self._advised_since = cards, now, {}
+    def window_s(self, gpus: object, now: float) -> float:
+        if gpus != self._gpus:
+            self._gpus, self._changed_at, self._advised_since = gpus, now, {}
         return min(now - self._changed_at, self.MOST_S)
 
     def confirmed(
         self, moves: list[tuple[ModelDemand, ModelDemand]], now: float
     ) -> list[tuple[ModelDemand, ModelDemand]]:
-        """Of the moves advised now, those that have been for long enough."""
+        """Returns the moves that have been advised without a break for CONFIRM_S."""
         pairs = [(donor.name, recipient.name) for donor, recipient in moves]
         since = self._advised_since = {pair: self._advised_since.get(pair, now) for pair in pairs}
         return [move for move, pair in zip(moves, pairs, strict=True) if now >= since[pair] + self.CONFIRM_S]

@@ -1,1 +1,1 @@
-"""Ray Serve keeps one replica running for each card. It carries no tokens, and no other package imports it."""
+"""Ray Serve keeps one engine running for each replica. It carries no tokens, and only this package imports Ray."""

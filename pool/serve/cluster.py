@@ -1,57 +1,85 @@
-"""The pool's own Ray. Its driver is a child process, so Ray's environment, signals and crashes stay out of ours."""
+"""The pool's own Ray. It runs in two helper processes, so Ray's environment, signals and crashes stay out of ours."""
 
-import asyncio
 import contextlib
 import os
 import secrets
+import signal
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from pool.interpreter import python_module
 from pool.node.helper_process import HelperProcess
-from pool.store.folder import StateFolder, write_whole
+from pool.store.folder import StateFolder, write_atomically
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback, on Linux too
-    "RAY_AUTH_MODE": "token",  # every replica opens a gRPC port on all interfaces, and this is its only guard
-    "RAY_worker_niceness": "0",  # engines inherit these two
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This keeps Ray on loopback, on Linux too.
+    "RAY_AUTH_MODE": "token",  # Every replica opens a gRPC port on all interfaces, and the token is its only guard.
+    "RAY_worker_niceness": "0",  # Engines inherit this setting and the next.
     "RAY_worker_oom_score_adjustment": "0",
-    "RAY_memory_monitor_refresh_ms": "0",  # or Ray kills replicas when the host's memory is nearly full
+    "RAY_memory_monitor_refresh_ms": "0",  # Otherwise Ray kills replicas when the host's memory is nearly full.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ROTATION_MAX_BYTES": str(16 << 20),
     "RAY_ROTATION_BACKUP_COUNT": "1",
+    # Ray's default deadlines for its own start are too short for a busy host.
+    "RAY_gcs_server_port_wait_time_s": "300",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
 }
 
 
-def ray_environment(state: StateFolder) -> dict[str, str]:
-    home, token = state.run / "home", state.path / "ray-token"
+class Applications(NamedTuple):
+    ray_address: str
+    names: frozenset[str]
+
+
+class Driver(HelperProcess[Applications, bool]):
+    max_silence_s = 120.0
+
+
+class Head(HelperProcess[None, str]):
+    address: str | None = None
+
+    def on_message(self, message: str) -> None:
+        self.address = message
+
+    def on_exit(self) -> None:
+        self.address = None
+
+
+class Cluster:
+    def __init__(self, folder: StateFolder) -> None:
+        run, env, log = folder.run, _environment(folder.run), folder.log("ray")
+        self.head = Head("Ray head", [*python_module("pool.serve.head"), str(run)], str, log, env, run)
+        self.driver = Driver("Ray driver", [*python_module("pool.serve.driver"), str(run)], bool, log, env, run)
+        self._driver_address: str | None = None
+
+    def publish(self, names: frozenset[str]) -> None:
+        """Sets the applications that should run. A driver that was connected to an earlier head is replaced."""
+        if self._driver_address not in (None, self.head.address) and self.driver.child:
+            self.driver.child.signal(signal.SIGKILL)
+        self._driver_address = self.head.address
+        self.driver.publish(Applications(self.head.address, names) if self.head.address else None)
+
+    def processes(self) -> list[psutil.Process]:
+        """Returns all of Ray's processes, and the engines below them. It blocks."""
+        found = []
+        for pid in filter(None, (self.head.pid, self.driver.pid)):
+            with contextlib.suppress(psutil.Error):
+                found += [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        return found
+
+
+def _environment(run: Path) -> Mapping[str, str]:
+    home, token = run / "home", run / "ray-token"
     home.mkdir(exist_ok=True)
     # Without this file in HOME, Ray asks cloud metadata addresses at its start, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    write_whole(token, secrets.token_hex(32).encode())
+    write_atomically(token, secrets.token_hex(32).encode())
     foreign = ("RAY_", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HF_TOKEN")
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
-    user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))  # for `pip install --user`
+    user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))  # For `pip install --user`.
     return inherited | _SETTINGS | {"HOME": str(home), "PYTHONUSERBASE": user_base, "RAY_AUTH_TOKEN_PATH": str(token)}
-
-
-class Cluster(HelperProcess[set[str], None]):
-    """Publish the names of the berths that should have a replica."""
-
-    def __init__(self, state: StateFolder) -> None:
-        command = [*python_module("pool.serve.driver"), str(state.run)]
-        super().__init__("ray", command, None, state, env=ray_environment(state), cwd=state.run)
-        self.needed = asyncio.Event()
-
-    async def run(self) -> None:
-        await self.needed.wait()  # a catalog of `urls` models has no use for Ray
-        await super().run()
-
-    def processes(self) -> list[psutil.Process]:
-        """Ray's, and the engines below them."""
-        with contextlib.suppress(psutil.Error):
-            if self.pid:
-                return [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]
-        return []

@@ -1,115 +1,96 @@
-"""One recipe on one card, from its launch to its end. It is one Serve application, whose engine Serve restarts."""
+"""One launch of an engine as a Ray Serve application. A task of its own watches it, and does its I/O on a thread."""
 
+import asyncio
 import secrets
 import signal
-from collections.abc import Callable
-from enum import Enum, auto
+import time
 from pathlib import Path
 
-from pool.control.health import MANAGED, Health, Monitor
-from pool.domain.engine_spec import EngineSpec
-from pool.engines.vllm.client import EngineClient
+from pool.domain.deployment import Deployment, Exit, Instance
 from pool.node import logs
-from pool.node.child import signal_group
-from pool.node.engine_process import STOP_WAIT_S, Instance, Launch, ReplicaFiles
-from router.protocol import ReplicaLoad
+from pool.node.child import is_running, signal_group, wait_until_gone
+from pool.node.engine_process import STOP_WAIT_S, Launch, ReplicaFiles, is_frozen
 
-FROZEN_S = 1.0  # a profiler stops a process for less
-STABLE_S = 120.0  # an engine that has served for this long has started well
-
-Loads = Callable[[str, float], ReplicaLoad | None]
+WATCH_S = 0.2
+FROZEN_S = 1.0  # A profiler stops a process for less time than this.
+EXIT_STATUS_S = 1.5  # The Serve replica gets this long to report how its engine ended.
 
 
-class Exit(Enum):
-    FAILED_START = auto()
-    EARLY_CRASH = auto()
-    OTHER = auto()  # it was killed, or had served for long
-
-
-class Deployment:
-    def __init__(self, recipe: EngineSpec, launch: Launch, run: Path, gpu_id: str) -> None:
-        self.recipe = recipe
-        self.tiers_name = launch.tiers_name
-        # A name of its own keeps Serve's late removal of the card's last application from ending this one.
-        self.berth = ReplicaFiles(run, f"{gpu_id}-{secrets.token_hex(4)}")
-        self.instance: Instance | None = None
-        self.monitor: Monitor | None = None
-        self.load: ReplicaLoad | None = None
-        self.ready_at: float | None = None  # when this instance was calibrated
-        self.ended_at: float | None = None
-        self._log = Path(launch.log)
-        self._exited_id: str | None = None
+class ServeDeployment(Deployment):
+    def __init__(self, launch: Launch, run: Path, kv_name: str) -> None:
+        super().__init__(kv_name=kv_name)
+        # The name is new each time, so that Serve's late removal of an earlier application cannot end this one.
+        self.files = ReplicaFiles(run, f"{Path(launch.log).stem}-{secrets.token_hex(4)}")
+        self.is_launched = False
+        self._launch, self._log = launch, Path(launch.log)
+        self._ended_id: str | None = None
         self._frozen_at: float | None = None
-        self.berth.put(launch)
+        self._has_hung = self._is_stopped = False
 
-    @property
-    def health(self) -> Health:
-        health = self.monitor.health if self.monitor else Health.LOADING
-        return Health.UNRESPONSIVE if health is Health.READY and self._frozen_at is not None else health
+    def kill(self) -> None:
+        self._has_hung = True
 
-    @property
-    def is_ready(self) -> bool:
-        return self.health is Health.READY and self.ready_at is not None and self.ended_at is None
+    def stop(self) -> None:
+        self._is_stopped = True
 
-    @property
-    def is_drained(self) -> bool:
-        """Only a report that has it out of the routing proves that no more requests will come."""
-        if self.health in (Health.LOADING, Health.HUNG):
-            return True
-        return self.load is not None and not self.load.routable and not self.load.in_flight
+    async def run(self) -> None:
+        """Returns once the deployment is stopped and its engine has exited."""
+        while not self._is_stopped:
+            try:
+                await asyncio.to_thread(self._observe)
+            except OSError as error:
+                self.exit = Exit(
+                    was_killed=False, error_lines=f"the pool cannot use {self.files.run}: {error.strerror}"
+                )
+            await asyncio.sleep(WATCH_S)
+        try:
+            await asyncio.to_thread(self._end)
+        finally:
+            self.instance, self.is_gone = None, True
 
-    @property
-    def is_over(self) -> bool:
-        return self.ended_at is not None and self.instance is None
+    def _observe(self) -> None:
+        if not self.is_launched:
+            self.files.create(self._launch)
+            self.is_launched = True
+        status = self.files.status()
+        instance = self.instance or (status.instance if status and status.instance.id != self._ended_id else None)
+        if instance is None:
+            return
+        if status and status.instance == instance and instance.engine_pid and is_running(instance.engine_pid):
+            self._watch(instance.engine_pid)
+            self.instance = instance
+        else:
+            self.instance, self._ended_id = None, instance.id
+            self.exit = Exit(self._was_killed(instance), " | ".join(logs.error_lines(self._log)))
+            self.stage, self.has_read_weights, self.is_frozen = "loading", False, False
+            self._frozen_at, self._has_hung = None, False
 
-    def has_read_weights(self) -> bool:
-        # Until there is an instance, the end of the log is that of the engine before.
-        return self.health is not Health.LOADING or (self.instance is not None and logs.has_read_weights(self._log))
-
-    async def observe(self, now: float, loads: Loads) -> Exit | None:
-        seen = self.berth.instance()
-        if self.instance and not (seen == self.instance and self.instance.is_running()):
-            return await self._on_exit(now)
-        if self.ended_at is not None:
-            if now >= self.ended_at + STOP_WAIT_S:
-                self._signal(signal.SIGKILL)
-        elif self.instance and self.monitor:
-            self._watch(self.instance, self.monitor, now, loads)
-        elif seen and seen.id != self._exited_id:
-            self.instance = seen
-            self.monitor = Monitor(EngineClient(seen.socket), (self.recipe.model,), self.recipe.task, MANAGED)
-        return None
-
-    async def end(self, now: float) -> None:
-        if self.ended_at is None:
-            self.ended_at = now
-            self.berth.withdraw_launch()
-            self._signal(signal.SIGTERM)
-            if self.monitor:
-                await self.monitor.close()
-
-    def _watch(self, instance: Instance, monitor: Monitor, now: float, loads: Loads) -> None:
-        load = self.load = loads(instance.id, now)
-        if self.ready_at is None and load and not load.calibrating:
-            self.ready_at = now
-        monitor.watch(now, load)
-        if not instance.is_frozen(or_its_children=monitor.stalled):
-            self._frozen_at = None
-        elif self._frozen_at is None:
-            self._frozen_at = now
-        if monitor.health is Health.HUNG or (self._frozen_at is not None and now >= self._frozen_at + FROZEN_S):
+    def _watch(self, pid: int) -> None:
+        if self.is_loading:
+            self.stage, self.has_read_weights = logs.loading_stage(self._log), logs.has_read_weights(self._log)
+        self.is_frozen = is_frozen(pid, or_its_children=self.is_stalled)
+        self._frozen_at = (self._frozen_at or time.monotonic()) if self.is_frozen else None
+        if self._has_hung or (self._frozen_at and time.monotonic() >= self._frozen_at + FROZEN_S):
             logs.append(self._log, "error: the engine hung, so it is killed")
-            self._signal(signal.SIGKILL)
+            signal_group(pid, signal.SIGKILL)
 
-    async def _on_exit(self, now: float) -> Exit:
-        assert self.instance and self.monitor
-        monitor, ready_at, self._exited_id = self.monitor, self.ready_at, self.instance.id
-        self.instance = self.monitor = self.load = self.ready_at = self._frozen_at = None
-        await monitor.close()
-        if ready_at is None:
-            return Exit.FAILED_START
-        return Exit.EARLY_CRASH if now < ready_at + STABLE_S and logs.exited_by_itself(self._log) else Exit.OTHER
+    def _was_killed(self, instance: Instance) -> bool:
+        """An engine that we killed because it hung counts as having crashed."""
+        deadline = time.monotonic() + EXIT_STATUS_S
+        while (status := self.files.status()) and status.instance == instance and time.monotonic() < deadline:
+            if status.exit_status is not None:
+                return status.exit_status == -signal.SIGKILL and not self._has_hung
+            if not (instance.replica_pid and is_running(instance.replica_pid)):
+                break
+            time.sleep(0.02)
+        return True
 
-    def _signal(self, signum: int) -> None:
-        if self.instance and self.instance.engine_pid and self.instance.is_running():
-            signal_group(self.instance.engine_pid, signum)
+    def _end(self) -> None:
+        self.files.remove("launch")
+        if (status := self.files.status()) and status.exit_status is None and (pid := status.instance.engine_pid):
+            for signum in (signal.SIGTERM, signal.SIGKILL):
+                if is_running(pid):
+                    signal_group(pid, signum)
+                    wait_until_gone([pid], STOP_WAIT_S)
+        self.files.remove_socket()
+        self.files.remove("status")

@@ -1,13 +1,15 @@
+"""The class that Ray Serve runs for each replica."""
+
 from pathlib import Path
 
 from pool.node.engine_process import EngineProcess, ReplicaFiles
 
 
-class Replica:
-    """Returns as soon as its engine is started: Serve gives up on a constructor, but never on a health check."""
+class ServeReplica:
+    """The constructor does not wait for the engine: Serve gives up on a constructor, but never on a health check."""
 
-    def __init__(self, run: str, berth: str) -> None:
-        self._engine = EngineProcess(ReplicaFiles(Path(run), berth))
+    def __init__(self, run: str, name: str) -> None:
+        self._engine = EngineProcess(ReplicaFiles(Path(run), name))
 
     def check_health(self) -> None:
         if not self._engine.is_running():

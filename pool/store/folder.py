@@ -1,4 +1,4 @@
-"""The state folder, and the short-lived folder of a running pool."""
+"""The state folder, and the temporary run folder of a running pool."""
 
 import fcntl
 import os
@@ -12,11 +12,11 @@ from pathlib import Path
 from pool.errors import PoolError
 
 _RUN_PREFIX = "pool-"
-_MAX_TEMP_PATH = 16  # a socket's path holds about 104 bytes, and Ray's take most of them
+_MAX_TEMP_PATH = 16  # A socket's path holds about 104 bytes, and Ray's own names take most of them.
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until every copy of it is closed; None if someone else holds it."""
+    """Returns a descriptor that holds the lock until all its copies are closed, or None if the lock is taken."""
     fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o600)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -26,10 +26,12 @@ def try_lock(path: Path) -> int | None:
     return fd
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """A reader, or a start after a crash, finds the old contents or the new, never a part."""
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replaces a file so that a reader, even after a crash, finds either the old contents or the new."""
     draft = path.with_name(f"{path.name}.new")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        with suppress(OSError):  # Root must not take the file away from the pool's usual user.
+            os.fchown(file.fileno(), path.stat().st_uid, path.stat().st_gid)
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
@@ -41,7 +43,7 @@ class StateFolder:
     path: Path
 
     @property
-    def target(self) -> Path:
+    def desired_state(self) -> Path:
         return self.path / "target.json"
 
     @property
@@ -62,18 +64,27 @@ class StateFolder:
 
     @property
     def run(self) -> Path:
-        """Sockets and Ray's files. They need a short path, so they are in a private temporary folder, linked here."""
+        """The private temporary folder for sockets and Ray's files, which need a short path."""
         return (self.path / "run").resolve()
 
     @property
-    def control_socket(self) -> Path:
-        return self.run / "control.sock"
+    def admin_socket(self) -> Path:
+        return self.run / "admin.sock"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 
     def lock(self, name: str) -> Path:
         return self.path / "locks" / name
+
+    def require_own(self) -> None:
+        """Raises if the pool belongs to another user, who could not read the files that this user would write."""
+        marks = (self.path / "run", self.lock("pool"), self.keys, self.path.resolve())
+        if (mark := next(filter(os.path.lexists, marks), None)) and (owner := mark.lstat().st_uid) != os.geteuid():
+            raise PoolError(
+                f"The pool at {self.path} belongs to another user, so nothing was changed. "
+                f"Run this as that user, for example with `sudo -u '#{owner}'`."
+            )
 
     @contextmanager
     def owned(self) -> Iterator[None]:
@@ -98,11 +109,11 @@ class StateFolder:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._remove_run()  # of a pool that was killed
+        self._remove_run()  # A pool that was killed leaves its run folder behind.
         parent = tempfile.gettempdir()
         run = Path(tempfile.mkdtemp(prefix=_RUN_PREFIX, dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp"))
         (self.path / "run").symlink_to(run)
-        lock = try_lock(run)  # systemd's cleaner of old temporary files spares a locked folder
+        lock = try_lock(run)  # systemd's cleaner of old temporary files spares a locked folder.
         try:
             yield
         finally:
@@ -111,7 +122,7 @@ class StateFolder:
             self._remove_run()
 
     def _remove_run(self) -> None:
-        # The lock spares a live pool's folder, to which a copy of its state folder would link.
+        # A copy of a running pool's state folder links to that pool's run folder, and the lock protects it.
         with suppress(OSError):
             if self.run.name.startswith(_RUN_PREFIX) and self.run.is_dir() and (lock := try_lock(self.run)):
                 shutil.rmtree(self.run, ignore_errors=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pool.errors import PoolError
-from pool.store.folder import StateFolder, write_whole
+from pool.store.folder import StateFolder, write_atomically
 from router.protocol import Outcome, Record, Usage
 
 VERSION = 1
@@ -22,7 +22,7 @@ MAX_HELD_ROWS = 200_000
 PRUNED_AT_ONCE = 5000
 CHECKED_AT_ONCE = 50_000  # about 10 MB
 SPENDING_FILE = "spending.json"
-DAMAGE_CURE = "The file is damaged. Move it away to start a new ledger, or stop the pool and restore a backup."
+DAMAGE_FIX = "The file is damaged. Move it away to start a new ledger, or stop the pool and restore a backup."
 GROUPS = ("key", "model", "day")
 TOTALS = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano_usd")
 
@@ -179,7 +179,7 @@ def for_writing(path: Path) -> Ledger:
         for suffix in ("-wal", "-shm"):  # SQLite would replay a moved ledger's log into the new file
             Path(f"{path}{suffix}").unlink(missing_ok=True)
         with closing(sqlite3.connect(":memory:")) as empty:
-            write_whole(path, empty.executescript(_SCHEMA).connection.serialize())  # a crash leaves no empty file
+            write_atomically(path, empty.executescript(_SCHEMA).connection.serialize())  # a crash leaves no empty file
     database = sqlite3.connect(path, check_same_thread=False)
     try:
         is_new = not _version(database, path)
@@ -216,8 +216,8 @@ def connected(path: Path) -> Iterator[Ledger]:
         with closing(sqlite3.connect(":memory:")) as empty:
             yield Ledger(empty.executescript(_SCHEMA).connection)
     except (sqlite3.Error, OSError) as error:
-        cure = DAMAGE_CURE if is_damage(error) else "Run this as the pool's user, with space on that disk."
-        raise PoolError(f"Cannot read {path}: {error}. {cure}") from None
+        fix = DAMAGE_FIX if is_damage(error) else "Run this as the pool's user, with space on that disk."
+        raise PoolError(f"Cannot read {path}: {error}. {fix}") from None
 
 
 def check(path: Path, after_id: str = "") -> str:
@@ -231,7 +231,7 @@ def is_missing(path: Path) -> bool:
     if not path.exists():
         return True
     is_empty = path.stat().st_size == 0
-    if is_empty and (path.with_name(SPENDING_FILE).exists() or StateFolder(path.parent).target.exists()):
+    if is_empty and (path.with_name(SPENDING_FILE).exists() or StateFolder(path.parent).desired_state.exists()):
         raise sqlite3.DatabaseError("the file is empty")
     return is_empty
 

@@ -1,4 +1,4 @@
-"""What has happened lately: the pool's warnings, its commands, and each change of a card's state."""
+"""Keeps the recent events for the dashboard: the pool's warnings, its commands, and each change of a GPU's state."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ class Journal(logging.Handler):
         self.events.append(Event(time.time(), level, text[:MAX_TEXT]))
 
     def follow(self, states: Mapping[str, str]) -> None:
-        """Given what each card is doing. Those that change to the same thing at once make one event."""
+        """Takes each GPU's present state, and adds one event for all the GPUs that changed to the same state."""
         changed = {name: state for name, state in states.items() if self._states.get(name) != state}
         for state in dict.fromkeys(changed.values()):
             self.add(f"{', '.join(name for name in changed if changed[name] == state)}: {state}")

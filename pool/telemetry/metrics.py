@@ -123,7 +123,7 @@ def _of_pool(status: Status) -> Iterator[Family]:
 
     backend = {(status.backend,): 1}
     yield Family("pool.info", "gauge", "", "With `stub`, all figures are simulated", ("pool.backend",), backend)
-    yield gauge("problems", "", "Problems with the ledger or the keys; `pool status` names them", len(status.problems))
+    yield gauge("problems", "", "Failing parts of the pool itself; `pool status` names them", len(status.problems))
     yield gauge("tokens_per_joule", "", "Output tokens for the GPUs' energy, over 5 minutes", status.tokens_per_joule)
     yield Family("pool.lost_records", "counter", "", "Requests left out of all figures", (), {(): status.lost_records})
     if machine := status.machine:

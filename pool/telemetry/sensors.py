@@ -1,67 +1,57 @@
-"""The cards' sensors and the host's BMC, read apart from everything else, so that one which hangs delays nothing."""
+"""Keeps the latest readings of the GPUs' sensors and of the host's BMC, so that no reader ever waits for hardware."""
 
 import asyncio
-import math
-import time
 from collections import deque
 
-from pool.control.preflight import until
-from pool.control.reconciler import Card
-from pool.control.state import Fleet
+from pool.config.schema import BmcTable
 from pool.domain.gpu import Sensors
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import Replica
+from pool.node.hardware.host import Host
 from pool.node.hardware.redfish.poller import Bmc
 from pool.telemetry.traffic import WINDOW_S
 
-READ_S = 2.0
 STALE_S = 15.0
 
 
-class Readings:
-    def __init__(self, fleet: Fleet) -> None:
+class SensorReader:
+    def __init__(self, state: PoolState, host: Host) -> None:
         self.bmc: Bmc | None = None
-        self._fleet = fleet
-        self._cards: dict[str, Sensors] = {}
-        self._read_at = 0.0
-        self._watts: deque[float] = deque(maxlen=int(WINDOW_S / READ_S))
+        self._state = state
+        self._host = host
+        self._gpus: dict[str, Sensors] = {}
+        self._read_at = self._next_poll_at = 0.0
+        self._watts: deque[tuple[float, float]] = deque()  # Each sample is a time and the power of all GPUs.
+        self._bmc_settings: BmcTable | None = None
 
-    def of(self, gpu_id: str) -> Sensors:
-        return self._cards.get(gpu_id, Sensors()) if time.monotonic() < self._read_at + STALE_S else Sensors()
+    def of(self, gpu: str, now: float) -> Sensors:
+        return self._gpus.get(gpu, Sensors()) if now < self._read_at + STALE_S else Sensors()
 
-    @property
-    def power_w(self) -> float | None:
-        """Of all cards. A part of the sum would pass for the whole, so one unknown makes it unknown."""
-        watts = [self.of(gpu_id).power_w for gpu_id in self._cards]
+    def power_w(self, now: float) -> float | None:
+        """Returns the power of all GPUs, or None if any GPU's is unknown: a partial sum would pass for the whole."""
+        watts = [self.of(gpu, now).power_w for gpu in self._gpus]
         return sum(filter(None, watts), 0.0) if watts and None not in watts else None
 
-    @property
-    def mean_power_w(self) -> float | None:
-        return sum(self._watts) / len(self._watts) if self._watts and self.power_w else None
+    def mean_power_w(self, now: float) -> float | None:
+        return sum(watts for _, watts in self._watts) / len(self._watts) if self._watts and self.power_w(now) else None
 
-    async def run(self) -> None:
-        await asyncio.gather(self._keep_reading_cards(), self._keep_reading_bmc())
+    async def read_gpus(self, now: float) -> None:
+        loads = [(gpu, _simulated_load(self._state.replica_on(gpu.id))) for gpu in self._state.gpus.values()]
+        self._gpus = await asyncio.to_thread(lambda: {gpu.id: self._host.sensors(gpu, load) for gpu, load in loads})
+        self._read_at = now
+        if (watts := self.power_w(now)) is not None:
+            self._watts.append((now, watts))
+            while self._watts[0][0] < now - WINDOW_S:
+                self._watts.popleft()
 
-    async def _keep_reading_cards(self) -> None:
-        while True:
-            busy = [(card.gpu, _busy(card)) for card in self._fleet.cards.values()]
-            self._cards = await asyncio.to_thread(
-                lambda each: {gpu.id: self._fleet.host.sensors(gpu, load) for gpu, load in each}, busy
-            )
-            self._read_at = time.monotonic()
-            if (watts := self.power_w) is not None:
-                self._watts.append(watts)
-            await asyncio.sleep(READ_S)
-
-    async def _keep_reading_bmc(self) -> None:
-        while True:
-            settings = self._fleet.catalog.bmc
-            self.bmc = Bmc(settings) if settings else None
-            polling = asyncio.ensure_future(self.bmc.run() if self.bmc else asyncio.Future())
-            try:
-                await until(lambda: self._fleet.catalog.bmc != settings, math.inf)  # noqa: B023 (it ends within the turn)
-            finally:
-                polling.cancel()
+    async def follow_bmc(self, now: float) -> None:
+        """Polls the BMC when that is due, and starts afresh when `pool apply` has changed its settings."""
+        if (settings := self._state.config.bmc) != self._bmc_settings:
+            self._bmc_settings, self.bmc, self._next_poll_at = settings, Bmc(settings) if settings else None, now
+        if self.bmc and now >= self._next_poll_at:
+            self._next_poll_at = now + await self.bmc.poll()
 
 
-def _busy(card: Card) -> float:
-    """For a simulated card, which has no load of its own to read."""
-    return max(1 - 0.7**card.in_flight, 0.01) if card.deployment else 0
+def _simulated_load(replica: Replica | None) -> float:
+    """Returns a load from 0 to 1 for a simulated GPU, which has no sensor to read."""
+    return max(1 - 0.7**replica.in_flight, 0.01) if replica and replica.deployment else 0

@@ -1,4 +1,4 @@
-"""Planned changes under load, growth to 30 cards, and a pool that is killed in the middle of a change."""
+"""Planned changes under load, growth to 30 GPUs, and a pool that is killed in the middle of a change."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ async def under_load(rig: Rig) -> None:
         rig.write_catalog(CATALOG + 'vllm = "/opt/new/bin/vllm"\n')
         await _change(rig, {0, 1, 3}, "apply")
         await _change(rig, {2}, "remove-gpu", "2")
-        await _change(rig, {4}, "restart", "--model", A)  # its only replica: the free card stands in
+        await _change(rig, {4}, "restart", "--model", A)  # Its only replica, so the free GPU runs a surge replica.
     _none_failed(calls)
 
 
@@ -43,7 +43,7 @@ async def grow(rig: Rig) -> None:
         await asyncio.sleep(IDLE_S)
         cores = (_cpu_s(plane) - before_s) / IDLE_S
         megabytes = sum(each.memory_full_info().pss for each in plane if each.is_running()) / 1e6
-    print(f"Without the engines: {megabytes:,.0f} MB (PSS), {megabytes / 30:.0f} MB a card, {cores:.2f} cores idle.")
+    print(f"Without the engines: {megabytes:,.0f} MB (PSS), {megabytes / 30:.0f} MB a GPU, {cores:.2f} cores idle.")
     require(megabytes / 30 < 150 and cores < 1, "the control plane is too heavy")
 
 

@@ -83,7 +83,7 @@ async def _strike(rig: Rig, kind: str) -> Fault:
     after = await rig.until_status(lambda it: it["ready"] and doomed not in _engine_pids(it))
     fault.back_s = time.monotonic() - fault.at
     print(f"{kind}: back after {fault.back_s:.1f} s", flush=True)
-    require(_engine_pids(before) - _engine_pids(after) <= {doomed}, f"{kind} replaced another card's engine")
+    require(_engine_pids(before) - _engine_pids(after) <= {doomed}, f"{kind} replaced another GPU's engine")
     require(rig.engines() == _engine_pids(after), f"{kind} left an orphan")
     return fault
 

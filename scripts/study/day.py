@@ -1,4 +1,4 @@
-"""A day in which demand moves between four models on eight cards, with and without rebalancing."""
+"""A day in which demand moves between four models on eight GPUs, with and without rebalancing."""
 
 import itertools
 import math
@@ -21,12 +21,12 @@ from router.admission.ticket import Caller
 from router.protocol import Capacity, ReplicaSpec, Sla
 
 MODELS = {"a": "72B-conv", "b": "72B-code", "c": "72B-conv", "d": "72B-code"}
-A_CARDS_RATE = {"72B-conv": 1.1, "72B-code": 0.7}  # requests a second that one card serves with few refusals
-GPU_TYPES, LOAD_S, HOUR_S, LOOK_S = 8, 180, 3600, 10
-PEAK = (2.5, 6, 6, 6, 6, 2.5) + (0.5,) * 18  # in cards, by the hour
+RATE_PER_GPU = {"72B-conv": 1.1, "72B-code": 0.7}  # requests a second that one GPU serves with few refusals
+GPUS, LOAD_S, HOUR_S, LOOK_S = 8, 180, 3600, 10
+PEAK = (2.5, 6, 6, 6, 6, 2.5) + (0.5,) * 18  # In GPUs, by the hour
 MOVING = {name: PEAK[-6 * turn :] + PEAK[: -6 * turn] for turn, name in enumerate(MODELS)}
-STEADY = {name: (cards,) * 3 for name, cards in zip(MODELS, (1.8, 2, 2.4, 2.8), strict=True)}
-LOPSIDED = {name: (cards,) * 3 for name, cards in zip(MODELS, (1.2, 1.8, 2.2, 3), strict=True)}
+STEADY = {name: (gpus,) * 3 for name, gpus in zip(MODELS, (1.8, 2, 2.4, 2.8), strict=True)}
+LOPSIDED = {name: (gpus,) * 3 for name, gpus in zip(MODELS, (1.2, 1.8, 2.2, 3), strict=True)}
 PROMISE = Sla()
 
 
@@ -54,7 +54,7 @@ class Model(Simulation):
     """One model's replicas, which come and go."""
 
     def __init__(self, scenario: str, asks: Iterator[RequestSpec], tally: Tally) -> None:
-        super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPU_TYPES // len(MODELS))], PROMISE)
+        super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPUS // len(MODELS))], PROMISE)
         self.traffic = ModelTraffic()
         self.leaving: str | None = None
         self._scenario, self._asks, self._next = scenario, asks, next(asks)
@@ -62,7 +62,7 @@ class Model(Simulation):
         self._began_at, self._tally = self.now, tally
 
     @property
-    def cards(self) -> int:
+    def gpus(self) -> int:
         return len(self._engines) - bool(self.leaving)
 
     def advance(self, to_s: float) -> None:
@@ -115,47 +115,47 @@ class Model(Simulation):
 
 
 def rebalanced(demand: dict[str, Sequence[float]], folder: Path) -> Tally:
-    """The real admission code and the real advice, from an even split. One card moves at a time."""
-    tally, patience, capacities = Tally(), Cooldown(), defaultdict(lambda: None)
+    """The real admission code and the real advice, from an even split. One GPU moves at a time."""
+    tally, cooldown, capacities = Tally(), Cooldown(), defaultdict(lambda: None)
     models = {name: Model(scenario, _arrivals(name, demand[name], folder), tally) for name, scenario in MODELS.items()}
     donor = recipient = None
     loaded_at = math.inf
     for now in range(LOOK_S, HOUR_S * len(demand["a"]) + 1, LOOK_S):
         for model in models.values():
             model.advance(now)
-        window_s = patience.window_s([model.cards for model in models.values()], now)
+        window_s = cooldown.window_s([model.gpus for model in models.values()], now)
         if donor and donor.let_go():
             donor, loaded_at = None, now + LOAD_S
         elif now >= loaded_at:
             recipient.add_one()
             recipient, loaded_at = None, math.inf
         elif not recipient and window_s >= Cooldown.LEAST_S:
-            positions = []
+            demands = []
             for name, model in models.items():
                 recent = model.traffic.recent(now, window_s)
                 rates = recent.work_s / window_s, recent.refused_work_s / window_s
-                positions.append(ModelDemand(name, model.cards, 1, math.inf, *rates, 0, None, LOAD_S, capacities[name]))
-                capacities[name] = positions[-1].seen_capacity
-            for away, to in patience.confirmed(best_moves(positions), now)[:1]:
+                demands.append(ModelDemand(name, model.gpus, 1, math.inf, *rates, 0, None, LOAD_S, capacities[name]))
+                capacities[name] = demands[-1].seen_capacity
+            for away, to in cooldown.confirmed(best_moves(demands), now)[:1]:
                 donor, recipient = models[away.name], models[to.name]
                 donor.drain_one()
                 tally.moves.append((now / HOUR_S, away.name, to.name))
     return tally
 
 
-def held(scenario: str, cards: int, demand: float, folder: Path) -> float:
-    """Good tokens a second of a fixed number of cards, under one hour's demand."""
-    rates = {Caller("all"): demand * A_CARDS_RATE[scenario] / cards}
-    return Contest(scenario, cards, rates).outcome(folder)[0][0].good_tokens_per_s
+def held(scenario: str, gpus: int, demand: float, folder: Path) -> float:
+    """Good tokens a second of a fixed number of GPUs, under one hour's demand."""
+    rates = {Caller("all"): demand * RATE_PER_GPU[scenario] / gpus}
+    return Contest(scenario, gpus, rates).outcome(folder)[0][0].good_tokens_per_s
 
 
 def best_fixed(rates: dict[tuple[str, int, float], float]) -> tuple[float, tuple[int, ...]]:
     def good_tokens(split: tuple[int, ...]) -> float:
         return HOUR_S * sum(
-            rates[MODELS[name], cards, it] for name, cards in zip(MODELS, split, strict=True) for it in MOVING[name]
+            rates[MODELS[name], gpus, it] for name, gpus in zip(MODELS, split, strict=True) for it in MOVING[name]
         )
 
-    splits = (each for each in itertools.product(range(1, 6), repeat=len(MODELS)) if sum(each) == GPU_TYPES)
+    splits = (each for each in itertools.product(range(1, 6), repeat=len(MODELS)) if sum(each) == GPUS)
     return max((good_tokens(split), split) for split in splits)
 
 
@@ -163,5 +163,5 @@ def _arrivals(name: str, demand: Sequence[float], folder: Path) -> Iterator[Requ
     rng, at, scenario = random.Random(name), 0.0, MODELS[name]
     shapes = shapes_of(scenario, folder)
     for ask in itertools.cycle(rng.sample(shapes, len(shapes))):
-        at += rng.expovariate(demand[int(at // HOUR_S) % len(demand)] * A_CARDS_RATE[scenario])
+        at += rng.expovariate(demand[int(at // HOUR_S) % len(demand)] * RATE_PER_GPU[scenario])
         yield replace(ask, at=at)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pool.config import models_file
-from pool.control.resolver import RefusedError, Resolver
+from pool.control.resolver import RefusedError, catalog_of, resolve
 from pool.domain.backend import Backend
 from pool.node.hardware.simulated import StubHost
 from pool.sizing.shape import SHIPPED_SOURCES
@@ -60,7 +60,7 @@ def test_it_refuses_exactly_what_pool_up_refuses(pool, tmp_path):
         args = '["--gpu-memory-utilization", "0.6"]'
         catalog.write_text(f'[models.a]\nsource = "llama-3.3-70b"\ncontext_length = {context}\nvllm_args = {args}')
         try:
-            Resolver(models_file.load(catalog), Backend.STUB, catalog, {}).recipe("a", gpu)
+            resolve(catalog_of(models_file.load(catalog), Backend.STUB, catalog, {}), "a", gpu)
         except RefusedError as error:
             return pool("fit", "a", "--json").json, str(error)
         return pool("fit", "a", "--json").json, None
@@ -88,7 +88,7 @@ def test_a_partial_download_is_sized_by_its_index(pool, tmp_path):
 
 def test_a_hub_model_is_sized_without_fetching_its_weights(tmp_path):
     with hub.serving(tmp_path) as server:
-        fit = json.loads(Pool(tmp_path, **server.env).do("fit", "org/large", "--json"))
+        fit = json.loads(Pool(tmp_path, **server.env).spawn("fit", "org/large", "--json").stdout)
     assert (fit["weights_gb"], fit["origin"]) == (70, "files")
     assert not [path for method, path in server.asked if method == "GET" and "safetensors" in path]
 

@@ -1,7 +1,7 @@
+import asyncio
 import itertools
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -9,10 +9,15 @@ from msgspec.structs import replace
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load, RequestSpec
 from pool.config import models_file
-from pool.control.cost_saver import CostKeeper
-from pool.control.resolver import Resolver
+from pool.control.cost_saver import CostSaver
+from pool.control.resolver import catalog_of, resolve
 from pool.domain.backend import Backend
+from pool.domain.desired import DesiredReplica, DesiredState
+from pool.domain.gpu import Gpu
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import Replica, State
 from pool.engines.stub import setup
+from pool.errors import PoolError
 from pool.node.hardware.simulated import StubHost
 from pool.store import costs
 from pool.store.folder import StateFolder
@@ -59,7 +64,7 @@ def test_jobs_share_a_model_and_take_their_own_price_or_the_catalogs(plan):
 def test_the_example_marks_its_figures_however_it_was_saved(plan):
     text = (ROOT / "examples/jobs.toml").read_text()
     ran = plan("\ufeff" + text.replace("\n", "\r\n\r\n"), "--config", str(models_file.SHIPPED))
-    totals = [line for line in ran.out.splitlines() if line.startswith(("Cards", "Output", "Power", "Revenue"))]
+    totals = [line for line in ran.out.splitlines() if line.startswith(("GPUs", "Output", "Power", "Revenue"))]
     assert ran.status == 0 and len(totals) == 4 and all(line.endswith("(projected)") for line in totals)
 
 
@@ -112,27 +117,32 @@ def learned():
 
 
 @pytest.fixture
-def fleet(tmp_path):
-    lineup = Resolver(models_file.load(models_file.SHIPPED), Backend.STUB, models_file.SHIPPED, {})
-    gpu = StubHost(1).gpus()[0]
-    card = SimpleNamespace(is_ready=True, gpu=gpu, recipe=lineup.recipe("llama-3.3-70b", gpu))
-    return SimpleNamespace(lineup=lineup, cards={gpu.id: card}, externals=[], state=StateFolder(tmp_path))
+def path(tmp_path):
+    return StateFolder(tmp_path).costs
 
 
-def keep(fleet, learned):
-    keeper = CostKeeper(fleet, learned)
-    keeper.watch()
-    keeper.write()
-    return costs.load(fleet.state.costs)
+def save(path, learned, *more_gpus):
+    """Saves the costs as a pool would whose 70B model runs on a simulated GPU, and on these."""
+    catalog, gpus = (
+        catalog_of(models_file.load(models_file.SHIPPED), Backend.STUB, models_file.SHIPPED, {}),
+        StubHost(1).gpus(),
+    )
+    gpus += more_gpus
+    desired = [DesiredReplica(resolve(catalog, "llama-3.3-70b", gpu), (gpu.id,)) for gpu in gpus]
+    replicas = {each.id: Replica(each, 0, State.READY) for each in desired}
+    saver = CostSaver(PoolState(DesiredState(catalog), {gpu.id: gpu for gpu in gpus}, replicas=replicas), learned, path)
+    saver.note_setups()
+    asyncio.run(saver.save())
+    return costs.load(path)
 
 
-def test_only_a_real_engines_costs_for_the_same_model_and_gpu_type_count_as_measured(plan, fleet, learned):
-    (kept,) = keep(fleet, learned)
-    assert json.loads(fleet.state.costs.read_text())["version"] == 1
+def test_only_a_real_engines_costs_for_the_same_model_and_gpu_type_count_as_measured(plan, path, learned):
+    (kept,) = save(path, learned)
+    assert json.loads(path.read_text())["version"] == 1
 
     def planned(entry, head=""):
-        fleet.state.costs.unlink()
-        costs.update(fleet.state.costs, [entry])
+        path.unlink()
+        costs.update(path, [entry])
         found = plan(f"{head}\n{JOB}users = 6\ngpus = 1").json
         return found["models"][0]["costs"]["basis"], found["output_tokens_per_s"]
 
@@ -146,24 +156,19 @@ def test_only_a_real_engines_costs_for_the_same_model_and_gpu_type_count_as_meas
         assert planned(replace(real, setup=replace(real.setup, **other))) == ("projected", projected)
 
 
-def test_a_fresh_start_does_not_replace_what_a_busy_pool_learned(fleet, learned):
-    (kept,) = keep(fleet, learned)
-    costs.update(fleet.state.costs, [replace(kept, timed_prompt_tokens=5000)])
-    assert costs.load(fleet.state.costs) == [kept]
+def test_a_fresh_start_does_not_replace_what_a_busy_pool_learned(path, learned):
+    (kept,) = save(path, learned)
+    costs.update(path, [replace(kept, timed_prompt_tokens=5000)])
+    assert costs.load(path) == [kept]
 
 
-def test_costs_learned_on_two_gpu_types_are_not_kept(fleet, learned):
-    (card,) = fleet.cards.values()
-    fleet.cards["b"] = SimpleNamespace(**vars(card) | {"gpu": SimpleNamespace(name="MI300X", memory_bytes=192 << 30)})
-    assert keep(fleet, learned) == []
+def test_costs_learned_on_two_gpu_types_are_not_kept(path, learned):
+    assert save(path, learned, Gpu("b", "MI300X", memory_bytes=192 << 30)) == []
 
 
-def test_a_broken_costs_file_stops_neither_a_pool_nor_a_plan(plan, fleet, learned, caplog):
-    fleet.state.costs.mkdir()
-    keeper = CostKeeper(fleet, learned)
-    keeper.watch()
-    keeper.write()
-    keeper.write()
-    assert caplog.text.count("serving goes on") == 1
+def test_a_broken_costs_file_is_named_and_does_not_stop_a_plan(plan, path, learned):
+    path.mkdir()
+    with pytest.raises(PoolError, match=r"costs\.json"):
+        save(path, learned)
     ran = plan(JOB + "users = 1")
     assert ran.status == 0 and "costs.json" in ran.json["notes"][0]

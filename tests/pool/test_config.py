@@ -1,9 +1,10 @@
 import pytest
 
 from pool.config import models_file
+from pool.config.diff import differences
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
-from pool.control.resolver import api_keys
+from pool.control.resolver import catalog_of
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES
 from pool.engines.vllm.command import arguments
@@ -134,7 +135,7 @@ def test_flags_win_over_variables_which_win_over_the_file(load, monkeypatch):
 @pytest.mark.parametrize("environ", [{}, {"LEGACY_KEY": "a\r\nx-injected: 1"}])
 def test_a_missing_or_unsendable_engine_key_names_its_variable(load, environ):
     with pytest.raises(UsageError, match="LEGACY_KEY"):
-        api_keys(load(EVERYTHING), environ)
+        catalog_of(load(EVERYTHING), Backend.STUB, models_file.SHIPPED, environ)
 
 
 def test_the_shipped_catalog_fits_its_gpu_and_calls_tools():
@@ -165,3 +166,16 @@ def test_a_price_that_leaves_out_a_side_is_pointed_out():
     )
     (warning,) = config.price_warnings()
     assert "half leaves out output" in warning
+
+
+def test_a_difference_names_each_key_and_keeps_variables_secret():
+    old = Config.model_validate({"models": {"a": {"env": {"KEY": "old-secret"}}, "b": {}}})
+    changed = {"env": {"KEY": "new-secret"}, "sla": {"ttft_s": 2.0}}
+    new = Config.model_validate({"pool": {"port": 9}, "models": {"a": changed, "c": {}}})
+    assert list(differences(old, new)) == [
+        "~ pool: port 8000 -> 9 (at the next `pool up`)",
+        "- model b",
+        "~ a: env changes KEY",
+        '~ a: sla {} -> {"ttft_s": 2.0}',
+        "+ model c",
+    ]

@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import jinja2
 import pytest
@@ -35,7 +36,7 @@ def test_an_unknown_family_has_no_tools_except_on_the_stub():
     assert "--tool-call-parser" in arguments(config_of("x"), "x", Backend.STUB)
 
 
-def test_no_setting_can_move_an_engine_off_its_card():
+def test_no_setting_can_move_an_engine_off_its_gpu():
     (gpu,) = StubHost(1).gpus()
     inherited = {
         "HIP_VISIBLE_DEVICES": "3",
@@ -90,7 +91,7 @@ import os, pathlib, time
 from pool.node.child import Child
 log = pathlib.Path({str(log)!r})
 Child(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait"], log)
-while not log.read_text(): time.sleep(0.01)
+while not (log.exists() and log.read_text()): time.sleep(0.01)
 os.kill(os.getpid(), 9)
 """
     assert Child([sys.executable, "-c", script], tmp_path / "parent").exited.result(30) == -9
@@ -99,24 +100,32 @@ os.kill(os.getpid(), 9)
     eventually(lambda: not survivors(pids))
 
 
-def test_a_card_holds_one_engine_at_a_time(tmp_path, monkeypatch):
+def test_a_gpu_holds_one_engine_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(engine_process, "LOCK_WAIT_S", 0)
-    berth, log = ReplicaFiles(tmp_path, "GPU-1"), tmp_path / "log"
-    berth.put(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), str(tmp_path / "lock"), str(log)))
-    first = EngineProcess(berth)
-    assert first.is_running() and berth.instance().is_running()
-    assert not EngineProcess(berth).is_running()
-    assert "holds this card" in logs.error_lines(log)[0]
+    files, log = ReplicaFiles(tmp_path, "GPU-1"), tmp_path / "log"
+    files.create(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), str(tmp_path / "lock"), str(log)))
+    first = EngineProcess(files)
+    assert first.is_running() and survivors([files.status().instance.engine_pid])
+    assert not EngineProcess(files).is_running()
+    assert "holds this GPU" in logs.error_lines(log)[0]
     first.stop()
     monkeypatch.undo()
-    second = EngineProcess(berth)
+    second = EngineProcess(files)
     assert second.is_running()
     second.stop()
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
+def test_a_child_can_print_although_its_log_is_on_a_full_disk():
+    assert (
+        Child([sys.executable, "-c", "print('x' * 10**6)"], Path("/dev/full"), heading="starting").exited.result(30)
+        == 0
+    )
+
+
 @pytest.fixture
 def log(tmp_path):
-    log = tmp_path / "log"
+    log = tmp_path / "gpu.log"
     log.write_text("ValueError: of an earlier start\nLoading safetensors checkpoint shards:  10% Completed\n")
     logs.append(log, "starting vllm serve m")
     return log
@@ -140,13 +149,17 @@ def test_progress_is_read_from_this_start_alone(log):
     assert logs.loading_stage(log) == "loading"
     with log.open("a") as file:
         file.write("\rCapturing CUDA graphs (decode, FULL):  20%|#|\rCapturing CUDA graphs (decode, FULL):  45%|##|")
-    assert logs.loading_stage(log) == "capturing cuda graphs: 45%"
+    assert (logs.loading_stage(log), logs.has_read_weights(log)) == ("capturing cuda graphs: 45%", False)
+    logs.write(log, b"Loading weights took 9.10 seconds\n")
+    assert logs.has_read_weights(log)
+    logs.append(log, "starting vllm again")
+    assert not logs.has_read_weights(log)
 
 
 def test_a_full_log_is_set_aside_under_its_writer(log, monkeypatch):
     monkeypatch.setattr(logs, "MAX_LOG_BYTES", 10)
     with log.open("a") as writer:
-        logs.rotate(log)
+        logs.rotate_all(log.parent)
         writer.write("after\n")
     assert logs.tail(log) == ["after"]
-    assert "starting vllm" in log.with_name("log.1").read_text()
+    assert "starting vllm" in log.with_name("gpu.log.1").read_text()

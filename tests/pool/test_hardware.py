@@ -78,12 +78,12 @@ def test_nvidia_gpus_come_through_the_same_interface(tmp_path):
     env = {"LD_LIBRARY_PATH": str(tmp_path), "HIP_VISIBLE_DEVICES": "3", "POOL_PROBE_PYTHON": str(python)}
     pool = Pool(tmp_path, POOL_SYSFS=str(tmp_path / "sys"), **env)
 
-    whole, split = json.loads(pool.run("gpus", "--json").stdout)["gpus"]
+    whole, split = json.loads(pool.spawn("gpus", "--json").stdout)["gpus"]
     facts = [whole[key] for key in ("name", "pci_address", "memory_bytes", "numa_node", "usable")]
     assert facts == ["H100 PCIe", "0000:13:00.0", 80 << 30, 1, True]
     assert "nvidia-smi -i 0000:23:00.0 -mig 0" in split["problems"][0]
 
-    gpus = json.loads(pool.run("check", "--json").stdout)["gpus"]
+    gpus = json.loads(pool.spawn("check", "--json").stdout)["gpus"]
     first, second = ({each["check"]: each for each in gpu["findings"]} for gpu in gpus)
     assert (first["ecc"]["detail"], second["ecc"]["result"]) == (
         "0 uncorrectable and 7 corrected ECC errors",

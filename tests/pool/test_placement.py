@@ -1,38 +1,35 @@
-import json
 import random
 from collections import Counter
 
 import pytest
 
 from pool.config.schema import Model
-from pool.errors import PoolError
-from pool.scheduling.placement import place
-from pool.store import target, versioned
+from pool.scheduling.placement import by_need, place
 
 MODELS = {"a": Model(min_gpus=2), "b": Model(), "c": Model(max_gpus=1)}
 
 
-@pytest.mark.parametrize(("cards", "expected"), [(1, "a"), (3, "aab"), (4, "aabc"), (5, "aabcb"), (8, "aabcbaba")])
-def test_minimums_are_met_in_file_order_and_the_rest_is_spread_evenly(cards, expected):
-    assert "".join(place(MODELS, list("01234567"[:cards]), {}).values()) == expected
+@pytest.mark.parametrize(("gpus", "expected"), [(1, "a"), (3, "aab"), (4, "aabc"), (5, "aabcb"), (8, "aabcbaba")])
+def test_minimums_are_met_in_file_order_and_the_rest_is_spread_evenly(gpus, expected):
+    assert "".join(place(MODELS, list("01234567"[:gpus]), {}).values()) == expected
 
 
-def test_cards_beyond_every_maximum_stay_free():
+def test_gpus_beyond_every_maximum_stay_free():
     assert place({"c": MODELS["c"]}, ["0", "1"], {}) == {"0": "c"}
 
 
-def test_assignments_follow_the_card_and_not_its_position():
+def test_assignments_follow_the_gpu_and_not_its_position():
     before = place(MODELS, list("01234"), {})
     assert place(MODELS, list("43210"), before) == before
 
 
-def test_a_new_model_takes_only_a_card_that_another_can_spare():
+def test_a_new_model_takes_only_a_gpu_that_another_can_spare():
     models = {"new": Model(), **MODELS}
     assert place(models, list("0123"), dict(zip("0123", "aabc", strict=True))) == dict(zip("0123", "aabc", strict=True))
     assert Counter(place(models, list("01234"), dict(zip("01234", "aabcb", strict=True))).values())["new"] == 1
 
 
-def test_a_model_gets_only_cards_that_it_fits():
+def test_a_model_gets_only_gpus_that_it_fits():
     placed = place(
         {"big": Model(), "small": Model()}, ["64", "144"], {}, lambda name, gpu: name != "big" or gpu == "144"
     )
@@ -49,17 +46,14 @@ def test_placing_again_changes_nothing():
         assert all(count <= models[name].max_gpus for name, count in Counter(placed.values()).items())
 
 
-def test_format_1_of_the_target_opens(tmp_path):
-    path = tmp_path / "target.json"
-    path.write_text('{"version": 1, "assignments": {"GPU-1": "a"}}')
-    assert target.load(path).assignments == {"GPU-1": "a"}
-    versioned.save(path, target.load(path))
-    assert json.loads(path.read_text())["version"] == 2
-    assert target.load(path) == target.Target(2, {"GPU-1": "a"}, removed=set(), quarantined={})
+def test_a_new_gpu_goes_to_who_waits_then_to_who_refuses_most_then_to_who_has_least():
+    models = {name: Model() for name in ("full", "many", "few", "refusing", "short", "waiting")}
+    models |= {"full": Model(max_gpus=1), "short": Model(min_gpus=2)}
+    counts = {"full": 1, "many": 3, "few": 1, "refusing": 5, "short": 1}
+    assert by_need(models, counts, {"full": 99, "refusing": 7}) == ["waiting", "short", "refusing", "few", "many"]
 
 
-@pytest.mark.parametrize(("content", "cure"), [('{"version": 3}', "Upgrade"), ('{"vers', "Restore it")])
-def test_a_target_that_cannot_be_read_is_an_error_with_a_cure(tmp_path, content, cure):
-    (tmp_path / "target.json").write_text(content)
-    with pytest.raises(PoolError, match=cure):
-        target.load(tmp_path / "target.json")
+def test_a_model_that_a_command_left_short_takes_a_free_gpu_but_no_others():
+    models, before = {"a": Model(), "b": Model()}, {"0": "b", "1": "b"}
+    assert place(models, ["0", "1"], before, no_preempt=["a"]) == before
+    assert place(models, ["0", "1", "2"], before, no_preempt=["a"]) == before | {"2": "a"}

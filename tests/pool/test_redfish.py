@@ -1,12 +1,14 @@
 import asyncio
 import copy
 import functools
+import itertools
 import json
 import shutil
 import ssl
 import subprocess
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import encode_basic_auth, web
@@ -16,6 +18,7 @@ from pool.config.schema import BmcTable
 from pool.domain.machine import Machine
 from pool.node.hardware.redfish import client, poller
 from pool.node.hardware.redfish.poller import Bmc
+from pool.telemetry.sensors import SensorReader
 
 REAL_TREES = Path(__file__).parents[3] / "shared/data/redfish"
 V1 = "/redfish/v1"
@@ -228,14 +231,18 @@ async def test_it_polls_through_failures_until_it_is_cancelled(serve, monkeypatc
             await asyncio.Event().wait()
         return await answers.pop()(request)
 
-    monkeypatch.setattr(poller, "POLL_S", 0)
-    bmc = (await serve({"": root})).reader()
-    running = asyncio.create_task(bmc.run())
+    async def keep_polling():
+        for now in itertools.count(step=poller.POLL_S):
+            await sensors.follow_bmc(now)
+
+    settings = (await serve({"": root})).reader()._settings
+    sensors = SensorReader(SimpleNamespace(config=SimpleNamespace(bmc=settings)), None)
+    running = asyncio.create_task(keep_polling())
     await third_poll.wait()
     running.cancel()
     await asyncio.wait([running])
     assert running.cancelled()
-    assert "status 503" in bmc.problem
+    assert "status 503" in sensors.bmc.problem
 
 
 @pytest.mark.parametrize(

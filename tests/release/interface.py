@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import typer
@@ -78,9 +77,9 @@ def of_running_pool(pool):
 
     lines += fields_of("keys create newcomer --rpm 5")
     others = ["status", "advise", "check", "apply", "usage", "keys list", "keys set newcomer --rpm 6", "logs 0"]
-    with ThreadPoolExecutor(2) as threads:
-        for found in threads.map(fields_of, [*others, f"why {request_id}", "fit 7b", "plan jobs.toml"]):
-            lines += found
+    others += [f"why {request_id}", "fit 7b", "plan jobs.toml", "bench --simulate --seconds 2 --input 50 --output 5"]
+    for command in others:
+        lines += fields_of(command)
     lines += fields_of("keys revoke newcomer")
     for path in ("/status", "/view"):
         with urllib.request.urlopen(status["ops_url"] + path) as response:

@@ -15,7 +15,7 @@ def test_the_releases_state_folder_opens_whole_and_its_interface_is_still_offere
     interface.copy_state(pool := Pool(tmp_path))
     assert json.loads(pool.do("usage", "--json")) == json.loads((RELEASE / "usage.json").read_text())
     with pool.up("--stub", "3"):
-        assert pool.cards("model", "state") == [
+        assert pool.gpus("model", "state") == [
             ("chat", "ready"),
             ("other", "ready"),
             (None, "free"),

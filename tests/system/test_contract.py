@@ -1,6 +1,6 @@
 """One contract for both engines: the official clients, through a whole pool.
 
-It always runs on the stub. It also runs on real vLLM when POOL_VLLM names the command of a CPU build.
+It always runs on the stub. It also runs on real vLLM, through Ray Serve, when POOL_VLLM names a CPU build.
 """
 
 import contextlib
@@ -49,7 +49,7 @@ pytestmark = pytest.mark.timeout(900)
 def pool(request, tmp_path_factory, collector):
     pool = Pool(tmp_path_factory.mktemp("contract"), (ROOT / "examples/cpu.toml").read_text(), POOL_VLLM=VLLM or "")
     pool.env |= collector.env
-    pool.key = pool.create_key("tester")
+    pool.key, pool.ray = pool.create_key("tester"), request.param == "--cpu"
     with pool.up(request.param, "3", wait_s=600):
         yield pool
 
@@ -326,7 +326,7 @@ async def test_the_monitors_probe_does_real_work_that_its_counters_show(pool, mo
 def test_a_lost_process_of_vllm_leaves_no_orphan_and_the_replica_returns(pool, client, victim, signum):
     if pool.status()["backend"] == "stub":
         pytest.skip("the stub is one process")
-    server = psutil.Process(next(pid for model, pid in pool.cards("model", "engine_pid") if model == "chat"))
+    server = psutil.Process(next(pid for model, pid in pool.gpus("model", "engine_pid") if model == "chat"))
     family = [server, *server.children(recursive=True)]
     core = next(each for each in family if "EngineCor" in each.name())
     stream = chat(client, stream=True, max_tokens=500, extra_body={"ignore_eos": True})
@@ -335,6 +335,6 @@ def test_a_lost_process_of_vllm_leaves_no_orphan_and_the_replica_returns(pool, c
     with pytest.raises(openai.APIError):
         list(stream)
     eventually(lambda: not survivors(each.pid for each in family))
-    eventually(lambda: server.pid not in pool.cards("engine_pid"))
-    assert pool.run("status", "--wait", "400", timeout_s=430).returncode == 0
+    eventually(lambda: server.pid not in pool.gpus("engine_pid"))
+    assert pool.run("status", "--wait", "400").returncode == 0
     assert chat(client).choices[0].message.content

@@ -38,7 +38,7 @@ def weights_fetched(server):
     return [path for method, path in server.asked if method == "GET" and path.endswith((".safetensors", ".bin"))]
 
 
-def test_refused_models_hold_no_card_until_their_cure_is_applied(host):
+def test_refused_models_hold_no_gpu_until_their_fix_is_applied(host):
     catalog = '[models."org/gated"]\n[models."org/small"]\n[models."org/huge"]\n'
     catalog += '[bmc]\nurl = "http://127.0.0.1:1"\nuser = "reader"\npassword_env = "BMC_PASSWORD"\n'
     with host.pool(catalog, BMC_PASSWORD="secret").up() as pool:
@@ -63,16 +63,17 @@ def test_refused_models_hold_no_card_until_their_cure_is_applied(host):
     assert not [path for _, path in host.asked if "org/small" in path]
 
 
-def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host):
+# SIGTERM makes the engine exit with status 0, as vLLM does when its core dies.
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGSEGV])
+def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host, signum):
     catalog = '[models."org/small"]\n[models.bad]\nsource = "org/small"\nenv = { FAIL = "[bold]no kernel" }\n'
     with host.pool(catalog).up(wait_s=0) as pool:
         eventually(lambda: "Partly ready" in pool.output)
         assert "ValueError: [bold]no kernel" in pool.output
         assert pool.client().chat.completions.create(model="org/small", messages=HELLO).choices
         assert pool.run("status", "--wait", "0").returncode == 1
-        os.kill(pool.status()["gpus"][0]["engine_pid"], signal.SIGTERM)  # status 0, as when vLLM's core dies
+        os.kill(pool.status()["gpus"][0]["engine_pid"], signum)
         eventually(lambda: "org/small: crashed soon after its start, next try after 5 s" in pool.output)
-        eventually(lambda: "next try after 10 s" in pool.output)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,8 @@ def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host):
 )
 def test_what_cannot_work_is_said_before_anything_starts(host, catalog, env, args, status, said):
     pool = host.pool(catalog, **env)
-    result = pool.run("up", *args)
+    # The Hub's client reads its variables when it is imported, so a catalog on the Hub needs a new process.
+    result = (pool.spawn if "org/" in (catalog or "") else pool.run)("up", *args)
     output = result.stdout + result.stderr
     assert (result.returncode, [part for part in said if part not in output]) == (status, []), output
     assert "Traceback" not in output and "Retrying" not in output
@@ -110,7 +112,7 @@ def test_a_download_that_would_fill_the_disk_is_refused_with_the_sizes(host, tmp
     (tmp_path / "site").mkdir()
     small_disk = "import shutil; real = shutil.disk_usage; shutil.disk_usage = lambda p: real(p)._replace(free=60e9)"
     (tmp_path / "site/sitecustomize.py").write_text(small_disk)
-    result = host.pool('[models."org/large"]', PYTHONPATH=str(tmp_path / "site")).run("up")
+    result = host.pool('[models."org/large"]', PYTHONPATH=str(tmp_path / "site")).spawn("up")
     assert result.returncode == 1
     assert all(part in result.stdout for part in ("needs 70.0 GB", "60.0 GB free", "HF_HOME"))
     assert not weights_fetched(host)

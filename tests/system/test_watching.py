@@ -133,8 +133,10 @@ def test_the_terminal_shows_names_as_text_until_ctrl_c(pool):
 
 
 @needs("chromium")
-def test_the_dashboard_shows_30_cards_and_html_as_text_and_says_when_it_has_lost_the_pool(pool):
+def test_the_dashboard_shows_30_gpus_and_html_as_text_and_says_when_it_has_lost_the_pool(pool):
     flags = ["--disable-background-networking", "--disable-component-update"]
+    with urlopen(f"{pool.ops_url}/view") as response:
+        view = json.load(response)
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
         mishaps, urls = [], []
@@ -142,7 +144,7 @@ def test_the_dashboard_shows_30_cards_and_html_as_text_and_says_when_it_has_lost
         page.on("console", lambda message: mishaps.append(message.text))
         page.on("request", lambda request: urls.append(request.url))
         page.goto(pool.ops_url)
-        expect(page.locator("h1")).to_have_text("The promise holds", timeout=30_000)
+        expect(page.locator("h1")).to_have_text("The SLA holds", timeout=30_000)
         expect(page.locator(".model h3")).to_have_text(NAME)
         assert (page.locator("main img").count(), page.locator(".chart").count()) == (0, 4)
         assert [each.locator(".tile").count() for each in page.locator(".socket").all()] == [15, 15]
@@ -154,5 +156,9 @@ def test_the_dashboard_shows_30_cards_and_html_as_text_and_says_when_it_has_lost
         assert not mishaps and all(url.startswith(pool.ops_url) for url in urls)
 
         expect(page.locator("#lost")).to_be_hidden()
-        pool.do("down")
+        page.route(
+            "**/view", lambda route: route.fulfill(json=view | {"status": view["status"] | {"problems": ["No disk."]}})
+        )
+        expect(page.locator("h1")).to_have_text("The pool has a problem", timeout=30_000)
+        page.route("**/view", lambda route: route.abort())
         expect(page.locator("#lost")).to_contain_text("Lost the pool. These figures are from", timeout=30_000)

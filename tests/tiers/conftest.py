@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from pool.config.schema import Config, KvTiersTable, Model
-from pool.control.health import Health
-from pool.control.resolver import Resolver
+from pool.control.resolver import catalog_of, resolve
 from pool.domain.backend import Backend
+from pool.domain.deployment import Deployment, Health
 from pool.node import kv_files
 from pool.node.hardware.simulated import StubHost
 from pool.store.folder import StateFolder
@@ -27,11 +27,11 @@ def shm(tmp_path, monkeypatch):
     return tmp_path / "shm"
 
 
-def recipe(name="llama-3.3-70b", **tiers):
+def engine_spec(name="llama-3.3-70b", **tiers):
     config = Config(models={name: Model(kv_tiers=KvTiersTable(**tiers) if tiers else None)})
-    return Resolver(config, Backend.STUB, Path("models.toml"), {}).recipe(name, GPU)
+    return resolve(catalog_of(config, Backend.STUB, Path("models.toml"), {}), name, GPU)
 
 
-def deployment(name, tiers, health=Health.READY):
-    running = SimpleNamespace(is_running=lambda: True)
-    return SimpleNamespace(tiers_name=name, recipe=SimpleNamespace(tiers=tiers), health=health, instance=running)
+def replica(name, tiers, health=Health.READY):
+    desired = SimpleNamespace(spec=SimpleNamespace(tiers=tiers))
+    return SimpleNamespace(deployment=Deployment(kv_name=name), desired=desired, health=health)

@@ -1,6 +1,6 @@
 """The generated flag on real vLLM, when POOL_VLLM names a CPU build.
 
-That build refuses the one part that copies between a card and the memory tier. A plugin stands in for it and copies
+That build refuses the one part that copies between a GPU and the memory tier. A plugin stands in for it and copies
 nothing, so the answers mean nothing. The tiers, their files and their bookkeeping are vLLM's own.
 """
 
@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from pool.config.schema import Config, Model
+from pool.domain.backend import Backend
 from pool.domain.kv_tiers import KvTiers
 from pool.engines.vllm import command
 from pool.node import kv_files
@@ -19,7 +20,7 @@ from pool.node.child import Child
 from pool.node.kv_cleaner import KvCleaner
 from pool.node.kv_files import KvFiles
 from tests.running import eventually
-from tests.tiers.conftest import GPU, deployment
+from tests.tiers.conftest import GPU, replica
 
 VLLM = os.environ.get("POOL_VLLM")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,19 +47,19 @@ def install():
 
 @pytest.mark.skipif(not VLLM, reason="POOL_VLLM is not set")
 @pytest.mark.timeout(400)
-async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
+async def test_vllm_fills_its_tiers_and_outlives_their_trimming(state, tmp_path):
     (tmp_path / "no_copy.py").write_text(PLUGIN)
     (info := tmp_path / "no_copy-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: no_copy\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nno_copy = no_copy:install\n")
     own, tiers, log = KvFiles(state), KvTiers(30 * 10**6, 10**9, tmp_path / "kv"), tmp_path / "log"
     name, socket = own.new_name(), str(tmp_path / "s")
-    care = KvCleaner(own, lambda: [deployment(name, tiers)])
-    await care.tend_disks()
-    # A card, and a memory tier, that hold one prompt of two chunks.
+    cleaner = KvCleaner(own, lambda: [replica(name, tiers)])
+    await cleaner.trim_disks()
+    # A GPU cache, and a memory tier, that hold one prompt of two chunks.
     small = ["--block-size", "32", "--num-gpu-blocks-override", "40", "--max-model-len", "1100"]
     config = Config(models={"m": Model(source=MODEL, vllm_args=[*small, "--dtype", "bfloat16"])})
-    args = [*command.arguments(config, "m", command.Backend.CPU), *tiers.arguments(name), "--uds", socket]
+    args = [*command.arguments(config, "m", Backend.CPU), *tiers.arguments(name), "--uds", socket]
     env = command.environment(os.environ, {"PYTHONPATH": str(tmp_path)}, GPU)
     engine = Child([*shlex.split(VLLM), "serve", MODEL, *args], log, env)
 
@@ -74,7 +75,7 @@ async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
     try:
         eventually(lambda: engine.exited.done() or "startup complete" in log.read_text(), 240)
         assert list(own.in_memory()) == [name], log.read_text()[-4000:]
-        await care.free_memory()
+        await cleaner.free_memory()
         assert not own.in_memory()
         assert (cached_tokens(100), cached_tokens(200)) == (0, 0)
         eventually(lambda: stored() == 4, 20)
@@ -84,5 +85,5 @@ async def test_vllm_fills_its_tiers_and_outlives_their_keeper(state, tmp_path):
     finally:
         engine.signal(signal.SIGKILL)
         engine.exited.result()
-        await care.close()
+        await KvCleaner(own, list).trim_disks()
     assert not any(tiers.disk_path.iterdir())

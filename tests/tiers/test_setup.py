@@ -13,7 +13,8 @@ from pool.engines.stub import setup
 from pool.errors import UsageError
 from pool.node import host_budget
 from pool.node.kv_files import KvFiles
-from tests.tiers.conftest import GPU, recipe
+from pool.serve.launcher import plan_launch
+from tests.tiers.conftest import GPU, engine_spec
 
 Usage = namedtuple("Usage", "total free")
 
@@ -35,7 +36,7 @@ def host(monkeypatch, shm):
         ('kv_tiers = { disk_gb = 80, disk_path = "/kv" }', "kv_tiers.memory_gb is missing"),
         ("kv_tiers = { memory_gb = 8, disk = 80 }", "The valid keys are memory_gb, disk_gb, disk_path"),
         ('kv_tiers = { memory_gb = 8 }\ntask = "embed"', "models that generate"),
-        ('kv_tiers = { memory_gb = 8 }\nurls = ["http://127.0.0.1:9100"]', "own cards"),
+        ('kv_tiers = { memory_gb = 8 }\nurls = ["http://127.0.0.1:9100"]', "own GPUs"),
         ('kv_tiers = { memory_gb = 8 }\nvllm_args = ["--kv_offloading_size=4"]', "and --kv-offloading-size in"),
         ('kv_tiers = { memory_gb = 8 }\nvllm_args = ["--kv-transfer-config.a", "b"]', "and --kv-transfer-config in"),
     ],
@@ -47,19 +48,21 @@ def test_a_mistake_is_named(tmp_path, lines, said):
 
 
 def test_each_launch_has_a_place_of_its_own_and_the_stub_reads_the_same_flag(state):
-    it = recipe(memory_gb=64, disk_gb=500, disk_path="/nvme/kv")
-    first, second = (it.launch(GPU, it.source, state) for _ in range(2))
+    it = engine_spec(memory_gb=64, disk_gb=500, disk_path="/nvme/kv")
+    name = KvFiles(state).new_name()
+    first = plan_launch(it, GPU, it.source, name, state)
     config = json.loads(flag_value(first.command, "--kv-transfer-config"))
-    assert config["engine_id"] == first.tiers_name != second.tiers_name
-    assert config["kv_connector_extra_config"]["secondary_tiers"][0]["root_dir"] == f"/nvme/kv/{first.tiers_name}"
+    assert config["engine_id"] == name != KvFiles(state).new_name()
+    assert config["kv_connector_extra_config"]["secondary_tiers"][0]["root_dir"] == f"/nvme/kv/{name}"
     _, limits = setup.hardware(setup.parse_flags(first.command[len(it.program) :]))
     assert limits.tiers == it.tiers_in_tokens()
     assert [tier.tokens for tier in limits.tiers] == [64e9 // 327_680, 500e9 // 327_680]
-    assert "--kv-transfer-config" not in recipe().launch(GPU, "m", state).command
+    assert "--kv-transfer-config" not in plan_launch(engine_spec(), GPU, "m", "", state).command
+    assert "TORCHINDUCTOR_CACHE_DIR" in first.env
 
 
-def test_another_size_is_another_recipe_so_apply_rolls_it():
-    assert recipe(memory_gb=64) == recipe(memory_gb=64) != recipe(memory_gb=32) != recipe()
+def test_another_size_is_another_engine_spec_so_apply_rolls_it():
+    assert engine_spec(memory_gb=64) == engine_spec(memory_gb=64) != engine_spec(memory_gb=32) != engine_spec()
 
 
 def claims(state, **tiers):

@@ -1,11 +1,11 @@
-"""Puts a running pool's figures to `advice`, and finds the cards for the moves that it gives."""
+"""Feeds a running pool's figures to the rebalancing policy, and finds the GPUs for the moves that it advises."""
 
 import math
 from collections.abc import Iterator
 
-from pool.control.operations.messages import Advice, Gain, ModelUtilization
-from pool.control.reconciler import Card
-from pool.control.state import Fleet
+from pool.domain.advice import Advice, Gain, ModelUtilization
+from pool.domain.gpu import Gpu
+from pool.domain.pool_state import PoolState
 from pool.scheduling import rebalance
 from pool.scheduling.rebalance import Cooldown, ModelDemand
 from pool.telemetry.traffic import SPAN_S, Traffic, share
@@ -13,59 +13,60 @@ from pool.telemetry.traffic import SPAN_S, Traffic, share
 UNKNOWN_LOAD_S = 180.0
 DAY_S = 86_400
 
-Trade = tuple[ModelDemand, ModelDemand]  # the giver and the taker
+Trade = tuple[ModelDemand, ModelDemand]  # The donor and the recipient.
 
 
 class Adviser:
-    def __init__(self, fleet: Fleet, traffic: Traffic) -> None:
-        self.load_s: dict[str, float] = {}
-        self._fleet = fleet
+    def __init__(self, state: PoolState, traffic: Traffic) -> None:
+        self.load_s: dict[str, float] = {}  # How long each model's last load took.
+        self.capacities: dict[str, float | None] = {}
+        self._state = state
         self._traffic = traffic
-        self._patience = Cooldown()
-        self._capacities: dict[str, float | None] = {}
+        self._cooldown = Cooldown()
 
     def observe(self, now: float) -> None:
         self._window_s(now)
-        self.load_s |= {card.model: card.load_s for card in self._fleet.cards.values() if card.model and card.is_ready}
-
-    def forget(self) -> None:
-        self._capacities = {}
+        self.load_s |= {it.model: (it.ready_at or 0) - it.launched_at for it in self._state.serving()}
 
     def advise(self, now: float) -> Advice:
-        positions, waiting = self.positions(now), next(iter(self._fleet.shortfalls()), None)
+        state, demands = self._state, self.demands(now)
         models = [
             ModelUtilization(
                 it.name,
-                it.cards,
+                it.gpus,
                 round(it.busy, 3),
                 share(it.refused, it.served + it.refused) or 0,
                 self.load_s.get(it.name),
             )
-            for it in positions
+            for it in demands
         ]
-        recipients = [it for it in positions if not self._fleet.lack_of_room_for(it.name)]
-        recipient = next((it for it in recipients if it.name == waiting), None) or rebalance.best_recipient(recipients)
-        moves = (_gain(to, away, card.gpu.id) for away, to, card in self._with_cards(self._trades(positions)))
-        is_on = self._fleet.catalog.pool.rebalance
-        return Advice(
-            round(self._window_s(now)), is_on, models, next(moves, None), _gain(recipient) if recipient else None
+        waiting = next(iter(state.desired.shortfalls()), None)
+        with_room = [demand for demand in demands if not state.budget_problems_for(demand.name)]
+        neediest = next((demand for demand in with_room if demand.name == waiting), None) or rebalance.best_recipient(
+            with_room
         )
+        moves = (_gain(recipient, donor, gpu.id) for donor, recipient, gpu in self._with_gpus(self._trades(demands)))
+        next_gpu = _gain(neediest) if neediest else None
+        return Advice(round(self._window_s(now)), state.config.pool.rebalance, models, next(moves, None), next_gpu)
 
-    def confirmed_moves(self, now: float) -> Iterator[tuple[ModelDemand, ModelDemand, Card]]:
-        trades = self._trades(self.positions(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
-        return self._with_cards(self._patience.confirmed(trades, now))
+    def confirmed_moves(self, now: float) -> Iterator[tuple[ModelDemand, ModelDemand, Gpu]]:
+        trades = self._trades(self.demands(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
+        return self._with_gpus(self._cooldown.confirmed(trades, now))
 
-    def cards_of(self, donor: str, recipient: str) -> list[Card]:
-        """The giver's ready cards that could hold the taker, the quickest to drain first."""
-        fleet = self._fleet
-        cards = (card for card in fleet.members() if card.model == donor and card.is_ready)
-        return sorted((card for card in cards if fleet.may_take(recipient, card)), key=lambda card: card.in_flight)
+    def donor_gpus(self, donor: str, recipient: str) -> list[Gpu]:
+        """Returns the donor's ready GPUs that could hold the recipient, the quickest to drain first."""
+        state = self._state
+        replicas = sorted(
+            (it for it in state.serving() if it.model == donor and not it.is_held), key=lambda it: it.in_flight
+        )
+        gpus = (state.gpus[gpu] for replica in replicas for gpu in replica.desired.gpus)
+        return [gpu for gpu in gpus if gpu in state.available_gpus() and state.may_take(recipient, gpu)]
 
-    def positions(self, now: float) -> list[ModelDemand]:
-        ready, window_s, positions = self._fleet.ready_replicas(), max(self._window_s(now), SPAN_S), []
-        for name, model in self._fleet.catalog.managed.items():
+    def demands(self, now: float) -> list[ModelDemand]:
+        ready, window_s, demands = self._state.serving_counts(), max(self._window_s(now), SPAN_S), []
+        for name, model in self._state.config.managed.items():
             recent = self._traffic.models[name].recent(now, window_s)
-            it = ModelDemand(
+            demand = ModelDemand(
                 name,
                 ready[name],
                 model.min_gpus,
@@ -75,32 +76,30 @@ class Adviser:
                 tokens=recent.output_tokens / window_s,
                 usd=recent.cost_nano / 1e9 / window_s if model.price else None,
                 load_s=self.load_s.get(name, UNKNOWN_LOAD_S),
-                capacity=self._capacities.get(name),
+                capacity=self.capacities.get(name),
             )
-            positions.append(it)
+            demands.append(demand)
             if window_s >= Cooldown.LEAST_S:
-                self._capacities[name] = it.seen_capacity
-        return positions
+                self.capacities[name] = demand.seen_capacity
+        return demands
 
     def _window_s(self, now: float) -> float:
-        ready = {card.deployment.ready_at for card in self._fleet.cards.values() if card.deployment and card.is_ready}
-        return self._patience.window_s(ready, now)
-
-    def _trades(self, positions: list[ModelDemand]) -> list[Trade]:
-        counts = self._fleet.card_counts()
-        return rebalance.best_moves([each for each in positions if each.cards == counts[each.name]])
-
-    def _with_cards(self, trades: list[Trade]) -> Iterator[tuple[ModelDemand, ModelDemand, Card]]:
-        return (
-            (donor, recipient, card)
-            for donor, recipient in trades
-            for card in self.cards_of(donor.name, recipient.name)
+        """Returns how far back the traffic figures count: only since the last change of replicas."""
+        return self._cooldown.window_s(
+            {(it.desired.id, it.ready_at) for it in self._state.serving() if it.desired.gpus}, now
         )
 
+    def _trades(self, demands: list[ModelDemand]) -> list[Trade]:
+        counts = self._state.desired.gpu_counts()
+        return rebalance.best_moves([demand for demand in demands if demand.gpus == counts[demand.name]])
 
-def _gain(recipient: ModelDemand, donor: ModelDemand | None = None, gpu_id: str | None = None) -> Gain:
+    def _with_gpus(self, trades: list[Trade]) -> Iterator[tuple[ModelDemand, ModelDemand, Gpu]]:
+        return ((donor, to, gpu) for donor, to in trades for gpu in self.donor_gpus(donor.name, to.name))
+
+
+def _gain(recipient: ModelDemand, donor: ModelDemand | None = None, gpu: str | None = None) -> Gain:
     sides = [(recipient, recipient.gain), *([(donor, -donor.loss)] if donor else [])]
     is_priced = all(side.usd is not None for side, _ in sides)
     usd_per_day = round(DAY_S * sum(side.yields(work, side.usd) for side, work in sides), 2) if is_priced else None
     tokens = [round(side.yields(abs(work), side.tokens), 1) for side, work in sides]
-    return Gain(recipient.name, tokens[0], usd_per_day, gpu_id, donor.name if donor else None, sum(tokens[1:]))
+    return Gain(recipient.name, tokens[0], usd_per_day, gpu, donor.name if donor else None, sum(tokens[1:]))

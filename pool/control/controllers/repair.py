@@ -1,38 +1,38 @@
-"""Takes bad cards out of a running pool, and puts a spare one in their place."""
+"""Repair: quarantines GPUs that go bad, and starts their model on a spare GPU."""
 
 import asyncio
 import logging
-import time
 from collections import deque
 from functools import partial
 
-from pool.control.operations.messages import Done, Failed
-from pool.control.operations.queue import CALLED_OFF, Desk
-from pool.control.operations.transaction import Change
-from pool.control.reconciler import Card
-from pool.control.state import Fleet
+from pool.control.operations.messages import Result
+from pool.control.operations.queue import OperationQueue
+from pool.control.operations.transaction import Context, Transaction
+from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
-from pool.domain.gpu import Errors
-from pool.node.preflight.passive import ECC_CURE, MANY_CORRECTED
-from pool.scheduling.rollout import Step
+from pool.domain.gpu import Errors, Gpu
+from pool.domain.replica import STABLE_S, Replica
+from pool.node.preflight.passive import ECC_FIX, MANY_CORRECTED
+from pool.store.versioned import SaveError
 
-WATCH_S = 3.0
 ECC_WINDOW_S = 3600.0
-MAX_FAILED_STARTS = 3
+MAX_FAILURES = 3
+AFTER_FAILED_SAVE_S = 30.0
 
 log = logging.getLogger(__name__)
 
 
 class EccTrend:
-    """One card's counts over the last hour."""
+    """One GPU's ECC error counts over the last hour."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, Errors]] = deque()
 
     def alarm(self, errors: Errors, now: float) -> str | None:
+        """Records a sample, and returns why the GPU must be quarantined, if it must."""
         samples = self._samples
         if samples and any(new < old for new, old in zip(errors, samples[-1][1], strict=True)):
-            samples.clear()  # the card was reset
+            samples.clear()  # The GPU was reset.
         samples.append((now, errors))
         while samples[0][0] < now - ECC_WINDOW_S:
             samples.popleft()
@@ -42,70 +42,89 @@ class EccTrend:
         return f"its corrected ECC errors rose by {rise:,} within an hour" if rise >= MANY_CORRECTED else None
 
 
-class Healer:
-    def __init__(self, fleet: Fleet, desk: Desk) -> None:
-        self._fleet = fleet
-        self._desk = desk
-        self._trends: dict[Card, EccTrend] = {}
-        self._retried_elsewhere: set[Card] = set()
-        self._wanting: asyncio.Queue[tuple[Card, EngineSpec]] = asyncio.Queue()
+class Repair:
+    def __init__(self, context: Context, queue: OperationQueue) -> None:
+        self._context, self._state = context, context.state
+        self._queue = queue
+        self._trends: dict[str, EccTrend] = {}
+        self._failing: set[Replica] = set()  # A spare has been requested for each of these replicas.
+        self._need_spare: deque[DesiredReplica] = deque()
+        self._spares: dict[str, DesiredReplica] = {}  # The key is the id of the replica that the spare covers for.
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_covering())
-            while True:
-                await self._fleet.rescan()
-                await self._watch_ecc()
-                self._watch_starts()
-                await asyncio.sleep(WATCH_S)
+    async def watch_ecc(self, now: float) -> None:
+        state, host = self._state, self._context.inventory.host
+        used = (
+            []
+            if "ecc" in state.config.pool.skip_checks
+            else [it for it in state.gpus.values() if state.desired.on_gpu(it.id)]
+        )
+        self._trends = {gpu.id: self._trends.get(gpu.id) or EccTrend() for gpu in used}
+        for gpu in used:
+            errors = await asyncio.to_thread(host.ecc, gpu)
+            if errors and (cause := self._trends[gpu.id].alarm(errors, now)) and (lost := state.desired.on_gpu(gpu.id)):
+                await self._context.checks.quarantine(gpu.id, f"{cause}; {ECC_FIX}")
+                self._need_spare.append(lost)
 
-    async def _watch_ecc(self) -> None:
-        fleet = self._fleet
-        cards = [] if "ecc" in fleet.catalog.pool.skip_checks else [it for it in fleet.cards.values() if it.recipe]
-        self._trends = {card: self._trends.get(card) or EccTrend() for card in cards}
-        counts = await asyncio.to_thread(lambda: [fleet.host.ecc(card.gpu) for card in cards])
-        for card, errors in zip(cards, counts, strict=True):
-            recipe = card.recipe
-            if recipe and errors and (cause := self._trends[card].alarm(errors, time.monotonic())):
-                fleet.quarantine(card, f"{cause}; {ECC_CURE}")
-                self._wanting.put_nowait((card, recipe))
+    async def watch_failures(self, now: float) -> None:
+        """Tries a failing model on a spare GPU, and quarantines the first GPU once the model works elsewhere."""
+        live = list(filter(None, map(self._state.live, self._state.desired.managed)))
+        failing = [replica for replica in live if len(replica.backoff.failed_launches) >= MAX_FAILURES]
+        self._need_spare += (replica.desired for replica in failing if replica not in self._failing)
+        self._failing = set(failing)
+        for replica in failing:
+            if replica.is_failing and (healthy := next((it for it in live if _clears_model(it, replica, now)), None)):
+                gpu, backoff = replica.desired.gpus[0], replica.backoff
+                what = "keeps crashing on it, but runs" if backoff.had_served else "fails to start on it, but starts"
+                cause = f"{replica.model} {what} on {healthy.desired.gpus[0]} ({backoff.error_lines})"
+                await self._context.checks.quarantine(
+                    gpu, f"{cause}; see `pool logs {gpu}`, then reset or replace the GPU"
+                )
 
-    def _watch_starts(self) -> None:
-        """Only a start made since the failures began acquits the model: the weights or vLLM may have changed."""
-        cards = self._fleet.cards.values()
-        failing = {card: card.recipe for card in cards if card.recipe and len(card.failed_starts) >= MAX_FAILED_STARTS}
-        self._retried_elsewhere &= failing.keys()
-        for card, recipe in failing.items():
-            if witness := next(
-                (it for it in cards if it.recipe == recipe and it.started_since(card.failed_starts[0])), None
-            ):
-                cause = f"{recipe.model} fails to start on it, but starts on {witness.gpu.id} ({card.cause})"
-                self._fleet.quarantine(card, f"{cause}; see `pool logs {card.gpu.id}`, then reset or replace the card")
-            if card not in self._retried_elsewhere:
-                self._retried_elsewhere.add(card)
-                self._wanting.put_nowait((card, recipe))
+    async def manage_spares(self, now: float) -> None:
+        """Starts the next spare that was requested, and stops each spare whose first replica has recovered."""
+        if self._need_spare and self._spare_gpu((lost := self._need_spare.popleft()).spec):
+            self._queue.cancel_background()
+            name = f"the replacement of {lost.gpus[0]}"
+            operation = await self._queue.run_background(name, partial(self._start_spare, lost))
+            if operation.is_cancelled or isinstance(operation.error, SaveError):
+                self._need_spare.append(lost)
+                await asyncio.sleep(0 if operation.is_cancelled else AFTER_FAILED_SAVE_S)
+            elif operation.error:
+                log.warning("No GPU took the place of %s: %s", lost.gpus[0], operation.error)
+        for covered_id, spare in list(self._spares.items()):
+            covered = self._state.replicas.get(covered_id)
+            if covered and covered.is_ready and not covered.backoff.failed_launches and self._queue.is_idle:
+                await self._queue.run_background(f"the release of {spare.gpus[0]}", partial(self._stop_spare, spare))
+                del self._spares[covered_id]
+            elif all(replica.id != covered_id for replica in self._state.desired.replicas):
+                del self._spares[covered_id]
 
-    async def _keep_covering(self) -> None:
-        while True:
-            card, recipe = await self._wanting.get()
-            if self._spare_for(recipe) is None:
-                continue
-            self._desk.interrupt_own_work()
-            reply = await self._desk.run_own(f"the replacement of {card.gpu.id}", partial(self._cover, card, recipe))
-            if isinstance(reply, Failed) and reply.message.startswith(CALLED_OFF):
-                self._wanting.put_nowait((card, recipe))
-            elif isinstance(reply, Failed):
-                log.warning("No card took the place of %s: %s", card.gpu.id, reply.message)
+    def _spare_gpu(self, spec: EngineSpec) -> Gpu | None:
+        free = filter(self._state.is_free, self._state.available_gpus())
+        return next((gpu for gpu in free if not spec.fit_error(gpu)), None)
 
-    def _spare_for(self, recipe: EngineSpec) -> Card | None:
-        return next((it for it in self._fleet.members() if it.is_free and not recipe.fit_error(it.gpu)), None)
+    async def _start_spare(self, lost: DesiredReplica, transaction: Transaction) -> Result:
+        desired, replica = self._state.desired, self._state.live(lost)
+        is_needed = desired.quarantine_cause(lost.gpus[0]) or (replica and replica.backoff.failed_launches)
+        if not (is_needed and desired.catalog.is_current(lost.spec) and (gpu := self._spare_gpu(lost.spec))):
+            return Result("No spare GPU is needed any more.", changed=False)
+        log.info("%s takes the place of %s.", gpu.id, lost.gpus[0])
+        await transaction.run(transaction.planner().plan(gpu.id, spare := DesiredReplica(lost.spec, (gpu.id,))))
+        self._spares[lost.id] = spare
+        return Result(f"{gpu.id} serves {lost.model}.", gpu.id, lost.model)
 
-    async def _cover(self, card: Card, recipe: EngineSpec, change: Change) -> Done:
-        """A spare takes the model of a card in quarantine. For one that keeps failing, that is also the test."""
-        fleet, spare = self._fleet, self._spare_for(recipe)
-        if spare and (card.quarantine or card.failed_starts) and fleet.lineup.is_current(recipe):
-            log.info("%s takes the place of %s.", spare.gpu.id, card.gpu.id)
-            await change.take([Step(spare, recipe)])
-            if card.is_ready:  # it recovered meanwhile
-                await change.take([Step(spare, None)])
-        return Done("")
+    async def _stop_spare(self, spare: DesiredReplica, transaction: Transaction) -> Result:
+        if self._state.live(spare):
+            await transaction.run(transaction.planner().assign(spare.gpus[0], None))
+        return Result(f"{spare.gpus[0]} is a spare again.", spare.gpus[0])
+
+
+def _clears_model(other: Replica, failing: Replica, now: float) -> bool:
+    """Returns whether `other` proves that the model works, so that the fault lies with the failing replica's GPU.
+
+    Only a start since the failures began counts, because the weights or vLLM may have changed before then.
+    """
+    if not other.is_ready or other.ready_at is None or other.desired.spec != failing.desired.spec:
+        return False
+    has_lasted = not failing.backoff.had_served or now >= other.ready_at + STABLE_S
+    return has_lasted and other.ready_at >= failing.backoff.failed_launches[0]

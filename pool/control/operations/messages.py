@@ -1,134 +1,92 @@
-"""What commands ask of a running pool, and what it answers."""
+"""The requests that start an operation, and the JSON that describes one. The admin API and the commands share them."""
 
-from typing import ClassVar
+from enum import StrEnum, auto
+from typing import Annotated, Literal
 
 from msgspec import Struct
+from pydantic import BaseModel, ConfigDict, Field
 
+from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.node.preflight.report import Report
 
-DEFAULT_DRAIN_S = 1800.0
+DAY_S = 86_400.0
 
 
-class GetStatus(Struct, tag=True):
-    pass
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    force: bool = False  # A model may lose its last replica, and the pool's own operations are cancelled first.
+    drain_s: Annotated[float, Field(ge=0, le=DAY_S)] = DEFAULT_DRAIN_S
+    deadline_s: Annotated[float, Field(gt=0, le=7 * DAY_S)] = 2 * DAY_S  # It includes the time spent in the queue.
 
 
-class GetView(Struct, tag=True):
-    pass
+class AddGpu(Options):
+    kind: Literal["add-gpu"] = "add-gpu"
+    gpu: str | None = None
+    model: str | None = None
 
 
-class GetAdvice(Struct, tag=True):
-    pass
-
-
-class Refresh(Struct, tag=True):
-    """Read the keys, and write the ledger."""
-
-
-class Down(Struct, tag=True):
-    pass
-
-
-class Care(Struct, frozen=True):
-    """What a change may cost callers."""
-
-    force: bool = False  # a model may be left with no replica
-    drain_s: float = DEFAULT_DRAIN_S  # then the requests on a draining engine are ended
-
-
-class _Task(Struct, tag=True, kw_only=True):
-    command: ClassVar[str]
-    care: Care = Care()
-
-
-class AddGpu(_Task):
-    command = "add-gpu"
-    gpu: str | None
-    model: str | None
-
-
-class RemoveGpu(_Task):
-    command = "remove-gpu"
+class RemoveGpu(Options):
+    kind: Literal["remove-gpu"] = "remove-gpu"
     gpu: str
 
 
-class Move(_Task):
-    command = "move"
+class Move(Options):
+    kind: Literal["move"] = "move"
     gpu: str
     model: str
 
 
-class Restart(_Task):
-    command = "restart"
-    gpu: str | None
-    model: str | None
+class Restart(Options):
+    kind: Literal["restart"] = "restart"
+    gpu: str | None = None
+    model: str | None = None
 
 
-class Apply(_Task):
-    command = "apply"
-    dry_run: bool
+class Apply(Options):
+    kind: Literal["apply"] = "apply"
+    dry_run: bool = False
 
 
-class Check(_Task):
-    command = "check"
+class Check(Options):
+    kind: Literal["check"] = "check"
 
 
-class CallOff(Struct, tag=True):
-    """Sent after a task. Hanging up means the same."""
+Request = Annotated[AddGpu | RemoveGpu | Move | Restart | Apply | Check, Field(discriminator="kind")]
 
 
-class News(Struct, tag=True):
-    subject: str
-    text: str
-
-
-class Done(Struct, tag=True):
+class Result(Struct, frozen=True):
     """These fields are the JSON of the commands that change a pool."""
 
     message: str
-    id: str | None = None  # of the card, where the command concerns one
+    id: str | None = None  # The GPU's id, if the command concerns one GPU.
     model: str | None = None
     changed: bool = True
     differences: list[str] = []
 
 
-class Checked(Struct, tag=True):
-    report: Report
+class Progress(Struct, frozen=True):
+    number: int  # It counts from 1 within an operation.
+    subject: str
+    text: str
 
 
-class ModelUtilization(Struct):
+class Phase(StrEnum):
+    QUEUED = auto()
+    RUNNING = auto()
+    ROLLING_BACK = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+
+
+class OperationStatus(Struct, frozen=True):
+    id: str
     name: str
-    cards: int  # that are ready
-    busy: float
-    refused: float  # the share of the work that was asked for
-    load_s: float | None
-
-
-class Gain(Struct):
-    model: str
-    tokens_per_s: float
-    usd_per_day: float | None  # less what the giver loses
-    gpu: str | None
-    from_model: str | None
-    lost_tokens_per_s: float
-
-
-class Advice(Struct):
-    """These fields are the JSON of `pool advise`."""
-
-    window_s: int
-    rebalance: bool
-    models: list[ModelUtilization]
-    move: Gain | None
-    next_card: Gain | None
-
-
-class Failed(Struct, tag=True):
-    message: str
-    exit_status: int = 1
-
-
-Task = AddGpu | RemoveGpu | Move | Restart | Apply | Check  # answered by any News, then one Reply
-Reply = Done | Checked | Failed
-Question = GetStatus | Refresh | Down  # answered by a Status
-Order = Question | GetView | GetAdvice | Task | CallOff
+    phase: Phase
+    seconds_left: float | None  # The time until the deadline, or None once the operation has ended.
+    progress: list[Progress]
+    result: Result | None = None
+    report: Report | None = None  # Only `check` has a report.
+    error: str | None = None
+    exit_status: int | None = None  # The status with which a command exits, once the operation has ended.

@@ -1,138 +1,133 @@
-"""Takes the orders that change a pool, one at a time."""
+"""Runs operations one at a time. An operation that fails, is cancelled or misses its deadline is rolled back."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from msgspec.structs import replace
-
-from pool.control.operations import gpus
-from pool.control.operations.apply import apply
-from pool.control.operations.messages import (
-    AddGpu,
-    Apply,
-    Care,
-    Check,
-    Checked,
-    Failed,
-    Move,
-    RemoveGpu,
-    Reply,
-    Restart,
-    Task,
-)
-from pool.control.operations.transaction import Change, OnProgress
-from pool.control.preflight import Inspector
-from pool.control.resolver import Resolver
-from pool.control.state import Fleet
+from pool.control.operations.messages import Options, Phase, Result
+from pool.control.operations.operation import Operation
+from pool.control.operations.transaction import Context, Transaction
 from pool.errors import PoolError
-from pool.node.preflight import storage
-from pool.telemetry.recorder import Recorder
 
-CALLED_OFF = "It was called off."
-OWN_WORK_S = 2 * 3600.0
+MAX_OPERATIONS = 100  # The queue remembers this many operations, and accepts no more unfinished ones.
+BACKGROUND = Options(deadline_s=2 * 3600)
+FORCED_ROLLBACK_S = 10.0  # Once a forced command is waiting, a rollback gets this much longer.
 
-T = TypeVar("T")
+Work = Callable[[Transaction], Awaitable[Result]]
 
 log = logging.getLogger(__name__)
 
 
-class Desk:
-    def __init__(self, fleet: Fleet, telemetry: Recorder, reread: Callable[[], Resolver]) -> None:
-        self.inspector = Inspector(fleet)
-        self.turn = asyncio.Lock()
-        self.busy_with = "the start of the pool"
-        self._interrupted = asyncio.Event()
-        self._fleet = fleet
-        self._telemetry = telemetry
-        self._reread = reread
+class OperationQueue:
+    def __init__(self, context: Context, on_end: Callable[[Operation], None]) -> None:
+        self.operations: dict[str, Operation] = {}  # The oldest comes first.
+        self.started = asyncio.Event()  # No operation runs before the pool has placed its models.
+        self._context = context
+        self._on_end = on_end
+        self._lock = asyncio.Lock()
+        self._tasks: dict[Operation, asyncio.Task[None]] = {}
+        self._is_closed = False
 
-    async def serve(self, task: Task, say: OnProgress, called_off: Awaitable[object]) -> Reply:
-        if task.care.force:
-            self.interrupt_own_work()
-        change = Change(self._fleet, self.inspector, task.care, say)
-        reply = await self.run(
-            name := f"`pool {task.command}`", change, partial(self._carry_out, task, change), called_off
-        )
-        if not isinstance(reply, Checked):
-            level = "warning" if isinstance(reply, Failed) else "info"
-            self._telemetry.journal.add(f"{name}: {reply.message.splitlines()[0]}", level)
-        return reply
+    @property
+    def is_idle(self) -> bool:
+        return self.started.is_set() and not self._tasks
 
-    def interrupt_own_work(self) -> None:
-        self._interrupted.set()
-        self._interrupted.clear()
+    def require_open(self) -> None:
+        if self._is_closed:
+            raise PoolError("The pool is stopping. Start it again with `pool up`.")
+        if len(self._tasks) >= MAX_OPERATIONS:
+            raise PoolError(f"{MAX_OPERATIONS} operations are already waiting. Try again when some have ended.")
 
-    async def run_own(self, name: str, work: Callable[[Change], Awaitable[Reply]]) -> Reply:
-        """A change that nobody watches, so it cannot be left to take for ever."""
+    def submit(self, name: str, work: Work, options: Options = BACKGROUND) -> Operation:
+        self.require_open()
+        if options.force:
+            self.cancel_background()
+            for other in (other for other in self._tasks if other.phase is Phase.ROLLING_BACK):
+                other.shorten_deadline(self._context.clock() + FORCED_ROLLBACK_S)
+        operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND)
+        if not self.is_idle:
+            ahead = next((other.name for other in self._tasks if self.started.is_set()), "the start of the pool")
+            operation.report_progress("", f"Waiting for {ahead} to finish.")
+        if len(self.operations) >= MAX_OPERATIONS:
+            del self.operations[next(old.id for old in self.operations.values() if old not in self._tasks)]
+        self.operations[operation.id] = operation
+        self._tasks[operation] = asyncio.create_task(self._run(operation, work))
+        return operation
 
-        async def limited() -> Reply:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(work(change), OWN_WORK_S)
-            raise PoolError(f"It took over {OWN_WORK_S / 60:.0f} minutes.")
+    async def run_background(self, name: str, work: Work) -> Operation:
+        """Runs an operation for one of the pool's own controllers, and returns it once it has ended."""
+        operation = self.submit(f"{name} (which a command with --force cancels)", work)
+        await operation.ended.wait()
+        return operation
 
-        change = Change(self._fleet, self.inspector, Care(), lambda subject, text: None)
-        return await self.run(
-            f"{name} (which a change with --force calls off)", change, limited, self._interrupted.wait()
-        )
+    def cancel(self, operation: Operation) -> None:
+        if operation.phase in (Phase.QUEUED, Phase.RUNNING):
+            operation.is_cancelled = True
+            operation.shorten_deadline(self._context.clock())
 
-    async def run(
-        self, name: str, change: Change, work: Callable[[], Awaitable[Reply]], called_off: Awaitable[object]
-    ) -> Reply:
-        """If `called_off` ends first, the work is undone. Cancelling this, as when the pool stops, undoes nothing."""
-        stop = asyncio.ensure_future(called_off)
+    def cancel_background(self) -> None:
+        for operation in self._tasks:
+            if operation.is_background:
+                self.cancel(operation)
+
+    async def close(self) -> None:
+        """Ends all operations with no rollback. The next start begins from the committed state."""
+        self._is_closed = True
+        await asyncio.sleep(0)  # A task that is cancelled before its first step could not record its end.
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _run(self, operation: Operation, work: Work) -> None:
+        operation.error = PoolError(f"The pool stopped before {operation.name} was done. Start it, and try again.")
         try:
-            if self.turn.locked():
-                change.say("", f"Waiting for {self.busy_with} to finish.")
-            await _unless(stop, self.turn.acquire())
-        except PoolError as error:
-            return Failed(str(error))
-        try:
-            self.busy_with = name
-            reply = await _unless(stop, work())
-            change.commit()
-            return reply
-        except Exception as error:
-            if not isinstance(error, PoolError):
-                log.exception("%s failed", name)
-            message = str(error) if isinstance(error, PoolError) else f"{name} failed: {error!r}."
-            return Failed("\n".join(filter(None, (message, await change.undo()))), getattr(error, "exit_status", 1))
+            async with contextlib.AsyncExitStack() as turn:
+                transaction = None
+                try:
+                    async with _before_deadline(operation):
+                        await self.started.wait()
+                        await turn.enter_async_context(self._lock)
+                        operation.phase, transaction = Phase.RUNNING, Transaction(self._context, operation)
+                        result = await work(transaction)
+                    await transaction.commit()  # It is outside the deadline, so that it is never left half done.
+                    operation.result, operation.error = result, None
+                except Exception as error:
+                    failure = _explain(operation, error)
+                    if transaction and (outcome := await self._roll_back(operation, transaction)):
+                        failure.args = (f"{failure}\n{outcome}",)
+                    operation.error = failure
         finally:
-            stop.cancel()
-            self.turn.release()
+            failed = Phase.CANCELLED if operation.is_cancelled else Phase.FAILED
+            operation.phase = failed if operation.error else Phase.SUCCEEDED
+            del self._tasks[operation]
+            operation.ended.set()
+            self._on_end(operation)
 
-    async def _carry_out(self, task: Task, change: Change) -> Reply:
-        await self._fleet.measure_room()
-        match task:
-            case AddGpu():
-                now, models = time.monotonic(), self._telemetry.traffic.models
-                return await gpus.add_gpu(change, task, {name: it.recent(now).refused for name, it in models.items()})
-            case RemoveGpu():
-                return await gpus.remove_gpu(change, task)
-            case Move():
-                return await gpus.move(change, task)
-            case Restart():
-                return await gpus.restart(change, task)
-            case Apply():
-                return await apply(change, task, self._reread)
-            case Check():
-                await self._fleet.rescan()
-                report = await self.inspector.recheck(partial(change.say, "preflight"))
-                disks = await asyncio.to_thread(storage.examine, self._fleet.catalog, self._fleet.lineup.path.parent)
-                return Checked(replace(report, storage=disks))
+    async def _roll_back(self, operation: Operation, transaction: Transaction) -> str:
+        is_hurried = any(other.options.force and other.phase is Phase.QUEUED for other in self._tasks)
+        limit_s = FORCED_ROLLBACK_S if is_hurried else transaction.rollback_limit_s()
+        operation.phase, operation.deadline = Phase.ROLLING_BACK, self._context.clock() + limit_s
+        with contextlib.suppress(TimeoutError):
+            async with _before_deadline(operation):
+                await transaction.roll_back()
+        return await transaction.finish_rollback()
 
 
-async def _unless(stop: asyncio.Future[Any], work: Awaitable[T]) -> T:
-    working = asyncio.ensure_future(work)
+@contextlib.asynccontextmanager
+async def _before_deadline(operation: Operation) -> AsyncIterator[None]:
     try:
-        await asyncio.wait([working, stop], return_when=asyncio.FIRST_COMPLETED)
+        async with asyncio.timeout_at(operation.deadline) as operation.timeout:
+            yield
     finally:
-        working.cancel()
-        await asyncio.wait([working])
-    if working.cancelled():
-        raise PoolError(CALLED_OFF)
-    return working.result()
+        operation.timeout = None
+
+
+def _explain(operation: Operation, error: Exception) -> PoolError:
+    if isinstance(error, PoolError):
+        return error
+    if isinstance(error, TimeoutError):
+        limit = f"It did not finish within its deadline of {operation.options.deadline_s:g} s."
+        return PoolError("It was called off." if operation.is_cancelled else limit)
+    log.error("%s failed", operation.name, exc_info=error)
+    return PoolError(f"{operation.name} failed: {error!r}.")

@@ -1,143 +1,199 @@
-"""One command's work on the fleet. Each step leaves a way back, and nothing is stored until all have gone well."""
+"""One operation's changes to the desired state: it stages each step, waits for the reconciler, and can roll back."""
 
 import asyncio
-import time
+import contextlib
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
-from pool.control.operations.messages import Care
-from pool.control.preflight import Inspector
-from pool.control.reconciler import Card, Standing
-from pool.control.state import STEP_S, Fleet
-from pool.domain.engine_spec import EngineSpec
+from pool.control.gpu_checks import GpuChecks
+from pool.control.inventory import Inventory
+from pool.control.operations.operation import Operation
+from pool.control.state_writer import Change, StateWriter
+from pool.control.supervisor import Clock
+from pool.control.waiting import POLL_S
+from pool.domain.descriptions import describe_replica
+from pool.domain.desired import Availability, DesiredReplica, DesiredState, Drain
+from pool.domain.gpu import Gpu
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import Replica
 from pool.errors import PoolError
-from pool.scheduling.rollout import Planner, Step
+from pool.node.weights.downloader import Downloader
+from pool.scheduling.rollout import RolloutPlanner, Step, describe_outage
 
-OnProgress = Callable[[str, str], None]  # the subject, and what is new of it
+RELOAD_S = 600.0  # A rollback waits this long for each engine that it brings back.
+TIDY_S = 15.0
 
 
-class Change:
-    def __init__(self, fleet: Fleet, inspector: Inspector, care: Care, say: OnProgress) -> None:
-        self.fleet = fleet
-        self.inspector = inspector
-        self.care = care
-        self.say = say
-        self.needed = set(fleet.catalog.managed)  # the models that must stay up
-        self._failed_check = False
-        self._checked: set[Card] = set()
-        self._touched: set[Card] = set()
-        self._ways_back: list[Callable[[], Awaitable[None] | None]] = []
-        self._lost: set[str] = set()  # models with a replica that undoing could not bring back
+@dataclass(frozen=True)
+class Context:
+    """The parts of the control plane that operations and controllers work with."""
 
-    def planner(self) -> Planner:
-        return Planner(self.fleet.cards.values(), self.needed, self.fleet.lack_of_room)
+    state: PoolState
+    writer: StateWriter
+    inventory: Inventory
+    checks: GpuChecks
+    downloader: Downloader
+    sync_router: Callable[[], Awaitable[bool]]  # Returns once the router routes by the current state.
+    clock: Clock
 
-    def require_consent(self, steps: Iterable[Step], others: Iterable[str] = ()) -> None:
-        if not self.care.force and (outages := [*(describe_outage(step) for step in steps if step.outage), *others]):
-            cure = "Give the model a second card first (`pool add-gpu --model NAME`), or accept that with --force."
-            raise PoolError("\n".join([*outages, cure]))
 
-    def require_room(self, steps: list[Step]) -> None:
-        """For the KV tiers, at the end and after each step."""
+class Transaction:
+    def __init__(self, context: Context, operation: Operation) -> None:
+        self.context, self.operation = context, operation
+        self.state, self.options, self.say = context.state, operation.options, operation.report_progress
+        self.needed = set(self.state.config.managed)  # The models that must stay up.
+        self._writer = context.writer
+        self._checked: set[str] = set()
+        self._were_ready: set[str] = set()  # A rollback waits only for the replicas that were seen ready.
+        self._lost: set[str] = set()  # The models with a replica that the rollback could not bring back.
+        self._quarantined = dict(self.state.desired.quarantined)
+        self._has_staged = False
+
+    def planner(self) -> RolloutPlanner:
+        return RolloutPlanner(self.state, self.needed)
+
+    def require_consent(self, steps: Iterable[Step], other_outages: Iterable[str] = ()) -> None:
+        """Raises if the steps would cause an outage that the operator has not accepted with --force."""
+        outages = [*(describe_outage(step) for step in steps if step.outage), *other_outages]
+        if outages and not self.options.force:
+            fix = "Give the model a second GPU first (`pool add-gpu --model NAME`), or accept that with --force."
+            raise PoolError("\n".join([*outages, fix]))
+
+    def require_budget(self, steps: list[Step]) -> None:
+        """Raises unless the KV tiers fit the host after the last step, and after every step before it."""
         for count in range(len(steps), 0, -1):
-            if problems := self.fleet.lack_of_room({step.card: step.recipe for step in steps[:count]}):
+            if problems := self.state.budget_problems({step.gpu: step.spec for step in steps[:count]}):
                 meanwhile = ["That is only while the change is under way. Make it in parts, or with the pool down."]
                 raise PoolError("\n".join(problems + meanwhile * (count < len(steps))))
 
-    async def take(self, steps: list[Step]) -> None:
+    async def check(self, gpu: Gpu) -> None:
+        """Runs preflight on a GPU, and lifts its quarantine if it passes."""
+        await self.context.checks.admit(gpu, partial(self.say, gpu.id))
+        self._checked.add(gpu.id)
+        if self.state.desired.quarantine_cause(gpu.id):
+            await self.stage(lambda desired: desired.without_quarantine(gpu.id))
+
+    async def run(self, steps: list[Step]) -> None:
+        """Carries out a rollout. All weights are downloaded before any replica is drained."""
         self.require_consent(steps)
-        self.require_room(steps)
+        self.require_budget(steps)
+        downloader = self.context.downloader
+        for spec in filter(None, (step.spec for step in steps)):
+            if not await downloader.fetch_with_progress(spec.weights, partial(self.say, spec.model)):
+                raise PoolError(f"The download of {spec.source} failed: {downloader.failure(spec.weights)}")
         for step in steps:
-            if step.recipe:
-                await self.fetch(step.recipe)  # before any card is drained for it
-        for step in steps:
-            await self._take(step)
+            await self._run_step(step)
 
-    async def check(self, card: Card) -> None:
-        try:
-            await self.inspector.admit(card, partial(self.say, card.gpu.id))
-        finally:
-            self._failed_check = bool(card.quarantine)
-        self._checked.add(card)
-        if cause := card.quarantine:
-            card.quarantine, self._failed_check = "", False
-            self.on_undo(lambda: setattr(card, "quarantine", card.quarantine or cause))
+    async def stage(self, change: Change, outages: Iterable[str] = ()) -> None:
+        """Changes the desired state. `outages` names the models that may lose their last ready replica."""
+        self._were_ready |= {replica.desired.id for replica in self.state.serving()}
+        drain = Drain(self.options.drain_s, frozenset(outages))
+        await self._writer.stage(lambda desired: replace(change(desired), drain=drain))
+        self._has_staged = True
 
-    async def fetch(self, recipe: EngineSpec) -> None:
-        downloader = self.fleet.downloader
-        if not await downloader.fetch_with_progress(recipe.weights, partial(self.say, recipe.model)):
-            raise PoolError(f"The download of {recipe.source} failed: {downloader.failure(recipe.weights)}")
+    async def commit(self) -> None:
+        earlier = self._writer.earlier
+        await self._writer.commit(partial(_settled, earlier[0] if earlier else self.state.desired))
 
-    def set_standing(self, card: Card, standing: Standing) -> None:
-        self._touched.add(card)
-        self.on_undo(partial(setattr, card, "standing", card.standing))
-        card.standing = standing
+    async def until_ready(self, desired: DesiredReplica) -> None:
+        """Waits until a replica serves, and raises if its engine fails or its GPU drops out."""
+        where = desired.location
+        while not ((replica := self.state.live(desired)) and replica.is_ready):
+            if all(other.id != desired.id for other in self.state.desired.replicas):
+                raise PoolError(
+                    f"{where} dropped out: {self.state.desired.quarantine_cause(where) or 'it has left the host'}."
+                )
+            if replica and replica.is_failing:
+                cause = replica.backoff.error_lines
+                raise PoolError(f"{desired.model} failed to start on {where} (`pool logs {where}`): {cause}")
+            self._say_state(self.state.replica_on(where) or replica)
+            await asyncio.sleep(POLL_S)
+        await self.context.sync_router()
+        self.say(desired.title, "ready")
 
-    def on_undo(self, way_back: Callable[[], Awaitable[None] | None]) -> None:
-        self._ways_back.append(way_back)
+    async def until_gone(self, desired: DesiredReplica, unless_held: bool = False) -> None:
+        while (replica := self.state.replicas.get(desired.id)) and not (unless_held and replica.is_held):
+            self._say_state(replica)
+            await asyncio.sleep(POLL_S)
+        if replica:
+            self.say(desired.location, f"keeps serving {desired.model}, since no other replica does")
 
-    def commit(self) -> None:
-        if self._touched:
-            self.fleet.store(self._touched)
-        self._touched, self._ways_back = set(), []
+    def rollback_limit_s(self) -> float:
+        return TIDY_S + len(self._writer.earlier) * (self.options.drain_s + RELOAD_S)
 
-    async def undo(self) -> str:
-        """Backwards, so the stand-ins that kept a model up on the way out keep it up on the way back."""
-        if not self._ways_back:
+    async def roll_back(self) -> None:
+        """Restores the earlier values one at a time, so the surge replicas keep each model up on the way back too."""
+        if self._writer.earlier:
+            self.say("", "Undoing the steps so far.")
+        while self._writer.earlier:
+            later = self.state.desired.replicas
+            await self._writer.restore_earlier(Drain(self.options.drain_s))
+            restored = self.state.desired.replicas
+            for desired in (it for it in restored if it not in later and it.id in self._were_ready):
+                await self._until_back(desired)
+            for desired in (it for it in later if all(it.id != other.id for other in restored)):
+                await self.until_gone(desired, unless_held=True)
+
+    async def finish_rollback(self) -> str:
+        """Restores the committed value at once if the rollback ran out of time, and returns how the pool was left."""
+        ran_out = bool(self._writer.earlier)
+        while self._writer.earlier:
+            await self._writer.restore_earlier(Drain(self.options.drain_s))
+        if not self._has_staged:
             return ""
-        self.say("", "Undoing the steps so far.")
-        while self._ways_back:
-            if waiting := self._ways_back.pop()():
-                await waiting
+        for tidy in (self._writer.flush, self.context.inventory.scan, self.context.sync_router):
+            with contextlib.suppress(PoolError, OSError):  # The background loops repeat all three.
+                async with asyncio.timeout(TIDY_S):
+                    await tidy()
         if self._lost:
             return f"A replica of {', '.join(sorted(self._lost))} did not come back. `pool status` says why."
-        return "The other cards are as they were." if self._failed_check else "The pool is as it was."
+        if ran_out:
+            return "The pool is still going back to how it was. `pool status` shows how far it is."
+        is_same = self.state.desired.quarantined == self._quarantined
+        return "The pool is as it was." if is_same else "The other GPUs are as they were."
 
-    async def _take(self, step: Step) -> None:
-        card, recipe, before = step.card, step.recipe, step.card.recipe
-        if recipe and card.standing is not Standing.MEMBER and card not in self._checked:
-            await self.check(card)
-        is_last = card.is_ready and self.fleet.ready_replicas()[card.model] == 1
-        if is_last and card.model in self.needed and not (step.outage or self.care.force):
-            raise PoolError(f"{card.gpu.id} has become the only ready replica of {card.model}. See `pool status`.")
-        self._touched.add(card)
-        self.on_undo(partial(self._restore, card, before, wait=card.is_ready or before is None))
-        await self._put(card, recipe, afresh=True)
+    async def _run_step(self, step: Step) -> None:
+        state, (gpu, old, new, _) = self.state, step
+        if (
+            new
+            and gpu not in self._checked
+            and state.desired.availability(gpu) in (Availability.NEW, Availability.REMOVED)
+        ):
+            await self.check(state.gpus[gpu])
+        outages = [old.model] if old and (step.outage or self.options.force or old.model not in self.needed) else []
+        if old and not outages and [it.desired.id for it in state.serving() if it.model == old.model] == [old.id]:
+            raise PoolError(f"{gpu} has become the only ready replica of {old.model}. See `pool status`.")
+        await self.stage(lambda desired: desired.with_replica_on(gpu, new), outages)
+        if new:
+            await self.until_ready(new)
+        elif old:
+            await self.until_gone(old)
+            await self.context.sync_router()
+            self.say(gpu, "free")
 
-    async def _put(self, card: Card, recipe: EngineSpec | None, afresh: bool = False) -> None:
-        gpu_id = card.gpu.id
-        if recipe and card.quarantine:
-            raise PoolError(f"{gpu_id} is quarantined: {card.quarantine}.")
-        card.assign(recipe, time.monotonic() + self.care.drain_s, afresh)
-        while not (card.is_ready if recipe else card.is_empty):
-            if card.recipe is not recipe:
-                raise PoolError(f"{gpu_id} dropped out: {card.quarantine or 'it has left the host'}.")
-            if card.failure:
-                raise PoolError(f"{card.model} failed to start on {gpu_id} (`pool logs {gpu_id}`): {card.cause}")
-            self.say(f"{gpu_id}  {card.model}", card.detail)
-            await asyncio.sleep(STEP_S / 2)
-        await self.fleet.published()
-        self.say(f"{gpu_id}  {recipe.model}" if recipe else gpu_id, card.state)
+    async def _until_back(self, desired: DesiredReplica) -> None:
+        """Waits for a restored replica. Its model counts as lost if the wait fails, or is cut short."""
+        if desired.model in self._lost:  # Its other replicas are unlikely to start, and the reconciler keeps trying.
+            return
+        self._lost.add(desired.model)
+        try:
+            async with asyncio.timeout(limit_s := self.options.drain_s + RELOAD_S):
+                await self.until_ready(desired)
+            self._lost.remove(desired.model)
+        except TimeoutError:
+            self.say("", f"{desired.model} was not ready on {desired.location} after {limit_s:g} s.")
+        except PoolError as error:
+            self.say("", str(error))
 
-    async def _restore(self, card: Card, recipe: EngineSpec | None, wait: bool) -> None:
-        if card.is_ready and card.model in self._lost and self.fleet.ready_replicas()[card.model] == 1:
-            self.say(card.gpu.id, f"keeps serving {card.model}, since no other card does")
-        elif wait:
-            try:
-                await self._put(card, recipe)
-            except PoolError as error:
-                self._lost.update([recipe.model] if recipe else [])
-                self.say("", str(error))
-        elif not card.quarantine:
-            card.assign(recipe, time.monotonic() + self.care.drain_s)
+    def _say_state(self, replica: Replica | None) -> None:
+        if replica and (text := describe_replica(replica)):
+            self.say(replica.desired.title, text)
 
 
-def describe_outage(step: Step) -> str:
-    model = step.card.model
-    how_long = "while it loads again" if step.recipe and step.recipe.model == model else "until it gets another card"
-    why = "no free card can stand in"
-    if step.card.recipe and step.card.recipe.tiers:
-        why += ", or the host has no room for its KV tiers"
-    return (
-        f"{step.card.gpu.id} is the only ready replica of {model}, and {why}, so {model} would answer 503 {how_long}."
-    )
+def _settled(before: DesiredState, desired: DesiredState) -> DesiredState:
+    """Admits each GPU that is left with a replica, and notes the models that the operation left below min_gpus."""
+    used = {gpu for replica in desired.replicas for gpu in replica.gpus}
+    has_moved = before.gpu_counts() != desired.gpu_counts()
+    no_preempt = desired.shortfalls() if has_moved else desired.no_preempt
+    return replace(desired, admitted=desired.admitted | used, removed=desired.removed - used, no_preempt=no_preempt)

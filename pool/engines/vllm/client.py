@@ -1,20 +1,21 @@
-"""The control plane's own questions to an engine. Callers' requests never come this way."""
+"""Asks an engine about its health and its model, for the control plane. Callers' requests never come this way."""
 
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
 
+from pool.domain.deployment import Served
 from router.protocol import Task
 
 TIMEOUT_S = 5.0
+MAX_ANSWER_BYTES = 8 << 20
 
 _PROBES: dict[Task, dict[str, dict[str, Any]]] = {
     "generate": {
         "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
-        "/v1/completions": {"prompt": "Hi", "max_tokens": 1},  # for a model with no chat template
+        "/v1/completions": {"prompt": "Hi", "max_tokens": 1},  # For a model that has no chat template.
     },
     "embed": {"/v1/embeddings": {"input": "Hi"}},
     "rerank": {"/v1/rerank": {"query": "Hi", "documents": ["Hi"]}},
@@ -31,13 +32,6 @@ class _Listed(msgspec.Struct):
 
 class _Listing(msgspec.Struct):
     data: list[_Listed]
-
-
-@dataclass(frozen=True)
-class Served:
-    name: str
-    context_length: int | None = None
-    kv_tokens: int | None = None
 
 
 class NotAnsweringError(Exception):
@@ -59,7 +53,7 @@ class EngineClient:
             raise NotAnsweringError(f"/health answers {status}")
 
     async def served(self, names: tuple[str, ...]) -> Served:
-        """The first of `names` that the engine lists; else its only model. With no list, the first of `names`."""
+        """Returns the first of `names` that the engine lists, or else its only model, or else names[0]."""
         status, body = await self._ask("/v1/models")
         if status in (401, 403):
             raise NotAnsweringError(f"it answers {status}; set api_key_env to the variable that holds its key")
@@ -76,7 +70,7 @@ class EngineClient:
         return Served(candidates[0], listed[candidates[0]].max_model_len, int(cache[1]) if cache else None)
 
     async def probe(self, model: str, task: Task) -> bool:
-        """Asks for real work and waits without limit. An error is an answer too: it says nothing of a hang."""
+        """Sends a real request, and returns whether any answer came. Even an error shows that nothing hangs."""
         try:
             for path, body in _PROBES[task].items():
                 status, _ = await self._ask(path, {"model": model, **body}, timeout_s=None)
@@ -87,6 +81,7 @@ class EngineClient:
         return True
 
     async def progress(self) -> list[bytes] | None:
+        """Returns the lines of /metrics that change while the engine works, or None if it has none."""
         return _PROGRESS.findall(await self._metrics()) or None
 
     async def close(self) -> None:
@@ -104,6 +99,11 @@ class EngineClient:
             async with self._session.request(
                 method, self._base + path, json=body, timeout=timeout, allow_redirects=False
             ) as response:
-                return response.status, await response.read()
+                answer = bytearray()
+                async for chunk in response.content.iter_any():
+                    answer += chunk
+                    if len(answer) > MAX_ANSWER_BYTES:
+                        raise NotAnsweringError(f"its answer to {path} is over {MAX_ANSWER_BYTES >> 20} MiB")
+                return response.status, bytes(answer)
         except (aiohttp.ClientError, OSError) as error:
             raise NotAnsweringError(str(error) or f"no answer within {TIMEOUT_S:g} s") from error

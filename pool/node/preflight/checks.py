@@ -114,7 +114,8 @@ class Preflight:
     async def _run(self, job: Job, groups: Iterable[list[Gpu]]) -> list[Result]:
         async def run(gpus: list[Gpu]) -> Result:
             try:
-                result = await asyncio.wait_for(self._runner.run(job, gpus), self._runner.deadline_s)
+                async with asyncio.timeout(self._runner.deadline_s):
+                    result = await self._runner.run(job, gpus)
             except TimeoutError:
                 result = Result(Outcome.HUNG, f"it hung, and was killed after {self._runner.deadline_s:g} s")
             self._evidence.results[job][Group(gpu.id for gpu in gpus)] = result

@@ -10,7 +10,7 @@ from pool.sizing.fit import DEFAULT_UTILIZATION, gigabytes
 MANY_CORRECTED = 100
 IDLE_BYTES = 1 << 30  # an idle MI350P uses about 0.3 GiB
 
-ECC_CURE = "reset the GPU or reboot, and replace it if errors return"
+ECC_FIX = "reset the GPU or reboot, and replace it if errors return"
 _RESEAT = "reseat the GPU and its cable or riser, or try another slot"
 
 
@@ -106,7 +106,7 @@ def _ecc(errors: Errors | None) -> Finding:
         return Finding("ecc", Level.NOT_RUN, "the driver does not count its ECC errors")
     detail = f"{_counted(errors)} ECC errors"
     if errors.uncorrected:
-        return Finding("ecc", Level.FAILED, detail, ECC_CURE)
+        return Finding("ecc", Level.FAILED, detail, ECC_FIX)
     if errors.corrected >= MANY_CORRECTED:
         return Finding("ecc", Level.WARNING, detail, "plan to replace the GPU; the pool drains it if they rise")
     return Finding("ecc", Level.PASSED, detail)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,7 +47,7 @@ class ProcessRunner:
             return Result(Outcome.NOT_RUN, "the Python of vLLM's environment was not found")
         command = [*self._python, probe.__file__, job, self._device_type]
         env = {key: it for key, it in {**os.environ, **_SETTINGS, **self._host.visible(gpus)}.items() if it is not None}
-        with tempfile.TemporaryDirectory(prefix="pool-probe-") as folder:
+        with tempfile.TemporaryDirectory(prefix="pool-probe-", ignore_cleanup_errors=True) as folder:
             group = [[str(rank), str(len(gpus)), f"{folder}/rendezvous"] for rank in range(len(gpus))]
             ranks = [
                 asyncio.create_task(_process([*command, *args], env, Path(folder, f"{rank}.log")))
@@ -62,16 +61,14 @@ class ProcessRunner:
             finally:
                 for task in ranks:
                     task.cancel()
-                self._keep_output(job, gpus, Path(folder))
                 await asyncio.wait(ranks)
+                await asyncio.to_thread(self._keep_output, job, gpus, Path(folder))
 
     def _keep_output(self, job: Job, gpus: Sequence[Gpu], folder: Path) -> None:
         if self._log:
             logs.append(self._log, f"the {job} probe of {', '.join(gpu.id for gpu in gpus)}")
-            with self._log.open("ab") as log:
-                for path in sorted(folder.glob("*.log")):
-                    with path.open("rb") as output:
-                        shutil.copyfileobj(output, log)
+            for path in sorted(folder.glob("*.log")):
+                logs.write(self._log, path.read_bytes())
 
 
 async def _process(command: list[str], env: dict[str, str], log: Path) -> Result:

@@ -1,4 +1,4 @@
-"""Downloads, one at a time, so that the first model serves while the others are on their way."""
+"""Downloads weights one model at a time, so that the first model can serve while the others are on their way."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,11 +19,11 @@ class Downloader:
         self._log = log
         self._folders: dict[Download, Path] = {}
         self._failures: dict[Download, str] = {}
-        self._fetching: Download | None = None
-        self._turn = asyncio.Lock()
+        self._fetched_bytes: dict[Download, int] = {}  # Holds only the download that is running.
+        self._lock = asyncio.Lock()
 
     def path(self, weights: Weights) -> str | None:
-        """What `vllm serve` is given; None until it is here."""
+        """Returns the model argument for `vllm serve`, or None until the weights are downloaded."""
         location = self._folders.get(weights.location) if isinstance(weights.location, Download) else weights.location
         return None if location is None else str(location)
 
@@ -31,37 +31,49 @@ class Downloader:
         return self._failures.get(weights.location) if isinstance(weights.location, Download) else None
 
     def progress(self, weights: Weights) -> str:
-        if self._fetching and weights.location == self._fetching:
-            total = self._fetching.total_bytes
-            return f"downloading {gigabytes(total)}: {fetched_bytes(self._fetching) / max(total, 1):.0%}"
+        if isinstance(download := weights.location, Download) and download in self._fetched_bytes:
+            share = self._fetched_bytes[download] / max(download.total_bytes, 1)
+            return f"downloading {gigabytes(download.total_bytes)}: {share:.0%}"
         failure = self.failure(weights)
         return f"the download failed and will resume: {failure}" if failure else "waiting to download"
 
     async def fetch(self, weights: Weights) -> bool:
-        download = weights.location
-        if not isinstance(download, Download) or download in self._folders:
-            return True
-        async with self._turn:
-            if download in self._folders:  # for another model of the same source, while we waited
-                return True
-            logs.append(self._log, f"starting the download of {download.repository}")
-            self._fetching, arguments = download, [download.repository, download.revision, *download.names]
-            try:
-                status = await Child([*python_module("pool.node.weights.download"), *arguments], self._log).wait()
-            finally:
-                self._fetching = None
-            if folder := None if status else cached_folder(download.repository, download.revision):
-                self._folders[download] = folder
-                self._failures.pop(download, None)
-            else:
-                self._failures[download] = " ".join(logs.error_lines(self._log)) or f"it {describe_exit(status)}"
-        return folder is not None
+        """Returns whether the weights are on disk afterwards."""
+        if isinstance(download := weights.location, Download) and download not in self._folders:
+            async with self._lock:
+                if download not in self._folders:  # Another model may have the same source.
+                    await self._download(download)
+        return self.path(weights) is not None
 
-    async def fetch_with_progress(self, weights: Weights, say: Callable[[str], None]) -> bool:
+    async def fetch_with_progress(self, weights: Weights, on_progress: Callable[[str], None]) -> bool:
         fetching = asyncio.create_task(self.fetch(weights))
         try:
             while not (await asyncio.wait([fetching], timeout=PROGRESS_S))[0]:
-                say(self.progress(weights))
+                on_progress(self.progress(weights))
         finally:
             fetching.cancel()
         return fetching.result()
+
+    async def _download(self, download: Download) -> None:
+        command = [
+            *python_module("pool.node.weights.download"),
+            download.repository,
+            download.revision,
+            *download.names,
+        ]
+        exited = asyncio.create_task(
+            Child(command, self._log, heading=f"starting the download of {download.repository}").wait()
+        )
+        try:
+            while not (await asyncio.wait([exited], timeout=PROGRESS_S))[0]:
+                self._fetched_bytes[download] = await asyncio.to_thread(fetched_bytes, download)
+        finally:
+            exited.cancel()
+            self._fetched_bytes.clear()
+        status = exited.result()
+        if not status and (folder := await asyncio.to_thread(cached_folder, download.repository, download.revision)):
+            self._folders[download] = folder
+            self._failures.pop(download, None)
+        else:
+            cause = " ".join(await asyncio.to_thread(logs.error_lines, self._log))
+            self._failures[download] = cause or f"it {describe_exit(status)}"

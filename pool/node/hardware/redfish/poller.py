@@ -1,6 +1,5 @@
 """Polls the BMC in the background and keeps the latest result, so that readers never wait for the BMC."""
 
-import asyncio
 import logging
 
 from pool.config.schema import BmcTable
@@ -24,11 +23,6 @@ class Bmc:
         self._settings = settings
         self._inventory: Inventory | None = None
         self._polls_to_inventory = 0
-
-    async def run(self) -> None:
-        while True:
-            wait_s = await self.poll()
-            await asyncio.sleep(wait_s)
 
     async def poll(self) -> float:
         """Reads the BMC once, and returns the seconds to wait before the next poll."""

@@ -1,4 +1,4 @@
-"""A small pool of its own for `pool bench --compare`: the same stub engines twice, with admission off and on."""
+"""Starts a temporary pool for `pool bench --compare`, with the same stub engines twice: admission off and on."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from pool.admin import client
-from pool.control.operations.messages import Down, GetStatus
+from pool.admin.client import AdminClient, NotRunningError
 from pool.errors import PoolError
 from pool.interpreter import python_module
 from pool.node import logs
@@ -25,7 +24,7 @@ START_S = 60.0
 
 @contextlib.asynccontextmanager
 async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIterator[str]:
-    """Yields its address. Its models are named as SIDES. With `urls` engines it needs no Ray, and starts in seconds."""
+    """Yields the address of a pool whose models are named as in SIDES. It uses `urls` engines, so it needs no Ray."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, children = Path(name), []
         catalog = f"[sla]\nttft_s = {sla.ttft_s}\ntokens_per_s = {sla.tokens_per_s}\n"
@@ -44,8 +43,8 @@ async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIte
         try:
             yield await _address(StateFolder(folder), [pool, *children])
         finally:
-            with contextlib.suppress(PoolError):  # so that it clears up after itself
-                await client.ask(StateFolder(folder), Down())
+            with contextlib.suppress(PoolError):  # A clean stop removes the pool's run folder.
+                AdminClient(StateFolder(folder)).stop()
                 await asyncio.wait_for(pool.wait(), START_S)
             for child in (pool, *children):
                 child.signal(9)
@@ -54,8 +53,8 @@ async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIte
 async def _address(state: StateFolder, children: list[Child]) -> str:
     deadline = time.monotonic() + START_S
     while time.monotonic() < deadline and not any(child.exited.done() for child in children):
-        with contextlib.suppress(client.NotRunningError):
-            if (status := await client.ask(state, GetStatus())).ready:
+        with contextlib.suppress(NotRunningError):
+            if (status := AdminClient(state).status()).ready:
                 return status.url
         await asyncio.sleep(0.1)
     raise PoolError("The comparison's own pool did not start: " + " | ".join(logs.error_lines(state.path / "log")))

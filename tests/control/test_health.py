@@ -2,19 +2,20 @@
 
 import asyncio
 
-from pool.control.health import EXTERNAL, MANAGED, Health, Monitor
-from pool.engines.vllm.client import NotAnsweringError, Served
+from pool.control.health import EXTERNAL, MANAGED, Monitor
+from pool.domain.deployment import Health, Served
+from pool.engines.vllm.client import NotAnsweringError
 from router.protocol import ReplicaLoad
 
 
 class Engine:
     """Plays the engine's client, and the router's view of it."""
 
-    def __init__(self, patience=MANAGED):
+    def __init__(self, timeouts=MANAGED):
         self.listening = self.stepping = self.has_room = True
         self.streaming = False
         self.in_flight = self.probes = self.now = self.steps = self.heard_at = 0
-        self.monitor = Monitor(self, ("m",), "generate", patience)
+        self.monitor = Monitor(self, ("m",), "generate", timeouts)
 
     async def check_health(self):
         if not self.listening:

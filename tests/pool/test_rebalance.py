@@ -8,9 +8,9 @@ import pytest
 from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves, best_recipient
 
 
-def model(name, cards, demand, capacity=0.8, **terms):
-    served = min(demand, cards * capacity)
-    return replace(ModelDemand(name, cards, 1, math.inf, served, demand - served, 100 * served, None, 180), **terms)
+def model(name, gpus, demand, capacity=0.8, **terms):
+    served = min(demand, gpus * capacity)
+    return replace(ModelDemand(name, gpus, 1, math.inf, served, demand - served, 100 * served, None, 180), **terms)
 
 
 def moves(*positions):
@@ -26,13 +26,13 @@ def test_the_idlest_model_gives_to_the_one_that_refuses_most():
 @pytest.mark.parametrize(
     ("donor", "recipient"),
     [
-        (model("a", 2, 0, min_cards=2), model("b", 1, 5)),
-        (model("a", 1, 0, min_cards=0), model("b", 1, 5)),
-        (model("a", 2, 0), model("b", 1, 5, max_cards=1)),
+        (model("a", 2, 0, min_gpus=2), model("b", 1, 5)),
+        (model("a", 1, 0, min_gpus=0), model("b", 1, 5)),
+        (model("a", 2, 0), model("b", 1, 5, max_gpus=1)),
         (model("a", 2, 0), model("b", 2, 1.62)),
         (model("a", 2, 3), model("b", 1, 9)),
     ],
-    ids=["min_gpus", "its last card", "max_gpus", "few refusals", "both are full"],
+    ids=["min_gpus", "its last gpu", "max_gpus", "few refusals", "both are full"],
 )
 def test_nothing_moves(donor, recipient):
     assert moves(donor, recipient) == []
@@ -43,7 +43,7 @@ def test_prices_decide_between_two_that_are_full():
     assert moves(model("cheap", 3, 9, usd=1), model("dear", 3, 9, usd=1.3)) == []
 
 
-def test_a_model_that_has_earned_nothing_yet_can_still_take_an_idle_card():
+def test_a_model_that_has_earned_nothing_yet_can_still_take_an_idle_gpu():
     assert moves(model("idle", 3, 0, usd=0), model("new", 1, 0, refused=5, usd=0)) == [("idle", "new")]
 
 
@@ -59,15 +59,15 @@ def test_a_slow_load_must_be_worth_more():
 
 @pytest.mark.parametrize("capacity", [0.4, 0.8, 1.3])
 @pytest.mark.parametrize("demands", [(0.1, 0.1, 5), (1, 2, 3), (2, 2, 2), (4, 4, 0.5), (0.9, 0.1, 9)])
-def test_steady_demand_soon_leaves_the_cards_alone(demands, capacity):
-    cards, seen, made = [3, 3, 2], [None] * 3, 0
+def test_steady_demand_soon_leaves_the_gpus_alone(demands, capacity):
+    gpus, seen, made = [3, 3, 2], [None] * 3, 0
     while made < 20:
-        positions = [replace(model(n, cards[n], demands[n], capacity), capacity=seen[n]) for n in range(3)]
+        positions = [replace(model(n, gpus[n], demands[n], capacity), capacity=seen[n]) for n in range(3)]
         seen = [each.seen_capacity for each in positions]
         if not (found := moves(*positions)):
             break
-        cards[found[0][0]] -= 1
-        cards[found[0][1]] += 1
+        gpus[found[0][0]] -= 1
+        gpus[found[0][1]] += 1
         made += 1
     assert made <= 5
 
@@ -80,4 +80,4 @@ def test_advice_is_followed_only_once_it_has_stood_for_two_minutes():
 
 def test_figures_from_before_a_change_are_not_used():
     patience = Cooldown()
-    assert [patience.window_s(cards, now) for cards, now in ((1, 0), (1, 100), (1, 999), (2, 1000))] == [0, 100, 300, 0]
+    assert [patience.window_s(gpus, now) for gpus, now in ((1, 0), (1, 100), (1, 999), (2, 1000))] == [0, 100, 300, 0]

@@ -1,0 +1,67 @@
+"""Keeps the pool's list of GPUs, and the host's room for KV tiers, up to date."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from pool.config.schema import Config
+from pool.control.state_writer import StateWriter
+from pool.control.supervisor import Clock
+from pool.domain.desired import Availability, DesiredState
+from pool.domain.host_budget import HostBudget
+from pool.domain.pool_state import PoolState
+from pool.node.hardware.host import Host
+from pool.node.hardware.simulated import StubHost
+
+MISSING_S = 30.0  # A scan can miss a GPU, so a GPU with a replica is dropped only after this long out of service.
+
+log = logging.getLogger(__name__)
+
+
+class Inventory:
+    def __init__(
+        self,
+        state: PoolState,
+        writer: StateWriter,
+        host: Host,
+        measure: Callable[[list[Config]], HostBudget],
+        clock: Clock,
+    ) -> None:
+        self.host = host
+        self._state = state
+        self._writer = writer
+        self._measure = measure
+        self._clock = clock
+        self._seen_at = dict.fromkeys(state.gpus, clock())
+        self._stub_count = (state.desired.stub_gpus or (len(state.gpus),))[0]
+        self._lock = asyncio.Lock()
+
+    async def scan(self) -> None:
+        state = self._state
+        async with self._lock:
+            if isinstance(self.host, StubHost):
+                self.host.count = state.desired.stub_gpus[1] if state.desired.stub_gpus else self._stub_count
+            found, now = {gpu.id: gpu for gpu in await asyncio.to_thread(self.host.gpus)}, self._clock()
+            for gpu in found:
+                if gpu not in state.gpus and state.desired.availability(gpu) is Availability.NEW:
+                    log.info("%s has appeared. `pool add-gpu` puts it to work.", gpu)
+                self._seen_at[gpu] = now
+            missing = {gpu.id: gpu for gpu in state.gpus.values() if gpu.id not in found}
+            for gpu in missing:
+                await self._drop_if_lost(gpu, now)
+            state.gpus = found | {
+                it.id: it for it in missing.values() if state.model_on(it.id) or it.id in state.under_test
+            }
+
+    async def measure_budget(self, *coming: Config) -> None:
+        """Measures the room for the KV tiers of the current configuration, and of any that is about to be applied."""
+        self._state.host_budget = await asyncio.to_thread(self._measure, [self._state.config, *coming])
+
+    async def _drop_if_lost(self, gpu: str, now: float) -> None:
+        desired, replica = self._state.desired.on_gpu(gpu), self._state.replica_on(gpu)
+        if desired and ((replica and replica.is_ready) or now <= self._seen_at[gpu] + MISSING_S):
+            return
+        if desired:
+            log.warning("%s has left the host, so %s has one GPU fewer.", gpu, desired.model)
+        await self._writer.amend(partial(DesiredState.with_absent, gpu=gpu))

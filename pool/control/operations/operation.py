@@ -1,0 +1,53 @@
+"""One operation's record: its id, deadline, phase, progress and outcome."""
+
+import asyncio
+import secrets
+from collections import deque
+from dataclasses import dataclass, field
+
+from pool.control.operations.messages import OperationStatus, Options, Phase, Progress, Result
+from pool.errors import PoolError
+from pool.node.preflight.report import Report
+
+MAX_PROGRESS_LINES = 2000
+
+
+@dataclass(eq=False)
+class Operation:
+    name: str
+    options: Options
+    deadline: float
+    is_background: bool = False  # One of the pool's own controllers submitted it.
+    id: str = field(default_factory=lambda: f"op-{secrets.token_hex(6)}")
+    phase: Phase = Phase.QUEUED
+    progress: deque[Progress] = field(default_factory=lambda: deque(maxlen=MAX_PROGRESS_LINES))
+    result: Result | None = None
+    report: Report | None = None
+    error: PoolError | None = None
+    is_cancelled: bool = False
+    timeout: asyncio.Timeout | None = None  # Enforces the deadline of the work, and later that of the rollback.
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    _last_texts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def last_line(self) -> int:
+        return self.progress[-1].number if self.progress else 0
+
+    def report_progress(self, subject: str, text: str) -> None:
+        """Adds a line of progress, unless it repeats the last line about the same subject."""
+        if not subject or self._last_texts.get(subject) != text:
+            self._last_texts[subject] = text
+            self.progress.append(Progress(self.last_line + 1, subject, text))
+
+    def shorten_deadline(self, deadline: float) -> None:
+        self.deadline = min(self.deadline, deadline)
+        if self.timeout and not self.timeout.expired():
+            self.timeout.reschedule(self.deadline)
+
+    def status(self, now: float, after: int = 0) -> OperationStatus:
+        """Describes the operation, with the lines of progress whose number is above `after`."""
+        progress, error = [line for line in self.progress if line.number > after], self.error
+        if not self.ended.is_set():
+            return OperationStatus(self.id, self.name, self.phase, round(max(self.deadline - now, 0), 1), progress)
+        outcome = (str(error), error.exit_status) if error else (None, 0)
+        return OperationStatus(self.id, self.name, self.phase, None, progress, self.result, self.report, *outcome)

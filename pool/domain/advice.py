@@ -1,0 +1,28 @@
+"""What `pool advise` reports. These fields are its JSON, and programs rely on them."""
+
+from msgspec import Struct
+
+
+class ModelUtilization(Struct):
+    name: str
+    cards: int  # The number of ready GPUs.
+    busy: float
+    refused: float  # The share of the requested work that was refused.
+    load_s: float | None
+
+
+class Gain(Struct):
+    model: str
+    tokens_per_s: float
+    usd_per_day: float | None  # The recipient's gain less the donor's loss.
+    gpu: str | None
+    from_model: str | None
+    lost_tokens_per_s: float
+
+
+class Advice(Struct):
+    window_s: int
+    rebalance: bool
+    models: list[ModelUtilization]
+    move: Gain | None
+    next_card: Gain | None

@@ -1,0 +1,59 @@
+"""Words the state of a GPU or a replica for operators. No decision depends on these texts."""
+
+from pool.domain.desired import Availability
+from pool.domain.gpu import Gpu
+from pool.domain.pool_state import PoolState
+from pool.domain.replica import Replica, State
+from pool.domain.status import GpuState
+
+_GPU_STATES = {
+    State.READY: GpuState.READY,
+    State.UNRESPONSIVE: GpuState.CHECKING,
+    State.DRAINING: GpuState.DRAINING,
+    State.STOPPING: GpuState.DRAINING,
+}
+_WHY_FREE = {Availability.NEW: "it is new", Availability.REMOVED: "it was removed"}
+
+
+def describe_gpu(state: PoolState, gpu: Gpu) -> tuple[GpuState, str]:
+    """Returns the state and the detail that `pool status` shows for a GPU."""
+    replica = state.replica_on(gpu.id)
+    if gpu.id in state.under_test:
+        return GpuState.CHECKING, "being tested"
+    if replica:
+        return _GPU_STATES.get(replica.state, GpuState.STARTING), describe_replica(replica)
+    if state.desired.on_gpu(gpu.id):
+        return GpuState.STARTING, ""
+    if cause := "; ".join(gpu.problems) or state.desired.quarantine_cause(gpu.id):
+        return GpuState.QUARANTINED, cause
+    why = _WHY_FREE.get(state.desired.availability(gpu.id))
+    return GpuState.FREE, f"{why}; `pool add-gpu {gpu.id}` puts it to work" if why else ""
+
+
+def describe_replica(replica: Replica) -> str:
+    """Returns what a replica is doing, or "" if it simply serves."""
+    failure = _describe_failure(replica) if replica.is_failing else ""
+    if replica.desired.endpoint and not (replica.is_ready or replica.is_leaving):
+        problem = replica.monitor.problem if replica.monitor else ""
+        return problem or ("it sends no tokens" if replica.state is State.UNRESPONSIVE else "")
+    match replica.state:
+        case State.PENDING | State.BACKOFF:
+            return "; ".join(filter(None, (replica.waiting_for, failure)))
+        case State.LOADING if replica.instance and replica.deployment:
+            stage = replica.deployment.stage
+            return failure if failure and stage == "loading" else stage
+        case State.LOADING:
+            return failure or "waiting for Ray"
+        case State.READY:
+            return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
+        case State.UNRESPONSIVE:
+            return "the engine does not answer, and gets no new requests"
+        case State.DRAINING:
+            return f"draining: {replica.in_flight} in flight"
+    return str(replica.state)
+
+
+def _describe_failure(replica: Replica) -> str:
+    backoff, gpu = replica.backoff, next(iter(replica.desired.gpus), "")
+    what = "crashed soon after its start" if backoff.had_served else "failed to start"
+    return f"{what}, next try after {backoff.delay_s:.0f} s (`pool logs {gpu}`): {backoff.error_lines}"

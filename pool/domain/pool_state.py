@@ -1,0 +1,109 @@
+"""The desired state beside the observed state, with the questions that the control plane asks about both."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pool.config.schema import Config
+from pool.domain.desired import Availability, DesiredReplica, DesiredState
+from pool.domain.engine_spec import EngineSpec
+from pool.domain.gpu import Gpu, matches_gpu
+from pool.domain.host_budget import HostBudget
+from pool.domain.kv_tiers import KvTiers
+from pool.domain.replica import Replica
+from pool.errors import UsageError
+
+
+@dataclass
+class PoolState:
+    """Plain data. Each field has one writer in pool.control, named in its comment, and everyone else only reads."""
+
+    desired: DesiredState  # StateWriter
+    gpus: dict[str, Gpu]  # Inventory. The order is that of the PCI bus.
+    host_budget: HostBudget = field(default_factory=HostBudget)  # Inventory
+    replicas: dict[str, Replica] = field(default_factory=dict)  # Reconciler
+    has_served: set[str] = field(default_factory=set)  # Reconciler. These models stay listed while engines restart.
+    under_test: set[str] = field(default_factory=set)  # GpuChecks. A replica on these GPUs gets no requests.
+    warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # GpuChecks. The key is a GPU's id.
+    paused: dict[str, str] = field(default_factory=dict)  # Rebalancer. It says why no GPU is moved to a model for now.
+    started: bool = False  # ControlPlane. The first preflight is over, and the models are placed.
+
+    @property
+    def config(self) -> Config:
+        return self.desired.catalog.config
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether every desired replica serves, and no replica is still leaving."""
+        serving = [replica.desired.id for replica in self.serving() if not replica.is_held]
+        return self.started and set(serving) == self.replicas.keys() and all(map(self.live, self.desired.replicas))
+
+    def live(self, desired: DesiredReplica) -> Replica | None:
+        replica = self.replicas.get(desired.id)
+        return replica if replica and replica.satisfies(desired) and not replica.is_leaving else None
+
+    def serving(self) -> list[Replica]:
+        replicas = self.replicas.values()
+        return [
+            replica for replica in replicas if replica.is_ready and self.under_test.isdisjoint(replica.desired.gpus)
+        ]
+
+    def serving_counts(self) -> Counter[str]:
+        return Counter(replica.model for replica in self.serving())
+
+    def serves(self, gpu: str) -> bool:
+        return any(gpu in replica.desired.gpus for replica in self.serving())
+
+    def replica_on(self, gpu: str) -> Replica | None:
+        """Returns the replica whose engine has the GPU, or else the replica that waits for the GPU."""
+        replicas = (replica for replica in self.replicas.values() if gpu in replica.desired.gpus)
+        return min(replicas, key=lambda replica: replica.deployment is None, default=None)
+
+    def model_on(self, gpu: str) -> str | None:
+        occupant = self.replica_on(gpu) or self.desired.on_gpu(gpu)
+        return occupant.model if occupant else None
+
+    def available_gpus(self) -> list[Gpu]:
+        availability = self.desired.availability
+        return [gpu for gpu in self.gpus.values() if gpu.usable and availability(gpu.id) is Availability.AVAILABLE]
+
+    def is_free(self, gpu: Gpu) -> bool:
+        """Returns whether the GPU works and has no replica. A new or removed GPU is free too."""
+        is_taken = self.model_on(gpu.id) or gpu.id in self.under_test
+        return gpu.usable and not (is_taken or self.desired.quarantine_cause(gpu.id))
+
+    def find_gpu(self, wanted: str) -> Gpu:
+        for index, gpu in enumerate(self.gpus.values()):
+            if matches_gpu(wanted, gpu.id, index, gpu.pci_address):
+                return gpu
+        raise UsageError(
+            f"The pool has no GPU {wanted[:100]!r}. Give an id, a PCI address or an index that `pool status` shows; "
+            "`pool check` names GPUs that the driver did not take."
+        )
+
+    def loads_on_demand(self, name: str) -> bool:
+        """Returns whether a request would load this model: it has no minimum, and the other minimums leave a GPU."""
+        model = self.config.models[name]
+        if model.min_gpus or name in self.desired.catalog.unservable or name in self.paused or not self.started:
+            return False
+        counts = self.desired.gpu_counts()
+        return len(self.available_gpus()) > sum(
+            min(counts[each], it.min_gpus) for each, it in self.config.managed.items()
+        )
+
+    def budget_problems(self, changes: Mapping[str, EngineSpec | None]) -> list[str]:
+        """Returns why the KV tiers would not fit the host if these GPUs ran these specs."""
+        return self._budget_problems(changes, [(spec.model, spec.tiers) for spec in changes.values() if spec])
+
+    def budget_problems_for(self, name: str, gpu: str = "") -> list[str]:
+        """Returns why the host has no room for the KV tiers of one more replica of a model, on this or a new GPU."""
+        tiers = KvTiers.of(self.config.models[name])
+        return self._budget_problems({gpu: None}, [(name, tiers)]) if tiers else []
+
+    def may_take(self, name: str, gpu: Gpu) -> bool:
+        return self.desired.catalog.may_fit(name, gpu) and not self.budget_problems_for(name, gpu.id)
+
+    def _budget_problems(self, cleared: Mapping[str, object], added: list[tuple[str, KvTiers | None]]) -> list[str]:
+        running = self.desired.managed
+        kept = [(replica.model, replica.spec.tiers) for replica in running if cleared.keys().isdisjoint(replica.gpus)]
+        return self.host_budget.problems(kept + added, [(replica.model, replica.spec.tiers) for replica in running])

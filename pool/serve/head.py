@@ -1,0 +1,59 @@
+"""python -m pool.serve.head RUN_FOLDER CHANNEL_FD: starts the pool's own Ray, and sends back its address.
+
+Ray ends with the process that started it, so this process does nothing else that could fail.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+
+import psutil
+import ray
+
+from pool.node.child import is_running
+from router.channel import Channel
+
+OBJECT_STORE_BYTES = 100 << 20  # The store is unused, and would take 30% of the host's memory by default.
+MAX_STARTING_REPLICAS = 8
+WATCH_S = 2.0
+
+
+def start_ray(run: str) -> str:
+    context = ray.init(
+        address="local",
+        num_cpus=min(os.cpu_count() or 1, MAX_STARTING_REPLICAS),
+        num_gpus=0,  # Ray counts GPUs once and hands them out by index, so the pool pins engines by itself.
+        include_dashboard=False,
+        object_store_memory=OBJECT_STORE_BYTES,
+        log_to_driver=False,
+        _temp_dir=f"{run}/ray",  # Ray opens this folder to everyone, so it must lie inside a private one.
+    )
+    return str(context.address_info["gcs_address"])  # type: ignore[attr-defined]
+
+
+def exit_with_ray() -> None:
+    """Exits when Ray loses its raylet or its GCS. Ray itself would carry on, but could restart no engine."""
+    head = psutil.Process()
+    vital = [child.pid for child in head.children() if child.name() in ("raylet", "gcs_server")]
+    workers: list[psutil.Process] = []
+    while all(map(is_running, vital)):
+        workers = head.children(recursive=True)
+        time.sleep(WATCH_S)
+    print("error: Ray lost its raylet or its GCS", flush=True)
+    for worker in workers:  # They have process groups of their own, and hold the GPUs.
+        with contextlib.suppress(psutil.Error):
+            worker.kill()
+    os._exit(1)
+
+
+async def main(run: str, control: socket.socket) -> None:
+    channel: Channel[str, None] = await Channel.over(control, None)
+    channel.send(start_ray(run))
+    exit_with_ray()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], socket.socket(fileno=int(sys.argv[2]))))

@@ -1,0 +1,94 @@
+"""Launches engines through Ray Serve."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Container, Sequence
+
+import psutil
+
+from pool.domain.deployment import Deployment
+from pool.domain.engine_spec import EngineSpec
+from pool.domain.gpu import Gpu
+from pool.engines.vllm import command
+from pool.engines.vllm.client import EngineClient
+from pool.engines.vllm.compile_caches import with_lasting_caches
+from pool.errors import PoolError
+from pool.node.child import wait_until_gone
+from pool.node.engine_process import STOP_WAIT_S, Launch
+from pool.node.kv_files import KvFiles
+from pool.serve.cluster import Cluster
+from pool.serve.deployment import ServeDeployment
+from pool.store.folder import StateFolder
+
+OVERDUE_S = 120.0
+
+
+class ServeLauncher:
+    connect = staticmethod(EngineClient)
+
+    def __init__(self, folder: StateFolder) -> None:
+        self.cluster = Cluster(folder)
+        self._folder, self._run = folder, folder.run
+        self._kv_files = KvFiles(folder)
+        self._deployments: dict[asyncio.Task[None], ServeDeployment] = {}
+        self._waiting_since: dict[str, float] = {}
+
+    def launch(self, spec: EngineSpec, gpus: Sequence[Gpu], weights_path: str, secrets: Container[str]) -> Deployment:
+        (gpu,) = gpus  # vLLM is not yet given the flags for a replica that spans several GPUs.
+        kv_name = self._kv_files.new_name() if spec.tiers else ""
+        deployment = ServeDeployment(
+            plan_launch(spec, gpu, weights_path, kv_name, self._folder, secrets), self._run, kv_name
+        )
+        self._deployments[task := asyncio.create_task(deployment.run())] = deployment
+        task.add_done_callback(self._deployments.pop)
+        return deployment
+
+    def publish(self, now: float) -> None:
+        """Tells Ray which applications should run, and raises while Ray is overdue with one of them."""
+        launched = [deployment for deployment in self._deployments.values() if deployment.is_launched]
+        self.cluster.publish(frozenset(deployment.files.name for deployment in launched))
+        self._waiting_since = {
+            it.files.name: self._waiting_since.get(it.files.name, now) for it in launched if not it.instance
+        }
+        if now > min(self._waiting_since.values(), default=now) + OVERDUE_S:
+            raise PoolError(
+                f"an engine has waited over {OVERDUE_S:g} s for Ray. The host may be too busy; see `pool logs ray`."
+            )
+
+    async def close(self) -> None:
+        """Ends the engines and Ray. They would end with this process too, but `pool down` must not return first."""
+        self.cluster.head.stopping = self.cluster.driver.stopping = True
+        processes = await asyncio.to_thread(
+            self.cluster.processes
+        )  # Once a parent is gone, its children are not found.
+        for deployment in self._deployments.values():
+            deployment.stop()
+        if self._deployments:
+            await asyncio.wait(list(self._deployments), timeout=3 * STOP_WAIT_S)
+        await asyncio.to_thread(lambda: _kill([*processes, *self.cluster.processes()]))
+
+
+def plan_launch(
+    spec: EngineSpec, gpu: Gpu, weights_path: str, kv_name: str, folder: StateFolder, secrets: Container[str] = ()
+) -> Launch:
+    """Returns an engine's command line and environment. `secrets` names the variables that it must not inherit."""
+    # vLLM builds kernels with tools that are installed beside it, so its folder is added to PATH.
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(spec.program[0])])
+    inherited = {key: value for key, value in os.environ.items() if key not in secrets} | {"PATH": path}
+    offloading = spec.tiers.arguments(kv_name) if spec.tiers else []
+    return Launch(
+        command=[*spec.program, "serve", weights_path, *spec.arguments, *offloading],
+        env=with_lasting_caches(command.environment(inherited, spec.env, gpu)),
+        cwd=os.getcwd(),
+        cpus=gpu.cpus,
+        lock=str(gpu.device or folder.lock(gpu.id)),
+        log=str(folder.log(gpu.id)),
+    )
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    wait_until_gone([process.pid for process in processes], STOP_WAIT_S)
