@@ -50,7 +50,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: The ledger is not being written in full, or the keys cannot be read
+          summary: A part of the pool itself is failing, such as the ledger, the keys, the router or Ray
           description: "`pool status` says which."
 
       - alert: PoolDown

@@ -41,7 +41,7 @@ class Sample:
         return self.ended_at - self.sent_at - (self.ttft_s or 0)
 
     def is_on_pace(self, sla: Sla) -> bool:
-        """Returns whether the answer met the TPOT target. If its TTFT is unknown, the TTFT target is allowed too."""
+        """Returns whether the answer met the TPOT target. With no TTFT, its total time is held to both targets."""
         spare_s = GRACE_S + (sla.ttft_s if self.ttft_s is None else 0)
         return not sla.tokens_per_s or self.decode_s <= (self.output_tokens - 1) / sla.tokens_per_s + spare_s
 

@@ -46,12 +46,13 @@ class Traffic:
 
 
 def is_carried(run: Run) -> bool:
+    """A run is carried if it met the SLA, with at most 1% of its requests unserved or served as flex."""
     summary = run.summary
     return summary.promise_kept and summary.sent - summary.served + summary.flex <= MAX_REFUSED_SHARE * summary.sent
 
 
 async def search(run_at: Callable[[Point], Awaitable[Run]]) -> list[Run]:
-    """Doubles the concurrency until a run is not carried, then bisects to a tenth. Returns the runs by concurrency."""
+    """Doubles the concurrency until a run is not carried, then bisects to within 10%. Returns the runs in order."""
     runs: dict[int, Run] = {}
     carried, broken, users = 0, None, 1
     while users not in runs:

@@ -262,7 +262,7 @@ def apply(
 
 @app.command()
 def advise(as_json: Json = False) -> None:
-    """Say which GPU should move, and what the next would add."""
+    """Say which GPU should move to another model, and what one more GPU would add."""
     from pool.cli.advise import show_advice
 
     show_advice(state_folder(), as_json)
@@ -312,7 +312,7 @@ def plan(
     config: Catalog = None,
     as_json: Json = False,
 ) -> None:
-    """Find the GPUs that some jobs take, with power and revenue. Exits 1 if no count will do. Needs no GPU."""
+    """Find how many GPUs some jobs need, with power and revenue. Exits 1 if no number is enough. Needs no GPU."""
     from pool.cli.plan import show_plan
 
     show_plan(_locations(config), file, as_json)

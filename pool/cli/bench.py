@@ -37,8 +37,8 @@ from router.protocol import Sla
 STUB_MODEL = "llama-3.3-70b"
 MAX_RATE = 10_000
 MAX_REQUESTS = 2_000_000  # in an open-loop run; a sample of each is kept
-# About five times what a 70B replica carries on pace, for long enough to show it and short enough for a minute.
 COMPARED = RequestSpec(2048, 128)
+# The rate for each replica is about five times what a 70B replica can serve. Both runs together take under a minute.
 COMPARED_RATE, COMPARED_S = 4.5, 20.0
 
 Runner = Callable[[Point], Awaitable[Run]]
@@ -64,7 +64,7 @@ class _Bench:
         self._bars = bars
         self._replicas = options.replicas or (4 if options.simulate else 2)
         self._traffic, self._points = _traffic(options), _points(options, self._replicas)
-        self._promise = Sla()
+        self._sla = Sla()
         shapes = self._traffic.shapes
         if options.trace and not shapes[-1].at and any(not point.users for point in self._points):
             raise UsageError(f"All requests in {options.trace} have one timestamp. Replay it with --concurrency.")
@@ -86,7 +86,7 @@ class _Bench:
             for side, enforce in bench_pool.SIDES.items() if options.compare else [("", True)]:
                 await self._sweep(partial(self._simulate, partial(Engine, timing, limits), side, enforce))
             return self._report(Source.SIMULATED, model)
-        async with bench_pool.stub_pool(args, self._replicas, self._promise) as url:
+        async with bench_pool.stub_pool(args, self._replicas, self._sla) as url:
             sides = [partial(self._send, live.Target(url, side), side) for side in bench_pool.SIDES]
             await asyncio.gather(*map(self._sweep, sides))
         self.runs.sort(key=lambda run: run.summary.label.partition(",")[0])
@@ -109,14 +109,14 @@ class _Bench:
 
     def _aim(self, sla: Sla) -> None:
         ttft_s, pace = self._options.ttft or sla.ttft_s, self._options.pace
-        self._promise = replace(sla, ttft_s=ttft_s, tokens_per_s=sla.tokens_per_s if pace is None else pace)
+        self._sla = replace(sla, ttft_s=ttft_s, tokens_per_s=sla.tokens_per_s if pace is None else pace)
 
     async def _sweep(self, run_at: Runner) -> None:
         runs = [await run_at(point) for point in self._points] or await series.search(run_at)
         self.runs += runs
 
     async def _simulate(self, engine: Callable[[], Engine], side: str, enforce: bool, point: Point) -> Run:
-        sla = replace(self._promise, enforce=enforce)
+        sla = replace(self._sla, enforce=enforce)
         simulation = Simulation([engine() for _ in range(self._replicas)], sla, seed=self._options.seed)
         return self._judge(side, point, simulation.run(self._traffic.load(point), self._progress(side, point)))
 
@@ -125,7 +125,7 @@ class _Bench:
 
     def _judge(self, side: str, point: Point, samples: list[Sample]) -> Run:
         seconds = self._traffic.seconds
-        return Run.of(_label(side, point), samples, self._promise, WARM_UP_SHARE * seconds, seconds)
+        return Run.of(_label(side, point), samples, self._sla, WARM_UP_SHARE * seconds, seconds)
 
     def _progress(self, side: str, point: Point) -> Callable[[list[Sample], float], None]:
         label = printable(_label(side, point))
@@ -150,8 +150,8 @@ class _Bench:
             source=source,
             model=model,
             replicas=self._replicas if self._options.simulate or self._options.compare else None,
-            ttft_target_s=self._promise.ttft_s,
-            tokens_per_s=self._promise.tokens_per_s,
+            ttft_target_s=self._sla.ttft_s,
+            tokens_per_s=self._sla.tokens_per_s,
             highest_carried=carried[-1] if carried and not self._points else None,
             runs=[run.summary for run in self.runs],
         )
@@ -177,7 +177,7 @@ def _traffic(options: BenchOptions) -> Traffic:
 
 
 def _points(options: BenchOptions, replicas: int) -> list[Point]:
-    """None at all for a search."""
+    """Returns the load of each run. The list is empty for the `interactive` preset, which searches for its loads."""
     if options.preset:
         return [Point(users) for users in {"throughput": [128], "long-answers": [8, 64]}.get(options.preset, [])]
     if options.concurrency is not None:

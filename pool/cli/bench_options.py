@@ -27,7 +27,7 @@ class BenchOptions:
     \b
     Presets:
       throughput    concurrency 128
-      interactive   the highest concurrency that keeps both targets with at most 1% refused
+      interactive   the highest concurrency that keeps both targets with at most 1% refused or flex
       long-answers  128 tokens in and 2,048 out, at concurrency 8 and 64
     """
 

@@ -45,7 +45,7 @@ def create(name: str, as_json: bool, **given: Any) -> None:
         say(f"This is the key of {name}. It is not stored, and cannot be shown again.{first}", aside=True)
 
 
-@app.command("set", help="Change a key's terms. Those that you leave out stay.")
+@app.command("set", help="Change a key's settings. Those that you leave out stay.")
 @with_options_of(NewTerms)
 def change(name: str, as_json: bool, **given: Any) -> None:
     if not (terms := NewTerms(name, **given).for_spec()):
@@ -73,7 +73,7 @@ def revoke(name: Name, as_json: Json = False) -> None:
 
 @app.command("list")
 def show(as_json: Json = False) -> None:
-    """Show each key's terms, and what it has spent in this month."""
+    """Show each key's settings, and what it has spent in this month."""
     status = refresh_pool()
     with ledger.reading(state_folder().ledger):  # Opening the ledger warns of any damage to it.
         spent = Spending(state_folder().ledger).this_month()

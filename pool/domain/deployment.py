@@ -32,7 +32,7 @@ class Deployment:
     exit: Exit | None = None  # How the last instance ended. The reconciler clears this once it has acted on it.
     stage: str = "loading"
     has_read_weights: bool = False
-    is_frozen: bool = False  # A signal has stopped the process.
+    is_frozen: bool = False  # The process is suspended, as by SIGSTOP.
     is_gone: bool = False  # The deployment was stopped, and its GPUs are free again.
     kv_name: str = ""  # The name of the files that its KV tiers keep on the host.
     # The reconciler sets these two, so that the log and the engine's child processes are read only when it matters.

@@ -107,7 +107,7 @@ class DesiredState:
     reserved: tuple[Placement, ...] = ()
     removed: frozenset[str] = frozenset()
     quarantined: Mapping[str, Quarantine] = field(default_factory=dict)
-    # A command left each of these models below this min_gpus on purpose, so it takes no GPU back at the next start.
+    # The models that a command left below min_gpus, each with that minimum. They take no GPU back at the next start.
     no_preempt: Mapping[str, int] = field(default_factory=dict)
     stub_gpus: tuple[int, int] | None = None  # The N of `--stub N`, and the count that `pool add-gpu` raised it to.
 

@@ -9,7 +9,8 @@ from router.protocol import ReplicaLoad
 
 STABLE_S = 120.0  # An engine that has served for this long has started well, and its earlier failures are forgotten.
 FIRST_BACKOFF_S, FIRST_BACKOFF_AFTER_KILL_S, MAX_BACKOFF_S = 5.0, 1.0, 300.0
-QUICK_KILL_S, FORGIVEN_KILLS = 10.0, 3  # A kill is no failure, unless it keeps coming this soon after each start.
+# A kill counts as a failure only after FORGIVEN_KILLS kills in a row, each within QUICK_KILL_S of becoming ready.
+QUICK_KILL_S, FORGIVEN_KILLS = 10.0, 3
 
 
 class State(StrEnum):
@@ -137,7 +138,7 @@ class Replica:
 
     @property
     def is_drained(self) -> bool:
-        """Only a report that shows the replica out of the routing proves that no more requests will come."""
+        """Whether stopping the engine loses no request: it is loading or hung, or is reported unroutable and idle."""
         if self.health in (Health.LOADING, Health.HUNG):
             return True
         return self.load is not None and not self.load.routable and not self.load.in_flight

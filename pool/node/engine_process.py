@@ -122,7 +122,7 @@ class EngineProcess:
 
 
 def is_frozen(pid: int, or_its_children: bool) -> bool:
-    """Returns whether a signal has stopped the process. Finding its children costs a scan of all processes."""
+    """Returns whether a process is suspended, as by SIGSTOP. Finding its children costs a scan of all processes."""
     try:
         engine = psutil.Process(pid)
         family = [engine, *(engine.children(recursive=True) if or_its_children else ())]

@@ -52,7 +52,7 @@ class HelperProcess(Generic[Sent, Received]):
         return self.child.pid if self.child else None
 
     def publish(self, message: Sent | None) -> None:
-        """Sets the helper's whole target. The message is sent when it changes, and to each new process."""
+        """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
         previous, self._published = self._published, message
         if message is not None and message != previous:
             self.send(message)

@@ -24,7 +24,7 @@ from pool.sizing.gpu_types import GpuType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
 from router.protocol import Sla
 
-EFFORT = 2_500_000  # the simulation work for one trial of every model together; trial.py has the unit
+EFFORT = 2_500_000  # the work allowed for a trial, in simulated tokens; it is divided between the models
 GPUS_PER_HOST = 30
 MAX_KV_TOKENS = 10**8  # a cap for a model whose KV cache per token is tiny
 DEFAULT_TOKENS_PER_S = Sla().tokens_per_s

@@ -14,7 +14,8 @@ MARGIN = 1.5  # A gain must exceed the loss by this factor, so that noise moves 
 LEAST_GAIN = 0.1  # A move must gain at least this share of one GPU's capacity.
 USUAL_CAPACITY = 0.8  # The work that a GPU is assumed to do in a second, until it has been seen full.
 LEAST_CAPACITY = 0.3  # A GPU that refuses requests while doing less work has met a burst, and is not full.
-FULL_AT, SURELY_FULL_AT = 0.01, 0.1  # A model counts as full when it refuses this share of its work.
+FULL_AT = 0.01  # A model that refuses this share of its work counts as full.
+SURELY_FULL_AT = 0.1  # Above this share, the work that the model serves is remembered as its capacity.
 SHARPNESS = 6  # How sharply the work served levels off as demand reaches capacity.
 
 

@@ -38,7 +38,7 @@ def converge(run: str, wanted: frozenset[str]) -> None:
 
 
 async def follow(run: str, control: socket.socket) -> None:
-    """Each message to the control plane is a heartbeat. It replaces a driver that hangs, or whose Serve calls fail."""
+    """Applies each list of applications, and sends heartbeats. The control plane replaces a driver that sends none."""
     channel: Channel[bool, Applications] = await Channel.over(control, Applications)
     if (wanted := await channel.receive()) is None:
         return

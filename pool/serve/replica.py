@@ -6,7 +6,11 @@ from pool.node.engine_process import EngineProcess, ReplicaFiles
 
 
 class ServeReplica:
-    """The constructor does not wait for the engine: Serve gives up on a constructor, but never on a health check."""
+    """Runs one engine.
+
+    Serve stops retrying a constructor that keeps failing, but always restarts a replica that fails its health check.
+    So the constructor does not wait for the engine, and `check_health` reports a failed start.
+    """
 
     def __init__(self, run: str, name: str) -> None:
         self._engine = EngineProcess(ReplicaFiles(Path(run), name))

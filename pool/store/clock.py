@@ -10,7 +10,8 @@ TRUST_AFTER_S = 86_400  # a larger change is followed once it has lasted this lo
 class SteadyClock:
     """Follows the wall clock, but counts monotonic time instead for the first day after a jump.
 
-    At a start, a jump ahead looks the same as downtime. So `date` accepts the gap, and `earliest` does not yet.
+    At a start, a jump ahead looks the same as downtime. So `date` follows the wall clock at once, while `earliest`
+    counts on from its saved value for a day.
     """
 
     def __init__(self, wall: Callable[[], float], saved_earliest: float | None) -> None:

@@ -3,11 +3,13 @@
 Start with controller.py. The terms that this package uses:
 
 - TTFT: time to first token. TPOT: time per output token. The SLA sets a target for each.
+  The docs call the TPOT target the pace, and give it as its inverse, `tokens_per_s`.
 - Standard and flex: the two tiers. Only standard requests are covered by the SLA; flex requests wait for room.
 - Stream: one answer that an engine is decoding. Step: one engine iteration, which advances all of its streams.
 - Grace: the time (GRACE_S) by which a whole answer may fall behind the TPOT target and still meet the SLA.
 - Room: the longest prefill, in seconds, that a replica can take now without breaking the SLA.
 - Slowdown: a replica's measured time divided by the time that the cost model predicts.
-- Sentinel: a streamed answer whose chunks show how many steps a replica has made.
+- Sentinel: a stream whose chunks the router counts to follow a replica's steps. It is usually a caller's stream. If no
+  caller streams, the router sends a sentinel probe, which the docs call a sentinel stream.
 - Probe: a request that the router itself sends to measure a replica.
 """

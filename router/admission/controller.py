@@ -71,7 +71,7 @@ class Admission:
         self._list_routable()
 
     def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
-        """Places, queues or rejects a request, and returns its ticket. The model must have a replica.
+        """Places or queues a request, or refuses it as too long, and returns its ticket. The model must have a replica.
 
         If the ticket is left waiting, its `on_decision` is called once it is placed or refused.
         """

@@ -10,6 +10,7 @@ debt here. So, besides meeting its own TTFT target, a new request must satisfy:
     prefill + debt + reserve <= allowance + lead - backlog
 
 The backlog is the prefill that the replica has yet to finish. The reserve is kept for keys under their fair share.
+docs/admission.md calls allowance + lead the stream's credit.
 """
 
 import math
@@ -86,7 +87,7 @@ class Feasibility:
     def work_s(self, ticket: Ticket, prefill_s: float, output_tokens: float | None = None) -> float:
         """Returns the replica time that a request takes away from other requests.
 
-        Running streams need part of each second to meet the TPOT target, so the cost is scaled by the spare share.
+        Reading the weights takes part of every step, so the cost is divided by the share of the TPOT target left over.
         """
         stats, step = self._stats, self._costs.step
         empty_s = step.likely_s(0, 0)
@@ -172,7 +173,7 @@ class Feasibility:
         return max(uncertainty, 1) * replica.progress.backlog_s(now)
 
     def _spare_s(self, replica: ReplicaState, ticket: Ticket) -> float:
-        """Returns the room that the request must leave for callers under their fair share.
+        """Returns the reserve: the room that the request must leave for callers under their fair share.
 
         Reserving more than a new stream could absorb idles most of a replica, so only one replica does that.
         """

@@ -42,7 +42,7 @@ class Candidate:
     suspect_until: float = -math.inf
 
     def note_change(self, now: float) -> None:
-        """Updates the load. The room counts as unlimited until a tick or a failed feasibility check recomputes it."""
+        """Updates the replica's own part of the score. Its room counts as unlimited until `refresh` recomputes it."""
         replica = self.replica
         self.room_s, self.slowdown = math.inf, replica.meter.slowdown
         self.load_s = replica.progress.backlog_s(now) + OPEN_REQUEST_S * replica.in_flight + TURN_S * self.turn
@@ -132,7 +132,7 @@ class Routing:
             self._shares.charge(ticket.demand.caller, ticket.work_s - before_s, now)
 
     def cached(self, ticket: Ticket, blocks: int) -> float:
-        """Returns the tokens expected from `blocks` cached blocks. On average, half a block ends the prompt."""
+        """Returns the tokens expected from `blocks` cached blocks. The 0.5 stands for the last, partial block."""
         return self._stats.cache_trust * ticket.tokens * blocks / (len(ticket.demand.blocks) + 0.5)
 
 

@@ -15,7 +15,7 @@ MAX_MEDIA = 256  # any further media are counted as text
 MEDIA_BYTES = 4096  # an image counts as this much text in a prefix, whatever the length of its encoding
 
 _LETTERS = string.ascii_letters.encode()
-# 0xE0 starts the characters of the Indic scripts.
+# Indic characters take three bytes and start with 0xE0, but are counted with the two-byte alphabetic scripts.
 _NOT_TWO_BYTE_LEADS = bytes(byte for byte in range(256) if not 0xC0 <= byte <= 0xE0)
 _NOT_WIDE_LEADS = bytes(range(0xE1))
 _HIGH = bytes(range(0x80, 0x100))

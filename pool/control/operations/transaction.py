@@ -21,7 +21,7 @@ from pool.errors import PoolError
 from pool.node.weights.downloader import Downloader
 from pool.scheduling.rollout import RolloutPlanner, Step, describe_outage
 
-RELOAD_S = 600.0  # A rollback waits this long for each engine that it brings back.
+RELOAD_S = 600.0  # A rollback waits the drain time plus this long for each engine that it brings back.
 TIDY_S = 15.0
 
 
@@ -192,7 +192,7 @@ class Transaction:
 
 
 def _settled(before: DesiredState, desired: DesiredState) -> DesiredState:
-    """Admits each GPU that is left with a replica, and notes the models that the operation left below min_gpus."""
+    """Marks each GPU that has a replica as available, and notes the models that were left below min_gpus."""
     used = {gpu for replica in desired.replicas for gpu in replica.gpus}
     has_moved = before.gpu_counts() != desired.gpu_counts()
     no_preempt = desired.shortfalls() if has_moved else desired.no_preempt

@@ -80,7 +80,7 @@ class StubHost(Host):
 
 
 class CpuHost(Host):
-    """Divides the host's CPUs and memory into equal slots. By default, all engines would bind to the same cores."""
+    """Divides the host's CPUs and memory into equal slots. Otherwise vLLM would bind every engine to the same cores."""
 
     def __init__(self, count: int) -> None:
         self._count = count

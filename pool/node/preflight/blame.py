@@ -17,7 +17,7 @@ def faulty_gpus(results: Results) -> dict[str, list[str]]:
     A partner implicates a GPU if the two fail together, but the partner passes with other GPUs. If the suspect passes
     with some GPUs, the partner must also pass with one of those; otherwise the fabric may just be split into two
     islands of good GPUs. If the suspect passes with none and one partner implicates it, partners tested only with the
-    suspect count too. A GPU is faulty if at least two partners implicate it, and more than pass with it.
+    suspect count too. A GPU is faulty if at least two partners implicate it, and they outnumber those it passes with.
     """
     passes_with: defaultdict[str, set[str]] = defaultdict(set)
     fails_with: defaultdict[str, set[str]] = defaultdict(set)

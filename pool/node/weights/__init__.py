@@ -1,1 +1,1 @@
-"""Finds and downloads model files. These are the only calls that the pool makes to the internet."""
+"""Finds and downloads model files. The Hub is the only host that the pool calls without being given its address."""

@@ -75,8 +75,8 @@ class Meter:
         if not start or not end or end is start:
             return
         work, seconds = end.work.since(start.work), end.busy_s - start.busy_s
-        # A window with more prompt tokens than were ever timed counts however short it is; otherwise such prompts would
-        # stay overestimated. Once costs are known, a surprisingly quick prefill is more likely a cache hit.
+        # A short window still counts if it was predicted to be long and has more prompt tokens than were ever timed.
+        # Otherwise an overestimate of such prompts would never be corrected. A smaller one may be a cache hit.
         is_informative = (
             work.prompt_tokens > self._costs.timed_tokens and self._costs.seconds(work) >= OUTLIER_RATIO * WINDOW_S
         )

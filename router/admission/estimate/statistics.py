@@ -36,7 +36,7 @@ class WorkloadStats(Struct):
 
     @property
     def trust(self) -> float:
-        """The share of estimated steps that is counted. It shrinks with the allowance when streams miss the target."""
+        """The factor on a step count that is estimated and not observed. It falls when streams miss the TPOT target."""
         return 0.5 + 0.5 * self.allowance_s / GRACE_S
 
     @property

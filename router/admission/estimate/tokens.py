@@ -21,7 +21,7 @@ class Text(NamedTuple):
 
 
 PRIOR = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
-# The count includes fields that the engine ignores, so one caller's prompts can differ greatly from another's.
+# The router measures the whole JSON, including fields that the engine ignores, so a caller can pad a prompt.
 LEAST_PLAUSIBLE = 0.4  # a caller's prompt with under this share of the prior's tokens is kept out of the shared fit
 MIN_INFORMATIVE_TOKENS = 200
 

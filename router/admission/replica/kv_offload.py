@@ -18,7 +18,7 @@ TIMED_S = 0.2  # a shorter load says little about its tier's speed
 INITIAL_SLOWDOWN = 1.25
 # A tier's bandwidth is shared across the host, so its forecast rises quickly after a late load and falls slowly.
 RISE, FALL, MOST_CHANGE = 0.7, 0.1, 3.0
-# The index underestimates what a tier holds. A very quick load probably came from a faster tier, so it counts less.
+# A load that takes under half its forecast probably came from a faster tier, so it counts as 0.7 of its forecast.
 NO_LOAD_BELOW, NO_LOAD_RATIO = 0.5, 0.7
 
 

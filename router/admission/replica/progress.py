@@ -158,7 +158,7 @@ class ReplicaProgress:
             ends_at = ticket.due_at if seen else ticket.due_at - self._lead_in_s()
             if ends_at > now:
                 break
-            # Otherwise it shared a step with the previous prefill.
+            # Count a step for this prefill, unless it was sent in time to share the previous prefill's step.
             if seen is None and ticket.sent_at >= self._estimated_step_at:
                 self._estimated_step_at = ends_at - ticket.prefill_s
                 self._step(1, seen=False)
