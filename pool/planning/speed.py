@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pool.domain.backend import Backend
-from pool.engines.stub.timing import Card, Timing, Work
+from pool.engines.stub.timing import GpuSpec, Timing, Work
 from pool.errors import UsageError
 from pool.planning.hosts import detected_type
 from pool.planning.subject import Subject
@@ -47,7 +47,7 @@ def timing_of(name: str, shape: Shape, card: GpuType, measured: Learned | None) 
     if measured:
         return LearnedTiming(shape, costs=measured.costs)
     if card.bytes_per_s and card.fp8_flops:
-        return Timing(shape, Card(card.memory_bytes, card.bytes_per_s, card.fp8_flops))
+        return Timing(shape, GpuSpec(card.memory_bytes, card.bytes_per_s, card.fp8_flops))
     raise UsageError(
         f"The speed of one {card.name} is not known. Serve {name} on it once with `pool up`, which measures it, "
         f"or set card to one of {', '.join(key for key, each in GPU_TYPES.items() if each.bytes_per_s)}."

@@ -18,13 +18,13 @@ COMPUTE_SHARE = 0.45
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     memory_bytes: int
     bytes_per_s: float
     fp8_flops: float  # 16-bit weights run at half this rate, and 4-bit weights at this rate
 
 
-MI350P = Card(MI350P_MEMORY_BYTES, bytes_per_s=4e12, fp8_flops=2.3e15)
+MI350P = GpuSpec(MI350P_MEMORY_BYTES, bytes_per_s=4e12, fp8_flops=2.3e15)
 
 
 @dataclass
@@ -44,7 +44,7 @@ class Work:
 @dataclass(frozen=True)
 class Timing:
     shape: Shape
-    gpu: Card = MI350P
+    gpu: GpuSpec = MI350P
 
     def step_s(self, work: Work) -> float:
         shape = self.shape
