@@ -12,7 +12,7 @@ def add_node(sysfs, number, **properties):
     write(sysfs / NODES / f"{number}/properties", "\n".join(f"{key} {value}" for key, value in properties.items()))
 
 
-def add_card(sysfs, node, unique_id, bus, function=0, gib=144, **pci_files):
+def add_gpu(sysfs, node, unique_id, bus, function=0, gib=144, **pci_files):
     location = {"domain": 0, "location_id": bus << 8 | function}
     add_node(sysfs, node, simd_count=512, vendor_id=4098, device_id=30120, unique_id=unique_id, **location)
     write(sysfs / NODES / f"{node}/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {gib << 30}")
@@ -35,5 +35,5 @@ def attach(sysfs, node, unique_id, bus, uplink="0000:c0:01.1", **pci_files):
     for name, text in (healthy | {"ras/umc_err_count": "ue: 0\nce: 0"} | pci_files).items():
         write(path[-1] / name, text)
     if node is not None:
-        add_card(sysfs, node, unique_id, bus)
+        add_gpu(sysfs, node, unique_id, bus)
     return path

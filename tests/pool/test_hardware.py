@@ -8,7 +8,7 @@ import pytest
 
 from pool.node.hardware.amd import AmdHost
 from tests.running import ROOT, Pool
-from tests.sysfs import NODES, add_card, add_node, attach, write
+from tests.sysfs import NODES, add_gpu, add_node, attach, write
 
 REAL_TREES = ROOT.parent / "shared/data/kfd"
 
@@ -42,8 +42,8 @@ def test_a_real_host_of_eight_partitioned_mi308x(tmp_path):
 
 def test_a_gpu_is_known_by_its_id_and_its_numa_node(tmp_path):
     add_node(tmp_path, 0, simd_count=0)
-    add_card(tmp_path, 10, unique_id=0xAB, bus=0x03, numa_node=1, local_cpulist="4-6,12")
-    add_card(tmp_path, 2, unique_id=2**64 - 1, bus=0xC1, numa_node=-1)
+    add_gpu(tmp_path, 10, unique_id=0xAB, bus=0x03, numa_node=1, local_cpulist="4-6,12")
+    add_gpu(tmp_path, 2, unique_id=2**64 - 1, bus=0xC1, numa_node=-1)
     write(tmp_path / NODES / "2/io_links/0/properties", "type 2\nnode_to 0")
     write(tmp_path / "devices/system/node/node0/cpulist", "0-1")
     assert [
@@ -55,12 +55,12 @@ def test_a_gpu_is_known_by_its_id_and_its_numa_node(tmp_path):
 
 
 def test_gpus_that_cannot_be_pinned_are_unusable_with_the_fix(tmp_path):
-    add_card(tmp_path, 1, unique_id=0, bus=1)
-    add_card(tmp_path, 2, unique_id=7, bus=2)
-    add_card(tmp_path, 3, unique_id=7, bus=3)
-    add_card(tmp_path, 4, unique_id=8, bus=4, gib=72)
-    add_card(tmp_path, 5, unique_id=9, bus=4, function=1, gib=72)  # newer drivers give each partition an id
-    add_card(tmp_path, 6, unique_id=10, bus=5, current_compute_partition="CPX")
+    add_gpu(tmp_path, 1, unique_id=0, bus=1)
+    add_gpu(tmp_path, 2, unique_id=7, bus=2)
+    add_gpu(tmp_path, 3, unique_id=7, bus=3)
+    add_gpu(tmp_path, 4, unique_id=8, bus=4, gib=72)
+    add_gpu(tmp_path, 5, unique_id=9, bus=4, function=1, gib=72)  # newer drivers give each partition an id
+    add_gpu(tmp_path, 6, unique_id=10, bus=5, current_compute_partition="CPX")
     (tmp_path / NODES / "7").mkdir()
     causes = ["no hardware id", "same id", "same id", "partitioned into 2", "partitioned (CPX)", "render group"]
     assert all(cause in gpu.problems[0] for cause, gpu in zip(causes, AmdHost(tmp_path).gpus(), strict=True))

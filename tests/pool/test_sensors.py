@@ -10,7 +10,7 @@ from pool.domain.gpu import Sensors
 from pool.node.hardware.amd import AmdHost
 from pool.node.hardware.simulated import CpuHost, Plant, StubHost
 from tests.running import ROOT
-from tests.sysfs import add_card, attach, write
+from tests.sysfs import add_gpu, attach, write
 
 READ_NVIDIA = """
 import ctypes, pathlib, sys, msgspec
@@ -49,7 +49,7 @@ def test_a_sensor_that_does_not_answer_gives_way_to_the_next(tmp_path):
 
 
 def test_what_is_missing_is_unknown_and_never_zero(tmp_path):
-    add_card(tmp_path, 1, unique_id=7, bus=3, gpu_busy_percent=65535)
+    add_gpu(tmp_path, 1, unique_id=7, bus=3, gpu_busy_percent=65535)
     assert read(AmdHost(tmp_path)) == read(CpuHost(1), busy=1) == Sensors(*[None] * 8)
 
 

@@ -8,7 +8,7 @@ from pool.node.hardware.amd import AmdHost
 from pool.node.preflight.evidence import Outcome, Result
 from pool.node.preflight.report import Level
 from pool.store.folder import try_lock
-from tests.sysfs import add_card, attach, write
+from tests.sysfs import add_gpu, attach, write
 
 
 class Probe:
@@ -105,7 +105,7 @@ async def test_the_hosts_settings(examine, sysfs, paths, well_set):
 
 
 async def test_what_cannot_be_read_is_never_shown_as_passed(examine, sysfs):
-    add_card(sysfs, 1, unique_id=0xA1, bus=1)
+    add_gpu(sysfs, 1, unique_id=0xA1, bus=1)
     report = await examine(AmdHost(sysfs), vllm="no-such-vllm")
     findings = report.host + report.fabric + report.gpus[0].findings
     assert [each.check for each in findings if each.result is not Level.NOT_RUN] == ["setup"]

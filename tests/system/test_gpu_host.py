@@ -12,7 +12,7 @@ from pool.interpreter import python_module
 from pool.node.child import Child
 from tests import hub
 from tests.running import Pool, eventually
-from tests.sysfs import add_card
+from tests.sysfs import add_gpu
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CPU = max(os.sched_getaffinity(0)) if sys.platform == "linux" else None
@@ -20,8 +20,8 @@ CPU = max(os.sched_getaffinity(0)) if sys.platform == "linux" else None
 
 @pytest.fixture
 def host(tmp_path):
-    add_card(tmp_path / "sys", 1, unique_id=0xA1, bus=1, numa_node=0, local_cpulist="" if CPU is None else CPU)
-    add_card(tmp_path / "sys", 2, unique_id=0xA2, bus=2)
+    add_gpu(tmp_path / "sys", 1, unique_id=0xA1, bus=1, numa_node=0, local_cpulist="" if CPU is None else CPU)
+    add_gpu(tmp_path / "sys", 2, unique_id=0xA2, bus=2)
     vllm = tmp_path / "my vllm"
     vllm.write_text(
         f'#!/bin/sh\n[ -z "$FAIL" ] || {{ echo "ValueError: $FAIL"; exit 1; }}\n'
