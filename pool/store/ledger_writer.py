@@ -121,8 +121,8 @@ class LedgerWriter:
             entries.extend(self._pending)
             self._pending = entries
             held = f"{entries.requests:,} requests are held in memory, and are lost if the pool stops."
-            cure = ledger.DAMAGE_FIX if ledger.is_damage(error) else "Make space on that disk."
-            return self._report("write", f"The ledger {self._path} cannot be written: {error}. {held} {cure}")
+            fix = ledger.DAMAGE_FIX if ledger.is_damage(error) else "Make space on that disk."
+            return self._report("write", f"The ledger {self._path} cannot be written: {error}. {held} {fix}")
         if self._problems["write"]:
             log.warning("The ledger is written again. %d requests are only in its daily totals.", entries.dropped)
         self._report("write", "")
