@@ -5,7 +5,6 @@ import logging
 import math
 import operator
 import sqlite3
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -138,11 +137,6 @@ class Ledger:
     def request(self, request_id: str) -> dict[str, Any] | None:
         found = self._db.execute("SELECT * FROM requests WHERE id = ?", [request_id])
         return next((dict(zip((column[0] for column in found.description), row, strict=True)) for row in found), None)
-
-    def spent_nano(self, now: float) -> dict[str, int]:
-        """Return nano-dollars by key name, since the start of the month of `now`."""
-        rows = self.usage(["key"], since=time.strftime("%Y-%m-01", time.gmtime(now)))
-        return {row["key"] or "": row["cost_nano_usd"] for row in rows}
 
     def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
         """Return nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
