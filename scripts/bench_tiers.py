@@ -10,8 +10,9 @@ from dataclasses import replace
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+from sessions import Sessions
+
 from pool.bench.results import Summary, summarize
-from pool.bench.sessions import Sessions
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load
 from pool.domain.kv_tiers import KvTiers

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from pool.bench.results import summarize
-from pool.bench.sessions import Sessions
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
@@ -16,6 +15,7 @@ from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import MAX_BLOCKS
 from router.admission.ticket import Demand, Ticket
 from router.protocol import Capacity, KvTier
+from scripts.sessions import Sessions
 from tests.admission.conftest import SLA, play
 
 TIMING = Timing(from_name("72b-fp8"))
