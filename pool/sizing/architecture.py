@@ -130,7 +130,3 @@ class Architecture:
     def _number(self, *keys: str) -> int:
         values = map(self._keys.get, keys)
         return next((value for value in values if isinstance(value, int) and 0 < value < MAX_FIGURE), 0)
-
-
-def from_config(config: Mapping[str, Any], file_bytes: float | None) -> Shape:
-    return Architecture(config).shape(file_bytes)

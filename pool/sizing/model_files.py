@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pool.errors import PoolError
-from pool.sizing.architecture import from_config
+from pool.sizing.architecture import Architecture
 from pool.sizing.shape import Shape, from_name
 
 CONFIGS = ("config.json", "params.json")
@@ -68,7 +68,7 @@ def shape_of(folder: Path) -> Shape:
         raise PoolError(f"{folder} holds no {'weights' if config else 'config.json'}; set source to a model's folder")
     if not is_complete(folder):
         raise PoolError(f"{folder} lacks some of its shards of weights; copy or download it again")
-    return from_config(read_json(config), sum(weights.values()))
+    return Architecture(read_json(config)).shape(sum(weights.values()))
 
 
 def shape_or_guess(source: str) -> Shape:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pool.sizing.architecture import from_config
+from pool.sizing.architecture import Architecture
 
 
 def config(layers, hidden, heads, kv_heads, inner, vocabulary, **more):
@@ -34,7 +34,7 @@ DEEPSEEK |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediat
     ],
 )
 def test_parameters_are_counted_from_a_config(model, billions, active):
-    shape = from_config(model, None)
+    shape = Architecture(model).shape(None)
     assert shape.parameters == pytest.approx(billions * 1e9, rel=0.005)
     assert shape.parameters * shape.active_share == pytest.approx(active * 1e9, rel=0.02)
 
@@ -53,7 +53,7 @@ def test_parameters_are_counted_from_a_config(model, billions, active):
     ],
 )
 def test_each_kind_of_attention_caches_what_it_should(model, expected):
-    assert from_config(model, None).kv_bytes(10_000) == expected
+    assert Architecture(model).shape(None).kv_bytes(10_000) == expected
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,8 @@ def test_each_kind_of_attention_caches_what_it_should(model, expected):
     ],
 )
 def test_quantization_shrinks_all_but_the_embeddings(scheme, gigabytes):
-    assert round(from_config(LLAMA_70B | {"quantization_config": scheme}, None).weight_bytes / 1e9) == gigabytes
+    assert round(Architecture(LLAMA_70B | {"quantization_config": scheme}).shape(None).weight_bytes / 1e9) == gigabytes
 
 
 def test_32_bit_files_load_as_16_bit():
-    assert from_config(SMOL | {"torch_dtype": "float32"}, 540e6).weight_bytes == 270e6
+    assert Architecture(SMOL | {"torch_dtype": "float32"}).shape(540e6).weight_bytes == 270e6

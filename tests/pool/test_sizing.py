@@ -4,7 +4,7 @@ import pytest
 
 from pool.domain.gpu import MI350P_MEMORY_BYTES
 from pool.sizing import model_files
-from pool.sizing.architecture import from_config
+from pool.sizing.architecture import Architecture
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
 
@@ -12,22 +12,22 @@ LLAMA_70B = {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_
 
 
 def test_a_70b_model_caches_160_kb_a_token_in_fp8():
-    assert from_config(LLAMA_70B, 70e9).with_kv_dtype("fp8").kv_bytes(1) == 163_840
+    assert Architecture(LLAMA_70B).shape(70e9).with_kv_dtype("fp8").kv_bytes(1) == 163_840
 
 
 def test_a_windowed_layer_caches_only_its_window():
     layers = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 40}
-    shape = from_config({"text_config": LLAMA_70B | layers}, 70e9)
+    shape = Architecture({"text_config": LLAMA_70B | layers}).shape(70e9)
     assert shape.kv_bytes(1000) == (40 * 1000 + 40 * 128) * 4096
 
 
 def test_a_refusal_gives_the_numbers_and_the_way_out():
-    assert Fit(from_config(LLAMA_70B, 70e9), MI350P_MEMORY_BYTES, 131_072).problem is None
-    long = Fit(from_config(LLAMA_70B, 70e9), MI350P_MEMORY_BYTES, 500_000).problem
+    assert Fit(Architecture(LLAMA_70B).shape(70e9), MI350P_MEMORY_BYTES, 131_072).problem is None
+    long = Fit(Architecture(LLAMA_70B).shape(70e9), MI350P_MEMORY_BYTES, 500_000).problem
     assert all(
         part in long for part in ("70.0 GB of weights", "163.8 GB of KV", "141.2 GB", "144 GiB", "context_length")
     )
-    assert "lower precision" in Fit(from_config(LLAMA_70B, 141e9), MI350P_MEMORY_BYTES).problem
+    assert "lower precision" in Fit(Architecture(LLAMA_70B).shape(141e9), MI350P_MEMORY_BYTES).problem
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
 from pool.sizing import model_files
-from pool.sizing.architecture import from_config
+from pool.sizing.architecture import Architecture
 from pool.sizing.fit import gigabytes
 
 SPARE_DISK_BYTES = 1 << 30
@@ -130,7 +130,7 @@ def _on_hub(repository: str, revision: str) -> Weights:
     names = (*model_files.supporting_files(sizes), *weights)
     blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in map(entries.__getitem__, names))
     download = Download(repository, revision, names, blobs, sum(sizes[name] for name in names))
-    return Weights(from_config(settings, sum(sizes[name] for name in weights)), download)
+    return Weights(Architecture(settings).shape(sum(sizes[name] for name in weights)), download)
 
 
 def _explain(repository: str, error: Exception) -> str:
