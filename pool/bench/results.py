@@ -12,6 +12,8 @@ from pool.bench.workload import RequestSpec
 from router.admission.estimate.statistics import GRACE_S
 from router.protocol import Sla
 
+MAX_REFUSED_SHARE = 0.01  # the most that a carried load may refuse; refusing everything would meet any latency target
+
 
 class SampleStatus(Enum):
     SERVED = auto()
@@ -83,6 +85,11 @@ class Summary(Struct):
     cached_share: float
     refusals_by_length: list[Band]
     errors: dict[str, int]
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether the SLA was met, and few requests were refused, failed or served as flex."""
+        return self.promise_kept and self.sent - self.served + self.flex <= MAX_REFUSED_SHARE * self.sent
 
 
 class Source(StrEnum):

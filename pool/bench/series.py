@@ -9,7 +9,6 @@ from pool.bench.results import Run
 from pool.bench.workload import Load, RequestSpec
 
 MAX_USERS = 4096
-MAX_REFUSED_SHARE = 0.01  # the most that a carried load may refuse; refusing everything would meet any latency target
 
 
 @dataclass(frozen=True)
@@ -45,19 +44,13 @@ class Traffic:
         return Load(workload.mixed(requests, self.unstreamed, self.flex, rng), self.seconds, point.users)
 
 
-def is_carried(run: Run) -> bool:
-    """A run is carried if it met the SLA, with at most 1% of its requests unserved or served as flex."""
-    summary = run.summary
-    return summary.promise_kept and summary.sent - summary.served + summary.flex <= MAX_REFUSED_SHARE * summary.sent
-
-
 async def search(run_at: Callable[[Point], Awaitable[Run]]) -> list[Run]:
     """Doubles the concurrency until a run is not carried, then bisects to within 10%. Returns the runs in order."""
     runs: dict[int, Run] = {}
     carried, broken, users = 0, None, 1
     while users not in runs:
         runs[users] = await run_at(Point(users))
-        carried, broken = (users, broken) if is_carried(runs[users]) else (carried, users)
+        carried, broken = (users, broken) if runs[users].summary.is_carried else (carried, users)
         if broken is None:
             users = min(2 * users, MAX_USERS)
         elif broken - carried > max(carried / 10, 1):

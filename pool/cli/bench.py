@@ -145,7 +145,7 @@ class _Bench:
         return show
 
     def _report(self, source: Source, model: str) -> Report:
-        carried = [run.summary.label for run in self.runs if series.is_carried(run)]
+        carried = [run.summary.label for run in self.runs if run.summary.is_carried]
         return Report(
             source=source,
             model=model,

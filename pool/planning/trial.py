@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pool.bench.results import Summary, summarize
-from pool.bench.series import MAX_REFUSED_SHARE
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import WARM_UP_SHARE, Load, RequestSpec, poisson
 from pool.engines.stub.scheduler import Limits
@@ -35,14 +34,9 @@ class JobOutcome:
     scale: float  # the factor from that share to the whole load
 
     @property
-    def unserved_share(self) -> float:
-        """The share of requests that were refused or served as flex."""
-        return (self.summary.sent - self.summary.served + self.summary.flex) / max(self.summary.sent, 1)
-
-    @property
     def is_carried(self) -> bool:
         """Whether the job was served within the SLA. A job with so low a rate that it sent nothing passes."""
-        return not self.summary.sent or (self.summary.promise_kept and self.unserved_share <= MAX_REFUSED_SHARE)
+        return not self.summary.sent or self.summary.is_carried
 
     @property
     def requests_per_s(self) -> float:
