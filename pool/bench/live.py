@@ -60,7 +60,7 @@ class Target:
                 raise PoolError(f"{self.url} answers {response.status}. Name the key's variable with --api-key-env.")
             self.model = self.model or _first_model(self.url, body)
             sample = Sample(RequestSpec(8, 1), 0)
-            await _Client(self, session, random.Random()).send(sample)
+            await _Client(self, session).send(sample)
             if sample.status is SampleStatus.FAILED:
                 raise PoolError(f"A first request for {self.model!r} at {self.url} failed: {sample.error}")
 
@@ -75,7 +75,7 @@ def _first_model(url: str, listing: bytes) -> str:
 async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], float], object]) -> list[Sample]:
     samples: list[Sample] = []
     async with target.session() as session:
-        client = _Client(target, session, random.Random())  # unseeded, so no run hits an earlier run's cache
+        client = _Client(target, session)
 
         async def send(request: RequestSpec) -> Sample:
             samples.append(sample := Sample(request, client.now(), error=f"not over {DRAIN_S:g} s after the run"))
@@ -109,11 +109,11 @@ async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], f
 
 
 class _Client:
-    def __init__(self, target: Target, session: aiohttp.ClientSession, rng: random.Random) -> None:
+    def __init__(self, target: Target, session: aiohttp.ClientSession) -> None:
         self._target = target
         self._session = session
-        self._rng = rng
-        self._salt = rng.random()
+        self._rng = random.Random()  # unseeded, so no run hits an earlier run's cache
+        self._salt = self._rng.random()
         self._began_at = time.monotonic()
         self._open = 0
 

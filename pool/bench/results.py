@@ -116,10 +116,6 @@ class Run:
     start: float
     summary: Summary
 
-    @classmethod
-    def of(cls, label: str, samples: Sequence[Sample], sla: Sla, start: float, end: float) -> "Run":
-        return cls(samples, start, summarize(label, samples, sla, start, end))
-
 
 def percentiles(values: Iterable[float]) -> Percentiles | None:
     ordered = sorted(values)

@@ -45,7 +45,6 @@ class Engine:
 class _InFlight:
     sample: Sample
     ticket: Ticket
-    tokens_per_step: float = 1
     steps: int = 0
     admitted_at: float = 0
 
@@ -164,8 +163,8 @@ class Simulation:
             sample.status, sample.flex = SampleStatus.REFUSED, ticket.flex
             return self._end(call, None)
         engine = self._engines[ticket.replica.name]
-        call.tokens_per_step = self._rng.uniform(*engine.tokens_per_step)
-        steps = 1 + math.ceil((request.output_tokens - 1) / call.tokens_per_step)
+        tokens_per_step = self._rng.uniform(*engine.tokens_per_step)
+        steps = 1 + math.ceil((request.output_tokens - 1) / tokens_per_step)
         sequence = stub.Sequence(request.prompt_tokens, steps, block_hashes(request, BLOCK_TOKENS))
         try:
             engine.scheduler.add(sequence)

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from pool.admin.client import AdminClient, NotRunningError
 from pool.bench import live, series, traces
-from pool.bench.results import Report, Run, Sample, SampleStatus, Source
+from pool.bench.results import Report, Run, Sample, SampleStatus, Source, summarize
 from pool.bench.series import Point, Traffic
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import WARM_UP_SHARE, RequestSpec
@@ -124,8 +124,8 @@ class _Bench:
         return self._judge(side, point, await live.run(target, self._traffic.load(point), self._progress(side, point)))
 
     def _judge(self, side: str, point: Point, samples: list[Sample]) -> Run:
-        seconds = self._traffic.seconds
-        return Run.of(_label(side, point), samples, self._sla, WARM_UP_SHARE * seconds, seconds)
+        start, end = WARM_UP_SHARE * self._traffic.seconds, self._traffic.seconds
+        return Run(samples, start, summarize(_label(side, point), samples, self._sla, start, end))
 
     def _progress(self, side: str, point: Point) -> Callable[[list[Sample], float], None]:
         label = printable(_label(side, point))
@@ -133,9 +133,8 @@ class _Bench:
 
         def show(samples: list[Sample], share: float) -> None:
             nonlocal said
-            served, refused = (
-                sum(it.status is fate for it in samples) for fate in (SampleStatus.SERVED, SampleStatus.REFUSED)
-            )
+            served = sum(it.status is SampleStatus.SERVED for it in samples)
+            refused = sum(it.status is SampleStatus.REFUSED for it in samples)
             counts = f"{len(samples)} sent, {served} served, {refused} refused"
             self._bars.update(bar, completed=share, counts=counts + "; waiting for the rest" * (share == 1))
             if self._bars.disable and int(4 * share) > said:
@@ -162,13 +161,10 @@ def _label(side: str, point: Point) -> str:
 
 
 def _traffic(options: BenchOptions) -> Traffic:
-    shape = (
-        RequestSpec(128, 2048)
-        if options.preset is Preset.LONG_ANSWERS
-        else COMPARED
-        if options.compare
-        else RequestSpec(2048, 256)
-    )
+    if options.preset is Preset.LONG_ANSWERS:
+        shape = RequestSpec(128, 2048)
+    else:
+        shape = COMPARED if options.compare else RequestSpec(2048, 256)
     shape = RequestSpec(options.input_tokens or shape.prompt_tokens, options.output_tokens or shape.output_tokens)
     shapes = traces.load(options.trace) if options.trace else [shape]
     usual_s = 120 if options.simulate else COMPARED_S if options.compare else 30
