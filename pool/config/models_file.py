@@ -53,8 +53,6 @@ def _overrides(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(mistake: ErrorDetails) -> str:
-    if mistake["type"] == "missing":
-        return f"{key(mistake['loc'])} is missing. Add it."
     mistake["input"] = _masked(mistake["loc"][-1], mistake["input"])
     if mistake["type"] == "model_type" and (kind := _TABLES.get(mistake["loc"][-1])):
         return f"{toml_file.explain(mistake)} Its keys are {', '.join(kind.model_fields)}."

@@ -56,6 +56,8 @@ def _syntax_hint(line: str, error: ValueError, table_hint: str) -> str:
 
 def explain(mistake: ErrorDetails) -> str:
     location, value = mistake["loc"], mistake["input"]
+    if mistake["type"] == "missing":
+        return f"{key(location)} is missing. Add it."
     if location[-1] == "[key]":
         return f"{key(location[:-1])} cannot be a name: {fix_for(mistake)}."
     if isinstance(value, dict) and mistake["type"] == "value_error":

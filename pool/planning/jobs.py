@@ -68,16 +68,13 @@ def load(path: Path) -> JobsFile:
 
 
 def _explain(mistake: ErrorDetails) -> str:
-    location, kind = mistake["loc"], mistake["type"]
-    if kind == "extra_forbidden":
+    location = mistake["loc"]
+    if mistake["type"] == "extra_forbidden":
         table = next((_TABLES[part] for part in reversed(location[:-1]) if part in _TABLES), JobsFile)
-        return toml_file.unknown_key(
-            mistake, table, " Put it under a line [[job]]." * (location[0] in Job.model_fields)
-        )
+        hint = " Put it under a line [[job]]." if location[0] in Job.model_fields else ""
+        return toml_file.unknown_key(mistake, table, hint)
     if location == ("job",):
         return f"It needs 1 to {MAX_JOBS} jobs. {_HINT}"
     if location == ("version",):
         return f"version = {toml_file.show(mistake['input'])}: this gpu-pool reads version 1. Upgrade, or correct it."
-    if kind == "missing":
-        return f"{toml_file.key(location)} is missing. Add it."
     return toml_file.explain(mistake)
