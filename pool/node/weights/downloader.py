@@ -55,15 +55,10 @@ class Downloader:
         return fetching.result()
 
     async def _download(self, download: Download) -> None:
-        command = [
-            *python_module("pool.node.weights.download"),
-            download.repository,
-            download.revision,
-            *download.names,
-        ]
-        exited = asyncio.create_task(
-            Child(command, self._log, heading=f"starting the download of {download.repository}").wait()
-        )
+        arguments = download.repository, download.revision, *download.names
+        command = [*python_module("pool.node.weights.download"), *arguments]
+        child = Child(command, self._log, heading=f"starting the download of {download.repository}")
+        exited = asyncio.create_task(child.wait())
         try:
             while not (await asyncio.wait([exited], timeout=PROGRESS_S))[0]:
                 self._fetched_bytes[download] = await asyncio.to_thread(fetched_bytes, download)
