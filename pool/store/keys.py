@@ -60,8 +60,8 @@ class Keys(versioned.Versioned):
 
 
 def load(path: Path) -> Keys:
-    cure = "Restore it from a backup. Deleting it loses every key, and opens the pool on loopback"
-    return versioned.load(path, Keys, VERSION, cure) or Keys(VERSION, [])
+    fix = "Restore it from a backup. Deleting it loses every key, and opens the pool on loopback"
+    return versioned.load(path, Keys, VERSION, fix) or Keys(VERSION, [])
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def test_a_key_is_shown_once_and_its_terms_can_change(path):
         (["set", "acme", "--clear", "all"], "one of rpm"),
     ],
 )
-def test_a_mistake_names_its_cure_and_stores_nothing(path, args, cause):
+def test_a_mistake_names_its_fix_and_stores_nothing(path, args, cause):
     run("create", "acme")
     before = path.read_bytes()
     with pytest.raises(UsageError, match=cause):
