@@ -27,7 +27,7 @@ PEAK = (2.5, 6, 6, 6, 6, 2.5) + (0.5,) * 18  # In GPUs, by the hour
 MOVING = {name: PEAK[-6 * turn :] + PEAK[: -6 * turn] for turn, name in enumerate(MODELS)}
 STEADY = {name: (gpus,) * 3 for name, gpus in zip(MODELS, (1.8, 2, 2.4, 2.8), strict=True)}
 LOPSIDED = {name: (gpus,) * 3 for name, gpus in zip(MODELS, (1.2, 1.8, 2.2, 3), strict=True)}
-PROMISE = Sla()
+SLA = Sla()
 
 
 @dataclass
@@ -45,16 +45,16 @@ class Tally:
         self.refused += sample.status is SampleStatus.REFUSED
         if sample.status is SampleStatus.SERVED and not sample.flex:
             self.standard += 1
-            self.late += sample.ttft_s > PROMISE.ttft_s
-            self.off_pace += not sample.is_on_pace(PROMISE)
-            self.good_tokens += sample.is_good(PROMISE) * (sample.prompt_tokens + sample.output_tokens)
+            self.late += sample.ttft_s > SLA.ttft_s
+            self.off_pace += not sample.is_on_pace(SLA)
+            self.good_tokens += sample.is_good(SLA) * (sample.prompt_tokens + sample.output_tokens)
 
 
 class Model(Simulation):
     """One model's replicas, which come and go."""
 
     def __init__(self, scenario: str, asks: Iterator[RequestSpec], tally: Tally) -> None:
-        super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPUS // len(MODELS))], PROMISE)
+        super().__init__([engine_of(scenario, own_flags=True) for _ in range(GPUS // len(MODELS))], SLA)
         self.traffic = ModelTraffic()
         self.leaving: str | None = None
         self._scenario, self._asks, self._next = scenario, asks, next(asks)
@@ -103,7 +103,7 @@ class Model(Simulation):
             )
             for name, it in self._engines.items()
         ]
-        self.admission.configure(PROMISE, specs)
+        self.admission.configure(SLA, specs)
 
     def _end(self, call, result) -> None:
         super()._end(call, result)

@@ -49,9 +49,9 @@ def test_a_cold_learner_at_light_load_does_not_lock_itself_out(unstreamed):
 
 
 def test_a_replica_that_turns_slow_is_left_alone_and_used_again_once_it_recovers():
-    fleet = engines(3)
-    fleet[0].slowdown = lambda now: 2 if 60 < now < 160 else 1
-    sim = Simulation(fleet, SLA)
+    replicas = engines(3)
+    replicas[0].slowdown = lambda now: 2 if 60 < now < 160 else 1
+    sim = Simulation(replicas, SLA)
     slowdown = []
     for at in (150, 290):
         sim._at(sim.now + at, lambda: slowdown.append(sim.admission.candidates["0"].replica.meter.slowdown))
@@ -74,8 +74,8 @@ class Jumpy(Timing):
 def test_the_sla_holds_on_engines_that_the_cost_model_does_not_describe():
     jumpy = [replace(each, timing=Jumpy(each.timing.shape)) for each in engines(2)]
     speculative = engines(2, slowdown=lambda now: 2, tokens_per_step=(2.1, 2.9))
-    for fleet in (jumpy, speculative):
-        summary = run(Simulation(fleet, SLA), 5, 600)
+    for replicas in (jumpy, speculative):
+        summary = run(Simulation(replicas, SLA), 5, 600)
         assert summary.promise_kept and summary.served > 1000
 
 
@@ -88,8 +88,8 @@ def test_the_limit_on_streams_of_someone_elses_engine_is_found():
 
 
 def test_with_no_tpot_target_the_kv_cache_is_still_not_overfilled():
-    (engine,) = fleet = engines(1, "72b-fp8", "--gpu-memory-utilization", "0.52")
-    summary = run(Simulation(fleet, Sla(tokens_per_s=0)), 3, 100, [RequestSpec(2000, 1000)])
+    (engine,) = replicas = engines(1, "72b-fp8", "--gpu-memory-utilization", "0.52")
+    summary = run(Simulation(replicas, Sla(tokens_per_s=0)), 3, 100, [RequestSpec(2000, 1000)])
     assert summary.promise_kept and summary.refused and engine.scheduler.preemptions == 0
 
 
