@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from pool.admin.status import StatusReporter
@@ -20,6 +21,7 @@ PREFIX = "/admin/v1"
 def build_admin_app(pool: RunningPool, reporter: StatusReporter) -> FastAPI:
     app = FastAPI(title="gpu-pool admin", openapi_url=f"{PREFIX}/openapi.json", docs_url=None, redoc_url=None)
     app.add_exception_handler(PoolError, lambda _, error: JSONResponse({"detail": str(error)}, 503))
+    app.add_exception_handler(RequestValidationError, refuse_invalid)
     routes = operation_routes(pool.plane)
 
     @routes.get("/status")
@@ -65,11 +67,10 @@ def operation_routes(plane: ControlPlane) -> APIRouter:
         operation, seen = plane.submit(request), 0
         try:
             while True:
-                status = operation.status(clock(), after=seen)
+                status, seen = operation.status(clock(), after=seen), operation.last_line
                 yield msgspec.json.encode(status) + b"\n"
                 if status.exit_status is not None:
                     return
-                seen = operation.last_line
                 await until(lambda: operation.last_line > seen or operation.ended.is_set())  # noqa: B023
         finally:
             queue.cancel(operation)
@@ -97,6 +98,13 @@ def operation_routes(plane: ControlPlane) -> APIRouter:
         return _json(operation.status(clock()), 202)
 
     return routes
+
+
+def refuse_invalid(_: object, error: Exception) -> Response:
+    """FastAPI's own answer repeats the input, and fails on input that JSON cannot hold, such as NaN."""
+    assert isinstance(error, RequestValidationError)
+    faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+    return _json({"detail": "; ".join(faults)[:2000].encode(errors="replace").decode()}, 422)
 
 
 def _json(value: object, status: int = 200) -> Response:

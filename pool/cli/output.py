@@ -85,8 +85,9 @@ class _TerminalHandler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to_terminal() -> Iterator[None]:
-    logger = logging.getLogger("pool")
-    logger.setLevel(logging.INFO)
+    """Prints the pool's messages, and the warnings of every library, through `say`."""
+    logging.getLogger("pool").setLevel(logging.INFO)
+    logger = logging.getLogger()
     logger.addHandler(handler := _TerminalHandler())
     try:
         yield

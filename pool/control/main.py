@@ -86,7 +86,7 @@ class RunningPool:
                 on_started(starting.result())
                 await stopping
             starting.cancel()
-            await self.plane.queue.close()
+            await self.plane.stop_changing()
             await until(lambda: not self.router.child, self.state.config.pool.drain_s + ROUTER_EXIT_S)
         finally:
             await self._shut_down()
@@ -101,9 +101,8 @@ class RunningPool:
     def _start_loops(self) -> None:
         state, every, cluster = self.state, self.plane.supervisor.every, self._launcher.cluster
         every(1, "The router", lambda _: self.router.run())
-        # A catalog that has only `urls` models has no use for Ray.
-        every(STEP_S, "Ray's head", lambda _: state.config.managed and cluster.head.run())
-        every(STEP_S, "Ray's driver", lambda _: state.config.managed and cluster.driver.run())
+        every(STEP_S, "Ray's head", lambda _: state.has_managed_models and cluster.head.run())
+        every(STEP_S, "Ray's driver", lambda _: state.has_managed_models and cluster.driver.run())
         every(STEP_S / 2, "Starting engines through Ray", self._launcher.publish)
         every(STEP_S, "Reading the keys", lambda _: self.key_watcher.refresh())
         every(0.4, "Writing the ledger", lambda now: self.ledger_writer.step(now, state.config.pool))

@@ -79,6 +79,7 @@ class ControlPlane:
             state, environment.launcher, downloader, environment.router.replica_load, self.supervisor
         )
         self._settings_at_start = state.config.pool
+        self._controllers: list[asyncio.Task[None]] = []
 
     async def start(self, on_progress: OnProgress) -> Report | None:
         """Starts the loops, and returns the preflight report once the models are placed."""
@@ -95,15 +96,24 @@ class ControlPlane:
         every(
             30, "Measuring the room for KV tiers", lambda _: self.queue.is_idle and context.inventory.measure_budget()
         )
-        every(3, "Reading ECC errors", repair.watch_ecc)
-        every(1, "Watching for failing replicas", repair.watch_failures)
-        every(1, "Managing spare GPUs", repair.manage_spares)
-        every(0.5, "Rebalancing", self.rebalancer.step)
+        self._controllers = [
+            every(3, "Reading ECC errors", repair.watch_ecc),
+            every(1, "Watching for failing replicas", repair.watch_failures),
+            every(1, "Managing spare GPUs", repair.manage_spares),
+            every(1, "Adopting held replicas", repair.adopt_held),
+            every(0.5, "Rebalancing", self.rebalancer.step),
+        ]
         return report
+
+    async def stop_changing(self) -> None:
+        """Ends the controllers and all operations. The reconciler keeps the replicas running."""
+        for controller in self._controllers:
+            controller.cancel()
+        await self.queue.close()
 
     async def stop(self) -> None:
         """Ends all operations, and leaves the replicas as they are. The supervisor's loops are stopped separately."""
-        await self.queue.close()
+        await self.stop_changing()
         await self._reconciler.close()
 
     async def sync_router(self) -> bool:

@@ -5,6 +5,7 @@ restarts an engine that exits; the reconciler decides whether that restart may g
 """
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Protocol
@@ -19,6 +20,7 @@ from pool.domain.pool_state import PoolState
 from pool.domain.replica import STABLE_S, Backoff, Event, Replica, State
 from pool.engines.vllm.client import EngineClient
 from pool.node.weights.downloader import Downloader
+from pool.scheduling.holding import must_hold
 from pool.scheduling.load_order import Waiting, grant_slots
 from router.protocol import ReplicaLoad
 
@@ -62,11 +64,13 @@ class Reconciler:
         has_slot = self._grant_load_slots(now)
         for replica_id, replica in list(state.replicas.items()):
             with self._supervisor.guard(f"A replica of {replica.model} ({replica_id})"):
-                self._observe(replica, now)
-                self._compare(replica, wanted.get(replica_id), now)
-                self._act(replica, replica_id in has_slot, now)
-                if replica.state is State.STOPPED:
-                    del state.replicas[replica_id]
+                try:
+                    self._observe(replica, now)
+                finally:  # A replica that cannot be observed must still be able to leave.
+                    self._compare(replica, wanted.get(replica_id), now)
+                    self._act(replica, replica_id in has_slot, now)
+                    if replica.state is State.STOPPED:
+                        del state.replicas[replica_id]
         state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
 
     async def close(self) -> None:
@@ -111,27 +115,17 @@ class Reconciler:
         replica.launched_at, replica.ready_at, replica.has_load_slot = now, None, False
 
     def _compare(self, replica: Replica, desired: DesiredReplica | None, now: float) -> None:
-        is_wanted = replica.satisfies(desired)
-        replica.is_held = not is_wanted and self._is_indispensable(replica)
+        state, is_wanted = self._state, replica.satisfies(desired)
+        replica.is_held = not is_wanted and must_hold(state, replica)
         if is_wanted and replica.state is State.DRAINING:
             replica.apply(Event.WANTED_AGAIN)
+            replica.drain_until = math.inf
         elif not (is_wanted or replica.is_held or replica.is_leaving):
             replica.apply(Event.UNWANTED)
-            replica.drain_until = now + self._state.desired.drain.timeout_s
-        if replica.is_leaving and any(map(self._state.desired.quarantine_cause, replica.desired.gpus)):
-            replica.drain_until = min(replica.drain_until, now + self._state.config.pool.drain_s)
-
-    def _is_indispensable(self, replica: Replica) -> bool:
-        """Returns whether this is its model's only ready replica, while another replica of the model is on its way."""
-        desired, own = self._state.desired, replica.desired
-        if not replica.is_ready or own.model in desired.drain.outages or any(map(desired.quarantine_cause, own.gpus)):
-            return False
-        if any(
-            other.is_ready and other.model == own.model for other in self._state.replicas.values() if other != replica
-        ):
-            return False
-        others = (other for other in desired.replicas if other.model == own.model and other.id != own.id)
-        return any(self._has_room(other) for other in others)
+        if replica.is_leaving:
+            is_faulty = any(map(state.desired.quarantine_cause, replica.desired.gpus))
+            limit_s = state.config.pool.drain_s if is_faulty else state.desired.drain.timeout_s
+            replica.drain_until = min(replica.drain_until, now + limit_s)
 
     def _act(self, replica: Replica, has_slot: bool, now: float) -> None:
         if replica.state is State.DRAINING:
@@ -156,7 +150,11 @@ class Reconciler:
             replica.deployment = Deployment(Instance(f"{desired.id}-{now}", desired.endpoint.url))
         else:
             gpus, path = [state.gpus[gpu] for gpu in desired.gpus], self._downloader.path(desired.spec.weights)
-            replica.deployment = self._launcher.launch(desired.spec, gpus, str(path), state.config.secret_variables)
+            try:
+                replica.deployment = self._launcher.launch(desired.spec, gpus, str(path), state.config.secret_variables)
+            except Exception as error:
+                replica.launched_at = now
+                return self._on_exit(replica, Exit(False, f"the engine could not be launched: {error}"), now)
         replica.launched_at, replica.has_load_slot = now, self._needs_slot(replica)
         replica.apply(Event.LAUNCHED)
 

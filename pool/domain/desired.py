@@ -87,7 +87,10 @@ class Drain:
     """Says how the replicas that are no longer desired leave."""
 
     timeout_s: float = DEFAULT_DRAIN_S  # Requests that are still running after this time are ended.
-    outages: frozenset[str] = frozenset()  # The models that may lose their last ready replica.
+    # A replica leaves these GPUs or URLs even if it is the last ready replica of its model.
+    vacated: frozenset[str] = frozenset()
+    # These models keep their last ready replica even if no other replica of theirs is desired.
+    protected: frozenset[str] = frozenset()
 
 
 class Availability(IntEnum):

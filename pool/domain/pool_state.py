@@ -33,10 +33,21 @@ class PoolState:
         return self.desired.catalog.config
 
     @property
+    def has_managed_models(self) -> bool:
+        """Whether the pool runs any engine itself, or is about to. A pool of only `urls` models needs no Ray."""
+        return bool(self.config.managed or self.desired.managed)
+
+    @property
     def is_ready(self) -> bool:
         """Whether every desired replica serves, and no replica is still leaving."""
         serving = [replica.desired.id for replica in self.serving() if not replica.is_held]
         return self.started and set(serving) == self.replicas.keys() and all(map(self.live, self.desired.replicas))
+
+    @property
+    def is_reconciled(self) -> bool:
+        """Whether the reconciler has dealt with every unwanted replica, by holding it or by sending it away."""
+        wanted = list(map(self.live, self.desired.replicas))
+        return all(it in wanted or it.is_held or it.is_leaving for it in self.replicas.values())
 
     def live(self, desired: DesiredReplica) -> Replica | None:
         replica = self.replicas.get(desired.id)

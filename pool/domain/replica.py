@@ -1,5 +1,6 @@
 """A replica and the table of its states. Managed engines and engines at a URL follow the same table."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
@@ -94,12 +95,12 @@ class Replica:
     load: ReplicaLoad | None = None  # As the router last reported it.
     backoff: Backoff = field(default_factory=Backoff)
     is_failing: bool = False  # The last engine failed, and no engine has become ready since.
-    is_held: bool = False  # The replica is unwanted, but serves until another replica of its model is ready.
+    is_held: bool = False  # The replica is unwanted, but is kept running until another replica of its model is ready.
     has_load_slot: bool = False
     waiting_for: str = ""  # What keeps a pending replica from starting.
     launched_at: float = 0.0
     ready_at: float | None = None
-    drain_until: float = 0.0
+    drain_until: float = math.inf
 
     def apply(self, event: Event) -> None:
         if event not in TRANSITIONS[self.state]:

@@ -134,6 +134,7 @@ def is_frozen(pid: int, or_its_children: bool) -> bool:
 @contextlib.contextmanager
 def _locked(gpu_lock: Path) -> Iterator[int]:
     """Takes a GPU's lock. The engine inherits the lock, so the GPU is held for exactly as long as the engine lives."""
+    gpu_lock.parent.mkdir(mode=0o700, exist_ok=True)
     deadline = time.monotonic() + LOCK_WAIT_S
     while (lock := try_lock(gpu_lock)) is None:
         if time.monotonic() > deadline:

@@ -53,9 +53,9 @@ class HelperProcess(Generic[Sent, Received]):
 
     def publish(self, message: Sent | None) -> None:
         """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
-        previous, self._published = self._published, message
-        if message is not None and message != previous:
+        if message is not None and message != self._published:
             self.send(message)
+        self._published = message
 
     def send(self, message: Sent) -> None:
         if self._channel:
@@ -109,8 +109,13 @@ class HelperProcess(Generic[Sent, Received]):
 
     async def _listen(self, channel: Channel[Sent, Received]) -> None:
         async for message in channel:
-            self._messages, self.problem = self._messages + 1, ""
-            self.on_message(message)
+            self._messages, earlier, self.problem = self._messages + 1, self.problem, ""
+            try:
+                self.on_message(message)
+            except Exception as error:  # A fault on our side must not end the helper, or the requests that it serves.
+                self.problem = f"A message from the {self._name} process could not be handled: {error!r}"
+                if self.problem != earlier:
+                    log.exception("ERROR: %s", self.problem)
 
     async def _kill_when_silent(self, child: Child) -> None:
         """Measures silence in ticks, so that time in which `pool up` itself is suspended does not count."""

@@ -23,6 +23,8 @@ def write(log: Path, data: bytes) -> None:
 
 def append(log: Path, message: str) -> None:
     """Adds a line of the pool's own to a process's log."""
+    with contextlib.suppress(OSError):
+        log.parent.mkdir(mode=0o700, exist_ok=True)  # An operator may have deleted the folder to make space.
     write(log, f"{OWN_PREFIX}{message}\n".encode(errors="replace"))
 
 

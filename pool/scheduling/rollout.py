@@ -39,8 +39,8 @@ class RolloutPlanner:
 
     def plan(self, gpu: str, new: DesiredReplica | None) -> list[Step]:
         self._free = [each for each in self._free if each != gpu]
-        serving = self._ready.get(gpu)
-        step = Step(gpu, serving or self._state.desired.on_gpu(gpu), new)
+        serving, occupant = self._ready.get(gpu), self._state.replica_on(gpu)
+        step = Step(gpu, serving or self._state.desired.on_gpu(gpu) or (occupant.desired if occupant else None), new)
         counts = Counter(replica.model for replica in self._ready.values())
         if serving is None or serving.model not in self._needed or counts[serving.model] > 1:
             return [self._record(step)]

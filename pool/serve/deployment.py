@@ -1,6 +1,7 @@
 """One launch of an engine as a Ray Serve application. A task of its own watches it, and does its I/O on a thread."""
 
 import asyncio
+import contextlib
 import secrets
 import signal
 import time
@@ -35,23 +36,21 @@ class ServeDeployment(Deployment):
 
     async def run(self) -> None:
         """Returns once the deployment is stopped and its engine has exited."""
-        while not self._is_stopped:
-            try:
-                await asyncio.to_thread(self._observe)
-            except OSError as error:
-                self.exit = Exit(
-                    was_killed=False, error_lines=f"the pool cannot use {self.files.run}: {error.strerror}"
-                )
-            await asyncio.sleep(WATCH_S)
+        try:
+            await asyncio.to_thread(self.files.create, self._launch)
+            self.is_launched = True
+            while not self._is_stopped:
+                with contextlib.suppress(OSError):  # A file that cannot be read now says nothing about the engine.
+                    await asyncio.to_thread(self._observe)
+                await asyncio.sleep(WATCH_S)
+        except Exception as error:
+            self.exit = Exit(was_killed=False, error_lines=f"the pool could not launch or watch the engine: {error}")
         try:
             await asyncio.to_thread(self._end)
         finally:
             self.instance, self.is_gone = None, True
 
     def _observe(self) -> None:
-        if not self.is_launched:
-            self.files.create(self._launch)
-            self.is_launched = True
         status = self.files.status()
         instance = self.instance or (status.instance if status and status.instance.id != self._ended_id else None)
         if instance is None:

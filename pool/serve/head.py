@@ -8,6 +8,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 import time
 
 import psutil
@@ -37,10 +38,14 @@ def start_ray(run: str) -> str:
 def exit_with_ray() -> None:
     """Exits when Ray loses its raylet or its GCS. Ray itself would carry on, but could restart no engine."""
     head = psutil.Process()
-    vital = [child.pid for child in head.children() if child.name() in ("raylet", "gcs_server")]
+    vital: set[int] = set()
     workers: list[psutil.Process] = []
     while all(map(is_running, vital)):
         workers = head.children(recursive=True)
+        for child in head.children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() in ("raylet", "gcs_server"):
+                    vital.add(child.pid)
         time.sleep(WATCH_S)
     print("error: Ray lost its raylet or its GCS", flush=True)
     for worker in workers:  # They have process groups of their own, and hold the GPUs.
@@ -51,8 +56,10 @@ def exit_with_ray() -> None:
 
 async def main(run: str, control: socket.socket) -> None:
     channel: Channel[str, None] = await Channel.over(control, None)
+    watcher = threading.Thread(target=exit_with_ray, daemon=True)  # Ray can lose a process while it starts, too.
+    watcher.start()
     channel.send(start_ray(run))
-    exit_with_ray()
+    watcher.join()
 
 
 if __name__ == "__main__":

@@ -24,7 +24,11 @@ class Spending:
     def __init__(self, ledger_path: Path, date: Callable[[], float] = time.time) -> None:
         """Take each key's larger sum of the ledger and spending.json. Raise if neither file gives the sums."""
         self.path = ledger_path.with_name(ledger.SPENDING_FILE)
-        saved = versioned.load(self.path, SpendingFile, VERSION, "Delete it, and the pool rebuilds it from the ledger")
+        saved, damage = None, None
+        try:
+            saved = versioned.load(self.path, SpendingFile, VERSION, "Restore it, or move it away to forget its sums")
+        except versioned.DamagedError as error:
+            damage = error
         self.clock = SteadyClock(date, saved.earliest_date if saved else None)
         self._month = saved.month if saved else ""
         since = _month_of(self.clock.earliest - HISTORY_S)
@@ -39,6 +43,8 @@ class Spending:
         except PoolError:
             if not saved:
                 raise
+        if damage and not self.ledger_has_keys:
+            raise damage
 
     @property
     def month_ends_at(self) -> float:

@@ -17,6 +17,10 @@ class SaveError(PoolError):
     pass
 
 
+class DamagedError(PoolError):
+    pass
+
+
 T = TypeVar("T", bound=Versioned)
 
 
@@ -47,4 +51,4 @@ def _read(path: Path, kind: type[T], fix: str) -> T | None:
     except PermissionError:
         raise PoolError(f"{path} belongs to another user. Run this as that user, or change its owner.") from None
     except (OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise PoolError(f"Cannot read {path}: {error}. {fix}.") from None
+        raise DamagedError(f"Cannot read {path}: {error}. {fix}.") from None

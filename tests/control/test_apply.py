@@ -149,3 +149,17 @@ async def test_the_pools_own_moves_pass_over_a_model_whose_tiers_do_not_fit(up):
     await eventually(lambda: sorted(pool.gpus()) == ["a", "small"])
     assert "no room" in pool.model("large").detail
     assert "large" not in [engine.spec.model for engine in pool.launcher.launched]
+
+
+async def test_ray_is_wanted_as_soon_as_a_urls_model_begins_to_load_on_a_gpu(up):
+    pool = await up(catalog(m=OLD), 1)
+    assert not pool.state.has_managed_models
+    pool.toml = catalog(m="")
+    await pool.begin(Apply(), until="loading")
+    assert pool.state.has_managed_models
+
+
+async def test_tiers_that_fit_at_the_end_of_a_change_must_also_fit_during_it(up):
+    pool = await up(catalog(a=tiers(6), b=tiers(12)), 2, prepare=with_20_gb_for_tiers)
+    pool.toml = catalog(a=tiers(12), c=tiers(2))
+    assert "only while the change is under way" in await pool.refused(Apply(force=True))

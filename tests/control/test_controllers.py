@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from pool.control.controllers.repair import EccTrend
-from pool.control.operations.messages import AddGpu, Apply, RemoveGpu, Restart
+from pool.control.operations import queue
+from pool.control.operations.messages import AddGpu, Apply, Options, RemoveGpu, Restart
 from pool.domain.gpu import Errors
 from router.protocol import Outcome, Usage
 from tests.control.fakes import gpu_id, now
@@ -140,3 +141,40 @@ async def test_a_gpu_is_advised_and_then_moved_to_the_model_that_refuses_with_no
         await pool.do(Apply())
         await traffic(140)
     assert pool.gpus().count("hot") == 2
+
+
+async def test_a_spare_that_the_operator_has_made_permanent_is_not_released(up):
+    pool = await up(catalog(m="max_gpus = 1"), 2, wait=False, prepare=on_first_gpu("crashes"))
+    await eventually(lambda: pool.gpus()[1] == "m")
+    pool.launcher.fault, pool.toml = lambda engine: None, catalog(m="min_gpus = 2")
+    await pool.do(Apply())
+    await asyncio.sleep(300)
+    assert pool.gpus() == ["m", "m"]
+
+
+async def test_a_repair_that_waited_past_its_deadline_is_tried_again(up, monkeypatch):
+    monkeypatch.setattr(queue, "BACKGROUND", short := Options(deadline_s=30))
+    monkeypatch.setattr(queue.OperationQueue.submit, "__defaults__", (short,))
+    pool = await up(catalog(a="max_gpus = 1", b="min_gpus = 2\nmax_gpus = 2"), 4)
+    pool.router.in_flight[gpu_id(1)] = 1
+    await pool.begin(Restart(gpu="1", drain_s=100), until="draining")
+    pool.host.errors[gpu_id(0)] = Errors(0, 1)
+    await eventually(lambda: pool.gpus() == ["quarantined", "b", "b", "a"])
+
+
+async def test_a_replica_that_started_before_the_failures_began_condemns_no_gpu(up):
+    pool = await up(catalog(m=""), 2)
+    await asyncio.sleep(10)
+    pool.launcher.fault = lambda engine: "fails"  # As if the weights had been damaged since.
+    pool.launcher.on(0).end()
+    await asyncio.sleep(300)
+    assert pool.gpus() == ["starting", "m"]
+
+
+async def test_the_controllers_end_when_the_pool_begins_to_stop(up):
+    pool = await up(catalog(a="", x=ON_DEMAND, y=ON_DEMAND), 2)
+    await pool.plane.stop_changing()
+    await asyncio.sleep(10)
+    pool.call("y", Outcome.UNAVAILABLE)
+    await asyncio.sleep(3)
+    assert pool.plane.supervisor.problems == {}

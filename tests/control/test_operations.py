@@ -1,12 +1,14 @@
 """add-gpu, remove-gpu, move and restart, and what every operation guarantees."""
 
 import asyncio
+import json
 
 import pytest
 
+from pool.admin.api import operation_routes
 from pool.control.operations.messages import AddGpu, Apply, Check, Move, Phase, RemoveGpu, Restart
 from pool.control.operations.queue import MAX_OPERATIONS
-from pool.domain.desired import Quarantine
+from pool.domain.desired import Drain, Quarantine
 from pool.domain.gpu import Errors
 from pool.errors import PoolError
 from tests.control.fakes import gpu_id, now
@@ -184,3 +186,79 @@ async def test_the_queue_is_bounded_and_a_queued_operation_can_be_cancelled(up):
     await pool.do(Check())
     assert (pool.gpus(), len(pool.plane.queue.operations)) == (["a", "b", "a"], MAX_OPERATIONS)
     assert {operation.phase for operation in operations[1:]} == {Phase.CANCELLED}
+
+
+async def test_removing_a_quarantined_gpu_waits_for_its_engine_which_gets_only_the_pools_drain_time(up):
+    pool = await up(catalog(a=""), 2)
+    pool.router.in_flight[gpu_id(0)], pool.host.errors[gpu_id(0)] = 1, Errors(0, 1)
+    await eventually(lambda: pool.gpus()[0] == "draining")
+    started = now()
+    await pool.do(RemoveGpu(gpu="0"))
+    assert [engine.gpus for engine in pool.launcher.running] == [[gpu_id(1)]]
+    assert now() - started == pytest.approx(pool.state.config.pool.drain_s, abs=3)
+
+
+async def test_a_forced_command_sets_the_drain_time_of_a_replica_that_a_rollback_left_draining(up):
+    pool = await up(catalog(a="", b=""), 3)
+    pool.toml = catalog(a='vllm_args = ["--new"]', b="")
+    operation = await pool.begin(Apply(), until=f"{gpu_id(2)}  a: loading")
+    pool.router.in_flight[gpu_id(0)] = 1
+    pool.plane.queue.cancel(operation)
+    await pool.begin(Apply(dry_run=True, force=True), until="Waiting")
+    await asyncio.sleep(60)
+    assert operation.phase is Phase.ROLLING_BACK  # A dry run hurries nothing.
+    started = now()
+    await pool.do(Move(gpu="0", model="b", force=True, drain_s=0))
+    assert now() - started < 30
+
+
+async def test_the_drain_time_of_a_cancelled_command_ends_with_its_rollback(up):
+    pool = await up(catalog(a=""), 2)
+    pool.plane.queue.cancel(operation := await pool.begin(Restart(gpu="0", drain_s=0), until="loading"))
+    await ended(operation)
+    assert pool.state.desired.drain == Drain()
+
+
+async def test_no_rollback_undoes_a_quarantine(up):
+    pool = await up(catalog(a=""), 3)
+    operation = await pool.begin(Restart(gpu="0"), until="loading")
+    pool.host.errors[gpu_id(2)] = Errors(0, 1)
+    await eventually(lambda: gpu_id(2) in pool.state.desired.quarantined)
+    pool.host.errors.clear()
+    pool.plane.queue.cancel(operation)
+    assert (await ended(operation)).phase is Phase.CANCELLED
+    assert list(pool.disk.load().quarantined) == [gpu_id(2)]
+
+
+async def test_a_restart_that_fails_halfway_keeps_the_engines_that_it_has_restarted(up):
+    pool = await up(catalog(a=""), 3)
+    operation = await pool.begin(Restart(), until=f"{gpu_id(1)}  a: loading")
+    restarted = pool.pids()[0]
+    assert len(pool.plane.context.writer.earlier) == 1
+    pool.plane.queue.cancel(operation)
+    await ended(operation)
+    assert pool.pids()[0] == restarted
+
+
+async def test_a_removed_gpu_is_checked_before_it_runs_a_surge_replica(up):
+    pool = await up(catalog(a=""), 2)
+    await pool.do(RemoveGpu(gpu="1"))
+    launches, pool.host.errors[gpu_id(1)] = len(pool.launcher.launched), Errors(0, 1)
+    assert "is quarantined" in await pool.refused(Restart())
+    assert len(pool.launcher.launched) == launches
+
+
+async def test_a_waiting_command_is_told_which_operation_is_ahead_of_it_now(up):
+    pool = await up(catalog(a=""), 2)
+    *_, last = map(pool.plane.submit, [Check(), Restart(), Move(gpu="0", model="a")])
+    waits = [line.text for line in (await ended(last)).progress]
+    assert waits == ["Waiting for `pool check` to finish.", "Waiting for `pool restart` to finish."]
+
+
+async def test_a_slow_reader_of_an_operation_misses_no_line(up):
+    pool, numbers = await up(catalog(a=""), 2), []
+    response = await operation_routes(pool.plane).routes[0].endpoint(Restart(), follow=True)
+    async for update in response.body_iterator:
+        numbers += [line["number"] for line in json.loads(update)["progress"]]
+        await asyncio.sleep(3)
+    assert numbers == list(range(1, len(numbers) + 1)) and len(numbers) > 5

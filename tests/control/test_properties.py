@@ -28,6 +28,8 @@ EVENTS = 14
 
 
 class Sequence:
+    KINDS = ["command"] * 6 + ["cancel"] * 2 + ["disk", "crash", "engines", "call", "busy", "ecc", "restart"]
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.pool = VirtualPool(self.any_catalog(), self.random.randint(2, 5))
@@ -52,7 +54,7 @@ class Sequence:
 
     async def any_event(self):
         pool, pick, chance = self.pool, self.random.choice, self.random.random
-        match pick(["command"] * 6 + ["cancel"] * 2 + ["disk", "crash", "engines", "call", "busy", "ecc", "restart"]):
+        match pick(self.KINDS):
             case "command":
                 if isinstance(request := self.any_request(), Apply):
                     pool.toml = self.any_catalog()
@@ -130,6 +132,24 @@ class Sequence:
         assert sorted(pool.urls()) == sorted((url, True) for it in pool.state.config.models.values() for url in it.urls)
 
 
+class CarefulSequence(Sequence):
+    """No command uses --force and no engine fails, so model `a` must be served from start to end."""
+
+    KINDS = ["command"] * 6 + ["cancel"] * 3 + ["disk", "call", "busy"]
+
+    def any_request(self):
+        return super().any_request().model_copy(update={"force": False})
+
+    async def any_event(self):
+        if self.pool.router.serves("a"):
+            self.pool.router.watched = {"a"}
+        await super().any_event()
+
+    def require_convergence(self):
+        super().require_convergence()
+        assert not self.pool.router.unserved
+
+
 @pytest.fixture
 def changed_by_failures(monkeypatch):
     """Collects the operations that did not succeed, and yet changed the committed state on the disk."""
@@ -167,7 +187,7 @@ def test_properties_hold_over_random_sequences(first_seed, changed_by_failures, 
     for seed in range(first_seed, first_seed + BATCH):
         with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(resolution_s=1)) as runner:
             try:
-                runner.run(Sequence(seed).run())
+                runner.run((Sequence if seed % 5 else CarefulSequence)(seed).run())
                 assert not changed_by_failures
                 assert not [record.exc_info for record in caplog.records if record.exc_info]
                 assert not [

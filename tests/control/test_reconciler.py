@@ -4,9 +4,12 @@ import asyncio
 import itertools
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from pool.control.operations.messages import RemoveGpu, Restart
+from pool.control.snapshot import model_specs
 from pool.domain.backend import Backend
 from pool.domain.desired import DesiredReplica
 from pool.domain.replica import TRANSITIONS, Event, State
@@ -91,19 +94,36 @@ async def test_an_engine_whose_answer_breaks_the_parser_is_only_not_ready(up, mo
     assert pool.urls() == [("http://deep", False)]
 
 
+async def test_a_launch_that_raises_fails_the_operation(up):
+    pool = await up(catalog(a=""), 2)
+    pool.launcher.launch = lambda *args: 1 / 0
+    assert "could not be launched: division by zero" in await pool.refused(Restart())
+    assert pool.gpus() == ["starting", "a"]
+
+
+async def test_a_replica_that_cannot_be_observed_can_still_be_removed(up):
+    pool = await up(catalog(a=""), 2)
+    pool.launcher.connect = lambda *args: 1 / 0
+    pool.launcher.on(0).end()
+    await eventually(lambda: pool.plane.supervisor.problems)
+    await pool.do(RemoveGpu(gpu="0"))
+    assert pool.gpus() == ["free", "a"]
+
+
+async def test_a_replica_whose_counters_stall_gets_no_requests_while_another_can_take_them(up):
+    pool = await up(catalog(a=""), 2)
+    for index, routable in enumerate(([False, True], [True, True])):
+        replica = pool.state.replica_on(gpu_id(index))
+        replica.monitor = Mock(stalled=True, health=replica.health, served=replica.monitor.served)
+        assert [it.routable for it in model_specs(pool.state)[0].replicas] == routable
+
+
 async def test_a_replica_or_a_loop_that_raises_fails_alone_and_is_named_until_it_works_again(up, monkeypatch):
-    def launch(spec, *args):
-        return original(spec, *args) if spec.model == "good" else 1 / 0
-
-    def prepare(pool):
-        nonlocal original
-        original = pool.launcher.launch
-        monkeypatch.setattr(pool.launcher, "launch", launch)
-
-    original = None
-    pool = await up(catalog(bad="", good=""), 2, wait=False, prepare=prepare)
+    pool = await up(catalog(bad="", good=""), 2)
+    monkeypatch.setattr(pool.launcher, "connect", lambda *args: 1 / 0)
+    pool.launcher.on(0).end()
     monkeypatch.setattr(pool.host, "ecc", lambda gpu: open("/nowhere/ecc"))  # noqa: SIM115
-    await eventually(lambda: pool.gpus() == ["starting", "good"])
+    await eventually(lambda: len(pool.plane.supervisor.problems) == 2 and pool.gpus() == ["starting", "good"])
     first, second = sorted(pool.plane.supervisor.problems.values())
     assert "A replica of bad" in first and "ZeroDivisionError" in first and "Reading ECC errors is failing" in second
     monkeypatch.undo()

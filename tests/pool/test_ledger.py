@@ -210,11 +210,18 @@ def test_the_pool_does_not_start_if_spending_cannot_be_known(path, damage):
         LedgerWriter(path)
 
 
-async def test_the_ledger_restores_spending_that_its_copy_lacks(pool, path):
+@pytest.mark.parametrize("lose", [lambda copy: copy.unlink(), lambda copy: copy.write_text("{")])
+async def test_the_ledger_restores_spending_that_its_copy_lacks(pool, path, lose):
     await pool.writer.close()
-    path.with_name("spending.json").unlink()
+    lose(path.with_name("spending.json"))
     pool.start()
     assert pool.spent == 7
+
+
+def test_the_pool_does_not_start_if_the_only_record_of_spending_is_damaged(path):
+    path.with_name("spending.json").write_text("{")
+    with pytest.raises(PoolError, match=r"spending\.json"):
+        LedgerWriter(path)
 
 
 @pytest.mark.parametrize("pragma", ["", "PRAGMA journal_mode = WAL"])

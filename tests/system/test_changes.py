@@ -89,6 +89,8 @@ def test_an_operation_has_an_id_and_outlives_the_request_that_started_it(admin):
     assert admin.get("operations/op-0").status_code == 404
     for wrong in ({"kind": "explode"}, {"kind": "move"}, {"kind": "apply", "drain_s": -1}, {"kind": "apply", "x": 1}):
         assert admin.post("operations", json=wrong).status_code == 422
+    for body in ('{"kind": "restart", "drain_s": NaN}', '{"kind": "check", "\\ud800": "\\ud800"}'):
+        assert admin.post("operations", content=body, headers={"content-type": "application/json"}).status_code == 422
     assert "/admin/v1/operations/{operation_id}" in admin.get("openapi.json").json()["paths"]
 
 

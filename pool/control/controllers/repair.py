@@ -8,6 +8,7 @@ from functools import partial
 from pool.control.operations.messages import Result
 from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
+from pool.control.resolver import resolve
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Errors, Gpu
@@ -17,7 +18,7 @@ from pool.store.versioned import SaveError
 
 ECC_WINDOW_S = 3600.0
 MAX_FAILURES = 3
-AFTER_FAILED_SAVE_S = 30.0
+AFTER_FAILURE_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -86,9 +87,9 @@ class Repair:
             self._queue.cancel_background()
             name = f"the replacement of {lost.gpus[0]}"
             operation = await self._queue.run_background(name, partial(self._start_spare, lost))
-            if operation.is_cancelled or isinstance(operation.error, SaveError):
+            if operation.is_cancelled or not operation.has_started or isinstance(operation.error, SaveError):
                 self._need_spare.append(lost)
-                await asyncio.sleep(0 if operation.is_cancelled else AFTER_FAILED_SAVE_S)
+                await asyncio.sleep(0 if operation.is_cancelled else AFTER_FAILURE_S)
             elif operation.error:
                 log.warning("No GPU took the place of %s: %s", lost.gpus[0], operation.error)
         for covered_id, spare in list(self._spares.items()):
@@ -98,6 +99,28 @@ class Repair:
                 del self._spares[covered_id]
             elif all(replica.id != covered_id for replica in self._state.desired.replicas):
                 del self._spares[covered_id]
+
+    async def adopt_held(self, now: float) -> None:
+        """Gives a held replica's GPU to its model for good, once no other replica of that model is desired."""
+        if self._queue.is_idle and (orphan := next(filter(self._is_orphan, self._state.replicas.values()), None)):
+            name = f"the adoption of {orphan.desired.location}"
+            if error := (await self._queue.run_background(name, partial(self._adopt, orphan))).error:
+                log.warning("%s could not keep %s: %s", orphan.model, orphan.desired.location, error)
+                await asyncio.sleep(AFTER_FAILURE_S)
+
+    def _is_orphan(self, replica: Replica) -> bool:
+        return replica.is_held and all(other.model != replica.model for other in self._state.desired.replicas)
+
+    async def _adopt(self, orphan: Replica, transaction: Transaction) -> Result:
+        if not self._is_orphan(orphan):
+            return Result("The replica is no longer held.", changed=False)
+        catalog, adopted, gpu = self._state.desired.catalog, orphan.desired, orphan.desired.gpus[0]
+        if not catalog.is_current(adopted.spec):  # It runs with the settings of a `pool apply` that was rolled back.
+            spec = await asyncio.to_thread(resolve, catalog, orphan.model, self._state.gpus[gpu])
+            adopted = DesiredReplica(spec, adopted.gpus)
+        await transaction.stage(lambda desired: desired.with_replica_on(gpu, adopted))
+        log.info("%s keeps %s, because it has no other GPU.", orphan.model, gpu)
+        return Result(f"{gpu} serves {orphan.model}.", gpu, orphan.model)
 
     def _spare_gpu(self, spec: EngineSpec) -> Gpu | None:
         free = filter(self._state.is_free, self._state.available_gpus())
@@ -114,7 +137,8 @@ class Repair:
         return Result(f"{gpu.id} serves {lost.model}.", gpu.id, lost.model)
 
     async def _stop_spare(self, spare: DesiredReplica, transaction: Transaction) -> Result:
-        if self._state.live(spare):
+        model, count = self._state.config.models.get(spare.model), self._state.desired.gpu_counts()[spare.model]
+        if self._state.live(spare) and model and count > (model.max_gpus or model.min_gpus):
             await transaction.run(transaction.planner().assign(spare.gpus[0], None))
         return Result(f"{spare.gpus[0]} is a spare again.", spare.gpus[0])
 

@@ -165,7 +165,7 @@ async def _connect_urls(transaction: Transaction, new: Catalog) -> list[DesiredR
 async def _disconnect_urls(transaction: Transaction, outdated: list[DesiredReplica]) -> None:
     await transaction.stage(
         lambda desired: replace(desired, replicas=tuple(it for it in desired.replicas if it not in outdated)),
-        outages=(replica.model for replica in outdated),
+        vacated=(replica.location for replica in outdated),
     )
     for replica in outdated:
         await transaction.until_gone(replica)

@@ -15,9 +15,14 @@ DAY_S = 86_400.0
 class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    force: bool = False  # A model may lose its last replica, and the pool's own operations are cancelled first.
+    force: bool = False  # A model may lose its last replica.
     drain_s: Annotated[float, Field(ge=0, le=DAY_S)] = DEFAULT_DRAIN_S
     deadline_s: Annotated[float, Field(gt=0, le=7 * DAY_S)] = 2 * DAY_S  # It includes the time spent in the queue.
+
+    @property
+    def overrides_others(self) -> bool:
+        """Whether the operation cancels the pool's own operations, and cuts a slow rollback short."""
+        return self.force
 
 
 class AddGpu(Options):
@@ -46,6 +51,10 @@ class Restart(Options):
 class Apply(Options):
     kind: Literal["apply"] = "apply"
     dry_run: bool = False
+
+    @property
+    def overrides_others(self) -> bool:
+        return self.force and not self.dry_run
 
 
 class Check(Options):

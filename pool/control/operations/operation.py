@@ -24,6 +24,7 @@ class Operation:
     result: Result | None = None
     report: Report | None = None
     error: PoolError | None = None
+    has_started: bool = False
     is_cancelled: bool = False
     timeout: asyncio.Timeout | None = None  # Enforces the deadline of the work, and later that of the rollback.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -38,6 +39,11 @@ class Operation:
         if not subject or self._last_texts.get(subject) != text:
             self._last_texts[subject] = text
             self.progress.append(Progress(self.last_line + 1, subject, text))
+
+    def report_waiting_for(self, name: str) -> None:
+        text = f"Waiting for {name} to finish."
+        if not self.progress or self.progress[-1].text != text:
+            self.report_progress("", text)
 
     def shorten_deadline(self, deadline: float) -> None:
         self.deadline = min(self.deadline, deadline)

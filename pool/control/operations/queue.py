@@ -41,14 +41,14 @@ class OperationQueue:
 
     def submit(self, name: str, work: Work, options: Options = BACKGROUND) -> Operation:
         self.require_open()
-        if options.force:
+        if options.overrides_others:
             self.cancel_background()
             for other in (other for other in self._tasks if other.phase is Phase.ROLLING_BACK):
                 other.shorten_deadline(self._context.clock() + FORCED_ROLLBACK_S)
         operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND)
         if not self.is_idle:
             ahead = next((other.name for other in self._tasks if self.started.is_set()), "the start of the pool")
-            operation.report_progress("", f"Waiting for {ahead} to finish.")
+            operation.report_waiting_for(ahead)
         if len(self.operations) >= MAX_OPERATIONS:
             del self.operations[next(old.id for old in self.operations.values() if old not in self._tasks)]
         self.operations[operation.id] = operation
@@ -88,7 +88,7 @@ class OperationQueue:
                     async with _before_deadline(operation):
                         await self.started.wait()
                         await turn.enter_async_context(self._lock)
-                        operation.phase, transaction = Phase.RUNNING, Transaction(self._context, operation)
+                        transaction = self._begin(operation)
                         result = await work(transaction)
                     await transaction.commit()  # It is outside the deadline, so that it is never left half done.
                     operation.result, operation.error = result, None
@@ -104,13 +104,23 @@ class OperationQueue:
             operation.ended.set()
             self._on_end(operation)
 
+    def _begin(self, operation: Operation) -> Transaction:
+        operation.phase, operation.has_started = Phase.RUNNING, True
+        for waiting in (other for other in self._tasks if other.phase is Phase.QUEUED):
+            waiting.report_waiting_for(operation.name)
+        return Transaction(self._context, operation)
+
     async def _roll_back(self, operation: Operation, transaction: Transaction) -> str:
-        is_hurried = any(other.options.force and other.phase is Phase.QUEUED for other in self._tasks)
+        is_hurried = any(other.options.overrides_others and other.phase is Phase.QUEUED for other in self._tasks)
         limit_s = FORCED_ROLLBACK_S if is_hurried else transaction.rollback_limit_s()
         operation.phase, operation.deadline = Phase.ROLLING_BACK, self._context.clock() + limit_s
-        with contextlib.suppress(TimeoutError):
+        try:
             async with _before_deadline(operation):
                 await transaction.roll_back()
+        except TimeoutError:
+            pass
+        except Exception:
+            log.exception("The rollback of %s failed, so its remaining steps are undone at once.", operation.name)
         return await transaction.finish_rollback()
 
 

@@ -11,7 +11,7 @@ from pool.control.inventory import Inventory
 from pool.control.operations.operation import Operation
 from pool.control.state_writer import Change, StateWriter
 from pool.control.supervisor import Clock
-from pool.control.waiting import POLL_S
+from pool.control.waiting import POLL_S, until
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import Availability, DesiredReplica, DesiredState, Drain
 from pool.domain.gpu import Gpu
@@ -48,6 +48,7 @@ class Transaction:
         self._were_ready: set[str] = set()  # A rollback waits only for the replicas that were seen ready.
         self._lost: set[str] = set()  # The models with a replica that the rollback could not bring back.
         self._quarantined = dict(self.state.desired.quarantined)
+        self._rollback_drain = Drain(self.options.drain_s, protected=frozenset(self.state.serving_counts()))
         self._has_staged = False
 
     def planner(self) -> RolloutPlanner:
@@ -85,10 +86,10 @@ class Transaction:
         for step in steps:
             await self._run_step(step)
 
-    async def stage(self, change: Change, outages: Iterable[str] = ()) -> None:
-        """Changes the desired state. `outages` names the models that may lose their last ready replica."""
+    async def stage(self, change: Change, vacated: Iterable[str] = ()) -> None:
+        """Changes the desired state. `vacated` names the GPUs or URLs that even a model's last replica must leave."""
         self._were_ready |= {replica.desired.id for replica in self.state.serving()}
-        drain = Drain(self.options.drain_s, frozenset(outages))
+        drain = Drain(self.options.drain_s, frozenset(vacated))
         await self._writer.stage(lambda desired: replace(change(desired), drain=drain))
         self._has_staged = True
 
@@ -128,7 +129,7 @@ class Transaction:
             self.say("", "Undoing the steps so far.")
         while self._writer.earlier:
             later = self.state.desired.replicas
-            await self._writer.restore_earlier(Drain(self.options.drain_s))
+            await self._writer.restore_earlier(self._rollback_drain)
             restored = self.state.desired.replicas
             for desired in (it for it in restored if it not in later and it.id in self._were_ready):
                 await self._until_back(desired)
@@ -139,9 +140,11 @@ class Transaction:
         """Restores the committed value at once if the rollback ran out of time, and returns how the pool was left."""
         ran_out = bool(self._writer.earlier)
         while self._writer.earlier:
-            await self._writer.restore_earlier(Drain(self.options.drain_s))
+            await self._writer.restore_earlier(self._rollback_drain)
         if not self._has_staged:
             return ""
+        await until(lambda: self.state.is_reconciled, TIDY_S)
+        await self._writer.amend(lambda desired: replace(desired, drain=Drain()))
         for tidy in (self._writer.flush, self.context.inventory.scan, self.context.sync_router):
             with contextlib.suppress(PoolError, OSError):  # The background loops repeat all three.
                 async with asyncio.timeout(TIDY_S):
@@ -161,14 +164,16 @@ class Transaction:
             and state.desired.availability(gpu) in (Availability.NEW, Availability.REMOVED)
         ):
             await self.check(state.gpus[gpu])
-        outages = [old.model] if old and (step.outage or self.options.force or old.model not in self.needed) else []
-        if old and not outages and [it.desired.id for it in state.serving() if it.model == old.model] == [old.id]:
+        must_stay_up = old and old.model in self.needed and not (step.outage or self.options.force)
+        if old and must_stay_up and [it.desired.id for it in state.serving() if it.model == old.model] == [old.id]:
             raise PoolError(f"{gpu} has become the only ready replica of {old.model}. See `pool status`.")
-        await self.stage(lambda desired: desired.with_replica_on(gpu, new), outages)
+        vacated = [] if must_stay_up and state.serves(gpu) else [gpu]
+        await self.stage(lambda desired: desired.with_replica_on(gpu, new), vacated)
         if new:
             await self.until_ready(new)
         elif old:
-            await self.until_gone(old)
+            while occupant := state.replica_on(gpu):
+                await self.until_gone(occupant.desired)
             await self.context.sync_router()
             self.say(gpu, "free")
 

@@ -11,6 +11,7 @@ from router.protocol import Task
 
 TIMEOUT_S = 5.0
 MAX_ANSWER_BYTES = 8 << 20
+MAX_CONTEXT_TOKENS = 10**12  # An engine that states a longer context is treated as stating none.
 
 _PROBES: dict[Task, dict[str, dict[str, Any]]] = {
     "generate": {
@@ -67,7 +68,10 @@ class EngineClient:
         if not candidates:
             return Served(names[0])
         cache = _KV_TOKENS.search(await self._metrics())
-        return Served(candidates[0], listed[candidates[0]].max_model_len, int(cache[1]) if cache else None)
+        stated = listed[candidates[0]].max_model_len or 0
+        return Served(
+            candidates[0], stated if 0 < stated <= MAX_CONTEXT_TOKENS else None, int(cache[1]) if cache else None
+        )
 
     async def probe(self, model: str, task: Task) -> bool:
         """Sends a real request, and returns whether any answer came. Even an error shows that nothing hangs."""

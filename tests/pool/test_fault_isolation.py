@@ -1,0 +1,60 @@
+"""A fault in the real parts around the control plane stays where it arose."""
+
+import asyncio
+import logging
+import sys
+
+import pytest
+
+from pool.cli import output
+from pool.control.waiting import until
+from pool.engines.vllm.client import EngineClient
+from pool.node.engine_process import Launch
+from pool.node.helper_process import HelperProcess
+from pool.serve.deployment import ServeDeployment
+
+SENDS_TWO_MESSAGES = """
+import asyncio, socket, sys
+from router.channel import Channel
+
+async def main():
+    channel = await Channel.over(socket.socket(fileno=int(sys.argv[1])), None)
+    channel.send(0), channel.send(1)
+    async for _ in channel:
+        pass
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.parametrize(("stated", "context"), [(4096, 4096), (10**30, None), (-1, None)])
+async def test_an_absurd_context_length_of_an_engine_is_ignored(stated, context):
+    async def ask(path):
+        return 200, b'{"data": [{"id": "m", "max_model_len": %d}]}' % stated
+
+    client = EngineClient("http://127.0.0.1:1")
+    client._ask = ask
+    assert (await client.served(("m",))).context_length == context
+    await client.close()
+
+
+async def test_a_launch_that_cannot_be_written_is_a_failed_start(tmp_path):
+    launch = Launch(command=["x"], env={"A": "\udcff"}, cwd="/", cpus=(), lock="lock", log=str(tmp_path / "log"))
+    await (deployment := ServeDeployment(launch, tmp_path, "")).run()
+    assert deployment.is_gone and "could not launch" in deployment.exit.error_lines
+
+
+async def test_a_message_that_cannot_be_handled_does_not_end_the_helper(tmp_path):
+    helper, handled = HelperProcess("helper", [sys.executable, "-c", SENDS_TWO_MESSAGES], int, tmp_path / "log"), []
+    helper.on_message = lambda number: handled.append(1 / number)
+    running = asyncio.create_task(helper.run())
+    assert await until(lambda: handled or running.done(), 30) and helper.child
+    running.cancel()
+    await asyncio.wait([running])
+
+
+def test_the_warnings_of_libraries_take_the_same_unblocked_way_to_the_terminal(monkeypatch):
+    monkeypatch.setattr(output, "say", (lines := []).append)
+    with output.logging_to_terminal():
+        logging.getLogger("uvicorn.error").error("a traceback")
+    assert lines == ["a traceback"]
