@@ -61,6 +61,7 @@ async def test_vllm_fills_its_tiers_and_outlives_their_trimming(state, tmp_path)
     config = Config(models={"m": Model(source=MODEL, vllm_args=[*small, "--dtype", "bfloat16"])})
     args = [*command.arguments(config, "m", Backend.CPU), *tiers.arguments(name), "--uds", socket]
     env = command.environment(os.environ, {"PYTHONPATH": str(tmp_path)}, GPU)
+    log.touch()
     engine = Child([*shlex.split(VLLM), "serve", MODEL, *args], log, env)
 
     def cached_tokens(token):
