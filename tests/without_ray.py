@@ -15,7 +15,8 @@ from pool.serve.replica import ServeReplica
 
 class ThreadCluster:
     def __init__(self, folder):
-        self.head = self.driver = SimpleNamespace(problem="", run=lambda: None)
+        self.head = self.driver = SimpleNamespace(run=lambda: None)
+        self.problem = ""
         self._run, self._deleted = str(folder.run), {}
 
     def publish(self, names):

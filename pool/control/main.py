@@ -66,8 +66,7 @@ class RunningPool:
 
     @property
     def problems(self) -> list[str]:
-        cluster = self._launcher.cluster
-        parts = (self.router, cluster.head, cluster.driver, self.ledger_writer, self.key_watcher)
+        parts = (self.router, self._launcher.cluster, self.ledger_writer, self.key_watcher)
         return [*filter(None, (part.problem for part in parts)), *self.plane.supervisor.problems.values()]
 
     async def run(self, on_preflight: OnProgress, on_started: Callable[[Report | None], None]) -> None:

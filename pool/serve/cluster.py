@@ -57,6 +57,11 @@ class Cluster:
         self.driver = Driver("Ray driver", [*python_module("pool.serve.driver"), str(run)], bool, log, env, run)
         self._driver_address: str | None = None
 
+    @property
+    def problem(self) -> str:
+        """The driver cannot work without the head, so the head's problem hides the driver's."""
+        return self.head.problem or self.driver.problem
+
     def publish(self, names: frozenset[str]) -> None:
         """Sets the applications that should run. A driver that was connected to an earlier head is replaced."""
         if self._driver_address not in (None, self.head.address) and self.driver.child:

@@ -10,16 +10,19 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import ray
 
+from pool.node import logs
 from pool.node.child import is_running
 from router.channel import Channel
 
 OBJECT_STORE_BYTES = 100 << 20  # The store is unused, and would take 30% of the host's memory by default.
 MAX_STARTING_REPLICAS = 8
 WATCH_S = 2.0
+VITAL_PROCESSES = ("raylet", "gcs_server")
 
 
 def start_ray(run: str) -> str:
@@ -35,7 +38,16 @@ def start_ray(run: str) -> str:
     return str(context.address_info["gcs_address"])  # type: ignore[attr-defined]
 
 
-def exit_with_ray() -> None:
+def explain_loss(ray_logs: Path) -> str:
+    """Returns why Ray ended. Ray writes the cause only to its own logs, where an operator would not look."""
+    lines = [line for name in VITAL_PROCESSES for line in logs.tail(ray_logs / f"{name}.out")]
+    failed_check = next((line.partition("Check failed: ")[2] for line in lines if "Check failed: " in line), "")
+    if "Timed out waiting for file" in failed_check:  # This deadline of 15 s is compiled into the raylet.
+        return "the host is too busy for Ray to start within its own deadline; stop other work on the host"
+    return f"Ray lost its raylet or its GCS. {failed_check}".strip()
+
+
+def exit_with_ray(run: str) -> None:
     """Exits when Ray loses its raylet or its GCS. Ray itself would carry on, but could restart no engine."""
     head = psutil.Process()
     vital: set[int] = set()
@@ -44,10 +56,10 @@ def exit_with_ray() -> None:
         workers = head.children(recursive=True)
         for child in head.children():
             with contextlib.suppress(psutil.Error):
-                if child.name() in ("raylet", "gcs_server"):
+                if child.name() in VITAL_PROCESSES:
                     vital.add(child.pid)
         time.sleep(WATCH_S)
-    print("error: Ray lost its raylet or its GCS", flush=True)
+    print("error:", explain_loss(Path(run, "ray/session_latest/logs")), flush=True)
     for worker in workers:  # They have process groups of their own, and hold the GPUs.
         with contextlib.suppress(psutil.Error):
             worker.kill()
@@ -56,8 +68,8 @@ def exit_with_ray() -> None:
 
 async def main(run: str, control: socket.socket) -> None:
     channel: Channel[str, None] = await Channel.over(control, None)
-    watcher = threading.Thread(target=exit_with_ray, daemon=True)  # Ray can lose a process while it starts, too.
-    watcher.start()
+    watcher = threading.Thread(target=exit_with_ray, args=[run], daemon=True)
+    watcher.start()  # Ray can lose a process while it starts, too.
     channel.send(start_ray(run))
     watcher.join()
 

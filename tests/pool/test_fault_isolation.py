@@ -12,6 +12,7 @@ from pool.engines.vllm.client import EngineClient
 from pool.node.engine_process import Launch
 from pool.node.helper_process import HelperProcess
 from pool.serve.deployment import ServeDeployment
+from pool.serve.head import explain_loss
 
 SENDS_TWO_MESSAGES = """
 import asyncio, socket, sys
@@ -58,3 +59,16 @@ def test_the_warnings_of_libraries_take_the_same_unblocked_way_to_the_terminal(m
     with output.logging_to_terminal():
         logging.getLogger("uvicorn.error").error("a traceback")
     assert lines == ["a traceback"]
+
+
+@pytest.mark.parametrize(
+    ("log", "check", "explanation"),
+    [
+        ("raylet.out", "port.has_value() Timed out waiting for file /run/metrics_agent_port_07", "host is too busy"),
+        ("gcs_server.out", "status.ok() No space left on device", "its GCS. status.ok() No space left on device"),
+        ("another.out", "unrelated", "lost its raylet or its GCS."),
+    ],
+)
+def test_a_crash_of_ray_is_explained_from_rays_own_logs(tmp_path, log, check, explanation):
+    (tmp_path / log).write_text(f"[21:39:05 C 7918 7918] An unexpected state. Check failed: {check}\n*** Stack ***\n")
+    assert explanation in explain_loss(tmp_path) and "unrelated" not in explain_loss(tmp_path)
