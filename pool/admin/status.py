@@ -26,8 +26,7 @@ class StatusReporter:
 
     async def fresh_status(self) -> Status:
         """Syncs with the router first, so a request sent after `ready` is served, and one that has ended is counted."""
-        was_ready = self._state.is_ready
-        return self.status(await self._pool.plane.sync_router() and was_ready)
+        return self.status(await self._pool.plane.confirm_ready())
 
     def status(self, ready: bool = False) -> Status:
         pool, state, now = self._pool, self._state, self._pool.clock()

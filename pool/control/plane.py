@@ -121,6 +121,11 @@ class ControlPlane:
         self.environment.router.route(model_specs(self.state))
         return await self.environment.router.sync()
 
+    async def confirm_ready(self) -> bool:
+        """Syncs with the router, and returns whether the pool was ready both before and after the sync."""
+        was_ready = self.state.is_ready
+        return await self.sync_router() and was_ready and self.state.is_ready
+
     def submit(self, request: Request) -> Operation:
         """Queues the operation that a command asks for."""
 
