@@ -97,8 +97,10 @@ class Admission:
             self.flex.waiting.add(ticket)
             self.flex.serve(self._available(now), now)
         else:
-            # Time already lost, for example on a replica that failed, must not stop an idle replica from taking it.
-            ticket.start_by = max(ticket.arrived_at + TTFT_SHARE * sla.ttft_s, now + needed_s)
+            # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure. For
+            # any other request, time already lost must not stop an idle replica from taking it.
+            counted_from = now if demand.is_retry else ticket.arrived_at
+            ticket.start_by = max(counted_from + TTFT_SHARE * sla.ttft_s, now + needed_s)
             ticket.give_up_at = ticket.start_by - max(needed_s, self.learning.stats.quickest_s)
             if demand.can_fall_back:
                 ticket.give_up_at = (now + ticket.give_up_at) / 2

@@ -34,6 +34,7 @@ class Demand:
     flex: bool = False
     caller: Caller | None = None
     can_fall_back: bool = False  # a refusal must then come early enough to try a fallback model
+    is_retry: bool = False  # the request was admitted once already, and its replica failed
 
 
 @dataclass(frozen=True, slots=True)

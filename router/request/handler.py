@@ -126,20 +126,21 @@ class RequestHandler:
         """
         state = self._state
         self._model, self._record.model, self._record.replica = model, model.spec.name, None
-        for last_try in (False, True):
+        for is_retry in (False, True):
             if state.closing:
                 raise errors.shutting_down()
+            request.demand.is_retry = is_retry
             with Attempt(state, model, model.submit(request, state.clock(), self._received_at)) as attempt:
                 replica = await attempt.admitted(self._record)
                 try:
                     return await self._relay(attempt, request, body)
                 except EngineLostError as lost:
-                    if not self._report_lost_replica(model, replica, str(lost)) or last_try:
+                    if not self._report_lost_replica(model, replica, str(lost)) or is_retry:
                         raise errors.engine_failed(str(lost)) from None
                 except ApiError as error:
                     if error.status != 500:  # vLLM answers 500 when its engine core has died
                         raise
-                    if not self._report_lost_replica(model, replica, "it answered 500") or last_try:
+                    if not self._report_lost_replica(model, replica, "it answered 500") or is_retry:
                         raise
 
     def _report_lost_replica(self, model: Model, replica: str, cause: str) -> bool:

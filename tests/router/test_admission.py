@@ -37,6 +37,22 @@ async def test_a_request_with_no_room_waits_a_moment_and_is_told_when_to_retry_a
     assert "x-pool-replica" not in refused.headers and rig.calls.empty()
 
 
+async def test_a_request_that_lost_its_deadline_on_a_dead_replica_is_served_by_a_busy_one_and_counts_as_late(rig):
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)), ttft_s=2, tokens_per_s=0)
+    _, running, _ = await rig.streaming()
+    client, lost = await rig.send(chat("other", stream=True))
+    assert lost.engine != running.engine
+    rig.advance(3)
+    lost.leave()
+    retry = await rig.call()
+    retry.begin()
+    retry.finish(delta(content="x"))
+    assert (retry.engine, (await client.response()).status) == (running.engine, 200)
+    running.finish()
+    (record,) = (record for record in await rig.records(2) if record.lost_replica)
+    assert (record.ttft_s, record.in_time, record.flex) == (3, False, False)
+
+
 async def test_a_flex_request_waits_for_room_and_its_wait_is_in_its_ttft(rig):
     first, call = await rig.send(chat(PROMPT, stream=True))
     second = await waiting(rig, chat("other " + PROMPT, stream=True, service_tier="flex"))
