@@ -97,10 +97,10 @@ class Admission:
             self.flex.waiting.add(ticket)
             self.flex.serve(self._available(now), now)
         else:
-            # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure. For
-            # any other request, time already lost must not stop an idle replica from taking it.
-            counted_from = now if demand.is_retry else ticket.arrived_at
-            ticket.start_by = max(counted_from + TTFT_SHARE * sla.ttft_s, now + needed_s)
+            # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure.
+            ticket.counted_from = now if demand.is_retry else ticket.arrived_at
+            # The deadline always leaves time for an idle replica, even after a wait for another model.
+            ticket.start_by = max(ticket.counted_from + TTFT_SHARE * sla.ttft_s, now + needed_s)
             ticket.give_up_at = ticket.start_by - max(needed_s, self.learning.stats.quickest_s)
             if demand.can_fall_back:
                 ticket.give_up_at = (now + ticket.give_up_at) / 2
@@ -282,7 +282,7 @@ class Admission:
             return ""
         which = f"The least busy of {len(self._routable)} replicas" if len(self._routable) > 1 else "The only replica"
         replica = min(self._routable, key=lambda candidate: candidate.load_s).replica
-        as_new = replace(ticket, start_by=ticket.start_by + now - ticket.arrived_at)
+        as_new = replace(ticket, start_by=ticket.start_by + now - ticket.counted_from)
         cached = self._routing.cached(ticket, replica.prefixes.match(ticket.demand.blocks))
         if reject_reason := self.feasibility.reject_reason(replica, as_new, cached, now):
             return f"{which} ran {replica.in_flight} requests, and {reject_reason}."

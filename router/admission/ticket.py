@@ -70,6 +70,7 @@ class Ticket:
     # Returns how many chunks the stream has delivered, or None once that count no longer keeps up with the engine.
     chunks: Callable[[], int | None] | None = None
 
+    counted_from: float = 0.0  # when a standard request's deadline began: at its arrival, or at its retry
     start_by: float = math.inf  # the deadline for the first token
     give_up_at: float = math.inf  # when the request is refused if it is still waiting
     least_prefill_s: float = 0.0  # the prefill time on the replica that has most of the prompt cached

@@ -129,7 +129,7 @@ class RequestHandler:
         for is_retry in (False, True):
             if state.closing:
                 raise errors.shutting_down()
-            request.demand.is_retry = is_retry
+            request.demand.is_retry |= is_retry  # it stays a retry on a fallback model
             with Attempt(state, model, model.submit(request, state.clock(), self._received_at)) as attempt:
                 replica = await attempt.admitted(self._record)
                 try:

@@ -65,6 +65,17 @@ def test_an_idle_replica_takes_any_standard_request_and_load_never_makes_one_fle
     assert second.stage is Stage.REFUSED and second.retry_after_s >= 1
 
 
+def test_in_overload_a_retry_waits_as_long_as_a_new_request(learned):
+    admission = admission_of("a", learned)
+    placed(admission, demand(9000, streams=600), count=2)
+    now = 100  # The second request has been queued since 0, so this is overload.
+    new, retry = admission.submit(demand(2000), now), admission.submit(demand(2000, is_retry=True), now, now - 3)
+    admission.tick(now + 0.1)
+    assert (new.stage, retry.stage) == (Stage.WAITING, Stage.WAITING)
+    admission.tick(now + 0.4)
+    assert (new.stage, retry.stage) == (Stage.REFUSED, Stage.REFUSED)
+
+
 def test_a_long_prompt_is_flex_or_refused_as_configured(learned):
     assert admission_of("a", learned).submit(demand(14_000), 0).flex
     strict = admission_of("a", learned, refuse_long_prompts=True)

@@ -53,6 +53,21 @@ async def test_a_request_that_lost_its_deadline_on_a_dead_replica_is_served_by_a
     assert (record.ttft_s, record.in_time, record.flex) == (3, False, False)
 
 
+async def test_a_retry_keeps_its_new_deadline_on_a_fallback_model(rig):
+    spare = ModelSpec("spare", replicas=(await rig.engine("c"),))
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b), fallbacks=("spare",)), spare, ttft_s=2, tokens_per_s=0)
+    await rig.streaming(model="spare")
+    client, lost = await rig.send(chat(stream=True))
+    rig.advance(3)
+    await rig.send(chat(PROMPT, stream=True))
+    lost.leave()
+    await until(lambda: rig.admission.waiting)
+    rig.advance(1)
+    retry = await rig.call()
+    retry.begin(delta(content="x"))
+    assert (await client.head()).headers["x-pool-model"] == "spare"
+
+
 async def test_a_flex_request_waits_for_room_and_its_wait_is_in_its_ttft(rig):
     first, call = await rig.send(chat(PROMPT, stream=True))
     second = await waiting(rig, chat("other " + PROMPT, stream=True, service_tier="flex"))

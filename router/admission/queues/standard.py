@@ -65,7 +65,7 @@ class StandardQueue:
             ticket
             for ticket in self.waiting
             if ticket.give_up_at <= now
-            or (ticket.arrived_at < arrived_by and not self._shares.is_under_share(ticket.demand.caller))
+            or (ticket.counted_from < arrived_by and not self._shares.is_under_share(ticket.demand.caller))
         ]
 
     def _has_turn(self, ticket: Ticket, candidates: list[Candidate], now: float) -> bool:
