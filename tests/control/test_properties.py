@@ -141,7 +141,8 @@ class CarefulSequence(Sequence):
         return super().any_request().model_copy(update={"force": False})
 
     async def any_event(self):
-        if self.pool.router.serves("a"):
+        if not self.pool.router.watched:  # An operation protects only the models that are served when it begins.
+            await self.pool.until_ready()
             self.pool.router.watched = {"a"}
         await super().any_event()
 
