@@ -1,4 +1,4 @@
-"""The commands' client for the admin API. It uses only the standard library, so that commands start quickly."""
+"""The commands' client for the admin API. It uses the standard library's HTTP client, so commands start quickly."""
 
 import contextlib
 import http.client

@@ -1,4 +1,4 @@
-"""Builds the status and the dashboard's view of a running pool. Nothing here does I/O."""
+"""Builds the status and the dashboard's view of a running pool. Only `fresh_status` waits for anything."""
 
 import os
 from collections import defaultdict
@@ -25,7 +25,7 @@ class StatusReporter:
         self._started_at = pool.clock()
 
     async def fresh_status(self) -> Status:
-        """Syncs with the router first, so a request sent after `ready` is served, and one that has ended is counted."""
+        """Syncs with the router first, so `ready` means that it can serve, and every finished request is counted."""
         return self.status(await self._pool.plane.confirm_ready())
 
     def status(self, ready: bool = False) -> Status:
@@ -65,7 +65,8 @@ class StatusReporter:
 
     def view(self) -> View:
         status, recorder, now = self.status(self._state.is_ready), self._pool.recorder, self._pool.clock()
-        spans = max(int((now - self._started_at) // SPAN_S), LEAST_SPANS)  # A young pool's few spans fill the charts.
+        # The charts leave out the time before the pool started, but show at least LEAST_SPANS intervals.
+        spans = max(int((now - self._started_at) // SPAN_S), LEAST_SPANS)
         used = [model.name for model in status.models if model.admitted or model.refused]
         histories = {name: _history(recorder.traffic.models[name].history(now)[-spans:]) for name in used}
         findings = list(_findings(report)) if (report := self._pool.plane.context.checks.report) else []

@@ -104,7 +104,7 @@ class GpuChecks:
         await self._writer.amend(lambda desired: replace(desired, suspended={**desired.suspended, gpu: cause}))
 
     def _announce(self, gpu: str, cause: str) -> None:
-        if self._state.started:  # The start prints its own list.
+        if self._state.started:  # During startup, `pool up` lists the quarantined GPUs itself.
             log.warning("%s is quarantined: %s.", gpu, cause)
 
     def _still_owed(self, report: GpuReport) -> Finding | None:

@@ -14,7 +14,9 @@ from pool.domain.pool_state import PoolState
 from pool.node.hardware.host import Host
 from pool.node.hardware.simulated import StubHost
 
-MISSING_S = 30.0  # A scan can miss a GPU, so a GPU with a replica is dropped only after this long out of service.
+# A scan can miss a GPU. So a GPU with a replica is dropped only once the scans have missed it for this long, and its
+# replica is not ready.
+MISSING_S = 30.0
 
 log = logging.getLogger(__name__)
 

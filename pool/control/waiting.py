@@ -11,7 +11,7 @@ async def until(condition: Callable[[], object], timeout_s: float | None = None)
     """Returns True as soon as the condition holds, and False if the time runs out first."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            while not condition():  # noqa: ASYNC110 (the reconciler moves in steps too)
+            while not condition():  # noqa: ASYNC110 (the state has no event to wait on)
                 await asyncio.sleep(POLL_S)
             return True
     return False

@@ -23,7 +23,8 @@ class Gpu:
     cpus: tuple[int, ...] = ()  # The CPUs of the GPU's NUMA node.
     env: Variables = field(default_factory=dict)  # These variables confine an engine to this GPU.
     device: Path | None = None  # The GPU's sysfs folder, which every pool on the host uses as its lock.
-    tuning: Mapping[str, str] = field(default_factory=dict)  # The maker's advised variables. The operator's own win.
+    # The environment variables that the GPU's vendor recommends. The operator's variables override them.
+    tuning: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def usable(self) -> bool:

@@ -61,7 +61,10 @@ class KvTiers:
         return not other or self.memory_bytes > other.memory_bytes or self.disk_bytes > other.disk_bytes
 
     def in_tokens(self, shape: Shape) -> tuple[KvTier, ...]:
-        """Returns each tier's size and speed in tokens. Tiers keep old blocks, so sliding-window layers count fully."""
+        """Returns each tier's size in tokens, and its read time for one token.
+
+        Tiers keep old blocks, so sliding-window layers count fully.
+        """
         each = shape.layers * shape.kv_values * shape.kv_value_bytes
         sizes = (self.memory_bytes, MEMORY_BYTES_PER_S), (self.disk_bytes, DISK_BYTES_PER_S)
         return tuple(KvTier(size // each, each / speed) for size, speed in sizes if size and each)

@@ -10,7 +10,8 @@ from router.protocol import ReplicaLoad
 
 STABLE_S = 120.0  # An engine that has served for this long has started well, and its earlier failures are forgotten.
 FIRST_BACKOFF_S, FIRST_BACKOFF_AFTER_KILL_S, MAX_BACKOFF_S = 5.0, 1.0, 300.0
-# A kill counts as a failure only after FORGIVEN_KILLS kills in a row, each within QUICK_KILL_S of becoming ready.
+# A kill before the engine is ready is a failure. A kill within QUICK_KILL_S of becoming ready is forgiven
+# FORGIVEN_KILLS times in a row, and a later kill is always forgiven.
 QUICK_KILL_S, FORGIVEN_KILLS = 10.0, 3
 
 

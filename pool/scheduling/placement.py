@@ -19,7 +19,8 @@ def place(
     """Returns the model for each GPU. A GPU keeps its previous model if it can.
 
     The other GPUs go to the models in file order up to `min_gpus`, and then evenly up to `max_gpus`. If no GPU is
-    free, a model below its minimum takes a GPU from a model above its minimum, unless it is in `no_preempt`.
+    free, a model below its minimum takes a GPU from a model above its minimum. A model in `no_preempt` takes only
+    free GPUs.
     """
     placed: Assignments = {}
     counts: Counter[str] = Counter()

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-HORIZON_S = 1800.0  # Demand is assumed to last this long, so a move must repay its load time within it.
+# Demand is assumed to last this long, or for three load times if that is longer. A move must pay off within that time.
+HORIZON_S = 1800.0
 MARGIN = 1.5  # A gain must exceed the loss by this factor, so that noise moves nothing.
 LEAST_GAIN = 0.1  # A move must gain at least this share of one GPU's capacity.
 USUAL_CAPACITY = 0.8  # The work that a GPU is assumed to do in a second, until it has been seen full.

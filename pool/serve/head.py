@@ -43,7 +43,7 @@ def explain_loss(ray_logs: Path) -> str:
     lines = [line for name in VITAL_PROCESSES for line in logs.tail(ray_logs / f"{name}.out")]
     failed_check = next((line.partition("Check failed: ")[2] for line in lines if "Check failed: " in line), "")
     if "Timed out waiting for file" in failed_check:  # This deadline of 15 s is compiled into the raylet.
-        return "the host is too busy for Ray to start within its own deadline; stop other work on the host"
+        return "Ray missed its own deadline for starting, probably because the host is too busy; stop other work on it"
     return f"Ray lost its raylet or its GCS. {failed_check}".strip()
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 class KeyWatcher:
     def __init__(self, path: Path, ledger_writer: LedgerWriter) -> None:
-        """Raise PoolError if the key file cannot be read."""
+        """Raises PoolError if the key file cannot be read."""
         self.keys: tuple[KeySpec, ...] | None = None  # None: the pool is open, and asks for no key
         self.problem = ""
         self._path = path
@@ -30,7 +30,7 @@ class KeyWatcher:
         self._apply(keys.load(path), self._stamp)
 
     async def refresh(self) -> None:
-        """Read the key file again if it has changed, or if the last read failed."""
+        """Reads the key file again if it has changed, or if the last read failed."""
         async with self._lock:
             if (stamp := await asyncio.to_thread(self._file_stamp)) != self._stamp:
                 try:
@@ -40,7 +40,7 @@ class KeyWatcher:
                     self._report(f"{error} Until then, the pool keeps the keys that it had.")
 
     def access(self, settings: PoolTable, now: float) -> Access:
-        """Return the keys and their spending, for the router. `now` is monotonic."""
+        """Returns the keys and their spending, for the router. `now` is monotonic."""
         self._spending.clock.tick(now)
         if now >= self._summed_at + SPENDING_S or self._month_ends_at != self._spending.month_ends_at:
             spent = self._spending.this_month()
@@ -70,7 +70,7 @@ class KeyWatcher:
         self.problem = problem
 
     def _file_stamp(self) -> object:
-        """Return a value that changes whenever the key file does, or None if there is no file."""
+        """Returns a value that changes whenever the key file does, or None if there is no file."""
         try:
             found = self._path.stat()
         except OSError:

@@ -113,7 +113,7 @@ class Ledger:
             self._db.executemany(_ADD_TO_DAY, [(*day, *totals) for day, totals in entries.days.items()])
 
     def prune(self, before: float, max_bytes: float) -> bool:
-        """Delete a batch of the oldest rows if they are too old or the file is too large. Return whether any went."""
+        """Deletes a batch of the oldest rows if they are too old or the file is too large. Returns whether any went."""
         used_pages = self._pragma("page_count") - self._pragma("freelist_count")
         is_full = used_pages * self._pragma("page_size") > max_bytes
         # An id starts with its time in hexadecimal milliseconds, so "g" sorts after every id.
@@ -125,7 +125,7 @@ class Ledger:
             return self._db.execute(f"DELETE FROM requests WHERE id IN ({oldest})", limits).rowcount > 0
 
     def scan(self, after_id: str) -> str:
-        """Read the daily totals and the next batch of rows. Return the batch's last id, or "" at the table's end."""
+        """Reads the daily totals and the next batch of rows. Returns the batch's last id, or "" at the table's end."""
         self._db.execute("SELECT count(*) FROM days").fetchone()
         batch_end = f"SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET {CHECKED_AT_ONCE - 1}"
         return str(next(self._db.execute(batch_end, [after_id]), [""])[0])
@@ -139,7 +139,7 @@ class Ledger:
         return next((dict(zip((column[0] for column in found.description), row, strict=True)) for row in found), None)
 
     def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
-        """Return nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
+        """Returns nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
         query = "SELECT substr(day, 1, 7), key, sum(cost_nano_usd) FROM days WHERE day >= ? AND key != '' GROUP BY 1, 2"
         months: dict[str, Counter[str]] = defaultdict(Counter)
         for month, key, spent_nano in self._db.execute(query, [since]):
@@ -147,13 +147,13 @@ class Ledger:
         return months
 
     def has_keys(self) -> bool:
-        """Return whether any request was made with a key."""
+        """Returns whether any request was made with a key."""
         return bool(self._db.execute("SELECT 1 FROM days WHERE key != '' LIMIT 1").fetchone())
 
     def usage(
         self, by: Sequence[str], since: str = "", until: str = "9", key: str | None = None, model: str | None = None
     ) -> list[dict[str, Any]]:
-        """Return totals grouped `by` some of GROUPS. `since` and `until` are UTC days, and both are included."""
+        """Returns totals grouped `by` some of GROUPS. `since` and `until` are UTC days, and both are included."""
         order = ", ".join(name for name in ("day", "key", "model") if name in by)
         columns = [f"nullif({name}, '')" for name in by] + [f"sum({name})" for name in TOTALS]
         query = f"""
@@ -168,7 +168,7 @@ class Ledger:
 
 
 def for_writing(path: Path) -> Ledger:
-    """Open the ledger, and create it if there is none."""
+    """Opens the ledger, and creates it if there is none."""
     if is_missing(path):
         for suffix in ("-wal", "-shm"):  # SQLite would replay a moved ledger's log into the new file
             Path(f"{path}{suffix}").unlink(missing_ok=True)
@@ -190,7 +190,7 @@ def for_writing(path: Path) -> Ledger:
 
 @contextmanager
 def reading(path: Path) -> Iterator[Ledger]:
-    """Open the ledger for a command, and warn of damage that the command's own queries did not meet."""
+    """Opens the ledger for a command, and warns of damage that the command's own queries did not meet."""
     with connected(path) as ledger:
         yield ledger
     try:
@@ -201,7 +201,7 @@ def reading(path: Path) -> Iterator[Ledger]:
 
 @contextmanager
 def connected(path: Path) -> Iterator[Ledger]:
-    """Open the ledger for queries, whose failures become PoolError. A missing ledger reads as an empty one."""
+    """Opens the ledger for queries, whose failures become PoolError. A missing ledger reads as an empty one."""
     try:
         with closing(sqlite3.connect(":memory:" if is_missing(path) else f"{path.as_uri()}?mode=rw", uri=True)) as db:
             if _version(db, path):
@@ -215,13 +215,13 @@ def connected(path: Path) -> Iterator[Ledger]:
 
 
 def check(path: Path, after_id: str = "") -> str:
-    """Read the totals and one batch of rows, and raise PoolError at damage. Return the next batch's `after_id`."""
+    """Reads the totals and one batch of rows, and raises PoolError at damage. Returns the next batch's `after_id`."""
     with connected(path) as ledger:  # a new connection has no cached pages that could hide the damage
         return ledger.scan(after_id)
 
 
 def is_missing(path: Path) -> bool:
-    """Return whether the ledger is still to be created. An empty file is damage if a pool has run in its folder."""
+    """Returns whether the ledger is still to be created. An empty file is damage if a pool has run in its folder."""
     if not path.exists():
         return True
     is_empty = path.stat().st_size == 0

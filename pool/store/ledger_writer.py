@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 class LedgerWriter:
     def __init__(self, path: Path, date: Callable[[], float] = time.time) -> None:
-        """Raise PoolError only if a file is from a newer release, or if what the keys have spent cannot be read."""
+        """Raises PoolError only if a file is from a newer release, or if what the keys have spent cannot be read."""
         self.spending = Spending(path, date)
         self._path = path
         self._ledger: Ledger | None = None
@@ -55,10 +55,10 @@ class LedgerWriter:
         return f"{write or read or spending} {clock}".strip()
 
     def note(self, records: Iterable[Record]) -> None:
-        """Count each record against its key's budget, and buffer it for the next write."""
+        """Counts each record against its key's budget, and buffers it for the next write."""
         spent, clock = self.spending.this_month(), self.spending.clock
         for record in records:
-            if record.outcome is Outcome.UNAUTHORIZED:  # or a caller with no key could push customers' rows out
+            if record.outcome is Outcome.UNAUTHORIZED:  # A flood of 401s would get customers' rows pruned.
                 continue
             self._pending.add(replace(record, ended_at=clock.date) if clock.is_ignoring_jump else record)
             if record.key and record.cost_nano:
@@ -66,7 +66,7 @@ class LedgerWriter:
                 self._is_spending_saved = False
 
     async def step(self, now: float, settings: PoolTable) -> None:
-        """Write, look for damage and prune, each if it is due. `now` is monotonic."""
+        """Writes, looks for damage and prunes, each if it is due. `now` is monotonic."""
         self.spending.clock.tick(now)
         self._report("clock", _CLOCK_JUMPED if self.spending.clock.is_ignoring_jump else "")
         if now >= self._write_at:
@@ -135,7 +135,7 @@ class LedgerWriter:
         return False
 
     def _find_damage(self) -> str:
-        """Check the next part of the ledger, and return its problem or "". A damaged part is checked again."""
+        """Checks the next part of the ledger, and returns its problem or "". A damaged part is checked again."""
         try:
             self._checked_id = ledger.check(self._path, after_id=self._checked_id)
         except PoolError as error:
@@ -148,7 +148,7 @@ class LedgerWriter:
         self._problems[kind] = problem
 
     def _open_ledger(self) -> Ledger:
-        """Return the connection to the file that is now at the path, which an operator may have replaced."""
+        """Returns the connection to the file that is now at the path, which an operator may have replaced."""
         if self._ledger and (ledger.is_missing(self._path) or self._path.stat().st_ino != self._inode):
             log.error("ERROR: %s was moved or deleted while in use. The file now there takes its place.", self._path)
             moved, self._ledger = self._ledger, None

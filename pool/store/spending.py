@@ -22,7 +22,7 @@ class SpendingFile(versioned.Versioned):
 
 class Spending:
     def __init__(self, ledger_path: Path, date: Callable[[], float] = time.time) -> None:
-        """Take each key's larger sum of the ledger and spending.json. Raise if neither file gives the sums."""
+        """Takes each total from the ledger or from spending.json, whichever is larger. Raises if neither is usable."""
         self.path = ledger_path.with_name(ledger.SPENDING_FILE)
         saved, damage = None, None
         try:
@@ -52,7 +52,7 @@ class Spending:
         return datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC).timestamp()
 
     def this_month(self) -> Counter[str]:
-        """Return the current month's nano-dollars by key name. The caller may add to the counter."""
+        """Returns the current month's nano-dollars by key name. The caller may add to the counter."""
         previous, self._month = self._month, _month_of(self.clock.date)
         spent = self._months.setdefault(self._month, Counter())
         if previous > self._month:  # the clock was ahead, so the later month's requests were really made in this month

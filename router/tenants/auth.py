@@ -9,7 +9,7 @@ from router.tenants.tenant import Tenant
 
 
 def digest_of(key: bytes) -> str:
-    """Return the hash under which a key is stored. A key is 256 random bits, so a slow hash would add nothing."""
+    """Returns the hash under which a key is stored. A key is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(key).hexdigest()
 
 
@@ -22,7 +22,7 @@ class Authenticator:
         self._tenants: dict[str, Tenant] = {}  # by the key's digest
 
     def apply(self, access: Access, now: float) -> None:
-        """Take the keys and spending that the control plane sent. A key that remains keeps its counters."""
+        """Takes the keys and spending that the control plane sent. A key that remains keeps its counters."""
         before, self.access = self.access, access
         if access.keys != before.keys:
             known, self._tenants = self._tenants, {}
@@ -36,7 +36,7 @@ class Authenticator:
             tenant.spent_nano = max(own, access.spent_nano.get(tenant.spec.name, 0))
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]], date: float) -> Tenant:
-        """Return the tenant whose key is in the headers. Raise a 401 for a missing, unknown or expired key."""
+        """Returns the tenant whose key is in the headers. Raises a 401 for a missing, unknown or expired key."""
         if self.access.keys is None:
             return self.anyone
         # Anthropic's clients can send both headers, and one may hold another service's key.

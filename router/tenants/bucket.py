@@ -10,7 +10,7 @@ class Bucket:
         self._level, self._refilled_at = float(per_minute), now
 
     def take(self, amount: float, now: float) -> float:
-        """Take `amount` and return 0, or return the seconds to wait. A full bucket grants any amount, as a debt."""
+        """Takes `amount` and returns 0, or returns the seconds to wait. A full bucket grants any amount, as a debt."""
         self.adjust(0, now)
         if self._level < amount and self._level < self.per_minute:
             return (min(amount, self.per_minute) - self._level) * 60 / self.per_minute
@@ -18,7 +18,7 @@ class Bucket:
         return 0
 
     def adjust(self, used: float, now: float) -> None:
-        """Refill the bucket up to `now`, then subtract `used`. A negative amount is a refund."""
+        """Refills the bucket up to `now`, then subtracts `used`. A negative amount is a refund."""
         refilled = min(self._level + (now - self._refilled_at) * self.per_minute / 60, self.per_minute)
         self._level, self._refilled_at = min(refilled - used, self.per_minute), now
 

@@ -29,13 +29,13 @@ class Tenant:
         return not allowed or model.name in allowed or any(alias in allowed for alias in model.aliases)
 
     def adopt(self, request: Request) -> None:
-        """Apply the key's fair share, tier and usage setting to a request."""
+        """Applies the key's fair share, tier and usage setting to a request."""
         request.demand.caller = self.caller
         request.demand.flex |= self.spec.flex
         request.wants_usage |= self.spec.always_usage
 
     def header_lines(self) -> bytes:
-        """Return the x-ratelimit headers of a response."""
+        """Returns the x-ratelimit headers of a response."""
         return (self.requests.header_lines() if self.requests else b"") + (
             self.tokens.header_lines() if self.tokens else b""
         )
@@ -57,14 +57,14 @@ class Permit:
         self._reserved_tokens = 0.0
 
     def take_tokens(self, expected: float, now: float) -> None:
-        """Reserve the request's estimated tokens, or raise a 429."""
+        """Reserves the request's estimated tokens, or raises a 429."""
         if bucket := self._tenant.tokens:
             if wait_s := bucket.take(expected, now):
                 raise errors.over_quota(f"{bucket.per_minute:,} tokens a minute", wait_s)
             self._reserved_tokens = expected
 
     def settle(self, record: Record, now: float) -> None:
-        """Free the request's slot, charge its cost, and replace the token estimate with the real count."""
+        """Frees the request's slot, charges its cost, and replaces the token estimate with the real count."""
         tenant, usage = self._tenant, record.usage
         tenant.in_flight -= 1
         tenant.spent_nano += record.cost_nano
@@ -78,7 +78,7 @@ class Permit:
 
 
 def _bucket(old: Bucket | None, unit: bytes, per_minute: int | None, now: float) -> Bucket | None:
-    """Return the bucket for a limit. An unchanged limit keeps its old bucket."""
+    """Returns the bucket for a limit. An unchanged limit keeps its old bucket."""
     if per_minute is None:
         return None
     return old if old and old.per_minute == per_minute else Bucket(unit, per_minute, now)

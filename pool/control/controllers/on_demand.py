@@ -35,7 +35,7 @@ class OnDemand:
         }
 
     def moves(self, now: float) -> Iterator[ProposedMove]:
-        """Yields the possible moves, best first. An idle model keeps a GPU that no other model can use."""
+        """Yields the possible moves, best first. An idle model gives up its GPU only if another model can take it."""
         state, config, counts = self._state, self._state.config, self._state.desired.gpu_counts()
         idle_s = {name: now - self._used_at[name] for name in config.on_demand if name in self._used_at}
         for name in config.on_demand:

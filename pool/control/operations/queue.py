@@ -12,7 +12,7 @@ from pool.errors import PoolError
 
 MAX_OPERATIONS = 100  # The queue remembers this many operations, and accepts no more unfinished ones.
 BACKGROUND = Options(deadline_s=2 * 3600)
-FORCED_ROLLBACK_S = 10.0  # Once a forced command is waiting, a rollback gets this much longer.
+FORCED_ROLLBACK_S = 10.0  # Once a forced command is waiting, a rollback must end within this time.
 
 Work = Callable[[Transaction], Awaitable[Result]]
 
