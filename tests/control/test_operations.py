@@ -262,3 +262,10 @@ async def test_a_slow_reader_of_an_operation_misses_no_line(up):
         numbers += [line["number"] for line in json.loads(update)["progress"]]
         await asyncio.sleep(3)
     assert numbers == list(range(1, len(numbers) + 1)) and len(numbers) > 5
+
+
+async def test_each_gpu_keeps_its_model_when_the_pool_restarts_with_a_reordered_catalog(up):
+    pool = await up(catalog(a="", b=""), 3)
+    before, pool.toml = pool.gpus(), catalog(b="", a="")
+    await pool.restart()
+    assert pool.gpus() == before != (await up(pool.toml, 3)).gpus()
