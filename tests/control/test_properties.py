@@ -86,8 +86,11 @@ class Sequence:
             assert "No GPU can be used" in str(error)
             raise StopAsyncIteration from None
 
+    async def start(self):
+        await self.pool.start(wait=False)
+
     async def run(self):
-        pool = await self.pool.start(wait=False)
+        await self.start()
         try:
             for _ in range(EVENTS):
                 await self.any_event()
@@ -98,7 +101,7 @@ class Sequence:
         except StopAsyncIteration:
             pass
         finally:
-            await pool.kill()
+            await self.pool.kill()
         assert all(operation.ended.is_set() for operation in self.operations)
 
     async def settle(self):
@@ -140,11 +143,9 @@ class CarefulSequence(Sequence):
     def any_request(self):
         return super().any_request().model_copy(update={"force": False})
 
-    async def any_event(self):
-        if not self.pool.router.watched:  # An operation protects only the models that are served when it begins.
-            await self.pool.until_ready()
-            self.pool.router.watched = {"a"}
-        await super().any_event()
+    async def start(self):
+        await self.pool.start(wait=True)  # An operation protects only the models that are served when it begins.
+        self.pool.router.watched = {"a"}
 
     def require_convergence(self):
         super().require_convergence()
