@@ -44,6 +44,7 @@ _CHUNK = msgspec.json.Decoder(_Chunk)
 class Chat:
     token_mark = b'"choices"'  # appears once in each event that carries a token
     cached_field = b"cached_tokens"
+    uncached_field: bytes | None = None  # set if the count of prompt tokens leaves out the cached tokens
 
     def event(self, payload: bytes) -> Event:
         if payload == b"[DONE]":

@@ -40,6 +40,7 @@ def type_of(payload: bytes) -> str:
 class Messages(Chat):
     token_mark = b'"delta":'
     cached_field = b"cache_read_input_tokens"
+    uncached_field = b"input_tokens"
 
     def event(self, payload: bytes) -> Event:
         return _EVENTS.get(type_of(payload), Event.OUTPUT)

@@ -3,15 +3,16 @@
 import asyncio
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Raw
 
 from router.admission.estimate.tokens import Text
 from router.admission.replica.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS
 from router.body.scan import SLICE_BYTES
+from router.dialects.media import Span
 
-MAX_MEDIA = 256  # any further media are counted as text
+MAX_MEDIA = 256  # the encoding of any further media is counted as text too
 MEDIA_BYTES = 4096  # an image counts as this much text in a prefix, whatever the length of its encoding
 
 _LETTERS = string.ascii_letters.encode()
@@ -19,10 +20,6 @@ _LETTERS = string.ascii_letters.encode()
 _NOT_TWO_BYTE_LEADS = bytes(byte for byte in range(256) if not 0xC0 <= byte <= 0xE0)
 _NOT_WIDE_LEADS = bytes(range(0xE1))
 _HIGH = bytes(range(0x80, 0x100))
-# These markers cannot occur inside a JSON string, because its quotes would be escaped.
-_DATA_URL = (b'url":"data:', b'url": "data:')
-_RAW_DATA = (b'"data":"', b'"data": "')
-_OVERLAP = 32
 
 
 class PromptReader:
@@ -41,10 +38,11 @@ class PromptReader:
         characters = self._letters, self._spaces, self._symbols, self._alphabetic, self._ideographic
         return Text(self.items, *characters, self._media, self._ids)
 
-    async def read(self, value: Raw, is_batch: bool) -> None:
+    async def read(self, value: Raw, is_batch: bool, media: Sequence[Span] = ()) -> None:
         view, quotes, lists = memoryview(value), 0, 0
         are_ids = is_batch and bytes(view[:64]).lstrip(b"[ \t\r\n")[:1].isdigit()
-        for index, (part, is_media) in enumerate(self._parts(view)):
+        self._media += len(media)
+        for index, (part, is_media) in enumerate(self._parts(view, media)):
             if index:
                 await asyncio.sleep(0)
             if is_media:
@@ -61,26 +59,15 @@ class PromptReader:
             self._add_blocks(part)
         self.items = max(lists - 1, quotes // 2 if view[0] == ord("[") else 0, 1)
 
-    def _parts(self, view: memoryview) -> Iterator[tuple[bytes, bool]]:
-        start, is_media = 0, False
-        while start < len(view):
-            part = bytes(view[start : start + SLICE_BYTES])
-            end = part.find(b'"') if is_media else self._media_start(part)
-            turns = end >= 0
-            if not turns:  # a marker may span two slices, so they overlap
-                end = len(part) - _OVERLAP * (len(part) == SLICE_BYTES)
-            yield part[:end], is_media
-            if turns and is_media:
-                self._media += 1
-                self._add_blocks(bytes(MEDIA_BYTES))
-            start, is_media = start + end, is_media ^ turns
-
-    def _media_start(self, part: bytes) -> int:
-        if self._media >= MAX_MEDIA:
-            return -1
-        # A single-byte search, which is many times faster, first rules each marker out.
-        markers = _DATA_URL * (b";" in part) + _RAW_DATA * (b"_" in part and b"input_audio" in part)
-        return min([at + len(marker) for marker in markers if (at := part.find(marker)) >= 0], default=-1)
+    def _parts(self, view: memoryview, media: Sequence[Span]) -> Iterator[tuple[bytes, bool]]:
+        """Yields the value in slices, each with whether it belongs to a medium."""
+        text_start = 0
+        for start, end in sorted(media[:MAX_MEDIA]):
+            yield from _slices(view[text_start:start], is_media=False)
+            yield from _slices(view[start:end], is_media=True)
+            self._add_blocks(bytes(MEDIA_BYTES))
+            text_start = end
+        yield from _slices(view[text_start:], is_media=False)
 
     def _count(self, part: bytes) -> None:
         if b"\\" in part and (escaped := part.count(b"\\u")):
@@ -97,8 +84,6 @@ class PromptReader:
         spaces = rest.count(b" ")
         self._spaces += spaces
         self._symbols += len(rest) - spaces
-        if b"/" in rest:  # count linked media: this is "image_url": {"url": "https:// with its letters removed
-            self._media += rest.count(b'_":{"":"://') + rest.count(b'_": {"": "://')
 
     def _add_blocks(self, part: bytes) -> None:
         if self._caches and len(self.blocks) < MAX_PROMPT_BLOCKS:
@@ -108,3 +93,7 @@ class PromptReader:
                 running := hash((running, data[at : at + BLOCK_BYTES])) for at in range(0, whole, BLOCK_BYTES)
             ]
             self._hash, self._unhashed = running, data[whole:]
+
+
+def _slices(view: memoryview, is_media: bool) -> Iterator[tuple[bytes, bool]]:
+    return ((bytes(view[at : at + SLICE_BYTES]), is_media) for at in range(0, len(view), SLICE_BYTES))

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 from msgspec import Raw
@@ -16,19 +16,24 @@ from router.body.fields import Fields, Piece, json_type, read
 from router.body.scan import SLICE_BYTES
 from router.dialects import messages
 from router.dialects.chat import CHAT, Chat
-from router.dialects.media import Media, may_hold_media
+from router.dialects.history import read_history
+from router.dialects.media import Media, Span, may_hold_media
 from router.dialects.prompts import PromptReader
 from router.dialects.responses import RESPONSES
 from router.protocol import Task
 
 MAX_NUMBER_BYTES = 100
+MAX_COUNT = 10**9
 
 # A caller's values for these are never forwarded: they could jump the queue or steer the engine's internals.
 _ROUTER_OWNED = frozenset({"priority", "cache_salt", "service_tier", "stream_options", "stream_interval", "vllm_xargs"})
 _USAGE_AT_END = Raw(b'{"include_usage":true}')
 _USAGE_THROUGHOUT = Raw(b'{"include_usage":true,"continuous_usage_stats":true}')
+_NOT_IN_A_SLICE = ("n", "min_tokens", "background")
 _SCHEMAS = ("response_format", "structured_outputs", "text", "output_config")
 _UNFORCED = re.compile(rb'null|"auto"|"none"|\{\s*"type": ?"(auto|none)"')
+_FILLED_LIST = re.compile(rb"\[\s{0,4096}[^\s\]]")
+_TRUE = re.compile(rb'true|1(\.0)?|"(1|on|t|true|y|yes)"', re.IGNORECASE)  # what vLLM's validation reads as true
 _TEXT_OR_LIST = ("a string", "an array")
 _MESSAGES: dict[str, tuple[str, ...]] = {"messages": ("an array",)}
 
@@ -48,6 +53,18 @@ class Request:
     media: Media | None = None
     traceparent: str | None = None
 
+    def as_slice(self) -> "Request":
+        """Returns a request with the same prompt that asks for one token.
+
+        It is streamed, because vLLM fails on an unstreamed tool call that is cut short.
+        """
+        route = self.route
+        fields = {name: value for name, value in self.fields.items() if name not in (*route.limits, *_NOT_IN_A_SLICE)}
+        fields |= {route.limits[0]: Raw(b"1"), "stream": Raw(b"true")}
+        if route.dialect is CHAT:
+            fields["stream_options"] = _USAGE_AT_END
+        return replace(self, fields=fields)
+
     def body_for(self, served_name: str) -> list[Piece]:
         return json_fields.join(self.fields | {"model": Raw(msgspec.json.encode(served_name or self.model))})
 
@@ -60,6 +77,7 @@ class Route:
     alternative: str | None = None  # a field that vLLM accepts in place of those
     batch: str | None = None  # the field in which a list means several prompts
     preface: tuple[str, ...] = ()  # the fields that a chat template puts before the prompt
+    history: str | None = None  # the field that holds a conversation's messages
     dialect: Chat = CHAT
     limits: tuple[str, ...] = ("max_tokens",)  # the fields that limit the answer's length
 
@@ -89,31 +107,37 @@ class Route:
         if salt and self.task:
             fields["cache_salt"] = _engine_salt(salt)
         media = await _media_in(sent) if len(body) > SLICE_BYTES or may_hold_media(body) else None
-        return Request(self, model, bool(options.include_usage), await self._demand(sent, stream, salt), fields, media)
+        demand = await self._demand(sent, stream, salt, media.spans if media else {})
+        return Request(self, model, bool(options.include_usage), demand, fields, media)
 
-    async def _demand(self, sent: Fields, stream: bool, salt: str) -> Demand:
+    async def _demand(self, sent: Fields, stream: bool, salt: str, media: dict[str, list[Span]]) -> Demand:
         generates = self.task == "generate"
         reader = PromptReader(
             salt, caches=generates, noise=messages.NOISE if self.dialect is messages.MESSAGES else None
         )
         for name in (*self.preface, self.alternative, *self.prompt):
             if name in sent:
-                await reader.read(sent[name], is_batch=name == self.batch)
+                await reader.read(sent[name], is_batch=name == self.batch, media=media.get(name, ()))
         text = reader.text
         if "query" in self.prompt:  # the engine reads the query again with each document
-            await (query := PromptReader("", caches=False)).read(sent["query"], is_batch=False)
+            query = PromptReader("", caches=False)
+            await query.read(sent["query"], is_batch=False, media=media.get("query", ()))
             copies = reader.items - 1
             text = Text(text.inputs, *[each + copies * own for each, own in zip(text[1:], query.text[1:], strict=True)])
+        max_tokens = max([_count(sent, name) or 0 for name in self.limits if name in sent], default=0) or None
         return Demand(
             text,
-            reader.blocks if reader.items == 1 else (),
+            reader.blocks if reader.items == 1 and not _wants_prompt_logprobs(sent) else (),
             streams=reader.items * (_count(sent, "n") or 1) if generates else 0,
-            max_tokens=max([_count(sent, name) or 0 for name in self.limits if name in sent], default=0) or None,
+            max_tokens=max_tokens,
             shows_first_token=stream or self.task in ("embed", "rerank"),  # an embedding or a score is all prefill
             schema=_schema(sent),
             truncates="truncate_prompt_tokens" in sent
             or ("truncation" in sent and sent["truncation"] == Raw(b'"auto"')),
             flex=(read(sent, "service_tier", str, "a string") or "").lower() == "flex",
+            history=await read_history(sent[self.history], media.get(self.history, ()), salt) if self.history else (),
+            has_tools="tools" in sent and bool(_FILLED_LIST.match(sent["tools"])),
+            min_tokens=_min_tokens(sent, max_tokens) if generates else 0,
         )
 
     def _check_prompt(self, sent: Fields) -> None:
@@ -129,6 +153,7 @@ ROUTES = (
         "generate",
         _MESSAGES,
         preface=("tools",),
+        history="messages",
         limits=("max_tokens", "max_completion_tokens"),
     ),
     Route("/v1/completions", "generate", {"prompt": _TEXT_OR_LIST}, alternative="prompt_embeds", batch="prompt"),
@@ -137,10 +162,18 @@ ROUTES = (
         "generate",
         {"input": _TEXT_OR_LIST},
         preface=("tools", "instructions"),
+        history="input",
         dialect=RESPONSES,
         limits=("max_output_tokens",),
     ),
-    Route("/v1/messages", "generate", _MESSAGES, preface=("tools", "system"), dialect=messages.MESSAGES),
+    Route(
+        "/v1/messages",
+        "generate",
+        _MESSAGES,
+        preface=("tools", "system"),
+        history="messages",
+        dialect=messages.MESSAGES,
+    ),
     Route("/v1/embeddings", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", batch="input"),
     Route(
         "/v1/rerank",
@@ -186,9 +219,23 @@ def _count(sent: Fields, name: str) -> int | None:
     if len(sent[name]) > MAX_NUMBER_BYTES:
         raise errors.invalid(f"'{name}' must be a number of at most {MAX_NUMBER_BYTES} characters.", name)
     try:
-        return min(max(int(float(msgspec.json.decode(sent[name]))), 0), 10**9)
+        return min(max(int(float(msgspec.json.decode(sent[name]))), 0), MAX_COUNT)
     except (ValueError, TypeError, OverflowError, msgspec.DecodeError):
         return None
+
+
+def _min_tokens(sent: Fields, max_tokens: int | None) -> int:
+    """Returns the length to which the request forces each answer."""
+    return (max_tokens or MAX_COUNT) if _is_true(sent, "ignore_eos") else _count(sent, "min_tokens") or 0
+
+
+def _wants_prompt_logprobs(sent: Fields) -> bool:
+    """Returns whether the request may need the prompt's logprobs, for which vLLM bypasses its prefix cache."""
+    return "prompt_logprobs" in sent or _is_true(sent, "echo")
+
+
+def _is_true(sent: Fields, name: str) -> bool:
+    return name in sent and bool(_TRUE.fullmatch(sent[name]))
 
 
 def _schema(sent: Fields) -> int | None:

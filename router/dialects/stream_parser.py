@@ -22,12 +22,17 @@ _QUEUE_FULL = re.compile(rb"busy|queue|overload|too many|capacity", re.IGNORECAS
 
 
 class Answer:
-    def __init__(self, dialect: Chat = CHAT) -> None:
+    def __init__(self, dialect: Chat = CHAT, *, cached_share: float | None = None) -> None:
+        """`cached_share` caps the part of the prompt that the client and the bill see as cached.
+
+        It is for a prompt that the router prefilled in slices, which the engine then reports as a cache hit.
+        """
         self.whole = False  # the client has been given the whole answer
         self.failed = False  # the engine ended the answer with an error
         self.chunks = 0
         self._dialect = dialect
-        self._counts: dict[bytes, int] = {}
+        self._cached_share = cached_share
+        self._counts: dict[bytes, int] = {}  # as the engine gave them
 
     @property
     def completed(self) -> bool:
@@ -39,10 +44,11 @@ class Answer:
     def usage(self, likely_prompt_tokens: int, likely_cached_tokens: int = 0) -> Usage:
         """Returns the engine's usage counts, or an estimate from what the client received if the engine gave none."""
         usage = self._dialect.usage(self._counts)
-        if usage and (self.whole or usage.completion_tokens):
-            return usage
-        prompt_tokens = usage.prompt_tokens if usage else likely_prompt_tokens
-        return Usage(prompt_tokens, min(likely_cached_tokens, prompt_tokens), self.chunks, estimated=True)
+        if not (usage and (self.whole or usage.completion_tokens)):
+            prompt_tokens = usage.prompt_tokens if usage else likely_prompt_tokens
+            usage = Usage(prompt_tokens, min(likely_cached_tokens, prompt_tokens), self.chunks, estimated=True)
+        usage.cached_tokens -= self._over_cap(usage)
+        return usage
 
     def result(self) -> Result | None:
         if not self.completed:
@@ -60,12 +66,29 @@ class Answer:
         for name, digits in _COUNT.findall(text, start, start + MAX_USAGE_BYTES):
             self._counts[name] = int(digits)
 
+    def _over_cap(self, usage: Usage | None) -> int:
+        if usage is None or self._cached_share is None:
+            return 0
+        return max(usage.cached_tokens - round(self._cached_share * usage.prompt_tokens), 0)
+
+    def _with_cap(self, text: bytes) -> bytes:
+        """Returns the text with the cap applied to its usage, whose counts must already have been noted."""
+        dialect = self._dialect
+        if not (excess := self._over_cap(dialect.usage(self._counts))) or (start := text.rfind(b'"usage":')) < 0:
+            return text
+        changes, end = {dialect.cached_field: -excess, dialect.uncached_field: excess}, start + MAX_USAGE_BYTES
+
+        def corrected(count: re.Match[bytes]) -> bytes:
+            return b'"%b":%d' % (count[1], int(count[2]) + changes[count[1]]) if count[1] in changes else count[0]
+
+        return text[:start] + _COUNT.sub(corrected, text[start:end]) + text[end:]
+
 
 class StreamedAnswer(Answer):
     """Parses server-sent events. Only whole events are passed on, so that the router can always add its own."""
 
-    def __init__(self, wants_usage: bool, dialect: Chat = CHAT) -> None:
-        super().__init__(dialect)
+    def __init__(self, wants_usage: bool, dialect: Chat = CHAT, *, cached_share: float | None = None) -> None:
+        super().__init__(dialect, cached_share=cached_share)
         self._wants_usage = wants_usage
         self._mark = dialect.token_mark
         self._partial = bytearray()
@@ -114,6 +137,8 @@ class StreamedAnswer(Answer):
         self._opening, self._latest = self._opening or payload, payload
         if (at := payload.rfind(b'"usage":')) >= 0:
             self._note_counts(payload, at)
+            if self._cached_share is not None:
+                event = self._with_cap(event)
         match kind := self._dialect.event(payload):
             case Event.OUTPUT:
                 self.chunks += self._mark in payload
@@ -138,17 +163,22 @@ class StreamedAnswer(Answer):
 class WholeAnswer(Answer):
     """Parses an unstreamed answer: one JSON document, which is a result or an error."""
 
-    def __init__(self, status: int, retry_after: bytes | None, dialect: Chat = CHAT) -> None:
-        super().__init__(dialect)
+    def __init__(
+        self, status: int, retry_after: bytes | None, dialect: Chat = CHAT, *, cached_share: float | None = None
+    ) -> None:
+        super().__init__(dialect, cached_share=cached_share)
+        # A cap can change the answer's length, so it is applied only to an answer that is sent in one piece.
+        self._max_withheld_bytes = MAX_WITHHELD_BYTES if cached_share is None else MAX_EVENT_BYTES
         self._status = status
         self._retry_after = retry_after
         self._withheld: bytearray | None = bytearray()
         self._overlap = self._usage = b""
 
     def feed(self, data: bytes, last: bool) -> bytes:
+        is_all_withheld = self._withheld is not None
         if self._withheld is not None:
             self._withheld += data
-            if not last and len(self._withheld) <= MAX_WITHHELD_BYTES:
+            if not last and len(self._withheld) <= self._max_withheld_bytes:
                 return b""
             data, self._withheld = bytes(self._withheld), None
             if self._status != 200 or not data.lstrip().startswith((b"{", b"[")):
@@ -162,6 +192,8 @@ class WholeAnswer(Answer):
         self._overlap, self.whole = text[-len(b'"usage"') :], last
         if last:
             self._note_counts(self._usage, 0)
+            if self._cached_share is not None and is_all_withheld:
+                return self._with_cap(data)
         return data
 
 

@@ -21,12 +21,18 @@ _EVENT_STREAM = [
 
 class Exchange:
     def __init__(
-        self, request: Request, engine: Engine, sink: Sink, on_first_output: Callable[["Exchange"], None]
+        self,
+        request: Request,
+        engine: Engine,
+        sink: Sink,
+        on_first_output: Callable[["Exchange"], None],
+        cached_share: float | None = None,
     ) -> None:
         self.engine = engine
         self.answer = Answer()
         self._request = request
         self._sink = sink
+        self._cached_share = cached_share
         self._on_first_output = on_first_output
         self._connection: Connection | None = None
         self._ended: asyncio.Future[None] = asyncio.Future()
@@ -82,10 +88,11 @@ class Exchange:
                 self._sink.write(b": keep-alive\n\n")
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        dialect, share = self._request.route.dialect, self._cached_share
         if status == 200 and headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            self.answer = StreamedAnswer(self._request.wants_usage, self._request.route.dialect)
+            self.answer = StreamedAnswer(self._request.wants_usage, dialect, cached_share=share)
         else:
-            self.answer = WholeAnswer(status, headers.get(b"retry-after"), self._request.route.dialect)
+            self.answer = WholeAnswer(status, headers.get(b"retry-after"), dialect, cached_share=share)
             self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
 
     def on_data(self, data: bytes, last: bool) -> None:
@@ -153,6 +160,8 @@ class Exchange:
         if not self._ended.done():
             self._error = error
             self._ended.set_result(None)
+        elif error and isinstance(self._error, StaleConnectionError):  # or the request would be sent again
+            self._error = error
 
     def _close_connection(self) -> None:
         if self._connection:

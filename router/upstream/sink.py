@@ -21,7 +21,7 @@ class Sink(Protocol):
 
 
 class NullSink:
-    """Discards the answer to a probe, which has no client."""
+    """Discards the answer to a probe or a slice, which has no client."""
 
     congested = False
 

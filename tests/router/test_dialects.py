@@ -1,14 +1,16 @@
 """The Responses and Messages APIs and token counting, tested with bytes captured from real vLLM."""
 
 import json
+import re
 
 import pytest
 
 from router.admission import controller
+from router.dialects.chat import CHAT
 from router.dialects.messages import MESSAGES
 from router.dialects.requests import BY_PATH
 from router.dialects.responses import RESPONSES
-from router.dialects.stream_parser import StreamedAnswer, WholeAnswer
+from router.dialects.stream_parser import MAX_WITHHELD_BYTES, StreamedAnswer, WholeAnswer
 from router.protocol import ModelSpec, Usage
 from tests.router.conftest import chat
 from tests.wire import END, STREAM_HEAD, Message, capture, chunk, events_of, whole
@@ -114,7 +116,10 @@ async def test_a_conversation_in_responses_is_one_prompt_after_its_instructions(
 async def test_counting_tokens_is_free_bounded_and_teaches_admission_nothing(rig, monkeypatch):
     monkeypatch.setattr(controller, "MAX_UNMETERED", 2)
     client, call = await rig.send({"model": "m", "prompt": "Hi"}, path="/tokenize")
-    assert ((await rig.report()).replicas["a"].in_flight, rig.admission.candidates["a"].replica.in_flight) == (1, 0)
+    assert ((await rig.report()).replicas["a"].in_flight, rig.admission.fleet.candidates["a"].replica.in_flight) == (
+        1,
+        0,
+    )
     assert (await rig.ask(chat(), path="/v1/messages/count_tokens")).status == 429
     call.send(capture("tokenize_prompt"))
     assert (await client.response()).json["count"] == 2
@@ -127,3 +132,79 @@ async def test_an_engine_whose_core_has_died_is_left_for_another(rig):
     first.send(whole(b'{"error": {"message": "EngineCore encountered an issue", "code": 500}}', 500))
     (second := await rig.call()).send(whole(b"{}"))
     assert ((await client.response()).status, second.engine != first.engine) == (200, True)
+
+
+DATA = "QUJD" * 75_000
+SOURCE = {"type": "base64", "media_type": "image/png", "data": DATA}
+
+
+async def text_of(api, *parts, **options):
+    body = {"model": "m", "input" if api == "responses" else "messages": [{"role": "user", "content": parts}]}
+    return (await BY_PATH[f"/v1/{api}"].parse(bytearray(json.dumps(body, **options).encode()))).demand.text
+
+
+@pytest.mark.parametrize("options", [{"separators": (",", ":")}, {"sort_keys": True, "indent": 1}])
+@pytest.mark.parametrize(
+    ("api", "part"),
+    [
+        ("messages", {"type": "image", "source": SOURCE}),
+        ("messages", {"type": "image", "source": SOURCE | {"data": "QUJD"}}),
+        ("messages", {"type": "document", "source": SOURCE | {"media_type": "application/pdf"}}),
+        ("messages", {"type": "tool_result", "content": [{"type": "image", "source": SOURCE}]}),
+        ("messages", {"type": "image", "source": {"type": "url", "url": "https://example.com/a.png"}}),
+        ("responses", {"type": "input_image", "image_url": f"data:image/png;base64,{DATA}"}),
+        ("responses", {"type": "input_image", "image_url": "https://example.com/a.png"}),
+        ("responses", {"type": "input_file", "filename": "a.pdf", "file_data": DATA}),
+        ("chat/completions", {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{DATA}"}}),
+        ("chat/completions", {"type": "input_audio", "input_audio": {"format": "wav", "data": DATA}}),
+        ("chat/completions", {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{DATA}"}}),
+        ("chat/completions", {"type": "image_url", "image_url": {"url": "https://example.com/a", "detail": "low"}}),
+        ("chat/completions", {"type": "image_embeds", "image_embeds": DATA}),
+    ],
+)
+async def test_a_medium_counts_once_in_every_dialect_and_key_order(api, part, options):
+    text = await text_of(api, part, {"type": "text", "text": "a" * 1000}, part, **options)
+    assert (text.media, 1000 < text.letters < 1200) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "tool_use", "name": "input_audio", "input": {"data": DATA}},
+        {"type": "tool_use", "input": {"source": SOURCE}},
+        {"type": "tool_use", "input": {"url": f"data:image/png;base64,{DATA}"}},
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": DATA}},
+        {"type": "tool_use", "input": {"data": DATA, "rows": [""] * 200_000}},
+    ],
+)
+async def test_text_in_a_field_that_is_named_like_a_medium_is_text(part):
+    text = await text_of("messages", part)
+    assert (text.media, text.letters > len(DATA)) == (0, True)
+
+
+async def with_cache_hit(name):
+    """Returns a captured answer, changed to have 32 of its 33 prompt tokens cached."""
+    body = (await Message.parse(capture(name))).body.replace(b'"cached_tokens":0', b'"cached_tokens":32')
+    uncached = b'"input_tokens":1,"output_tokens":\\1,"cache_creation_input_tokens":0,"cache_read_input_tokens":32'
+    return re.sub(rb'"input_tokens":33,"output_tokens":(\d),"cache_creation[^}]*', uncached, body)
+
+
+@pytest.mark.parametrize(("share", "cached"), [(0, 0), (0.25, 8), (1, 32), (None, 32)])
+@pytest.mark.parametrize("mode", ["stream", "nonstream"])
+@pytest.mark.parametrize(("api", "dialect"), [("chat", CHAT), ("messages", MESSAGES), ("responses", RESPONSES)])
+async def test_the_client_and_the_bill_see_only_the_share_that_was_cached_before(api, dialect, mode, share, cached):
+    sent = await with_cache_hit(f"{api}_{mode}".replace("chat_stream", "chat_stream_include_usage"))
+    parser, arguments = (StreamedAnswer, [True]) if mode == "stream" else (WholeAnswer, [200, None])
+    answer = parser(*arguments, dialect, cached_share=share)
+    seen = b"".join(answer.feed(sent[at : at + 50], at + 50 >= len(sent)) for at in range(0, len(sent), 50))
+    expected = sent.replace(b'tokens":32', b'tokens":%d' % cached)
+    assert seen == expected.replace(b'"input_tokens":1,', b'"input_tokens":%d,' % (33 - cached))
+    usage = answer.usage(0)
+    assert (usage.prompt_tokens, usage.cached_tokens, answer.result().cached_tokens) == (33, cached, 32)
+
+
+async def test_a_long_capped_answer_is_sent_in_one_piece_and_an_estimate_is_capped_too():
+    answer = WholeAnswer(200, None, MESSAGES, cached_share=0.5)
+    assert answer.usage(100, 96) == Usage(100, 50, 0, estimated=True)
+    assert answer.feed(b" " * 2 * MAX_WITHHELD_BYTES, last=False) == b""
+    assert json.loads(answer.feed(await with_cache_hit("messages_nonstream"), last=True))["usage"]["input_tokens"] == 17
