@@ -114,6 +114,7 @@ class ClientConnection(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._read_by = math.inf
             super().on_message_complete()
+            self.flow.resume_reading()  # uvicorn pauses after a large body, and would not notice if the client left
 
     def on_response_complete(self) -> None:
         """Does what uvicorn does, but sets an idle deadline for `enforce_deadlines` instead of a timer per request."""

@@ -182,7 +182,7 @@ async def test_an_engine_that_closes_an_idle_connection_as_it_is_reused_costs_no
     doomed.leave()
     (await rig.call()).send(whole(b"{}"))
     assert (await client.response()).status == 200
-    assert len(rig.admission.unsuspected(rig.now)) == 1
+    assert len(rig.admission.fleet.unsuspected(rig.now)) == 1
 
 
 async def test_an_idle_connection_that_the_engine_closed_is_dropped(rig):
@@ -217,7 +217,7 @@ async def test_client_errors_and_back_pressure_say_nothing_of_health(rig, name):
     rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     rig.advance(5)
     assert [(await answered(rig, capture(name)))[0].engine for _ in range(6)] == ["a", "b"] * 3
-    assert len(rig.admission.unsuspected(rig.now)) == 2
+    assert len(rig.admission.fleet.unsuspected(rig.now)) == 2
     assert (await rig.report()).replicas["a"].silent_s == 5  # errors are not output, so the replica counts as silent
 
 
