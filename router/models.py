@@ -1,12 +1,11 @@
 """The models that the router serves and their replicas, as the control plane's last snapshot described them."""
 
-import math
 import time
 from urllib.parse import quote
 
 from router import errors
 from router.admission.controller import Admission
-from router.admission.ticket import Stage, Ticket
+from router.admission.ticket import Line, OnChange, Stage, Ticket
 from router.dialects.requests import ROUTES, Request
 from router.errors import ApiError
 from router.protocol import ModelLoad, ModelSpec, Snapshot, Task
@@ -24,13 +23,14 @@ class Model:
         self.quoted_name = quote(spec.name, safe="/:@+").encode()
 
     def expected_tokens(self, request: Request) -> float:
-        demand, learning = request.demand, self.admission.learning
-        answer = min(demand.max_tokens or math.inf, learning.stats.mean_length)
-        return (
-            learning.tokens.estimate(demand.text, demand.caller) + demand.streams * answer if request.route.task else 0
-        )
+        demand, profile = request.demand, self.admission.profile
+        tokens = profile.tokens.estimate(demand.text, demand.caller) + demand.streams * profile.mean_length(demand)
+        return tokens if request.route.task else 0
 
-    def submit(self, request: Request, now: float, arrived_at: float) -> Ticket:
+    def has_conversation(self, request: Request) -> bool:
+        return self.admission.conversations.parent_of(request.demand) is not None
+
+    def submit(self, request: Request, now: float, arrived_at: float, on_change: OnChange) -> Ticket:
         spec = self.spec
         if request.route.task not in (spec.task, None):
             paths = " or ".join(route.path for route in ROUTES if route.task == spec.task)
@@ -41,30 +41,38 @@ class Model:
             raise errors.model_unavailable(spec.name, spec.unavailable_reason)
         if request.route.task is None:
             return self.admission.submit_unmetered(request.demand, now)
-        return self.admission.submit(request.demand, now, arrived_at)
+        return self.admission.submit(request.demand, now, arrived_at, on_change)
 
     def refusal(self, ticket: Ticket) -> ApiError:
         """Returns the error for a refused ticket: 400 for a long prompt, 503 with no replica, and otherwise 429."""
         name, sla = self.spec.name, self.spec.sla
         if ticket.stage is Stage.TOO_LONG:
             return errors.prompt_too_long(
-                name, round(ticket.tokens), self.admission.feasibility.longest_prompt(), sla.ttft_s
+                name, round(ticket.tokens), self.admission.profile.longest_prompt(), sla.ttft_s
             )
         if not self.admission.has_replica:
             return errors.model_unavailable(name, self.spec.unavailable_reason)
-        if ticket.is_unmetered:
+        if ticket.terms.line is Line.NONE or not ticket.refusal:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
+        if ticket.refusal.has_no_home:
+            return errors.overloaded(f"{name!r} has no room for another conversation", ticket.refusal.retry_after_s)
         if ticket.flex:
             cause = f"{name!r} had no room for this flex request within {sla.flex_wait_s:g} s"
-            return errors.overloaded(cause, ticket.retry_after_s)
+            return errors.overloaded(cause, ticket.refusal.retry_after_s)
         cause = f"{name!r} has no room to start this request within {sla.ttft_s:g} s and keep its streams on pace"
-        return errors.overloaded(cause, ticket.retry_after_s, ', or send "service_tier": "flex" to wait for room')
+        return errors.overloaded(
+            cause, ticket.refusal.retry_after_s, ', or send "service_tier": "flex" to wait for room'
+        )
 
     def load(self, saving: bool) -> ModelLoad:
         admission = self.admission
-        learned = admission.learning.save() if saving else None
         return ModelLoad(
-            self.in_flight, self.flex_in_flight, admission.waiting, admission.feasibility.tpot_unreachable, learned
+            self.in_flight,
+            self.flex_in_flight,
+            admission.waiting,
+            admission.profile.tpot_unreachable,
+            {kind: profile.save() for kind, profile in admission.fleet.profiles.items() if saving},
+            sum(len(replica.holds.outlooks) for replica in admission.fleet.replicas),
         )
 
 

@@ -22,6 +22,8 @@ class Capacity(Struct, frozen=True):
     streams: int | None = None
     kv_tokens: int | None = None
     tiers: tuple[KvTier, ...] = ()  # the fastest first
+    # The most prompt tokens in one step. Set only if the engine keeps the finished steps of a prefill that is cut off.
+    step_tokens: int | None = None
 
 
 class ReplicaSpec(Struct, frozen=True):
@@ -36,6 +38,7 @@ class ReplicaSpec(Struct, frozen=True):
     capacity: Capacity = Capacity()
     is_vllm: bool = False  # vLLM can be sent a sentinel stream, and does not bill for it
     calibrate: bool = False  # the replica takes no traffic until the router has timed a few probes on it
+    kind: str = ""  # replicas of one kind have the same engine spec and GPU type, and so the same costs
 
 
 class Sla(Struct, frozen=True):
@@ -77,7 +80,7 @@ class ModelSpec(Struct, frozen=True):
     listed: bool = True  # whether /v1/models lists the model
     context_length: int | None = None
     unavailable_reason: str = "it is loading"  # what callers are told while the model has no routable replica
-    learned: bytes | None = None  # what an earlier router learned; read only when the model is first added
+    learned: dict[str, bytes] = {}  # by an earlier router, for each kind of replica; read when the model is first added
     placed: bool = False  # the model has a GPU or urls, so it will be served
     price: Price | None = None
     fallbacks: tuple[str, ...] = ()
@@ -174,6 +177,7 @@ class Record(Struct, gc=False):
     flex: bool = False
     ttft_s: float | None = None
     ttft_estimated: bool = False  # the answer was not streamed, and the engine reported no TTFT
+    never_started: bool = False  # it ended late with no first token, and `ttft_s` is the time that it waited
     usage: Usage | None = None  # set only if the request is billed
     cost_nano: int = 0
     key: str = ""
@@ -199,6 +203,10 @@ class Record(Struct, gc=False):
     beside: int = 0  # the other requests on its replica when it was placed
     predicted_ttft_s: float | None = None
     predicted_cached_tokens: int = 0
+    conversation: str | None = None  # the pool's own id for the conversation, never the id that the caller sent
+    turn: int = 0  # its place in that conversation, from 1
+    protected: bool = False  # it was a later turn of a live conversation, so load could not refuse it
+    slices: int = 0  # the slices in which its prompt was prefilled before it was sent; 0 if it was sent whole
     traceparent: str | None = None  # the trace context sent to the engine
     parent_span_id: str | None = None
 
@@ -216,6 +224,7 @@ class ReplicaLoad(Struct, frozen=True):
     silent_s: float  # the time since its last output; a replica that is silent with requests open may have hung
     calibrating: bool = False
     routable: bool = True  # once this is false, `in_flight` can only fall
+    conversations: int = 0  # the live conversations for which it holds room
 
 
 class ModelLoad(Struct, frozen=True):
@@ -223,7 +232,8 @@ class ModelLoad(Struct, frozen=True):
     flex_in_flight: int = 0
     waiting: int = 0
     pace_dropped: bool = False  # even a lone stream misses the TPOT target, so admission ignores that target
-    learned: bytes | None = None  # what admission has learned; only some reports carry it
+    learned: dict[str, bytes] = {}  # about each kind of replica; only some reports carry it
+    conversations: int = 0  # the live conversations for which its replicas hold room
 
 
 class RouterReport(Struct, frozen=True):

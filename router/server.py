@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from router import errors
-from router.admission.controller import TICK_S
+from router.admission import tuning
 from router.api.app import build_app
 from router.api.billing import Billing
 from router.channel import Channel
@@ -53,7 +53,7 @@ class Router:
                 if now >= next_report and self._records and not self._channel.unsent_bytes:
                     self._report()
                     next_report = now + REPORT_S
-                await asyncio.sleep(TICK_S)
+                await asyncio.sleep(tuning.TICK_S)
             commands.cancel()
         for model in self.catalog.models.values():
             model.admission.refuse_all(self._clock())
@@ -85,10 +85,10 @@ class Router:
 
     def admit(self, now: float) -> None:
         for model in self.catalog.models.values():
-            calibrating = len(model.admission.prober.calibrations)
+            calibrating = len(model.admission.fleet.calibrating)
             for replica, probe in model.admission.tick(now):
                 self._probe_sender.start(model, replica, probe, now)
-            if len(model.admission.prober.calibrations) < calibrating:
+            if len(model.admission.fleet.calibrating) < calibrating:
                 self._save_at = now
                 self._report()
 
@@ -121,14 +121,15 @@ class Router:
             self._save_at = now + SAVE_S
         loads = {name: model.load(saving) for name, model in models.items()}
         replicas = {
-            name: ReplicaLoad(
-                candidate.replica.in_flight + len(candidate.replica.unmetered),
-                now - self.catalog.engines[name].last_output_at,
-                candidate.replica in model.admission.prober.calibrations,
-                candidate.routable,
+            replica.name: ReplicaLoad(
+                replica.in_flight + len(replica.unmetered) + replica.progress.is_slicing,
+                now - self.catalog.engines[replica.name].last_output_at,
+                replica in fleet.calibrating,
+                fleet.is_enabled(replica),
+                len(replica.holds.outlooks),
             )
-            for model in models.values()
-            for name, candidate in model.admission.candidates.items()
+            for fleet in (model.admission.fleet for model in models.values())
+            for replica in fleet.replicas
         }
         self._channel.send(RouterReport(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
         self._records, self._lost_records = [], 0

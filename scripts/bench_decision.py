@@ -34,7 +34,7 @@ def main() -> None:
         began_at = time.perf_counter()
         ticket = admission.submit(demand, now)
         times_us.append(1e6 * (time.perf_counter() - began_at))
-        if ticket.stage is not Stage.PREFILLING:
+        if ticket.stage is not Stage.PLACED:
             sys.exit(f"Request {index} was not admitted, so the load is not what it should be.")
         now += GAP_S
         admission.first_token(ticket, lambda at=now: 1 + int((now - at) / STEP_S), now)  # noqa: B023

@@ -8,19 +8,24 @@ import heapq
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from pool.bench.agents import AgentRun
 from pool.bench.results import Sample, SampleStatus
 from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
-from router.admission.controller import TICK_S, Admission
+from router.admission import tuning
+from router.admission.controller import Admission
 from router.admission.estimate.tokens import Text
+from router.admission.probes import Probe
 from router.admission.replica import prefixes
-from router.admission.ticket import Demand, Result, Stage, Ticket
+from router.admission.replica.flight import Flight
+from router.admission.replica.state import ReplicaState
+from router.admission.ticket import Demand, Line, Result, Stage, Ticket
 from router.protocol import Capacity, ReplicaSpec, Sla
 
 ESTIMATE_ERROR = 0.10
@@ -43,8 +48,9 @@ class Engine:
 
 @dataclass(eq=False, slots=True)
 class _InFlight:
-    sample: Sample
+    sample: Sample | None  # None for a slice
     ticket: Ticket
+    flight: Flight | None
     steps: int = 0
     admitted_at: float = 0
 
@@ -69,15 +75,22 @@ class Simulation:
         self._calls: dict[stub.Sequence, _InFlight] = {}
         self._open = 0
         self._began_at = 0.0
-        self._send_next: dict[Sample, Callable[[], None]] = {}  # in a closed loop, sends the user's next request
-        replicas = []
-        for name, engine in self._engines.items():
-            limits = engine.limits
-            capacity = Capacity(limits.sequences if managed else None, limits.kv_tokens, limits.tiers)
-            replicas.append(ReplicaSpec(name, name, "", "", capacity=capacity, is_vllm=managed, calibrate=calibrate))
-        self.admission.configure(sla, replicas)
+        self._on_end: dict[Sample, Callable[[Sample], None]] = {}  # for a user or an agent, sends the next request
+        self._managed, self._calibrate = managed, calibrate
+        self._slices: dict[Ticket, tuple[Engine, stub.Sequence]] = {}
+        self.admission.configure(sla, self.replica_specs())
         self._tick()
-        self._run_while(lambda: bool(self.admission.prober.calibrations))
+        self._run_while(lambda: bool(self.admission.fleet.calibrating))
+
+    def replica_specs(self, draining: str | None = None) -> list[ReplicaSpec]:
+        """Returns what the control plane would tell the router about the engines."""
+
+        def spec(name: str, limits: stub.Limits) -> ReplicaSpec:
+            streams, step_tokens = (limits.sequences, limits.batched_tokens) if self._managed else (None, None)
+            capacity = Capacity(streams, limits.kv_tokens, limits.tiers, step_tokens)
+            return ReplicaSpec(name, name, "", "", None, name != draining, capacity, self._managed, self._calibrate)
+
+        return [spec(name, engine.limits) for name, engine in self._engines.items()]
 
     def run(self, load: Load, on_progress: Callable[[list[Sample], float], object] = lambda *_: None) -> list[Sample]:
         """Runs a load until every request has ended. The samples' times count from the start of the load."""
@@ -89,8 +102,28 @@ class Simulation:
 
     def run_together(self, loads: Sequence[Load]) -> list[list[Sample]]:
         samples = [self._begin(load) for load in loads]
-        self._run_for(max(load.seconds for load in loads))
+        self._run_for(max((load.seconds for load in loads), default=0))
         return samples
+
+    def run_agents(self, runs: Iterable[AgentRun], loads: Sequence[Load] = ()) -> list[list[Sample]]:
+        """Plays each run to its end, beside the loads. Returns the loads' samples; a run keeps its own."""
+
+        def send(run: AgentRun) -> None:
+            sample = Sample(run.request(), self.now - self._began_at)
+            self._on_end[sample] = partial(go_on, run)
+            self._submit(sample)
+
+        def go_on(run: AgentRun, sample: Sample) -> None:
+            if (wait_s := run.after(sample)) is None:
+                self._open -= 1
+            else:
+                self._at(self.now + wait_s, partial(send, run))
+
+        self._began_at = self.now
+        for run in runs:
+            self._open += 1
+            self._at(self.now + run.at, partial(send, run))
+        return self.run_together(loads)
 
     def _begin(self, load: Load) -> list[Sample]:
         samples: list[Sample] = []
@@ -99,8 +132,11 @@ class Simulation:
         def send(request: RequestSpec) -> None:
             samples.append(sample := Sample(request, self.now - self._began_at))
             if load.users:
-                self._send_next[sample] = send_next
+                self._on_end[sample] = pause
             self._submit(sample)
+
+        def pause(sample: Sample) -> None:
+            self._at(self.now + REFUSED_PAUSE_S * (sample.status is not SampleStatus.SERVED), send_next)
 
         def arrive(request: RequestSpec | None) -> None:
             if request:
@@ -137,40 +173,82 @@ class Simulation:
 
     def _tick(self) -> None:
         for replica, probe in self.admission.tick(self.now):
-            for request in [RequestSpec(probe.prompt_tokens, probe.output_tokens)] * probe.copies:
-                ticket = self.admission.start_probe(replica, probe, self._demand(request), self.now)
-                ticket.on_decision = partial(self._at_once, self._abort, ticket)
-                self._decide(Sample(request, self.now), ticket)
-        self._at(self.now + TICK_S, self._tick)
+            for _ in range(probe.copies):
+                self._probe(replica, probe)
+        self._at(self.now + tuning.TICK_S, self._tick)
+
+    def _probe(self, replica: ReplicaState, probe: Probe) -> None:
+        request = RequestSpec(probe.prompt_tokens, probe.output_tokens)
+
+        def dismiss() -> None:
+            self._at_once(self._abort, ticket)
+
+        ticket = self.admission.start_probe(replica, probe, self._demand(request), self.now, dismiss)
+        self._decide(Sample(request, self.now), ticket)
 
     def _submit(self, sample: Sample) -> None:
         self._open += 1
-        ticket = self.admission.submit(self._demand(sample.request), self.now)
-        if ticket.stage is Stage.WAITING:
-            ticket.on_decision = partial(self._at_once, self._decide, sample, ticket)
-        else:
-            self._decide(sample, ticket)
+        is_decided = False
+
+        def follow(ticket: Ticket) -> None:
+            nonlocal is_decided
+            if not is_decided:
+                self._follow_slices(sample.request, ticket)
+                if is_decided := ticket.stage not in (Stage.WAITING, Stage.SLICING):
+                    self._decide(sample, ticket)
+
+        follow(self.admission.submit(self._demand(sample.request), self.now, on_change=partial(self._at_once, follow)))
+
+    def _follow_slices(self, request: RequestSpec, ticket: Ticket) -> None:
+        """Cuts off the request's slice, or sends its next one, as admission has decided."""
+        if (sent := self._slices.get(ticket)) and self._calls[sent[1]].flight is not ticket.flight:
+            engine, sequence = self._slices.pop(ticket)
+            engine.scheduler.abort(sequence)
+            del self._calls[sequence]
+        if ticket.stage is Stage.SLICING and ticket not in self._slices:
+            assert ticket.replica
+            engine, call = self._engines[ticket.replica.name], _InFlight(None, ticket, ticket.flight)
+            sequence = stub.Sequence(request.prompt_tokens, 1, block_hashes(request, BLOCK_TOKENS))
+            self._slices[ticket] = engine, sequence
+            try:
+                self._send(engine, sequence, call)
+            except ValueError:
+                del self._slices[ticket]
+                self.admission.finish_slice(ticket, None, self.now)
 
     def _demand(self, request: RequestSpec) -> Demand:
         size = BYTES_PER_TOKEN * request.prompt_tokens * self._rng.lognormvariate(0, ESTIMATE_ERROR)
         blocks = block_hashes(request, prefixes.BLOCK_BYTES // BYTES_PER_TOKEN)
         text = Text(letters=0.8 * size, spaces=0.2 * size)
-        return Demand(text, blocks, shows_first_token=request.stream, flex=request.flex, caller=request.caller)
+        return Demand(
+            text,
+            blocks,
+            shows_first_token=request.stream,
+            flex=request.flex,
+            caller=request.caller,
+            history=request.history,
+            conversation_id=request.conversation_id,
+            has_tools=bool(request.history),
+        )
 
     def _decide(self, sample: Sample, ticket: Ticket) -> None:
-        call, request = _InFlight(sample, ticket, admitted_at=self.now), sample.request
+        call, request = _InFlight(sample, ticket, ticket.flight, admitted_at=self.now), sample.request
         if ticket.replica is None:
             sample.status, sample.flex = SampleStatus.REFUSED, ticket.flex
-            return self._end(call, None)
+            sample.retry_after_s = ticket.refusal.retry_after_s if ticket.refusal else None
+            return self._end(sample, ticket, None)
         engine = self._engines[ticket.replica.name]
         tokens_per_step = self._rng.uniform(*engine.tokens_per_step)
         steps = 1 + math.ceil((request.output_tokens - 1) / tokens_per_step)
         sequence = stub.Sequence(request.prompt_tokens, steps, block_hashes(request, BLOCK_TOKENS))
         try:
-            engine.scheduler.add(sequence)
+            self._send(engine, sequence, call)
         except ValueError as error:
             sample.error = str(error)
-            return self._end(call, None)
+            self._end(sample, ticket, None)
+
+    def _send(self, engine: Engine, sequence: stub.Sequence, call: _InFlight) -> None:
+        engine.scheduler.add(sequence)
         self._calls[sequence] = call
         if not engine.stepping:
             self._step(engine, ())
@@ -189,42 +267,56 @@ class Simulation:
             took_s = step.duration_s * engine.slowdown(self.now - self._began_at) * self._rng.gauss(1, STEP_NOISE)
             self._at(self.now + took_s, partial(self._step, engine, step.advanced))
         for sequence in events:
-            if calls[sequence].steps == 1:
-                self._first_token(calls[sequence])
-            if calls[sequence].steps == sequence.output_tokens:
-                self._finish(calls.pop(sequence), sequence)
+            call = calls.pop(sequence) if calls[sequence].steps == sequence.output_tokens else calls[sequence]
+            if call.sample is None:
+                self._finish_slice(call, sequence)
+                continue
+            if call.steps == 1:
+                self._first_token(call.sample, call)
+            if call.steps == sequence.output_tokens:
+                self._finish(call.sample, call, sequence)
 
-    def _first_token(self, call: _InFlight) -> None:
-        call.sample.ttft_s = self.now - call.ticket.arrived_at
-        if call.sample.request.stream:
+    def _finish_slice(self, call: _InFlight, sequence: stub.Sequence) -> None:
+        del self._slices[call.ticket]
+        if call.ticket.flight is call.flight:
+            self.admission.finish_slice(
+                call.ticket, Result(sequence.prompt_tokens, 1, sequence.cached_tokens), self.now
+            )
+
+    def _first_token(self, sample: Sample, call: _InFlight) -> None:
+        sample.ttft_s = self.now - call.ticket.arrived_at
+        if sample.request.stream:
             self.admission.first_token(call.ticket, lambda: call.steps, self.now)
 
-    def _finish(self, call: _InFlight, sequence: stub.Sequence) -> None:
-        sample, ticket = call.sample, call.ticket
+    def _finish(self, sample: Sample, call: _InFlight, sequence: stub.Sequence) -> None:
+        ticket, request, cached = call.ticket, sample.request, sequence.cached_tokens or 0
         assert sample.ttft_s is not None
+        share = ticket.slicing.cached_share if ticket.slicing else None
         sample.flex = ticket.flex
-        sample.serve(sample.request.prompt_tokens, sequence.cached_tokens or 0, sample.request.output_tokens)
+        found = cached if share is None else min(round(share * request.prompt_tokens), cached)
+        sample.serve(request.prompt_tokens, found, request.output_tokens)
         engine_ttft_s = ticket.arrived_at + sample.ttft_s - call.admitted_at
-        self._end(call, Result(sample.prompt_tokens, sample.output_tokens, sample.cached_tokens, engine_ttft_s))
+        self._end(sample, ticket, Result(sample.prompt_tokens, sample.output_tokens, cached, engine_ttft_s))
 
     def _abort(self, ticket: Ticket) -> None:
         for sequence in [sequence for sequence, call in self._calls.items() if call.ticket is ticket]:
             assert ticket.replica
             self._engines[ticket.replica.name].scheduler.abort(sequence)
-            self._end(self._calls.pop(sequence), None)
+            del self._calls[sequence]
+            self.admission.end(ticket, None, self.now)
 
-    def _end(self, call: _InFlight, result: Result | None) -> None:
-        self.admission.end(call.ticket, result, self.now)
-        if not call.ticket.probe:
-            call.sample.ended_at = self.now - self._began_at
+    def _end(self, sample: Sample, ticket: Ticket, result: Result | None) -> None:
+        self.admission.end(ticket, result, self.now)
+        if ticket.terms.line is not Line.NONE:
+            sample.ended_at = self.now - self._began_at
             self._open -= 1
-            if send_next := self._send_next.pop(call.sample, None):
-                self._at(self.now + REFUSED_PAUSE_S * (call.sample.status is not SampleStatus.SERVED), send_next)
+            if on_end := self._on_end.pop(sample, None):
+                on_end(sample)
 
 
 def block_hashes(request: RequestSpec, block_tokens: int) -> list[int]:
     """Returns a hash for each whole block of the prompt, covering all the parts up to that block."""
     each = PART_TOKENS // block_tokens
     heads = itertools.accumulate(request.parts, lambda before, part: hash((before, part)), initial=0)
-    hashes = [head + index for head in itertools.islice(heads, 1, None) for index in range(each)]
+    hashes = list(itertools.chain.from_iterable(range(head, head + each) for head in itertools.islice(heads, 1, None)))
     return hashes[: request.prompt_tokens // block_tokens]

@@ -21,6 +21,8 @@ class RequestSpec:
     stream: bool = True
     flex: bool = False
     caller: Caller | None = None  # only in a simulation
+    history: tuple[int, ...] = ()  # an id for each turn of its conversation so far, with its own last
+    conversation_id: str | None = None
 
 
 @dataclass(frozen=True)

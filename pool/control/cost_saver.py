@@ -9,28 +9,25 @@ from pool.domain.pool_state import PoolState
 from pool.store import costs
 from pool.store.costs import Learned, Setup, UnitCosts
 from router.admission.estimate.cost import SHORTEST_STEP_S
-from router.admission.learning import Learning
+from router.admission.profile import Profile
 
 
 class CostSaver:
-    def __init__(self, state: PoolState, learned: Mapping[str, bytes], path: Path) -> None:
+    def __init__(self, state: PoolState, learned: Mapping[str, Mapping[str, bytes]], path: Path) -> None:
         self._state = state
         self._learned = learned
         self._path = path
-        self._setups: dict[str, set[Setup | None]] = {}  # Every setup that each model has run on. None is unknown.
+        self._setups: dict[tuple[str, str], Setup] = {}  # By model and kind of replica.
         self._saved: list[Learned] = []
 
     def note_setups(self) -> None:
         catalog = self._state.desired.catalog
         for replica in self._state.serving():
             spec, gpu = replica.desired.spec, self._state.gpus.get(replica.desired.location)
-            setup = None
-            if gpu and gpu.memory_bytes:
-                if not catalog.is_current(spec):
-                    continue
+            if gpu and gpu.memory_bytes and catalog.is_current(spec):
                 args = tuple(catalog.config.models[spec.model].vllm_args)
                 setup = Setup(spec.model, spec.source, args, catalog.backend, gpu.name, gpu.memory_bytes)
-            self._setups.setdefault(spec.model, set()).add(setup)
+                self._setups[spec.model, spec.kind_on(gpu)] = setup
 
     async def save(self) -> None:
         if (learned := list(self._trusted_costs())) != self._saved:
@@ -38,9 +35,8 @@ class CostSaver:
             self._saved = learned
 
     def _trusted_costs(self) -> Iterator[Learned]:
-        """The router keeps one set of costs for each model, so they are saved only if the model ran on one setup."""
-        for name, (setup, *others) in self._setups.items():
-            if setup and not others and (found := Learning(self._learned.get(name)).costs).trusted:
+        for (name, kind), setup in self._setups.items():
+            if (found := Profile(self._learned.get(name, {}).get(kind)).costs).trusted:
                 step_s, *rest = found.regression.coefficients
                 unit_costs = UnitCosts(max(step_s, SHORTEST_STEP_S), *rest)
                 yield Learned(setup, unit_costs, int(found.timed_tokens), datetime.now(UTC).date().isoformat())

@@ -47,7 +47,7 @@ class RouterProcess(HelperProcess[Command, RouterReport]):
     ) -> None:
         command = [*python_module("router"), str(listening.fileno())]
         super().__init__("router", command, RouterReport, log_file, pass_fds=[listening.fileno()])
-        self.learned: dict[str, bytes] = {}  # What admission has learned about each model, for the next router.
+        self.learned: dict[str, dict[str, bytes]] = {}  # For the next router: by model, then by kind of replica.
         self._access, self._ledger_writer, self._recorder, self._clock = access, ledger_writer, recorder, clock
         self._report = RouterReport(0, [], 0, {}, {})
         self._answering: set[asyncio.Task[None]] = set()
@@ -82,7 +82,7 @@ class RouterProcess(HelperProcess[Command, RouterReport]):
 
     def on_start(self, published: Command) -> None:
         assert isinstance(published, Snapshot)
-        models = tuple(replace(model, learned=self.learned.get(model.name)) for model in published.models)
+        models = tuple(replace(model, learned=self.learned.get(model.name, {})) for model in published.models)
         self.send(replace(published, models=models))
         self.send(Sync(self._serial))  # This answers a sync that began while no router was running.
 

@@ -53,10 +53,16 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
             served.name,
             endpoint.api_key if endpoint else None,
             routable=takes_requests and replica in usable,
-            capacity=Capacity(int(streams) if streams.isdecimal() else None, served.kv_tokens, spec.tiers_in_tokens()),
+            capacity=Capacity(
+                int(streams) if streams.isdecimal() else None,
+                served.kv_tokens,
+                spec.tiers_in_tokens(),
+                spec.step_tokens(),
+            ),
             # An engine at a URL counts as vLLM if it reports the size of its KV cache.
             is_vllm=not endpoint or served.kv_tokens is not None,
             calibrate=not endpoint and replica.ready_at is None,
+            kind=spec.kind_on(state.gpus.get(replica.desired.location)),
         )
 
 

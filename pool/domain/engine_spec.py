@@ -1,5 +1,6 @@
 """An engine spec holds everything that decides how a model's engines start. When it changes, they are replaced."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
 from pool.sizing.engine_memory import fit_of
 from router.protocol import KvTier, Task
+
+DEFAULT_STEP_TOKENS = 8192  # vLLM's --max-num-batched-tokens on a large GPU
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,20 @@ class EngineSpec:
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
+
+    def kind_on(self, gpu: Gpu | None) -> str:
+        """Returns a name for this spec on this type of GPU. Replicas of one kind have the same costs."""
+        engine = self.source, self.vllm, list(self.arguments), sorted(self.env.items())
+        return hashlib.sha256(repr((engine, gpu and (gpu.name, gpu.memory_bytes))).encode()).hexdigest()[:16]
+
+    def step_tokens(self) -> int | None:
+        """Returns the most prompt tokens in one step, or None if the engine would lose a prefill that is cut off."""
+        if not self.program or any(
+            self.flag(f"--no-enable-{it}") == "" for it in ("prefix-caching", "chunked-prefill")
+        ):
+            return None
+        tokens = self.flag("--max-num-batched-tokens") or ""
+        return int(tokens) if tokens.isdecimal() else DEFAULT_STEP_TOKENS
 
     def tiers_in_tokens(self) -> tuple[KvTier, ...]:
         return self.tiers.in_tokens(fit_of(self.weights.shape, 0, self.arguments).shape) if self.tiers else ()

@@ -1,300 +1,266 @@
-"""The admission controller of one model: it places each request on a replica, queues it, or refuses it.
+"""The admission controller of one model: it takes each request from its arrival to its end.
 
-This is where an overload 429 is decided. `submit` places a request if `Feasibility.reject_reason` allows it on some
-replica, and queues it otherwise. `tick` retries the queued requests and calls `_refuse` on those whose wait has run
-out. `Model.refusal` (router/models.py) then words the error. A key's own quota is checked earlier, in router/tenants.
+`submit` finds the request's conversation, decides its terms, and hands it to the dispatcher, which starts it when the
+rule allows. `tick` refuses the requests whose wait has run out. `Model.refusal` (router/models.py) words the error.
 
 Whoever submits a ticket must call `end` on it exactly once, whatever happens to the ticket or its replica.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from router.admission import probes
-from router.admission.fair_share import FairShares
-from router.admission.feasibility import Feasibility
-from router.admission.learning import Learning
+from router.admission import learning, rule, terms, tuning
+from router.admission.conversations import budget
+from router.admission.conversations.tracker import Conversations
+from router.admission.dispatch import Dispatcher
+from router.admission.fair_share import FairQueue, FairShares
+from router.admission.fleet import Fleet
 from router.admission.probes import Probe, ProbeScheduler
-from router.admission.queues.flex import FlexQueue
+from router.admission.profile import Profile
 from router.admission.queues.retry_after import RetrySlots
-from router.admission.queues.standard import StandardQueue
 from router.admission.replica.state import ReplicaState
-from router.admission.routing import Candidate, Routing
-from router.admission.ticket import Caller, Demand, Result, Stage, Ticket
+from router.admission.slices import Slicing
+from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
 from router.protocol import ReplicaSpec, Sla
 
-TTFT_SHARE = 0.94  # the share of the TTFT target that admission uses; the rest is for delivery to the client
-TICK_S = 0.04
-REST_S = 0.1  # the time between ticks that do any work, while no request is waiting
-FIT_S = 0.25  # the time between refits of the cost model
-SUSPECT_S = 2.0
 MAX_UNMETERED = 128  # the most unmetered requests open on one replica
+MAX_FIRST_TURNS = 32  # the most waiting first turns for which a home is sought in one pass
+# The engine might have rejected a refused request, so it counts as no more than this many answers, or this much work.
+MAX_REFUSED_STREAMS, MAX_REFUSED_S = 8, 120.0
+
+_NO_HOME = "This request was likely to begin a conversation, and the replicas' room was held for those that were live."
 
 
 class Admission:
-    def __init__(self, learned: bytes | None = None) -> None:
-        self.learning = learning = Learning(learned)
-        self.feasibility = Feasibility(learning.costs, learning.stats)
-        self.prober = ProbeScheduler(learning.costs, self.feasibility)
-        self._shares = shares = FairShares()
-        self._routing = Routing(learning.costs, learning.stats, self.feasibility, shares)
-        self.standard = StandardQueue(self._routing, self.feasibility, shares)
-        self.flex = FlexQueue(self._routing, self.feasibility, shares)
-        self.candidates: dict[str, Candidate] = {}  # by replica id
-        self._routable: list[Candidate] = []
-        self._retries: defaultdict[Caller | None, RetrySlots] = defaultdict(RetrySlots)
+    def __init__(self, learned: Mapping[str, bytes] | None = None) -> None:
+        self.fleet = Fleet(learned or {})
+        self.prober = ProbeScheduler(self.fleet)
+        self.conversations = Conversations()
+        self._shares = FairShares()
+        self.dispatcher = Dispatcher(self.fleet, self._shares, self.conversations)
+        self._budget = budget.Budget(self._shares)
+        self._first_turns = FairQueue(self._shares)  # long first turns, which wait for room for their holds
+        self._retries = RetrySlots()
         self._open_tickets = 0
-        self._rest_until = self._fit_at = self._suspect_until = -math.inf
+        self._rest_until = self._homes_at = -math.inf
+
+    @property
+    def profile(self) -> Profile:
+        return self.fleet.profile
 
     @property
     def has_replica(self) -> bool:
-        return bool(self._routable)
+        return bool(self.fleet.routable)
 
     @property
     def waiting(self) -> int:
-        return len(self.standard.waiting) + len(self.flex.waiting)
+        return self.dispatcher.waiting + len(self._first_turns)
 
     def configure(self, sla: Sla, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
         """Applies a new SLA and replica list. A removed replica's state and prefix index are dropped."""
-        self.feasibility.sla, self.feasibility.context_length = sla, context_length or math.inf
-        for spec in replicas:
-            if spec.id not in self.candidates:
-                replica = ReplicaState(spec, self.learning.costs, self.learning.stats)
-                self.candidates[spec.id] = Candidate(replica, replica.prefixes.blocks)
-                if spec.calibrate:
-                    self.prober.calibrations[replica] = list(probes.CALIBRATION)
-            self.candidates[spec.id].routable = spec.routable
-        for gone in self.candidates.keys() - {spec.id for spec in replicas}:
-            self.prober.forget(self.candidates.pop(gone).replica)
-        self._list_routable()
+        before = self.fleet.replicas
+        self.fleet.configure(sla, replicas, context_length)
+        staying = [candidate.replica for candidate in self.fleet.routable]
+        for replica in before:
+            if replica not in staying:
+                self.conversations.rehome(replica, staying)
+                self.dispatcher.flex.release(replica)
 
-    def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
-        """Places or queues a request, or refuses it as too long, and returns its ticket. The model must have a replica.
-
-        If the ticket is left waiting, its `on_decision` is called once it is placed or refused.
-        """
-        sla, routing, candidates = self.feasibility.sla, self._routing, self.unsuspected(now) or self._routable
-        ticket = self._ticket(demand, now if arrived_at is None else arrived_at)
-        matches = routing.matches(ticket, candidates)
-        if not sla.enforce:
-            routing.place(ticket, candidates, matches, now)
+    def submit(
+        self, demand: Demand, now: float, arrived_at: float | None = None, on_change: OnChange | None = None
+    ) -> Ticket:
+        """Places, queues or refuses a request, and returns its ticket. The model must have a replica."""
+        profile, candidates = self.profile, self.fleet.usable(now)
+        arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
+        self._open_tickets += 1
+        if not profile.sla.enforce:
+            ticket = Ticket(demand, arrived_at, tokens, Terms(Line.STANDARD, demand.flex), on_change)
+            self.dispatcher.start_anyway(ticket, candidates, now)
             return ticket
 
-        ticket.least_prefill_s = routing.prefill_s(ticket, blocks := max(matches))
-        needed_s = self.feasibility.idle_ttft_s(ticket.least_prefill_s)
-        is_long = not demand.flex and self.feasibility.is_long(ticket.tokens - routing.cached(ticket, blocks), needed_s)
-        if blocks and (tiers := candidates[matches.index(blocks)].replica.tiers) and (load_s := tiers.load_s(ticket)):
-            needed_s += load_s
-            ticket.flex |= needed_s > TTFT_SHARE * sla.ttft_s
-        if is_long and sla.refuse_long_prompts and self.learning.costs.trusted:
-            ticket.stage = Stage.TOO_LONG
-            self.prober.limit_check_wanted = True
-        elif is_long or ticket.flex:
-            ticket.flex, ticket.give_up_at = True, ticket.arrived_at + sla.flex_wait_s
-            self.flex.pass_time(now, len(self._routable))
-            self.flex.waiting.add(ticket)
-            self.flex.serve(self._available(now), now)
+        replicas = [each.replica for each in candidates]
+        is_overdrawn = bool(demand.history[1:]) and self._budget.is_overdrawn(demand.caller, replicas, now)
+        turn = self.conversations.begin_turn(demand, tokens, is_overdrawn, now)
+        own, homes = terms.decide(profile, demand, tokens, turn, candidates, arrived_at, now), None
+        if turn and turn.number == 1 and turn.is_likely_followed:
+            self._budget.note_arrival(turn.conversation.outlook, replicas, now)
+            homes = self._budget.homes(turn.conversation.outlook, replicas, now)
+            if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
+                roomy = [each for each in candidates if each.replica in homes]
+                own = terms.decide(profile, demand, tokens, turn, roomy, arrived_at, now)._replace(flex=own.flex)
+        is_sliced = own.is_long and demand.blocks and all(each.replica.capacity.step_tokens for each in candidates)
+        ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn, Slicing() if is_sliced else None)
+
+        if own.flex and own.is_long and not demand.flex and profile.sla.refuse_long_prompts and profile.costs.trusted:
+            ticket.move(Stage.TOO_LONG)
+            self.prober.want_limit_check()
+        elif homes != []:
+            self._dispatch(ticket, homes, now)
+        elif own.line is Line.FLEX:
+            self._first_turns.add(ticket)
         else:
-            # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure.
-            ticket.counted_from = now if demand.is_retry else ticket.arrived_at
-            # The deadline always leaves time for an idle replica, even after a wait for another model.
-            ticket.start_by = max(ticket.counted_from + TTFT_SHARE * sla.ttft_s, now + needed_s)
-            ticket.give_up_at = ticket.start_by - max(needed_s, self.learning.stats.quickest_s)
-            if demand.can_fall_back:
-                ticket.give_up_at = (now + ticket.give_up_at) / 2
-            self.flex.standard_at = now
-            if self.flex.held and not self.flex.can_use_held(ticket):
-                matches = routing.matches(ticket, candidates := self._available(now))
-            self.standard.submit(ticket, candidates, matches, now)
+            self._refuse(ticket, now, has_no_home=True)
         return ticket
 
     def submit_unmetered(self, demand: Demand, now: float) -> Ticket:
         """Places or refuses, at once, a request that takes no GPU time, such as a token count."""
         self._open_tickets += 1
-        ticket = Ticket(demand, now, tokens=0, flex=False, is_unmetered=True, stage=Stage.REFUSED, sent_at=now)
-        replica = min(
-            (candidate.replica for candidate in self.unsuspected(now) or self._routable),
-            key=lambda replica: len(replica.unmetered),
-        )
+        ticket = Ticket(demand, now, 0, Terms(Line.NONE))
+        replica = min((each.replica for each in self.fleet.usable(now)), key=lambda replica: len(replica.unmetered))
         own = sum(other.demand.caller == demand.caller for other in replica.unmetered)
         if own < MAX_UNMETERED - len(replica.unmetered):  # one caller must never hold all of a replica's places
-            ticket.replica, ticket.stage = replica, Stage.DECODING
             replica.unmetered.add(ticket)
+            ticket.move(Stage.PLACED, replica)
+        else:
+            ticket.move(Stage.REFUSED)
+        return ticket
+
+    def start_probe(
+        self, replica: ReplicaState, probe: Probe, demand: Demand, now: float, on_dismissal: Callable[[], object]
+    ) -> Ticket:
+        """Returns the ticket of a new probe. `on_dismissal` is called if the probe is no longer needed."""
+        self._open_tickets += 1
+        ticket = Ticket(demand, now, replica.profile.tokens.estimate(demand.text), Terms(Line.NONE, flex=True))
+        flight = self.prober.adopt(replica.plan(ticket, 0, now), replica, probe, on_dismissal)
+        self.dispatcher.start(ticket, self.fleet.candidates[replica.name], flight, now)
         return ticket
 
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
         """Records a request's first token. `chunks` returns how many chunks its stream has delivered so far."""
-        replica, sla = ticket.replica, self.feasibility.sla
-        assert replica
-        queued = replica.progress.has_queued(ticket, sla.ttft_s, now)
-        ticket.chunks = chunks
-        replica.first_token(ticket, now)
-        replica.slots.note_start(replica.batch.streams, queued)
+        replica, flight = ticket.replica, ticket.flight
+        assert replica and flight
+        queued = replica.progress.has_queued(flight, now)
+        replica.first_token(flight, chunks, now)
+        replica.slots.note_start(replica.batch.streams, queued, is_fresh=True)
         if not queued:
-            self.learning.from_first_token(ticket, now - ticket.sent_at, sla)
+            learning.from_first_token(replica, flight, now - flight.sent_at)
         self._changed(replica, now)
+
+    def finish_slice(self, ticket: Ticket, result: Result | None, now: float) -> None:
+        """Records that the engine has answered the ticket's slice. `result` is None if the answer was an error."""
+        replica, flight, slicing = ticket.replica, ticket.flight, ticket.slicing
+        assert replica and flight and slicing
+        slicing.finish(flight, result, now)
+        if result and slicing.count == 1 and not (flight.streams_at_send or flight.is_delayed):
+            learning.from_overrun(replica, flight, slicing.spent_s)
+        self.dispatcher.leave_slice(ticket)
+        self.dispatcher.serve(now)
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:
         """Releases all that the ticket holds and learns from it. `result` is None unless the engine completed it."""
-        if not (ticket.flex or ticket.is_unmetered):
-            self.flex.note_standard(ticket.stage is Stage.REFUSED, now)
-        if ticket.stage is Stage.WAITING:
-            self._dequeue(ticket)
-        elif ticket.is_unmetered and ticket.replica:
-            ticket.replica.unmetered.remove(ticket)
-        elif replica := ticket.replica:
-            replica.release(ticket, now, completed=result is not None)
-            if self._shares.is_shared:
-                steps = replica.batch.steps - ticket.first_step if ticket.stage is Stage.DECODING else 0
-                output_tokens = result.completion_tokens if result else steps * ticket.demand.streams
-                self._routing.charge(ticket, ticket.prefill_s, output_tokens, now)
+        self._dequeue(ticket, now)
+        replica, flight, output_tokens = ticket.replica, ticket.flight, None
+        prefill_s = ticket.slicing.spent_s if ticket.slicing else 0
+        if replica and flight:
+            if result or flight.is_decoding:
+                output_tokens = result.completion_tokens if result else replica.generated(flight)
+            prefill_s += min(flight.prefill_s, now - flight.sent_at) if output_tokens is None else flight.prefill_s
+            replica.release(flight, now, completed=result is not None)
+            self.prober.note_end(replica, flight, completed=result is not None)
             if result:
-                alone = replica.solo is ticket and self.feasibility.is_healthy(replica)
-                self.learning.from_result(ticket, result, self.feasibility.sla, alone, now)
-            elif ticket.probe is probes.RECHECK:  # the probe failed, so only real requests can test this replica
-                replica.meter.forget()
-            self._changed(replica, now)
-        ticket.stage, ticket.chunks, ticket.on_decision, ticket.replica = Stage.ENDED, None, None, None
+                learning.from_result(replica, flight, result, now)
+        elif replica:
+            replica.unmetered.remove(ticket)
+        if ticket.work_s and ticket.stage is not Stage.REFUSED:  # only the work that was done stays charged
+            self.dispatcher.charge(ticket, self.profile.work_s(ticket.tokens, prefill_s, output_tokens or 0), now)
+        if ticket.turn:
+            self.conversations.end_turn(ticket.turn, ticket.demand, output_tokens, now)
+        ticket.end()
         self._open_tickets -= 1
+        if replica and flight:
+            self._changed(replica, now)
 
     def tick(self, now: float) -> list[tuple[ReplicaState, Probe]]:
         """Places or refuses waiting requests, and returns the probes that are due.
 
         Call this every TICK_S, and start each returned probe at once with `start_probe`.
         """
-        calibrating = len(self.prober.calibrations)
-        if now < self._rest_until and not (self.waiting or calibrating):
+        if now < self._rest_until and not (self.dispatcher.waiting or self.fleet.calibrating):
             return []
-        self._rest_until = now + (REST_S if self._open_tickets else FIT_S)
-        self._observe(now, eager=bool(calibrating) or not self.learning.costs.trusted)
-        self.flex.pass_time(now, len(self._routable))
-        for candidate in self.candidates.values():
-            if self.waiting:
-                self._routing.refresh(candidate, now)
-            else:
-                candidate.note_change(now)
-        self._serve(now)
-        self.flex.hold_replica(self._routable, now)
-        for ticket in self.standard.expired(now) + self.flex.expired(now):
+        self._rest_until = now + (tuning.REST_S if self._open_tickets else tuning.FIT_S)
+        self.fleet.observe(now)
+        if now >= self._homes_at:
+            self._homes_at = now + tuning.FORECAST_S
+            self.conversations.forget_old(now)
+            self._find_homes(now)
+        for ticket in self.dispatcher.tick(now):
             self._refuse(ticket, now)
-
-        due = list(
-            self.prober.due([candidate.replica for candidate in self.candidates.values() if candidate.routable], now)
-        )
-        if len(self.prober.calibrations) < calibrating:
-            self._list_routable()
-        return due
-
-    def start_probe(self, replica: ReplicaState, probe: Probe, demand: Demand, now: float) -> Ticket:
-        """Returns the ticket of a new probe. Its `on_decision` is called if the probe is no longer needed."""
-        ticket = self._ticket(demand, now)
-        self.prober.adopt(ticket, replica, probe)
-        self._routing.assign(ticket, self.candidates[replica.name], 0, self._routing.prefill_s(ticket, 0), now)
-        return ticket
+        return list(self.prober.due(now, bool(self.dispatcher.waiting)))
 
     def refuse_all(self, now: float) -> None:
-        for ticket in [*self.standard.waiting, *self.flex.waiting]:
+        for ticket in (*self.dispatcher.tickets(), *self._first_turns):
             self._refuse(ticket, now)
 
-    def unsuspected(self, now: float) -> list[Candidate]:
-        """Returns the routable replicas that have not just failed a request."""
-        if now >= self._suspect_until:
-            return self._routable
-        return [candidate for candidate in self._routable if candidate.suspect_until <= now]
-
-    def suspect(self, name: str, now: float) -> None:
-        """Avoids a replica that failed a request for SUSPECT_S, which gives the control plane time to check it."""
-        if candidate := self.candidates.get(name):
-            candidate.suspect_until = self._suspect_until = now + SUSPECT_S
-
-    def _ticket(self, demand: Demand, arrived_at: float) -> Ticket:
-        self._open_tickets += 1
-        tokens = self.learning.tokens.estimate(demand.text, demand.caller)
-        most = self.feasibility.context_length * demand.text.inputs
-        ticket = Ticket(demand, arrived_at, min(tokens, most), demand.flex)
-        self._routing.expect_length(ticket)
+    def _tokens(self, demand: Demand) -> float:
+        tokens = self.profile.tokens.estimate(demand.text, demand.caller)
+        most = self.profile.context_length * demand.text.inputs
         # The engine will reject so long a prompt at once, so no other request should wait for its prefill. Skip this
         # for keyed callers, who could pad a prompt to bypass admission.
-        if tokens > 2 * most and not (demand.truncates or demand.caller):
-            ticket.tokens, ticket.exclude_from_timing, demand.blocks = 1, True, ()
-        return ticket
+        return 1 if tokens > 2 * most and not (demand.truncates or demand.caller) else min(tokens, most)
 
-    def _observe(self, now: float, eager: bool) -> None:
-        """Updates each replica's progress and refits the cost model. `eager` refits at once, as little is known yet."""
-        replicas = [candidate.replica for candidate in self.candidates.values()]
-        for replica in replicas:
-            replica.tick(now, eager)
-            self.prober.stop_spare_sentinel(replica)
-        if replicas and (eager or now >= self._fit_at):
-            self._fit_at = now + FIT_S
-            self.learning.fit()
-            for replica in replicas:
-                replica.meter.update()
-                if replica.solo:
-                    self.learning.from_running(replica.solo, self.feasibility.sla, now)
-            ranked = sorted(
-                [candidate.replica for candidate in self._routable] or replicas,
-                key=lambda replica: replica.meter.slowdown,
-            )
-            self.feasibility.fastest, self.feasibility.best_slowdown = ranked[0], ranked[0].meter.slowdown
-            for replica in replicas:
-                replica.meter.typical_slowdown = ranked[(len(ranked) - 1) // 2].meter.slowdown
+    def _dispatch(self, ticket: Ticket, homes: list[ReplicaState] | None, now: float) -> None:
+        """Hands a request to the dispatcher. A new conversation first gets its hold on one of `homes`."""
+        if ticket.turn and homes:
+            home, cached = budget.best_home(ticket.turn.conversation.outlook, ticket.demand, homes)
+            self.conversations.settle(ticket.turn, home, ticket.tokens, cached)
+            ticket.confine([home] if ticket.terms.is_long else homes)
+        self.dispatcher.add(ticket, now)
 
-    def _available(self, now: float) -> list[Candidate]:
-        """Returns the replicas that may take a request, except one that is being drained for a flex request."""
-        return [candidate for candidate in self.unsuspected(now) or self._routable if candidate is not self.flex.held]
+    def _find_homes(self, now: float) -> None:
+        replicas = [each.replica for each in self.fleet.usable(now)]
+        waiting = self._first_turns
+        for index, ticket in enumerate([ticket for caller in waiting.callers() for ticket in waiting.of(caller)]):
+            assert ticket.turn
+            outlook = ticket.turn.conversation.outlook
+            if now >= ticket.terms.give_up_at:
+                self._refuse(ticket, now, has_no_home=True)
+            elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now)):
+                waiting.remove(ticket)
+                self._dispatch(ticket, homes, now)
 
     def _changed(self, replica: ReplicaState, now: float) -> None:
-        if (candidate := self.candidates.get(replica.name)) and candidate.replica is replica:
+        if (candidate := self.fleet.candidates.get(replica.name)) and candidate.replica is replica:
             candidate.note_change(now)
             if not replica.in_flight:  # a busy replica has enough work to last until the next tick
-                self._serve(now)
+                self.dispatcher.serve(now)
 
-    def _serve(self, now: float) -> None:
-        for tier in (self.standard, self.flex):
-            if tier.waiting:
-                tier.serve(self._available(now), now)
+    def _dequeue(self, ticket: Ticket, now: float) -> None:
+        if ticket in self._first_turns:
+            self._first_turns.remove(ticket)
+        self.dispatcher.remove(ticket, now)
 
-    def _dequeue(self, ticket: Ticket) -> None:
-        if ticket.flex:
-            self.flex.remove(ticket)
-        else:
-            self.standard.waiting.remove(ticket)
+    def _refuse(self, ticket: Ticket, now: float, has_no_home: bool = False) -> None:
+        """Refuses a request and sets its Retry-After. The client gets a 429, or a 503 with no replica left."""
+        self._dequeue(ticket, now)
+        if ticket.work_s:  # its slices had begun
+            self.dispatcher.charge(ticket, ticket.slicing.spent_s if ticket.slicing else 0, now)
+        demand, profile = ticket.demand, self.profile
+        output_tokens = min(demand.streams, MAX_REFUSED_STREAMS) * profile.mean_length(demand, ticket.is_held)
+        ticket.reckon(
+            work_s := min(profile.work_s(ticket.tokens, ticket.terms.prefill_s, output_tokens), MAX_REFUSED_S)
+        )
+        self._shares.note_refusal(demand.caller, work_s, now, keeps_place=not has_no_home)
+        # Room for a conversation comes only when another ends, so an early retry would be wasted.
+        soonest_s = (
+            ticket.turn.conversation.outlook.habit.hold_s * tuning.NO_HOME_RETRY if has_no_home and ticket.turn else 0
+        )
+        retry_after_s = self._retries.book(demand.caller, work_s / max(len(self.fleet.routable), 1), soonest_s, now)
+        ticket.refuse(Refusal(_NO_HOME if has_no_home else self._explain(ticket, now), retry_after_s, has_no_home))
 
-    def _refuse(self, ticket: Ticket, now: float) -> None:
-        """Refuses a waiting request and sets its Retry-After. The client gets a 429, or a 503 with no replica left."""
-        self._dequeue(ticket)
-        ticket.reject_reason = self._explain_refusal(ticket, now)
-        ticket.work_s = work_s = self.feasibility.work_s(ticket, ticket.least_prefill_s)
-        self._shares.note_refusal(ticket.demand.caller, work_s, now)
-        ticket.stage = Stage.REFUSED
-        ticket.retry_after_s = self._retries[ticket.demand.caller].book(work_s / max(len(self._routable), 1), now)
-        ticket.notify()
-
-    def _explain_refusal(self, ticket: Ticket, now: float) -> str:
+    def _explain(self, ticket: Ticket, now: float) -> str:
         """Returns the operator's explanation of a refusal.
 
         The expired wait is only a symptom, so this checks the least busy replica as if the request had just arrived.
         """
-        if not self._routable:
+        if not (routable := self.fleet.routable):
             return ""
-        which = f"The least busy of {len(self._routable)} replicas" if len(self._routable) > 1 else "The only replica"
-        replica = min(self._routable, key=lambda candidate: candidate.load_s).replica
-        as_new = replace(ticket, start_by=ticket.start_by + now - ticket.counted_from)
-        cached = self._routing.cached(ticket, replica.prefixes.match(ticket.demand.blocks))
-        if reject_reason := self.feasibility.reject_reason(replica, as_new, cached, now):
-            return f"{which} ran {replica.in_flight} requests, and {reject_reason}."
+        which = f"The least busy of {len(routable)} replicas" if len(routable) > 1 else "The only replica"
+        replica = min(routable, key=lambda candidate: candidate.load_s).replica
+        flight = replica.plan(ticket, replica.prefixes.match(ticket.demand.blocks), now)
+        as_new = replace(flight, start_by=flight.start_by + now - ticket.terms.counted_from)
+        if obstacle := rule.obstacle(replica, as_new, 0, now):
+            return f"{which} ran {replica.in_flight} requests, and {obstacle}."
         if ticket.flex:
             return "Flex had had its share of the time, or older flex requests came first."
         return "Room came too late, or went to older requests, or to keys that had had less than their share."
-
-    def _list_routable(self) -> None:
-        calibrating = self.prober.calibrations
-        self._routable = [
-            candidate
-            for candidate in self.candidates.values()
-            if candidate.routable and candidate.replica not in calibrating
-        ]
-        self.feasibility.reserved = self._routable[0].replica if len(self._routable) > 1 else None

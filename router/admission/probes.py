@@ -1,18 +1,20 @@
 """Decides when the router sends a probe, which is a request of its own. router/request/probes.py sends them.
 
-Probes calibrate a new replica, show when a slow replica with no traffic is fast again, recheck the limit on prompt
-length, and provide a sentinel stream on a replica that runs only unstreamed requests.
+Probes calibrate a new replica, show when a slow replica with no traffic is fast again, and recheck the limit on prompt
+length. They find out whether an engine is stuck or has only lost one request. They also provide a sentinel stream on a
+replica that runs only unstreamed requests.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-from router.admission.estimate.cost import CostModel
-from router.admission.feasibility import Feasibility
-from router.admission.replica.batch import SENTINELS
+from router.admission import tuning
+from router.admission.fleet import Fleet
+from router.admission.replica.flight import Flight
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Ticket
 
 
 class Probe(NamedTuple):
@@ -23,79 +25,85 @@ class Probe(NamedTuple):
 
 WARM_UP = Probe(16, 2)  # not timed, because an engine's first request is unusually slow
 CALIBRATION = (WARM_UP, Probe(256, 16), Probe(1024, 4), Probe(4096, 2), Probe(32, 12, copies=8))
-ALWAYS_SENT_TOKENS = 256  # a longer probe is skipped if it would take over half the TTFT target
 RECHECK = Probe(64, 16)
-RECHECK_S = 3.0
 # Prompts refused as too long are never timed, so without this probe a limit that is too low would stay.
 LIMIT_CHECK = Probe(2048, 2)
-LIMIT_CHECK_S = 10.0
+OVERTAKER = Probe(4, 1)  # if it is answered before an overdue request, that request is not a backlog
 SENTINEL = Probe(4, 2048)
-SENTINEL_MIN_STREAMS = 4  # with fewer streams, estimating the progress is accurate enough
-SENTINEL_RETRY_S = 1.0
+
+
+class _Running(NamedTuple):
+    probe: Probe
+    flight: Flight
+    dismiss: Callable[[], object]
 
 
 class ProbeScheduler:
-    def __init__(self, costs: CostModel, feasibility: Feasibility) -> None:
-        self.calibrations: dict[ReplicaState, list[Probe]] = {}  # the probes that each new replica has yet to run
-        self.limit_check_wanted = False
-        self._checked_at = -math.inf
-        self._costs = costs
-        self._feasibility = feasibility
-        self._sentinels: dict[ReplicaState, Ticket] = {}
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._calibrations = WeakKeyDictionary[ReplicaState, Iterator[Probe]]()  # the probes yet to run
+        self._sent_at = WeakKeyDictionary[ReplicaState, float]()
+        self._running: dict[ReplicaState, _Running] = {}  # each replica's latest probe, until it ends
+        self._is_limit_check_wanted = False
+        self._limit_checked_at = -math.inf
 
-    def due(self, replicas: Iterable[ReplicaState], now: float) -> Iterator[tuple[ReplicaState, Probe]]:
-        for replica in replicas:
-            if replica in self.calibrations:
-                if not replica.in_flight and (probe := self._calibrate(replica)):
-                    yield replica, probe
-            elif not self._feasibility.sla.enforce:
-                continue
-            elif not replica.in_flight:
-                if not self._feasibility.is_healthy(replica) and now > replica.progress.ended_at + RECHECK_S:
-                    yield replica, RECHECK
-                elif (
-                    self.limit_check_wanted
-                    and replica is self._feasibility.fastest
-                    and now > self._checked_at + LIMIT_CHECK_S
-                ):
-                    self.limit_check_wanted, self._checked_at = False, now
-                    yield replica, LIMIT_CHECK
-            elif self._needs_sentinel(replica, now):
-                yield replica, SENTINEL
+    def want_limit_check(self) -> None:
+        self._is_limit_check_wanted = True
 
-    def adopt(self, ticket: Ticket, replica: ReplicaState, probe: Probe) -> None:
-        ticket.probe, ticket.flex, ticket.exclude_from_timing = probe, True, probe is WARM_UP
-        if probe is SENTINEL:
-            ticket.length = 1  # a sentinel is stopped long before its context matters
-            self._sentinels[replica] = ticket
+    def due(self, now: float, is_anyone_waiting: bool) -> Iterator[tuple[ReplicaState, Probe]]:
+        for replica in self._fleet.replicas:
+            self._dismiss_spare_sentinel(replica)
+            if self._fleet.is_enabled(replica) and (probe := self._due_on(replica, is_anyone_waiting, now)):
+                self._sent_at[replica] = now
+                yield replica, probe
 
-    def stop_spare_sentinel(self, replica: ReplicaState) -> None:
+    def adopt(self, flight: Flight, replica: ReplicaState, probe: Probe, dismiss: Callable[[], object]) -> Flight:
+        """Returns the probe's flight. A sentinel is stopped long before its context matters."""
+        flight = replace(
+            flight, is_delayed=flight.is_delayed or probe is WARM_UP, length=1 if probe is SENTINEL else flight.length
+        )
+        self._running[replica] = _Running(probe, flight, dismiss)
+        return flight
+
+    def note_end(self, replica: ReplicaState, flight: Flight, completed: bool) -> None:
+        if (running := self._running.get(replica)) and running.flight is flight:
+            del self._running[replica]
+            if running.probe is RECHECK and not completed:  # only real requests can test this replica
+                replica.meter.forget()
+            elif running.probe is OVERTAKER and not completed:
+                replica.progress.write_off_first()
+
+    def _due_on(self, replica: ReplicaState, is_anyone_waiting: bool, now: float) -> Probe | None:
+        if replica in self._fleet.calibrating:
+            return None if replica.in_flight else self._calibrate(replica)
+        if not replica.profile.sla.enforce or replica.progress.is_disturbed(now):
+            return None
+        if replica.in_flight:
+            has_slot = tuning.SENTINEL_MIN_STREAMS <= replica.streams < replica.slots.count
+            is_due = now >= self._sent_at.get(replica, -math.inf) + tuning.SENTINEL_RETRY_S
+            if is_due and is_anyone_waiting and replica not in self._running and replica.progress.is_stuck(now):
+                return OVERTAKER
+            return SENTINEL if replica.is_vllm and has_slot and is_due and replica.progress.is_unobserved else None
+        if not replica.is_healthy:
+            return RECHECK if now > replica.progress.ended_at + tuning.RECHECK_S else None
+        if self._is_limit_check_wanted and now > self._limit_checked_at + tuning.LIMIT_CHECK_S:
+            self._is_limit_check_wanted, self._limit_checked_at = False, now
+            return LIMIT_CHECK
+        return None
+
+    def _dismiss_spare_sentinel(self, replica: ReplicaState) -> None:
         """Stops the sentinel probe once it is the replica's only request, or real streams can take its place."""
-        ticket = self._sentinels.get(replica)
-        if (
-            ticket
-            and (dismiss := ticket.on_decision)
-            and (replica.in_flight == 1 or replica.batch.sentinels > SENTINELS)
-        ):
-            ticket.on_decision = None
-            dismiss()
-
-    def forget(self, replica: ReplicaState) -> None:
-        self.calibrations.pop(replica, None)
-        self._sentinels.pop(replica, None)
-
-    def _needs_sentinel(self, replica: ReplicaState, now: float) -> bool:
-        last = self._sentinels.get(replica)
-        has_slot = SENTINEL_MIN_STREAMS <= replica.streams < replica.slots.count
-        is_due = not last or now >= last.sent_at + SENTINEL_RETRY_S
-        return replica.is_vllm and has_slot and is_due and replica.progress.is_unobserved
+        running = self._running.get(replica)
+        is_spare = replica.in_flight == 1 or replica.batch.sentinels > tuning.SENTINELS
+        if running and running.probe is SENTINEL and is_spare:
+            del self._running[replica]
+            running.dismiss()
 
     def _calibrate(self, replica: ReplicaState) -> Probe | None:
-        left = self.calibrations[replica]
-        while left:
-            probe = left.pop(0)
-            took_s = self._costs.prompt_s(probe.prompt_tokens)
-            if probe.prompt_tokens <= ALWAYS_SENT_TOKENS or took_s <= self._feasibility.sla.ttft_s / 2:
+        """Returns the next calibration probe. A long probe is skipped if it would take over half the TTFT target."""
+        profile = replica.profile
+        for probe in self._calibrations.setdefault(replica, iter(CALIBRATION)):
+            if probe.prompt_tokens <= 256 or profile.costs.prompt_s(probe.prompt_tokens) <= profile.sla.ttft_s / 2:
                 return probe
-        del self.calibrations[replica]
+        self._fleet.calibrated(replica)
         return None

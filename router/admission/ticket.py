@@ -1,4 +1,9 @@
-"""Admission's data: what a request needs, and the ticket that follows the request from its arrival to its end."""
+"""Admission's records of a request. Each is written in one place, and a test holds that.
+
+- `Demand` is what the request asks for. The router fills it in before admission sees it.
+- `Ticket` follows the request from its arrival to its end. Only its own methods change it.
+- `Flight` (replica/flight.py) is the request's stay on one replica. Only that replica's progress tracker changes it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +12,12 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from router.admission.estimate.tokens import Text
-from router.protocol import Choice
 
 if TYPE_CHECKING:
-    from router.admission.estimate.meter import Mark
-    from router.admission.probes import Probe
+    from router.admission.conversations.tracker import Turn
+    from router.admission.replica.flight import Flight
     from router.admission.replica.state import ReplicaState
+    from router.admission.slices import Slicing
 
 
 class Caller(NamedTuple):
@@ -35,6 +40,15 @@ class Demand:
     caller: Caller | None = None
     can_fall_back: bool = False  # a refusal must then come early enough to try a fallback model
     is_retry: bool = False  # the request was admitted once already, and its replica failed
+    history: Sequence[int] = ()  # for each of the latest messages, a hash of all the messages up to it
+    conversation_id: str | None = None  # as the caller sent it
+    has_tools: bool = False
+    min_tokens: int = 0  # the length to which the caller forces each answer
+
+    def prefill_work(self, tokens: float, cached: float) -> tuple[float, float]:
+        """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""
+        uncached = tokens - cached
+        return uncached, uncached * (cached + uncached / 2) / self.text.inputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +61,44 @@ class Result:
     ttft_s: float | None = None  # by the engine's own clock
 
 
+class Line(Enum):
+    """The queues in which a request can wait, in the order in which they are served."""
+
+    TURNS = auto()  # later turns of live conversations, which load never refuses
+    STANDARD = auto()
+    FLEX = auto()
+    NONE = auto()  # probes and token counts, which never wait
+
+
+class Terms(NamedTuple):
+    """What a request is promised. terms.py decides this once, at the request's arrival."""
+
+    line: Line
+    flex: bool = False  # the SLA does not cover the request
+    is_long: bool = False  # no replica that may take the request can start it in time, even when idle
+    prefill_s: float = 0.0  # on the replica that has most of the prompt cached
+    counted_from: float = 0.0  # the request's arrival, or the start of its retry
+    start_by: float = math.inf  # the deadline for the first token
+    last_call_at: float = math.inf  # the last moment at which an idle replica could still start it in time
+    give_up_at: float = math.inf  # when its wait ends
+
+
 class Stage(Enum):
     WAITING = auto()
-    PREFILLING = auto()
-    DECODING = auto()
+    SLICING = auto()  # it still waits, and a replica is prefilling a slice of its prompt
+    PLACED = auto()
     ENDED = auto()
     REFUSED = auto()
     TOO_LONG = auto()
+
+
+class Refusal(NamedTuple):
+    reason: str  # for the operator
+    retry_after_s: float
+    has_no_home: bool = False  # no replica had room for the conversation that it would have begun
+
+
+OnChange = Callable[["Ticket"], object]
 
 
 @dataclass(eq=False, slots=True)
@@ -61,58 +106,43 @@ class Ticket:
     demand: Demand
     arrived_at: float
     tokens: float  # the estimated prompt tokens
-    flex: bool
-    length: float = 0.0  # the most tokens that the answer is expected to have
-    probe: "Probe | None" = None  # set if the router sent this request itself
-    is_unmetered: bool = False  # it needs an engine but no GPU time, as a token count does
-    stage: Stage = Stage.WAITING
-    on_decision: Callable[[], object] | None = None  # called when the request stops waiting
-    # Returns how many chunks the stream has delivered, or None once that count no longer keeps up with the engine.
-    chunks: Callable[[], int | None] | None = None
+    terms: Terms
+    on_change: OnChange | None = None  # tells the ticket's holder that its stage has changed
+    turn: "Turn | None" = None  # its place in a conversation
+    slicing: "Slicing | None" = None  # set if its prompt is prefilled in slices
 
-    counted_from: float = 0.0  # when a standard request's deadline began: at its arrival, or at its retry
-    start_by: float = math.inf  # the deadline for the first token
-    give_up_at: float = math.inf  # when the request is refused if it is still waiting
-    least_prefill_s: float = 0.0  # the prefill time on the replica that has most of the prompt cached
-    retry_after_s: float = 0.0
-    reject_reason: str = ""  # why the request was refused, for the operator
-    choice: Choice | None = None
-    spare_s: float = 0.0  # the room that the request must leave on a busy replica
+    stage: Stage = Stage.WAITING
+    homes: Sequence["ReplicaState"] = ()  # if not empty, the only replicas that may take it
+    replica: "ReplicaState | None" = None  # set while it is placed, or a slice is running
+    flight: "Flight | None" = None  # its stay on that replica; a token count has none
+    refusal: Refusal | None = None
     work_s: float = 0.0  # the replica time that the request takes, or would have taken
 
-    replica: "ReplicaState | None" = None
-    # It waits for something unrelated to the replica's speed, such as a schema compile.
-    exclude_from_timing: bool = False
-    overtaken: bool = False  # a later request got its first token first
-    cached_blocks: int = 0
-    may_hit_more: bool = False  # more may be cached than expected, so its time says nothing about prefill cost
-    cached: float = 0.0  # the prompt tokens expected to be cached
-    load_s: float = 0.0  # the time to load its prefix from slower KV tiers
-    load_tier: int = 0  # the slowest tier in that load
-    prefill_s: float = 0.0
-    sent_at: float = 0.0
-    sent_step: float = 0.0
-    streams_at_send: int = 0  # the streams already on the replica
-    due_at: float = 0.0  # when the prefill should end
-    forecast_at: float = 0.0  # the same, counting later prefills that may have shared its step
-    first_at: float = math.nan  # the time of the first token; estimated for an unstreamed request
-    first_step: float = 0.0
-    sent_mark: "Mark | None" = None
+    @property
+    def flex(self) -> bool:
+        return self.terms.flex
 
     @property
-    def is_timed(self) -> bool:
-        """Whether the request's first token shows when its prefill ended."""
-        return self.demand.shows_first_token and not self.exclude_from_timing
+    def is_held(self) -> bool:
+        """Whether the request belongs to a conversation for which room is held."""
+        return self.turn is not None and self.turn.is_likely_followed
 
-    @property
-    def has_tpot_target(self) -> bool:
-        return not self.flex and self.demand.streams > 0
+    def move(self, stage: Stage, replica: "ReplicaState | None" = None, flight: "Flight | None" = None) -> None:
+        self.stage, self.replica, self.flight = stage, replica, flight
+        if self.on_change:
+            self.on_change(self)
 
-    def notify(self) -> None:
-        if self.on_decision:
-            self.on_decision()
+    def refuse(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+        self.move(Stage.REFUSED)
 
-    def prefill_work(self, cached: float) -> tuple[float, float]:
-        """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""
-        uncached = self.tokens - cached
-        return uncached, uncached * (cached + uncached / 2) / self.demand.text.inputs
+    def end(self) -> None:
+        self.stage, self.replica, self.on_change = Stage.ENDED, None, None
+
+    def confine(self, homes: Sequence["ReplicaState"]) -> None:
+        self.homes = homes
+
+    def reckon(self, work_s: float) -> float:
+        """Replaces the figure for the request's work, and returns by how much it has grown."""
+        more_s, self.work_s = work_s - self.work_s, work_s
+        return more_s

@@ -1,95 +1,106 @@
 """One attempt to serve a request on one replica: it waits for admission, then reports its timings to admission."""
 
 import asyncio
-import math
+import contextlib
 from collections.abc import Callable
 from typing import Self
 
 from router import errors
-from router.admission.estimate.statistics import GRACE_S
-from router.admission.ticket import Stage, Ticket
+from router.admission.replica.flight import Flight
+from router.admission.ticket import OnChange, Stage, Ticket
 from router.dialects.requests import Request
 from router.dialects.stream_parser import Answer
-from router.errors import EngineLostError
+from router.errors import ApiError, EngineLostError
 from router.models import Model
-from router.protocol import FlexReason, Record
 from router.state import RouterState
 from router.upstream.exchange import Exchange
-from router.upstream.sink import Sink
+from router.upstream.sink import NullSink, Sink
+
+
+class _SliceCutError(Exception):
+    pass
 
 
 class Attempt:
-    """Owns an admission ticket. Leaving the `with` block ends the ticket."""
+    """Owns the ticket that `submit` returns. Leaving the `with` block ends the ticket."""
 
-    def __init__(self, state: RouterState, model: Model, ticket: Ticket) -> None:
+    def __init__(self, state: RouterState, model: Model, submit: Callable[[OnChange], Ticket]) -> None:
         self.model = model
-        self.ticket = ticket
+        self.replica_id = ""  # the replica that was last sent the request or a slice of it
         self._state = state
         self._exchange: Exchange | None = None
+        self._slice: tuple[Exchange, Flight | None] | None = None
+        self._changed: asyncio.Event | None = None
+        self.ticket = submit(self._on_change)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        result = None
         if self._exchange:
             self._state.exchanges.remove(self._exchange)
-            result = self._exchange.answer.result()
-        self.model.admission.end(self.ticket, result, self._state.clock())
+        self.model.admission.end(self.ticket, self.answer.result() if self.answer else None, self._state.clock())
 
-    async def admitted(self, record: Record) -> str:
-        """Waits for admission's decision. Returns the replica's id, or raises the refusal, which is usually a 429."""
+    @property
+    def answer(self) -> Answer | None:
+        return self._exchange.answer if self._exchange else None
+
+    async def admitted(self, request: Request) -> None:
+        """Waits until the request is placed, and sends its slices meanwhile. Raises the refusal, usually a 429."""
         ticket = self.ticket
-        record.flex = ticket.flex
-        record.flex_because = (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None
-        if ticket.stage is Stage.WAITING:
-            decided = asyncio.Event()
-            ticket.on_decision = decided.set
-            await decided.wait()
+        while ticket.stage in (Stage.WAITING, Stage.SLICING):
+            if ticket.stage is Stage.SLICING:
+                await self._send_slice(request.as_slice())
+            else:
+                self._changed = asyncio.Event()
+                await self._changed.wait()
         if ticket.replica is None:
-            record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
             if self._state.closing:
                 raise errors.shutting_down()
-            raise self.model.refusal(ticket).because(ticket.reject_reason)
-        return ticket.replica.name
+            raise self.model.refusal(ticket).because(ticket.refusal.reason if ticket.refusal else "")
 
     def exchange(self, request: Request, sink: Sink, on_first_output: Callable[[], None]) -> Exchange:
         state, ticket = self._state, self.ticket
-        engine = state.catalog.engines.get(ticket.replica.name) if ticket.replica else None
-        if engine is None:
-            raise EngineLostError("it stopped")
 
         def note_first_output(exchange: Exchange) -> None:
-            engine.last_output_at = now = state.clock()
+            exchange.engine.last_output_at = now = state.clock()
             on_first_output()
-            if ticket.demand.shows_first_token:
+            if ticket.demand.shows_first_token and ticket.flight:
                 self.model.admission.first_token(ticket, exchange.watch_chunks, now)
 
-        self._exchange = Exchange(request, engine, sink, note_first_output)
-        state.exchanges.add(self._exchange)
+        cached_share = ticket.slicing.cached_share if ticket.slicing else None
+        self._exchange = self._open(request, sink, note_first_output, cached_share)
         return self._exchange
 
-    def note_placement(self, record: Record) -> None:
-        ticket = self.ticket
-        record.queue_s, record.work_s = ticket.sent_at - ticket.arrived_at, ticket.work_s
-        if ticket.replica and not ticket.is_unmetered:
-            record.choice, record.beside = ticket.choice, ticket.replica.in_flight - 1
-            record.predicted_ttft_s = ticket.due_at - ticket.arrived_at
-            record.predicted_cached_tokens = round(ticket.cached)
+    async def _send_slice(self, request: Request) -> None:
+        ticket, flight = self.ticket, self.ticket.flight
+        exchange = self._open(request, NullSink(), lambda _: None)
+        self._slice = exchange, flight
+        try:
+            with contextlib.suppress(_SliceCutError, ApiError):  # the real request will get the same error
+                await exchange.run()
+        finally:
+            self._state.exchanges.remove(exchange)
+            self._slice = None
+        if ticket.flight is flight:
+            self.model.admission.finish_slice(ticket, exchange.answer.result(), self._state.clock())
 
-    def note_answer(self, record: Record, answer: Answer) -> None:
-        """Records usage, TTFT and TPOT for a response that has started."""
-        ticket, now, sla = self.ticket, self._state.clock(), self.model.spec.sla
-        record.usage = usage = answer.usage(round(ticket.tokens), round(ticket.cached))
-        first_at = ticket.first_at
-        if not ticket.demand.shows_first_token:
-            record.ttft_estimated = (engine_s := answer.engine_ttft_s) is None
-            first_at = (now if math.isnan(first_at) else first_at) if engine_s is None else ticket.sent_at + engine_s
-        record.ttft_s = first_at - ticket.arrived_at
-        record.in_time = None if ticket.flex else record.ttft_s <= sla.ttft_s
-        if answer.completed and not record.ttft_estimated and usage.completion_tokens > ticket.demand.streams > 0:
-            gaps, decode_s = usage.completion_tokens / ticket.demand.streams - 1, max(now - first_at, 0)
-            record.token_s = decode_s / gaps
-            client_lagged = ticket.chunks and ticket.chunks() is None
-            if not (ticket.flex or client_lagged) and self.model.admission.feasibility.tpot_target_s < math.inf:
-                record.on_pace = decode_s <= gaps / sla.tokens_per_s + GRACE_S
+    def _open(
+        self,
+        request: Request,
+        sink: Sink,
+        on_first_output: Callable[[Exchange], None],
+        cached_share: float | None = None,
+    ) -> Exchange:
+        assert self.ticket.replica
+        self.replica_id = self.ticket.replica.name
+        if (engine := self._state.catalog.engines.get(self.replica_id)) is None:
+            raise EngineLostError("it stopped")
+        self._state.exchanges.add(exchange := Exchange(request, engine, sink, on_first_output, cached_share))
+        return exchange
+
+    def _on_change(self, ticket: Ticket) -> None:
+        if self._changed:
+            self._changed.set()
+        if self._slice and self._slice[1] is not ticket.flight:
+            self._slice[0].fail(_SliceCutError())

@@ -5,16 +5,19 @@ Each step releases what it took in a `with` block or in `_finish`, so a request 
 
 import asyncio
 import logging
+from functools import partial
 
 from starlette.types import Receive, Scope, Send
 
 from router import errors
 from router.body.reader import Body
+from router.dialects.history import conversation_id
 from router.dialects.requests import Request, Route
 from router.errors import ApiError, EngineLostError
 from router.http.response import Response
 from router.models import Model
 from router.protocol import Outcome, Record
+from router.request import recording
 from router.request.attempt import Attempt
 from router.request.tracing import continue_trace
 from router.state import RouterState
@@ -23,6 +26,7 @@ from router.upstream.exchange import Exchange
 
 _PLACEMENT_HEADERS = b"x-pool-replica: %b\r\nx-pool-tier: %b\r\nx-pool-model: %b\r\n"
 _BILLED = (Outcome.COMPLETED, Outcome.ABANDONED)
+_UNANSWERED = (Outcome.ABANDONED, Outcome.FAILED, Outcome.UNAVAILABLE)
 _NO_ROOM = (Outcome.REFUSED, Outcome.UNAVAILABLE)
 
 log = logging.getLogger(__name__)
@@ -81,11 +85,17 @@ class RequestHandler:
         with Body(state.body_budget) as body:
             request = await self._route.parse(await self._receive(body, scope, receive), tenant.spec.digest)
             request.traceparent = self._record.traceparent
+            request.demand.conversation_id = conversation_id(scope["headers"])
             tenant.adopt(request)
             first, *fallbacks = state.catalog.choices(request, tenant)
-            self._record.model, request.demand.can_fall_back = first.spec.name, bool(fallbacks)
+            self._record.model = first.spec.name
             if tenant.tokens:
                 permit.take_tokens(first.expected_tokens(request), state.clock())
+            # A conversation that began on a fallback model stays there, where it has its hold and its prefix.
+            homes = [model for model in fallbacks if model.has_conversation(request)]
+            if homes and not first.has_conversation(request) and await self._fall_back(first, homes, request, body):
+                return
+            request.demand.can_fall_back = bool(fallbacks)
             try:
                 await self._serve_model(first, request, body)
             except ApiError as refusal:
@@ -130,25 +140,34 @@ class RequestHandler:
             if state.closing:
                 raise errors.shutting_down()
             request.demand.is_retry |= is_retry  # it stays a retry on a fallback model
-            with Attempt(state, model, model.submit(request, state.clock(), self._received_at)) as attempt:
-                replica = await attempt.admitted(self._record)
+            with Attempt(state, model, partial(model.submit, request, state.clock(), self._received_at)) as attempt:
                 try:
-                    return await self._relay(attempt, request, body)
+                    return await self._make(attempt, request, body)
                 except EngineLostError as lost:
-                    if not self._report_lost_replica(model, replica, str(lost)) or is_retry:
+                    if not self._report_lost_replica(model, attempt.replica_id, str(lost)) or is_retry:
                         raise errors.engine_failed(str(lost)) from None
                 except ApiError as error:
                     if error.status != 500:  # vLLM answers 500 when its engine core has died
                         raise
-                    if not self._report_lost_replica(model, replica, "it answered 500") or is_retry:
+                    if not self._report_lost_replica(model, attempt.replica_id, "it answered 500") or is_retry:
                         raise
+
+    async def _make(self, attempt: Attempt, request: Request, body: Body) -> None:
+        recording.note_terms(self._record, attempt.ticket)
+        self._record.usage = None
+        try:
+            await attempt.admitted(request)
+            await self._relay(attempt, request, body)
+        finally:
+            answer = attempt.answer if self._response.started else None
+            recording.note_end(self._record, attempt.ticket, answer, self._state.clock())
 
     def _report_lost_replica(self, model: Model, replica: str, cause: str) -> bool:
         """Marks a replica as suspect, and returns whether the request can be retried on another."""
         now = self._state.clock()
         log.warning("lost replica %s: %s", replica, cause, extra={"request_id": self._record.id})
-        model.admission.suspect(replica, now)
-        if can_retry := not self._response.started and bool(model.admission.unsuspected(now)):
+        model.admission.fleet.suspect(replica, now)
+        if can_retry := not self._response.started and bool(model.admission.fleet.unsuspected(now)):
             self._record.lost_replica = self._record.lost_replica or self._record.replica
         return can_retry
 
@@ -161,7 +180,7 @@ class RequestHandler:
 
         exchange = self._exchange = attempt.exchange(request, self._response, release_body)
         record.replica = exchange.engine.spec.label
-        attempt.note_placement(record)
+        recording.note_placement(record, ticket)
         tier = b"flex" if ticket.flex else b"standard"
         self._placement_headers = _PLACEMENT_HEADERS % (record.replica.encode(), tier, model.quoted_name)
         self._response.lines = self._placement_headers + self._tenant.header_lines()
@@ -172,8 +191,6 @@ class RequestHandler:
         finally:
             model.in_flight -= 1
             model.flex_in_flight -= ticket.flex
-            if self._response.started and self._route.task:
-                attempt.note_answer(record, exchange.answer)
         record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.FAILED
 
     def _finish(self, permit: Permit | None, error: ApiError | None) -> None:
@@ -186,6 +203,8 @@ class RequestHandler:
             record.reason = error.reason
         if record.outcome not in _BILLED:
             record.usage = None
+        if self._model and self._route.task and not response.started and record.outcome in _UNANSWERED:
+            recording.note_silence(record, self._model.spec.sla, now - self._received_at)
         if record.usage and self._model and (price := self._model.spec.price):
             record.cost_nano = price.cost_nano(record.usage)
         if permit:

@@ -43,9 +43,13 @@ class ProbeSender:
 
     def _start_one(self, model: Model, replica: ReplicaState, probe: Probe, now: float) -> None:
         request = _request(model, probe)
-        attempt = Attempt(self._state, model, model.admission.start_probe(replica, probe, request.demand, now))
+
+        def dismiss() -> None:
+            exchange.fail(EngineLostError("it is no longer needed"))
+
+        ticket = model.admission.start_probe(replica, probe, request.demand, now, dismiss)
+        attempt = Attempt(self._state, model, lambda _: ticket)
         exchange = attempt.exchange(request, NullSink(), lambda: None)
-        attempt.ticket.on_decision = lambda: exchange.fail(EngineLostError("it is no longer needed"))
 
         async def run() -> None:
             try:

@@ -71,7 +71,7 @@ class Permit:
         if tenant.requests and record.outcome in _REFUNDED_OUTCOMES:
             tenant.requests.adjust(-1, now)
         # If the client left before any usage was known, the engine still did work, so the estimate stays charged.
-        keeps_estimate = record.replica and record.outcome is Outcome.ABANDONED and not usage
+        keeps_estimate = (record.replica or record.slices) and record.outcome is Outcome.ABANDONED and not usage
         if tenant.tokens and not keeps_estimate:
             used_tokens = usage.prompt_tokens + usage.completion_tokens if usage else 0
             tenant.tokens.adjust(used_tokens - self._reserved_tokens, now)

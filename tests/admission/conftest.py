@@ -30,7 +30,7 @@ def simulation(count=1, model="72b-fp8", **options):
 def run(sim, rate, seconds, shapes=CHAT, unstreamed=0):
     rng = random.Random(1)
     samples = sim.run(Load(workload.mixed(workload.poisson(shapes, rate, rng), unstreamed, 0, rng), seconds))
-    return summarize("", samples, sim.admission.feasibility.sla, 0, seconds)
+    return summarize("", samples, sim.admission.profile.sla, 0, seconds)
 
 
 def play(sim, requests):

@@ -11,8 +11,7 @@ from router.admission.controller import Admission
 from router.admission.estimate.tokens import Text, TokenCounter
 from router.admission.queues.retry_after import RetrySlots
 from router.admission.replica import prefixes
-from router.admission.replica.prefixes import PrefixIndex
-from router.admission.ticket import Demand, Result, Stage
+from router.admission.ticket import Caller, Demand, Result, Stage
 from router.protocol import Capacity, ReplicaSpec, Sla
 from tests.accounts import assert_settled
 from tests.admission.conftest import demand, run, simulation
@@ -22,7 +21,7 @@ from tests.admission.conftest import demand, run, simulation
 def learned():
     sim = simulation()
     run(sim, 1, 100)
-    return sim.admission.learning.save()
+    return sim.admission.profile.save()
 
 
 def specs(names, **fields):
@@ -30,7 +29,7 @@ def specs(names, **fields):
 
 
 def admission_of(names, learned=None, context_length=None, **sla):
-    admission = Admission(learned)
+    admission = Admission(learned and {"": learned})
     admission.configure(Sla(**sla), specs(names), context_length)
     return admission
 
@@ -43,8 +42,8 @@ def placed(admission, asked, count=100, now=0):
 def test_costs_are_learned_and_outlive_the_router(model, tokens):
     sim = simulation(1, model)
     run(sim, 0.2, 200, [RequestSpec(tokens // share, 30) for share in (1, 50, 3, 10)])
-    restarted = admission_of("a", sim.admission.learning.save())
-    assert 0.7 * tokens < restarted.feasibility.longest_prompt() < tokens
+    restarted = admission_of("a", sim.admission.profile.save())
+    assert 0.7 * tokens < restarted.profile.longest_prompt() < tokens
 
 
 def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
@@ -53,16 +52,16 @@ def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
     for now in range(20):
         for replica, probe in admission.tick(now):
             assert not admission.has_replica
-            admission.end(admission.start_probe(replica, probe, demand(probe.prompt_tokens), now), None, now)
+            admission.end(admission.start_probe(replica, probe, demand(probe.prompt_tokens), now, list), None, now)
     assert admission.has_replica
 
 
 def test_an_idle_replica_takes_any_standard_request_and_load_never_makes_one_flex(learned):
     admission = admission_of("a", learned)
     first, second = (admission.submit(demand(9000, streams=600), 0) for _ in range(2))
-    assert (first.stage, first.flex, second.stage, second.flex) == (Stage.PREFILLING, False, Stage.WAITING, False)
+    assert (first.stage, first.flex, second.stage, second.flex) == (Stage.PLACED, False, Stage.WAITING, False)
     admission.tick(2)
-    assert second.stage is Stage.REFUSED and second.retry_after_s >= 1
+    assert second.stage is Stage.REFUSED and second.refusal.retry_after_s >= 1
 
 
 def test_in_overload_a_retry_waits_as_long_as_a_new_request(learned):
@@ -117,7 +116,7 @@ def test_neither_a_compile_nor_one_hiccup_says_anything_of_the_replica(learned, 
     admission = admission_of("a", learned)
     for index, schema in enumerate(schemas):
         stall(admission, 20 * index, schema=schema)
-    assert (admission.feasibility.longest_prompt() < 8000) is blamed
+    assert (admission.profile.longest_prompt() < 8000) is blamed
     assert admission.submit(demand(500), 100).replica  # even a slow replica is used if it is idle and the only one
 
 
@@ -134,8 +133,8 @@ def test_a_slow_replica_that_cannot_be_probed_is_tried_again(learned):
         stall(admission, now)
     admission.configure(Sla(), specs("ab"))
     ((replica, probe),) = admission.tick(40)
-    admission.end(admission.start_probe(replica, probe, demand(64), 40), None, 40)
-    assert replica.name == "a" and admission.feasibility.is_healthy(replica)
+    admission.end(admission.start_probe(replica, probe, demand(64), 40, list), None, 40)
+    assert replica.name == "a" and replica.is_healthy
 
 
 def test_a_first_token_that_was_overtaken_is_no_backlog(learned):
@@ -162,7 +161,7 @@ def test_a_prefix_is_forgotten_with_its_replica_or_if_it_was_never_computed(lear
     def cached(completes):
         ticket = admission.submit(asked, 0)
         admission.end(ticket, Result(4000, 1) if completes else None, 0)
-        return ticket.cached
+        return ticket.flight.cached
 
     assert [cached(False), cached(True)] == [0, 0] and cached(True) > 3800
     admission.configure(Sla(), specs("cd"))
@@ -173,11 +172,11 @@ def test_hits_that_the_engine_denies_are_no_longer_counted_on(learned):
     admission = admission_of("a", learned)
     for now in range(60):
         admission.end(ticket := admission.submit(demand(4000, blocks=range(31)), now), Result(4000, 1, 0), now + 0.6)
-    assert ticket.cached < 400
+    assert ticket.flight.cached < 400
 
 
 def test_the_prefix_index_is_bounded_in_tokens_and_in_blocks():
-    small, huge = prefixes.PrefixIndex(10_000), prefixes.PrefixIndex(10**9)
+    small, huge = prefixes.PrefixIndex(8500), prefixes.PrefixIndex(10**9)
     for start in range(0, 50_000, 50):
         for index in (small, huge):
             index.add(range(start, start + 50), tokens_each=100)
@@ -199,72 +198,72 @@ def test_tokens_are_learned_for_each_script_and_for_images():
 
 def test_retry_slots_spread_a_burst_and_stay_within_what_sdks_obey():
     slots = RetrySlots()
-    waits = [slots.book(2, now=0) for _ in range(60)]
+    waits = [slots.book(None, 2, 0, now=0) for _ in range(60)]
     assert waits[:30] == list(range(1, 60, 2))
     assert {int(each) // 10 for each in waits[30:]} == {3, 4, 5}
-    assert slots.book(2, now=100) == 1
+    assert slots.book(None, 2, 0, now=100) == 1
 
 
 def test_a_suspect_replica_is_passed_over_for_a_moment_unless_it_is_the_last():
     admission = admission_of("ab", enforce=False)
-    admission.suspect("a", now=0)
+    admission.fleet.suspect("a", now=0)
     assert {ticket.replica.name for ticket in placed(admission, demand(10), now=1)} == {"b"}
     assert admission.submit(demand(10), now=3).replica.name == "a"
     for name in "ab":
-        admission.suspect(name, now=3)
+        admission.fleet.suspect(name, now=3)
     assert admission.submit(demand(10), now=3).replica
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_capacity_is_released(seed, learned):
     rng, now, tickets, seen, decisions = random.Random(seed), 0.0, [], set(), []
-    admission = Admission(rng.choice((None, learned)))
+    admission = Admission(rng.choice((None, {"": learned})))
 
     def reconfigure():
         sla = Sla(rng.random() < 0.9, rng.choice((0.2, 2)), rng.choice((0, 30)), rng.random() < 0.2, 5)
+        capacity = Capacity(rng.choice((None, 8)), 10**5, step_tokens=rng.choice((None, 1024)))
         replicas = [
-            ReplicaSpec(
-                name,
-                "",
-                "",
-                "",
-                None,
-                rng.random() < 0.9,
-                Capacity(rng.choice((None, 8)), 10**5),
-                True,
-                rng.random() < 0.2,
-            )
-            for name in rng.sample("abcde", rng.randint(0, 4))
+            ReplicaSpec(name, "", "", "", None, rng.random() < 0.9, capacity, True, rng.random() < 0.2, kind)
+            for name, kind in rng.sample([("a", ""), ("b", ""), ("c", ""), ("d", "x"), ("e", "x")], rng.randint(0, 4))
         ]
         admission.configure(sla, replicas, rng.choice((None, 8192)))
-        seen.update(candidate.replica for candidate in admission.candidates.values())
+        seen.update(admission.fleet.replicas)
+
+    def on_change(ticket):
+        if ticket.stage not in (Stage.WAITING, Stage.SLICING):
+            decisions.append(ticket)
 
     def arrive():
         if admission.has_replica:
             size, prefix = rng.choice((1, 300, 3000, 30_000)), 1000 * rng.randrange(4)
-            kind = {"streams": rng.choice((0, 1, 1, 4)), "schema": rng.choice((None, None, rng.randrange(9)))}
+            kind = {"streams": rng.choice((0, 1, 1, 4, 20)), "schema": rng.choice((None, None, rng.randrange(9)))}
             kind |= {"shows_first_token": not kind["streams"] or rng.random() < 0.6, "flex": rng.random() < 0.2}
-            tickets.append(
-                ticket := admission.submit(demand(size, blocks=range(prefix, prefix + size // 128), **kind), now)
-            )
-            ticket.on_decision = lambda: decisions.append(ticket)
+            kind |= {"history": range(prefix + 1, prefix + rng.randrange(6)), "has_tools": rng.random() < 0.5}
+            kind |= {"conversation_id": rng.choice((None, "x")), "caller": rng.choice((Caller("a"), Caller("b")))}
+            asked = demand(size, blocks=range(prefix, prefix + size // 128), **kind)
+            tickets.append(admission.submit(asked, now, on_change=on_change))
 
     def tick():
         for replica, probe in admission.tick(now):
-            tickets.append(admission.start_probe(replica, probe, demand(probe.prompt_tokens), now))
+            tickets.append(admission.start_probe(replica, probe, demand(probe.prompt_tokens), now, list))
 
     def start():
         with contextlib.suppress(IndexError):
-            ticket = rng.choice([it for it in tickets if it.replica and it.demand.shows_first_token and not it.chunks])
+            ticket = rng.choice([it for it in tickets if it.replica and it.demand.shows_first_token])
             at, stalls = now, rng.random() < 0.2
-            admission.first_token(ticket, lambda: None if stalls and now > at + 1 else 1 + int(35 * (now - at)), now)
+            if ticket.stage is Stage.SLICING:
+                admission.finish_slice(ticket, rng.choice((None, Result(30_000, 1, 0))), now)
+            elif not ticket.flight.chunks:
+                admission.first_token(
+                    ticket, lambda: None if stalls and now > at + 1 else 1 + int(35 * (now - at)), now
+                )
 
     def end():
         if tickets:
             ticket = tickets.pop(rng.randrange(len(tickets)))
-            completes = ticket.replica and (ticket.chunks or not ticket.demand.shows_first_token) and rng.random() < 0.7
+            has_begun = ticket.stage is Stage.PLACED and (ticket.flight.chunks or not ticket.demand.shows_first_token)
             figures = rng.choice((0, 5, 3000)), rng.choice((0, 1, 500)), rng.choice((None, 0)), rng.choice((None, 0, 9))
-            admission.end(ticket, Result(*figures) if completes else None, now)
+            admission.end(ticket, Result(*figures) if has_begun and rng.random() < 0.7 else None, now)
 
     reconfigure()
     for _ in range(1500):
@@ -272,40 +271,32 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_capac
         rng.choices((reconfigure, arrive, tick, start, end), (1, 30, 20, 20, 27))[0]()
     for _ in range(2):
         admission.tick(now := now + 10)
-    assert not admission.waiting  # nobody waits for ever
+    assert not any(ticket.stage is Stage.WAITING for ticket in tickets)  # nobody waits for ever
     while tickets:
         end()
     assert len(decisions) == len(set(decisions)) > 0
     assert_settled(admission, seen)
 
 
-def test_only_a_recently_evicted_block_may_still_be_cached():
-    index, prompts = PrefixIndex(cache_tokens=100), [[(prompt, block) for block in range(5)] for prompt in range(50)]
-    for blocks in prompts:
-        index.add(blocks, tokens_each=1)
-    doubted = [index.may_hold_more(blocks, index.match(blocks)) for blocks in prompts]
-    assert (index.match(prompts[32]), doubted[32], doubted[0], doubted[49]) == (0, True, False, False)
-
-
 def test_one_prompt_that_is_far_quicker_than_the_prior_corrects_the_forecast():
     admission = admission_of("a")
     first = admission.submit(demand(100_000), 0)
-    assert first.flex and first.prefill_s > 10
+    assert first.flex and first.flight.prefill_s > 10
     admission.first_token(first, lambda: 1, 0.01)
     admission.end(first, Result(100_000, 1), 0.01)
     admission.tick(0.1)
     second = admission.submit(demand(100_000), 0.1)
-    assert not second.flex and second.prefill_s < 1
+    assert not second.flex and second.flight.prefill_s < 1
 
 
 def test_one_unforeseen_cache_hit_does_not_erase_known_costs(learned):
     admission = admission_of("a", learned)
-    before_s, ticket = admission.learning.costs.prompt_s(8000), admission.submit(demand(20_000), 0)
+    before_s, ticket = admission.profile.costs.prompt_s(8000), admission.submit(demand(20_000), 0)
     admission.first_token(ticket, lambda: 1, 0.06)
     admission.end(ticket, Result(20_000, 1, cached_tokens=19_984), 0.06)
     for now in (0.1, 0.5, 1):
         admission.tick(now)
-    assert admission.learning.costs.prompt_s(8000) == pytest.approx(before_s, rel=0.05)
+    assert admission.profile.costs.prompt_s(8000) == pytest.approx(before_s, rel=0.05)
 
 
 def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
@@ -321,12 +312,10 @@ def test_an_answer_of_few_tokens_slows_the_others_only_while_it_lasts(learned):
     assert is_placed(2) and not is_placed(4000)
 
 
-def test_an_unstreamed_long_prefill_is_booked_with_caution_and_its_overrun_is_learned(learned):
+def test_the_overrun_of_an_unstreamed_long_prefill_is_learned(learned):
     admission = admission_of("a", learned)
-    costs = admission.learning.costs
     ticket = admission.submit(demand(60_000, shows_first_token=False), 0)
-    likely_s = costs.prompt_s(ticket.tokens)
-    assert ticket.flex and ticket.prefill_s > costs.prefill.at_most_s(*ticket.prefill_work(0)) > 1.1 * likely_s
-    admission.end(ticket, Result(60_000, 1, ttft_s=2 * ticket.prefill_s), 60)
-    admission.learning.fit()
-    assert costs.prompt_s(ticket.tokens) > 1.3 * likely_s
+    likely_s = admission.profile.costs.prompt_s(ticket.tokens)
+    admission.end(ticket, Result(60_000, 1, ttft_s=2 * ticket.flight.prefill_s), 60)
+    admission.profile.fit()
+    assert admission.profile.costs.prompt_s(ticket.tokens) > 1.3 * likely_s

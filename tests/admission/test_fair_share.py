@@ -65,12 +65,12 @@ def test_old_work_fades_without_bound_on_the_numbers():
 def test_padding_neither_hides_a_prompt_nor_skews_another_keys_estimate():
     sim, padder, other = simulation(), Caller("padder"), Caller("other")
     admission, text = sim.admission, demand(2000).text
-    admission.feasibility.context_length = 32_768
+    admission.profile.context_length = 32_768
     assert admission.submit(demand(200_000, caller=padder), sim.now).flex
     for _ in range(200):
-        admission.learning.tokens.observe(text, 5, padder)
-        admission.learning.fit()
-    estimate = admission.learning.tokens.estimate
+        admission.profile.tokens.observe(text, 5, padder)
+        admission.profile.fit()
+    estimate = admission.profile.tokens.estimate
     assert estimate(text, padder) < 20 and 1500 < estimate(text, other) < 2500
 
 
@@ -78,4 +78,4 @@ def test_one_keys_burst_does_not_lengthen_anothers_retry():
     sim = simulation()
     tickets = [sim.admission.submit(demand(5000, caller=Caller(name)), sim.now) for name in "a" * 80 + "b"]
     sim.admission.refuse_all(sim.now)
-    assert tickets[-1].retry_after_s < 2 < 30 < tickets[-2].retry_after_s
+    assert tickets[-1].refusal.retry_after_s < 2 < 30 < tickets[-2].refusal.retry_after_s

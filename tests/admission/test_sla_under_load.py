@@ -36,11 +36,11 @@ def test_a_burst_is_not_let_in_on_the_first_rough_costs():
 
 def test_a_replica_that_only_seems_far_faster_than_the_others_is_not_flooded():
     sim = simulation(3, "7b-fp4")
-    admission, candidate = sim.admission, sim.admission.candidates["0"]
+    admission, candidate = sim.admission, sim.admission.fleet.candidates["0"]
     candidate.replica.meter.slowdown = candidate.slowdown = 0.2
     tickets = [admission.submit(demand(4000), sim.now) for _ in range(200)]
     taken = sum(ticket.replica is candidate.replica for ticket in tickets)
-    assert 1 < taken < SLA.ttft_s / admission.learning.costs.prompt_s(4000)
+    assert 1 < taken < SLA.ttft_s / admission.profile.costs.prompt_s(4000)
 
 
 @pytest.mark.parametrize("unstreamed", [0, 1])
@@ -54,7 +54,7 @@ def test_a_replica_that_turns_slow_is_left_alone_and_used_again_once_it_recovers
     sim = Simulation(replicas, SLA)
     slowdown = []
     for at in (150, 290):
-        sim._at(sim.now + at, lambda: slowdown.append(sim.admission.candidates["0"].replica.meter.slowdown))
+        sim._at(sim.now + at, lambda: slowdown.append(sim.admission.fleet.candidates["0"].replica.meter.slowdown))
     summary = run(sim, 3, 300)
     # The streams running when the replica turns slow miss the target.
     assert summary.ttft_s.p99 <= 2 and summary.on_pace >= 0.98
@@ -83,7 +83,7 @@ def test_the_limit_on_streams_of_someone_elses_engine_is_found():
     sim = Simulation(engines(1, "7b-fp4", "--max-num-seqs", "4"), SLA, managed=False, calibrate=False)
     run(sim, 20, 10, [RequestSpec(200, 300)])
     summary = run(sim, 20, 60, [RequestSpec(200, 300)])
-    assert sim.admission.candidates["0"].replica.slots.count in (4, 5)
+    assert int(sim.admission.fleet.candidates["0"].replica.slots.count) in (4, 5)
     assert summary.promise_kept and summary.served > 150
 
 
@@ -97,8 +97,8 @@ def test_with_no_tpot_target_the_kv_cache_is_still_not_overfilled():
 def test_a_tpot_target_that_one_stream_cannot_reach_is_dropped(calibrate):
     sim = Simulation(engines(1, slowdown=lambda now: 3), SLA, calibrate=calibrate)
     summary = run(sim, 0.5, 100, [RequestSpec(200, 100)])
-    assert sim.admission.feasibility.tpot_unreachable and summary.refused <= 1 and summary.ttft_s.p99 <= 2
-    assert not simulation().admission.feasibility.tpot_unreachable
+    assert sim.admission.profile.tpot_unreachable and summary.refused <= 1 and summary.ttft_s.p99 <= 2
+    assert not simulation().admission.profile.tpot_unreachable
 
 
 def test_a_long_prompt_is_served_as_flex_while_the_others_meet_the_sla():

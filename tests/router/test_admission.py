@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from router.admission.estimate.tokens import TokenCounter
 from router.dialects.requests import BY_PATH
-from router.protocol import ModelSpec
+from router.protocol import Capacity, ModelSpec
 from tests.router.conftest import chat
 from tests.wire import delta, event, post, until, usage, whole
 
@@ -68,25 +68,40 @@ async def test_a_retry_keeps_its_new_deadline_on_a_fallback_model(rig):
     assert (await client.head()).headers["x-pool-model"] == "spare"
 
 
+def with_one_slot(replica):
+    return replace(replica, id=f"small-{replica.id}", capacity=Capacity(streams=1))
+
+
 async def test_a_flex_request_waits_for_room_and_its_wait_is_in_its_ttft(rig):
-    first, call = await rig.send(chat(PROMPT, stream=True))
-    second = await waiting(rig, chat("other " + PROMPT, stream=True, service_tier="flex"))
+    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
+    _, call, first = await rig.streaming()
+    second = await waiting(rig, chat(stream=True, service_tier="flex"))
     rig.advance(50)
-    call.begin()
-    call.finish(delta(content="x"))
-    assert (await first.response()).headers["x-pool-tier"] == "standard"
+    call.finish()
+    assert first.headers["x-pool-tier"] == "standard"
     call = await rig.call()
     assert "service_tier" not in call.request.json
     call.begin()
     call.finish(delta(content="x"))
     assert (await second.response()).headers["x-pool-tier"] == "flex"
-    assert [(record.flex, record.ttft_s) for record in await rig.records(2)] == [(False, 50), (True, 50)]
+    assert [(record.flex, record.ttft_s) for record in await rig.records(2)] == [(False, 0), (True, 50)]
+
+
+async def test_a_flex_request_that_falls_back_waits_only_once(rig):
+    spare = ModelSpec("spare", replicas=(with_one_slot(rig.b),))
+    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),), fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.streaming()
+    await rig.streaming(model="spare")
+    client = await waiting(rig, chat(service_tier="flex"))
+    rig.advance(121)
+    assert (await client.response()).status == 429
 
 
 @pytest.mark.parametrize(("ending", "status"), [("waits too long", 429), ("loses its replica", 503), ("leaves", None)])
 async def test_a_waiting_flex_request_always_ends(rig, ending, status):
-    first, _ = await rig.send(chat(PROMPT, stream=True))
-    client = await waiting(rig, chat("other " + PROMPT, service_tier="flex"))
+    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
+    first, _, _ = await rig.streaming()
+    client = await waiting(rig, chat(service_tier="flex"))
     if ending == "loses its replica":
         rig.serve(ModelSpec("m"), ttft_s=2)
     if status:
@@ -109,7 +124,7 @@ async def test_a_long_prompt_can_be_refused_with_the_limit(rig):
     rig.advance(1)
     refused = await rig.ask(chat("other " * 30_000))
     assert (refused.status, refused.error["code"]) == (400, "prompt_too_long")
-    assert f"at most about {rig.admission.feasibility.longest_prompt():,} uncached" in refused.error["message"]
+    assert f"at most about {rig.admission.profile.longest_prompt():,} uncached" in refused.error["message"]
 
 
 async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(rig):
@@ -118,7 +133,7 @@ async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(r
     call.send(whole(b"{}"))
     await client.response()
     (record,) = await rig.records()
-    assert record.ttft_estimated and 0.5 < record.ttft_s < 2
+    assert record.ttft_estimated and 7.9 < record.ttft_s < 8 and record.in_time is False
 
 
 async def test_calibration_comes_before_traffic_and_leaves_no_record(rig):
@@ -187,6 +202,14 @@ async def test_batches_and_n_are_counted():
     assert (prompts.streams, ids.streams, ids.text.inputs, ids.text.token_ids) == (6, 0, 5, 500)
     rerank = {"model": "m", "query": "word " * 100, "documents": ["short"] * 50}
     assert await tokens_of(rerank, route="rerank") > 50 * 100
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_cached"),
+    [({"echo": False, "logprobs": 1}, True), ({"echo": True}, False), ({"prompt_logprobs": 0}, False)],
+)
+async def test_no_cache_hit_is_expected_for_a_prompt_whose_logprobs_are_wanted(fields, is_cached):
+    assert bool((await demand_of({"model": "m", "prompt": PROMPT, **fields}, route="completions")).blocks) == is_cached
 
 
 async def test_the_prefix_covers_salt_tools_history_and_images():

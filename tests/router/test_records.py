@@ -54,8 +54,9 @@ async def test_a_refusal_names_its_reason_to_the_operator_only_and_a_bad_request
     second = await rig.connect(post(chat("more " * 5000)))
     await until(lambda: rig.admission.waiting)
     rig.advance(3)
-    assert "backlog" not in (await second.response()).error["message"]
+    assert "replica" not in (await second.response()).error["message"]
     await rig.ask(chat(stream="sesame"))
     first.leave()
     refused, invalid, _ = await rig.records(3)
-    assert ("The only replica ran 1 requests, and it had a backlog" in refused.reason, invalid.reason) == (True, None)
+    assert refused.reason.startswith("The only replica ran 1 requests, and the prompt could no longer have started")
+    assert invalid.reason is None

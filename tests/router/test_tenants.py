@@ -144,7 +144,9 @@ async def test_keys_share_no_cache_whatever_salt_they_send(rig):
     for stolen in (None, own, key("a").digest):
         _, call = await rig.send(chat(prompt, cache_salt=stolen), headers=bearer("b"))
         assert call.request.json["cache_salt"] != own
-    tickets = [ticket for candidate in rig.admission.candidates.values() for ticket in candidate.replica.prefilling]
+    tickets = [
+        ticket for candidate in rig.admission.fleet.candidates.values() for ticket in candidate.replica.prefilling
+    ]
     assert [ticket.cached_blocks for ticket in tickets] == [0] * 4
     assert (await rig.send(chat(prompt), headers=bearer("a")))[1].request.json["cache_salt"] == own
 

@@ -1,6 +1,7 @@
 """KV tiers under sessions that return after a pause, simulated in virtual time."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,10 +11,8 @@ from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
 from pool.engines.stub.timing import Timing
 from pool.sizing.shape import from_name
-from router.admission.estimate.tokens import Text
 from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import MAX_BLOCKS
-from router.admission.ticket import Demand, Ticket
 from router.protocol import Capacity, KvTier
 from scripts.sessions import Sessions
 from tests.admission.conftest import SLA, play
@@ -53,7 +52,7 @@ def test_the_index_remembers_as_much_as_the_largest_tier():
     index = TieredIndex(Capacity(kv_tokens=100_000, tiers=(KvTier(200_000, 0), KvTier(4_000_000, 0))))
     for start in range(0, 40_000, 100):
         index.add(range(start, start + 100), 128)
-    assert len(index.blocks) == 0.85 * 4_000_000 // 128 > MAX_BLOCKS
+    assert len(index.blocks) == 4_000_000 // 128 > MAX_BLOCKS
 
 
 def test_a_load_too_slow_for_the_sla_is_served_as_flex():
@@ -84,9 +83,8 @@ def test_hits_that_come_from_a_faster_tier_barely_move_a_slow_ones_forecast():
     def forecast_after(took_s):
         index = TieredIndex(Capacity(kv_tokens=100, tiers=(KvTier(10**6, 1e-4),)))
         index.add(range(100), 100)
-        ticket = Ticket(Demand(Text(), range(100)), 0, 10_000, flex=False)
-        index.book(ticket, 0)
-        index.note_first_token(ticket, took_s * ticket.load_s)
-        return index.load_s(ticket) / ticket.load_s
+        load_s, tier = index.load(range(100), 10_000)
+        index.note_first_token(SimpleNamespace(load_s=load_s, load_tier=tier, prefill_s=0), took_s * load_s)
+        return index.load(range(100), 10_000)[0] / load_s
 
     assert 0.95 < forecast_after(0.01) < 1 and forecast_after(0.55) < 0.95 and forecast_after(2) > 1.5

@@ -1,7 +1,8 @@
 """The stub's KV cache, in blocks. A full block can be shared, and is keyed by the hash of the prefix it ends."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections import OrderedDict
+from collections.abc import Sequence
 
 BLOCK_TOKENS = 16
 
@@ -24,7 +25,7 @@ class KvCache:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity = capacity_tokens // BLOCK_TOKENS
         self._private = 0
-        self._shared: Counter[int] = Counter()
+        self._shared: dict[int, int] = {}  # how many sequences use each block
         self._idle: OrderedDict[int, None] = OrderedDict()
 
     @property
@@ -32,20 +33,22 @@ class KvCache:
         return self.capacity - self._private - len(self._shared)
 
     def hits(self, hashes: Sequence[int]) -> int:
-        missing = (i for i, each in enumerate(hashes) if each not in self._shared and each not in self._idle)
-        return next(missing, len(hashes))
+        """Returns how many leading blocks are cached. A prefix is evicted from its end, so bisection finds that."""
+        return bisect(hashes, False, key=lambda each: each not in self._shared and each not in self._idle)
 
-    def in_use(self, hashes: Iterable[int]) -> int:
-        return sum(each in self._shared for each in hashes)
+    def in_use(self, hashes: Sequence[int]) -> int:
+        return bisect(hashes, False, key=lambda each: each not in self._shared)
 
-    def share(self, hashes: Iterable[int]) -> None:
+    def share(self, hashes: Sequence[int]) -> None:
+        shared, idle = self._shared, self._idle
         for each in hashes:
-            self._idle.pop(each, None)
-            self._shared[each] += 1
+            if each in idle:
+                del idle[each]
+            shared[each] = shared.get(each, 0) + 1
 
     def take(self, count: int) -> None:
         self._private += count
-        while len(self._idle) > self.free:
+        for _ in range(len(self._idle) - self.free):
             self._idle.popitem(last=False)
 
     def publish(self, hashes: Sequence[int]) -> None:
@@ -55,8 +58,9 @@ class KvCache:
 
     def release(self, hashes: Sequence[int], private: int) -> None:
         self._private -= private
+        shared, idle = self._shared, self._idle
         for each in reversed(hashes):  # reversed, so that a prefix's last blocks are evicted first
-            self._shared[each] -= 1
-            if not self._shared[each]:
-                del self._shared[each]
-                self._idle[each] = None
+            if users := shared.pop(each) - 1:
+                shared[each] = users
+            else:
+                idle[each] = None

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from router.admission import tuning
 from router.admission.estimate.regression import Regression
 
 
@@ -32,11 +33,7 @@ class Work(NamedTuple):
 
 # The seconds per unit of work on a large, slow model, so that a cold start errs towards refusing.
 PRIOR = Work(0.02, 1e-4, 1e-7, 0.01, 1.6e-4, 2e-9)
-# A timing's error has three parts: a share of the whole time, a larger share of its prefill (whose token count is only
-# an estimate), and a fixed error of the clock.
-NOISE, PREFILL_NOISE, NOISE_S = 0.04, 0.15, 0.01
 SHORTEST_STEP_S = 1e-4
-TRUSTED_AFTER_TOKENS = 1024  # prefill tokens that must be timed before the model is trusted
 
 
 class _LinearCost:
@@ -64,13 +61,16 @@ class CostModel:
     prefill: _LinearCost  # x is the uncached tokens, y the attended pairs
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.regression = Regression(PRIOR, prior_spread=2, memory=0.999)
         self.timed_tokens = 0.0
         self.adopt()
 
     @property
     def trusted(self) -> bool:
-        return self.timed_tokens >= TRUSTED_AFTER_TOKENS
+        return self.timed_tokens >= tuning.TRUSTED_AFTER_TOKENS
 
     def seconds(self, work: Sequence[float]) -> float:
         return sum(map(operator.mul, work, self._unit_s), 0.0)
@@ -81,7 +81,7 @@ class CostModel:
 
     def noise_s(self, work: Work, seconds: float) -> float:
         prefill_s = min(self.seconds((0, 0, 0, *work[3:])), seconds)
-        return NOISE * seconds + PREFILL_NOISE * prefill_s + NOISE_S
+        return tuning.NOISE * seconds + tuning.PREFILL_NOISE * prefill_s + tuning.NOISE_S
 
     def observe(self, work: Work, seconds: float, noise_s: float) -> None:
         self.regression.add(work, seconds, noise_s)

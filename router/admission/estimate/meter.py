@@ -7,13 +7,8 @@ and gives the cost model one sample. A window that contains unobserved work is d
 import math
 from typing import NamedTuple
 
+from router.admission import tuning
 from router.admission.estimate.cost import CostModel, Work
-
-WINDOW_S = 0.5  # an engine may send several steps' tokens at once, which would distort a shorter window
-SHORTEST_WINDOW_S = 0.05
-SPEED_MEMORY_S = 3.0  # the busy time over which old samples fade out of the slowdown
-OUTLIER_RATIO = 2.5  # a window that takes this many times its prediction is an outlier
-TYPICAL_WEIGHT = 50.0  # the weight of the prior that the slowdown is 1; about a fifth of one window's weight
 
 
 class Mark(NamedTuple):
@@ -29,6 +24,7 @@ class Meter:
     def __init__(self, costs: CostModel) -> None:
         self.slowdown = 1.0  # this replica's recent times divided by the cost model's predictions
         self.typical_slowdown = 1.0  # the median slowdown of the model's replicas
+        self.fitted_slowdown = 0.0  # the slowdown when the replicas were last compared
         self.busy_s = 0.0
         self._costs = costs
         self._work = [0.0] * len(Work._fields)
@@ -63,11 +59,11 @@ class Meter:
         self._window_end = self.mark(uncertain_s)
         self._window_start = self._window_start or self._window_end
 
-    def discard_window(self) -> None:
+    def discard_window(self, keep_sample: bool = True) -> None:
         """Drops the time since the last checkpoint, because the replica spent some of it on unobserved work."""
-        if self._window_start:
-            self.read(SHORTEST_WINDOW_S)
-            self._window_start = self._window_end = None
+        if self._window_start and keep_sample:
+            self.read(tuning.SHORTEST_WINDOW_S)
+        self._window_start = self._window_end = None
 
     def read(self, at_least_s: float) -> None:
         """Turns the current window into a sample, if the window is at least `at_least_s` long."""
@@ -78,7 +74,8 @@ class Meter:
         # A short window still counts if it was predicted to be long and has more prompt tokens than were ever timed.
         # Otherwise an overestimate of such prompts would never be corrected. A smaller one may be a cache hit.
         is_informative = (
-            work.prompt_tokens > self._costs.timed_tokens and self._costs.seconds(work) >= OUTLIER_RATIO * WINDOW_S
+            work.prompt_tokens > self._costs.timed_tokens
+            and self._costs.seconds(work) >= tuning.OUTLIER_RATIO * tuning.WINDOW_S
         )
         if seconds >= at_least_s or is_informative:
             self.observe(work, seconds, start.uncertain_s + min(end.uncertain_s, seconds))
@@ -89,23 +86,28 @@ class Meter:
         if expected_s <= 0:  # time passed, but no work was counted
             return
         was_outlier = self._is_outlier
-        self._is_outlier = self._costs.trusted and seconds > OUTLIER_RATIO * expected_s + uncertain_s + WINDOW_S
+        self._is_outlier = (
+            self._costs.trusted and seconds > tuning.OUTLIER_RATIO * expected_s + uncertain_s + tuning.WINDOW_S
+        )
         if self._is_outlier and not was_outlier:  # one outlier may be a hiccup, so only two in a row count
             return
         noise_s = self._costs.noise_s(work, seconds) + uncertain_s / 2
         weight = seconds / noise_s**2
-        kept = math.exp((self._recent_at - self.busy_s) / SPEED_MEMORY_S)
+        kept = math.exp((self._recent_at - self.busy_s) / tuning.SPEED_MEMORY_S)
         self._recent = [kept * before + weight * count for before, count in zip(self._recent, work, strict=True)]
         self._recent_s, self._recent_at = kept * self._recent_s + weight * seconds, self.busy_s
         self.update()
         scale = self.typical_slowdown / self.slowdown
         self._costs.observe(work, seconds * scale, noise_s * scale)
 
+    def compare(self, typical_slowdown: float) -> None:
+        self.typical_slowdown, self.fitted_slowdown = typical_slowdown, self.slowdown
+
     def forget(self) -> None:
-        self._recent, self._recent_s = [0.0] * len(Work._fields), 0.0
+        self._recent, self._recent_s, self.fitted_slowdown = [0.0] * len(Work._fields), 0.0, 0.0
         self.update()
 
     def update(self) -> None:
         """Recomputes the slowdown from raw sums, so an error that the cost model has learned is not counted twice."""
         predicted_s = max(self._costs.seconds(self._recent), 0)
-        self.slowdown = (self._recent_s + TYPICAL_WEIGHT) / (predicted_s + TYPICAL_WEIGHT)
+        self.slowdown = (self._recent_s + tuning.TYPICAL_WEIGHT) / (predicted_s + tuning.TYPICAL_WEIGHT)

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from router.admission import tuning
 from router.admission.estimate.regression import Regression
 
 
@@ -21,9 +22,6 @@ class Text(NamedTuple):
 
 
 PRIOR = Text(8, 0.2, 0.4, 0.6, 0.6, 1, 1000, 1)
-# The router measures the whole JSON, including fields that the engine ignores, so a caller can pad a prompt.
-LEAST_PLAUSIBLE = 0.4  # a caller's prompt with under this share of the prior's tokens is kept out of the shared fit
-MIN_INFORMATIVE_TOKENS = 200
 
 
 class TokenCounter:
@@ -35,11 +33,11 @@ class TokenCounter:
         return 1 + self._factors.get(caller, 1) * sum(map(operator.mul, text, self.regression.coefficients), 0.0)
 
     def observe(self, text: Text, tokens: int, caller: Hashable = None) -> None:
-        if caller and max(usual := self.estimate(text), tokens) > MIN_INFORMATIVE_TOKENS:
+        if caller and max(usual := self.estimate(text), tokens) > tuning.MIN_INFORMATIVE_TOKENS:
             # The factor rises quickly and falls slowly, because an underestimate hurts the other callers.
             factor, seen = self._factors.get(caller, 1), min(tokens / usual, 4)
             self._factors[caller] = factor + (seen - factor) * (0.5 if seen > factor else 0.1)
-            if tokens < LEAST_PLAUSIBLE * sum(map(operator.mul, text, PRIOR)):
+            if tokens < tuning.LEAST_PLAUSIBLE * sum(map(operator.mul, text, PRIOR)):
                 return
         if not self.regression.is_full:
             # The noise scales with the larger of count and estimate, so that one odd prompt cannot move the fit far.

@@ -4,81 +4,76 @@ Callers are served in fair-share order, and each caller's oldest request first. 
 """
 
 import math
+from collections.abc import Callable
 
+from router.admission import tuning
 from router.admission.fair_share import FairQueue, FairShares
-from router.admission.feasibility import Feasibility
-from router.admission.routing import Candidate, Routing
+from router.admission.routing import Candidate
 from router.admission.ticket import Ticket
+from router.protocol import Sla
 
 MAX_MISSES = 16  # the most failed placements in one pass, which bounds the cost of the pass
-# A queue that stays non-empty for longer than this is overload, not a burst. Waiting in it would only delay everyone.
-BURST_S = 15.0
-OVERLOAD_WAIT_SHARE = 0.15  # in overload, a request waits only this share of the TTFT target
-# In overload, a replica must have this much room before it takes a prompt. Otherwise the shortest prompts would take
-# all of it.
-OVERLOAD_ROOM_S = 0.06
+
+# Takes a ticket, the candidates, the room to leave and the time. Returns the replica that began on the request, if any.
+TryToStart = Callable[[Ticket, list[Candidate], float, float], Candidate | None]
 
 
 class StandardQueue:
-    def __init__(self, routing: Routing, feasibility: Feasibility, shares: FairShares) -> None:
+    def __init__(self, shares: FairShares, try_to_start: TryToStart) -> None:
         self.waiting = FairQueue(shares)
-        self._routing = routing
-        self._feasibility = feasibility
         self._shares = shares
+        self._try_to_start = try_to_start
         self._empty_at = -math.inf
 
-    def submit(self, ticket: Ticket, candidates: list[Candidate], matches: list[int], now: float) -> None:
-        if self._shares.is_shared:
-            self._shares.note_prompt(ticket.demand.caller, ticket.least_prefill_s, now)
-        if not (self._has_turn(ticket, candidates, now) and self._place(ticket, candidates, matches, now)):
+    def is_overloaded(self, now: float) -> bool:
+        """Returns whether the queue has stayed occupied for longer than a burst would keep it."""
+        return bool(self.waiting) and now > self._empty_at + tuning.BURST_S
+
+    def submit(self, ticket: Ticket, candidates: list[Candidate], now: float) -> None:
+        if self.is_overloaded(now) and self._shares.is_shared:
+            self._shares.note_prompt(ticket.demand.caller, ticket.terms.prefill_s, now)
+        if not (self.is_due(ticket, now) and self._try(ticket, candidates, now)):
+            self._shares.note_prompt(ticket.demand.caller, ticket.terms.prefill_s, now)
             if not self.waiting:
                 self._empty_at = now
             self.waiting.add(ticket)
 
     def serve(self, candidates: list[Candidate], now: float) -> None:
-        routing, misses = self._routing, 0
-        room_s, turn_at = _best_case(candidates, now)
+        misses = 0
+        room_s, start_at = _best_case(candidates, now)
         for caller in self.waiting.callers() if room_s > 0 else ():
             for ticket in list(self.waiting.of(caller)):
-                if ticket.least_prefill_s > room_s or ticket.give_up_at < turn_at:
+                if ticket.terms.prefill_s > room_s or ticket.terms.give_up_at < start_at:
                     continue
-                if not self._has_turn(ticket, candidates, now):
+                if not self.is_due(ticket, now):
                     break
-                routing.expect_length(ticket)
-                if candidate := self._place(ticket, candidates, routing.matches(ticket, candidates), now):
-                    self.waiting.remove(ticket)
-                    ticket.notify()
-                    routing.refresh(candidate, now)
-                    room_s, turn_at = _best_case(candidates, now)
+                if candidate := self._try(ticket, candidates, now):
+                    candidate.refresh(now)
+                    room_s, start_at = _best_case(candidates, now)
                 elif (misses := misses + 1) == MAX_MISSES:
                     return
 
-    def expired(self, now: float) -> list[Ticket]:
+    def expired(self, sla: Sla, now: float) -> list[Ticket]:
         """Returns the tickets whose wait has run out, which the controller then refuses.
 
         Overload shortens the wait, except for callers under their fair share, who did not cause it.
         """
-        overloaded = bool(self.waiting) and now > self._empty_at + BURST_S
-        self._feasibility.least_room_s = OVERLOAD_ROOM_S if overloaded else 0
-        arrived_by = now - OVERLOAD_WAIT_SHARE * self._feasibility.sla.ttft_s if overloaded else -math.inf
+        arrived_by = now - tuning.OVERLOAD_WAIT_SHARE * sla.ttft_s if self.is_overloaded(now) else -math.inf
         return [
             ticket
             for ticket in self.waiting
-            if ticket.give_up_at <= now
-            or (ticket.counted_from < arrived_by and not self._shares.is_under_share(ticket.demand.caller))
+            if ticket.terms.give_up_at <= now
+            or (ticket.terms.counted_from < arrived_by and not self._shares.is_under_share(ticket.demand.caller))
         ]
 
-    def _has_turn(self, ticket: Ticket, candidates: list[Candidate], now: float) -> bool:
+    def is_due(self, ticket: Ticket, now: float) -> bool:
+        """Returns whether the request's caller need not give way to a caller that has had less."""
         shares, caller = self._shares, ticket.demand.caller
-        if not shares.must_yield(caller, now):
-            return True
-        any_idle = not all(candidate.replica.in_flight for candidate in candidates)
-        return not self.waiting.is_ahead_of(caller, () if any_idle else shares.recently_rejected(now))
+        return not (shares.must_yield(caller) and self.waiting.is_ahead_of(caller, shares.keeping_place(now)))
 
-    def _place(self, ticket: Ticket, candidates: list[Candidate], matches: list[int], now: float) -> Candidate | None:
-        shares = self._shares
-        ticket.spare_s = shares.reserve_s(now) if shares.must_yield(ticket.demand.caller, now) else 0
-        return self._routing.place(ticket, candidates, matches, now)
+    def _try(self, ticket: Ticket, candidates: list[Candidate], now: float) -> Candidate | None:
+        reserve_s = self._shares.reserve_s(now) if self._shares.must_yield(ticket.demand.caller) else 0
+        return self._try_to_start(ticket, candidates, reserve_s, now)
 
 
 def _best_case(candidates: list[Candidate], now: float) -> tuple[float, float]:

@@ -7,19 +7,18 @@ steps. The chunks of a few streamed answers, the sentinels, give that count for 
 import math
 from itertools import islice
 
-from router.admission.ticket import Ticket
-
-SENTINELS = 2  # how many streams are watched; a single one may go quiet while the engine buffers a tool call
+from router.admission import tuning
+from router.admission.replica.flight import Flight
 
 
 class Batch:
     def __init__(self) -> None:
         self.steps = 0.0
         self.streams = 0
-        self.tickets: dict[Ticket, None] = {}
-        self._sentinels: dict[Ticket, None] = {}
+        self.flights: dict[Flight, None] = {}
+        self._sentinels: dict[Flight, None] = {}
         self._prompt_tokens = self._first_steps = 0.0  # both are summed over the streams
-        self._most_behind: Ticket | None = None  # the standard stream with the least lead over the TPOT target
+        self._most_behind: Flight | None = None  # the standard stream with the least lead over the TPOT target
         self._tpot_target_s = 0.0
 
     @property
@@ -34,19 +33,19 @@ class Batch:
     def context(self, tokens_per_step: float) -> float:
         return self._prompt_tokens + self.age * tokens_per_step
 
-    def peak_context(self, coming: list[Ticket], tokens_per_step: float) -> float:
+    def peak_context(self, coming: list[Flight], tokens_per_step: float) -> float:
         """Returns the most context tokens that the running and `coming` requests will hold at once.
 
         Each answer is assumed to reach its expected length.
         """
-        futures = [(ticket.length, ticket.tokens, ticket.demand.streams) for ticket in coming]
-        for ticket in self.tickets:
-            age = (self.steps - ticket.first_step) * tokens_per_step
+        futures = [(flight.length, flight.tokens, flight.streams) for flight in coming]
+        for flight in self.flights:
+            age = (self.steps - flight.first_step) * tokens_per_step
             futures.append(
                 (
-                    ticket.length - age if ticket.length > age else ticket.length,
-                    ticket.tokens + age,
-                    ticket.demand.streams,
+                    flight.length - age if flight.length > age else flight.length,
+                    flight.tokens + age,
+                    flight.streams,
                 )
             )
         peak = context = 0.0
@@ -58,40 +57,39 @@ class Batch:
             peak = max(peak, context + streams * tokens_left)
         return peak
 
-    def join(self, ticket: Ticket, now: float) -> None:
-        ticket.first_at, ticket.first_step = now, self.steps
-        self.tickets[ticket] = None
-        self._add(ticket, ticket.demand.streams)
-        if self._most_behind and ticket.has_tpot_target and self._lag_s(ticket) > self._lag_s(self._most_behind):
-            self._most_behind = ticket
+    def join(self, flight: Flight) -> None:
+        self.flights[flight] = None
+        self._add(flight, flight.streams)
+        if self._most_behind and flight.is_paced and self._lag_s(flight) > self._lag_s(self._most_behind):
+            self._most_behind = flight
 
-    def watch(self, ticket: Ticket) -> None:
-        if ticket.demand.streams == 1:  # with n > 1 the answers end at different steps, so chunks do not count steps
-            self._sentinels[ticket] = None
+    def watch(self, flight: Flight) -> None:
+        if flight.streams == 1:  # with n > 1 the answers end at different steps, so chunks do not count steps
+            self._sentinels[flight] = None
 
-    def leave(self, ticket: Ticket) -> None:
-        del self.tickets[ticket]
-        self._sentinels.pop(ticket, None)
-        self._add(ticket, -ticket.demand.streams)
-        if ticket is self._most_behind:
+    def leave(self, flight: Flight) -> None:
+        del self.flights[flight]
+        self._sentinels.pop(flight, None)
+        self._add(flight, -flight.streams)
+        if flight is self._most_behind:
             self._most_behind = None
-        if not self.tickets:
+        if not self.flights:
             self._prompt_tokens = self._first_steps = 0.0  # reset, so that rounding errors do not accumulate
 
     def drop_sentinels(self) -> None:
-        for ticket in list(islice(self._sentinels, SENTINELS)):
-            del self._sentinels[ticket]
+        for flight in list(islice(self._sentinels, tuning.SENTINELS)):
+            del self._sentinels[flight]
 
     def observed_steps(self) -> float | None:
         """Returns the steps that the sentinels show since the last count, or None if there is no sentinel."""
         if not self._sentinels:
             return None
         furthest = -math.inf
-        for ticket in list(islice(self._sentinels, SENTINELS)):
-            if (chunks := ticket.chunks and ticket.chunks()) is None:
-                del self._sentinels[ticket]
+        for flight in list(islice(self._sentinels, tuning.SENTINELS)):
+            if (chunks := flight.chunks and flight.chunks()) is None:
+                del self._sentinels[flight]
             else:
-                furthest = max(furthest, ticket.first_step + chunks - 1)
+                furthest = max(furthest, flight.first_step + chunks - 1)
         return self.observed_steps() if furthest == -math.inf else max(furthest - self.steps, 0)
 
     def lead_s(self, tpot_target_s: float, now: float) -> float:
@@ -99,16 +97,16 @@ class Batch:
         if self._most_behind is None or abs(tpot_target_s - self._tpot_target_s) > 0.01 * tpot_target_s:
             self._tpot_target_s = tpot_target_s
             self._most_behind = max(
-                [ticket for ticket in self.tickets if ticket.has_tpot_target], key=self._lag_s, default=None
+                [flight for flight in self.flights if flight.is_paced], key=self._lag_s, default=None
             )
         if self._most_behind is None:
             return math.inf
         return (self.steps - self._most_behind.first_step) * tpot_target_s - (now - self._most_behind.first_at)
 
-    def _lag_s(self, ticket: Ticket) -> float:
-        return ticket.first_step * self._tpot_target_s - ticket.first_at
+    def _lag_s(self, flight: Flight) -> float:
+        return flight.first_step * self._tpot_target_s - flight.first_at
 
-    def _add(self, ticket: Ticket, streams: int) -> None:
+    def _add(self, flight: Flight, streams: int) -> None:
         self.streams += streams
-        self._prompt_tokens += streams * ticket.tokens
-        self._first_steps += streams * ticket.first_step
+        self._prompt_tokens += streams * flight.tokens
+        self._first_steps += streams * flight.first_step

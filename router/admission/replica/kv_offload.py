@@ -8,18 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from router.admission import tuning
+from router.admission.replica.flight import Flight
 from router.admission.replica.prefixes import PrefixIndex
-from router.admission.ticket import Ticket
 from router.protocol import Capacity
 
 MAX_TIER_BLOCKS = 131_072  # for each tier of a replica; this covers 64 MiB of prompt text
-NOTICED_S = 0.05  # a shorter load is within the error of a TTFT forecast
-TIMED_S = 0.2  # a shorter load says little about its tier's speed
-INITIAL_SLOWDOWN = 1.25
-# A tier's bandwidth is shared across the host, so its forecast rises quickly after a late load and falls slowly.
-RISE, FALL, MOST_CHANGE = 0.7, 0.1, 3.0
-# A load that takes under half its forecast probably came from a faster tier, so it counts as 0.7 of its forecast.
-NO_LOAD_BELOW, NO_LOAD_RATIO = 0.5, 0.7
 
 
 @dataclass(slots=True)
@@ -28,7 +22,7 @@ class _Hop:
 
     faster: PrefixIndex
     token_s: float
-    slowdown: float = INITIAL_SLOWDOWN
+    slowdown: float = 1.0
     busy_until: float = -math.inf
 
 
@@ -53,30 +47,31 @@ class TieredIndex(PrefixIndex):
         for hop in self._hops:
             hop.faster.withdraw(blocks)
 
-    def load_s(self, ticket: Ticket, now: float = math.inf) -> float:
-        """Returns the time to load the request's prefix, behind the loads under way at `now` (by default, none)."""
-        return max((after_s for _, after_s in self._hops_for(ticket, now)), default=0.0)
+    def load(self, blocks: Sequence[int], tokens: float, now: float = math.inf) -> tuple[float, int]:
+        """Returns the time to load a prompt's prefix, and the slowest tier that has to be read.
 
-    def book(self, ticket: Ticket, now: float) -> None:
-        """Reserves time on each hop that the request's prefix needs. Call this before adding the request's blocks."""
-        for index, after_s in self._hops_for(ticket, now):
+        The load waits behind those under way at `now`; by default there are none.
+        """
+        hops = list(self._hops_for(blocks, tokens, now))
+        return (hops[-1][1], hops[0][0]) if hops else (0.0, 0)
+
+    def book(self, blocks: Sequence[int], tokens: float, now: float) -> None:
+        """Reserves time on each hop that a prompt's prefix needs. Call this before adding the prompt's blocks."""
+        for index, after_s in self._hops_for(blocks, tokens, now):
             self._hops[index].busy_until = now + after_s
-            ticket.load_s, ticket.load_tier = after_s, max(ticket.load_tier, index)
-        ticket.exclude_from_timing |= ticket.load_s > NOTICED_S
 
-    def note_first_token(self, ticket: Ticket, took_s: float) -> None:
-        if ticket.load_s > TIMED_S:
-            ratio = min((took_s - ticket.prefill_s) / ticket.load_s, MOST_CHANGE)
-            if ratio < NO_LOAD_BELOW:
-                ratio = NO_LOAD_RATIO
-            self._hops[ticket.load_tier].slowdown *= ratio ** (RISE if ratio > 1 else FALL)
+    def note_first_token(self, flight: Flight, took_s: float) -> None:
+        if flight.load_s > tuning.TIER_TIMED_S:
+            ratio = min((took_s - flight.prefill_s) / flight.load_s, tuning.TIER_MOST_CHANGE)
+            if ratio < tuning.TIER_NO_LOAD_BELOW:
+                ratio = tuning.TIER_NO_LOAD_RATIO
+            self._hops[flight.load_tier].slowdown *= ratio ** (tuning.TIER_RISE if ratio > 1 else tuning.TIER_FALL)
 
-    def _hops_for(self, ticket: Ticket, now: float) -> Iterator[tuple[int, float]]:
+    def _hops_for(self, blocks: Sequence[int], tokens: float, now: float) -> Iterator[tuple[int, float]]:
         """Yields each hop that the prefix needs, slowest tier first, with the seconds from now until the hop ends."""
-        blocks, after_s = ticket.demand.blocks, 0.0
-        held = self.match(blocks)
+        held, after_s = self.match(blocks), 0.0
         for index, hop in reversed(list(enumerate(self._hops))):
             if (missing := held - hop.faster.match(blocks)) > 0:
-                tokens = ticket.tokens * missing / len(blocks)
-                after_s = max(after_s, hop.busy_until - now) + tokens * hop.token_s * hop.slowdown
+                moved = tokens * missing / len(blocks)
+                after_s = max(after_s, hop.busy_until - now) + moved * hop.token_s * hop.slowdown
                 yield index, after_s

@@ -5,42 +5,44 @@ shows nothing until it ends, so without a sentinel stream the progress is estima
 """
 
 import math
+from collections.abc import Callable
 
-from router.admission.estimate.cost import CostModel
+from router.admission import tuning
 from router.admission.estimate.meter import Meter
-from router.admission.estimate.statistics import WorkloadStats
+from router.admission.profile import Profile
 from router.admission.replica.batch import Batch
-from router.admission.ticket import Stage, Ticket
-
-SILENT_S, SILENT_STEPS = 0.6, 8
-HELD_BACK_S = 0.3
-OVERDUE_SHARE = 0.2  # a first token is overdue when it is late by this share of the TTFT target
-# The margin on an unstreamed prefill, whose end is never confirmed, so that errors do not add up to a hidden backlog.
-UNSEEN_MARGIN = 1.1
+from router.admission.replica.flight import Flight
 
 
 class ReplicaProgress:
-    def __init__(self, costs: CostModel, stats: WorkloadStats, has_known_slots: bool) -> None:
-        self.meter = Meter(costs)
+    def __init__(self, profile: Profile, has_known_slots: bool) -> None:
+        self.meter = Meter(profile.costs)
         self.batch = Batch()
-        self.prefilling: list[Ticket] = []  # in the order sent, which is the order in which the engine serves them
+        self.prefilling: list[Flight] = []  # in the order sent, which is the order in which the engine serves them
         self.free_at = 0.0  # when all those prefills should be done
         self.ended_at = -math.inf
-        self._costs = costs
-        self._stats = stats
+        self._profile, self._costs, self._stats = profile, profile.costs, profile.stats
+        self._slice_overrun_s = 0.0  # how long the running slice would go on if it were cut now; 0 if there is none
+        self._sliced_until = -math.inf
         self._has_known_slots = has_known_slots
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
-        self._delayed: set[Ticket] = set()  # streams excluded from timing, whose prefill may run at any time
-        self._estimated_step_at = self._corrected_at = -math.inf
+        self._delayed: set[Flight] = set()  # streams excluded from timing, whose prefill may run at any time
+        self._estimated_step_at = -math.inf
         self._checkpoint()
 
     @property
     def is_unobserved(self) -> bool:
         """Whether no running or prefilling request will show the replica's progress."""
-        return not (
-            self.batch.sentinels or any(ticket.is_timed and ticket.demand.streams == 1 for ticket in self.prefilling)
-        )
+        return not (self.batch.sentinels or any(flight.is_timed and flight.streams == 1 for flight in self.prefilling))
+
+    @property
+    def is_slicing(self) -> bool:
+        return bool(self._slice_overrun_s)
+
+    def is_disturbed(self, since: float) -> bool:
+        """Returns whether a slice, whose work is not counted, has run at any time from `since` on."""
+        return self.is_slicing or since < self._sliced_until
 
     def step_s(self) -> float:
         context = self.batch.context(self._stats.tokens_per_step)
@@ -48,142 +50,155 @@ class ReplicaProgress:
 
     def backlog_s(self, now: float) -> float:
         """Returns the prefill time still to run. An overdue prefill is expected to need as long again as it is late."""
-        return max(self.free_at - now, now - self.prefilling[0].due_at, 0) if self.prefilling else 0
+        if self.prefilling:
+            return max(self.free_at - now, now - self.prefilling[0].due_at, 0)
+        return max(self._slice_overrun_s, self._sliced_until - now)
 
-    def has_queued(self, ticket: Ticket, target_s: float, now: float) -> bool:
+    def is_stuck(self, now: float) -> bool:
+        """Returns whether the oldest prefill is far overdue, and nothing has shown that the engine is at work."""
+        if not self.prefilling or not (first := self.prefilling[0]).is_timed:
+            return False
+        return now > first.due_at + first.prefill_s + tuning.WITHHELD_S
+
+    def write_off_first(self) -> None:
+        if self.prefilling:
+            self.prefilling[0].overtaken = True
+
+    def begin_slice(self, overrun_s: float, now: float) -> None:
+        self._advance(now)
+        self._checkpoint()
+        self.meter.discard_window()
+        self._slice_overrun_s = overrun_s
+
+    def end_slice(self, now: float, was_cut: bool) -> None:
+        self._advance(now)
+        self.free_at = self._sliced_until = now + self._slice_overrun_s * was_cut
+        self._slice_overrun_s = 0
+
+    def has_queued(self, flight: Flight, now: float) -> bool:
         """Returns whether a request whose first token has just come had to wait for a free slot in the engine.
 
         The signs are that the token was overdue while other streams decoded, and came just after one of them ended.
         """
-        if not (now > ticket.due_at + OVERDUE_SHARE * target_s and ticket.is_timed and ticket.demand.streams):
+        overdue_at = flight.due_at + tuning.OVERDUE_SHARE * self._profile.sla.ttft_s
+        if not (now > overdue_at and flight.is_timed and flight.streams):
             return False
-        just_now = max(ticket.due_at, now - 2 * ticket.prefill_s - 3 * self.step_s())
-        return self.ended_at > just_now and not ticket.overtaken and self._decodes_past(ticket, now)
+        just_now = max(flight.due_at, now - 2 * flight.prefill_s - 3 * self.step_s())
+        return self.ended_at > just_now and not flight.overtaken and self._decodes_past(flight, now)
 
-    def send(self, ticket: Ticket, now: float) -> None:
+    def send(self, flight: Flight, now: float) -> None:
         self._advance(now)
-        if self.batch.tickets and not self.prefilling:
+        if self.batch.flights and not self.prefilling:
             self._checkpoint()
-        ticket.stage, ticket.sent_at, ticket.sent_step = Stage.PREFILLING, now, self.batch.steps
-        if not ticket.demand.shows_first_token:
-            if ticket.flex:  # it may be far longer than any timed prefill, and an overrun would not show
-                at_most_s = self._costs.prefill.at_most_s(*ticket.prefill_work(ticket.cached))
-                ticket.prefill_s = max(ticket.prefill_s, at_most_s)
-            ticket.prefill_s *= UNSEEN_MARGIN
-            ticket.sent_mark = self.meter.mark(self.backlog_s(now))
-        elif ticket.exclude_from_timing:
-            self._delayed.add(ticket)
-        self.free_at = max(self.free_at, now) + ticket.prefill_s
-        self._forecast_at = ticket.due_at = self.free_at + self._lead_in_s()
-        self.prefilling.append(ticket)
+        flight.sent_step = self.batch.steps
+        flight.is_delayed |= self.is_disturbed(now)
+        if not flight.demand.shows_first_token:
+            flight.sent_mark = self.meter.mark(self.backlog_s(now))
+        elif flight.is_delayed:
+            self._delayed.add(flight)
+        self.free_at = max(self.free_at, now) + flight.prefill_s
+        self._forecast_at = flight.due_at = self.free_at + self._lead_in_s()
+        self.prefilling.append(flight)
 
-    def first_token(self, ticket: Ticket, now: float) -> None:
-        if ticket.is_timed:
+    def first_token(self, flight: Flight, chunks: Callable[[], int | None], now: float) -> None:
+        flight.chunks = chunks
+        if flight.is_timed:
             self._count_steps(now, self.batch.observed_steps())
-            for earlier in self.prefilling[: self.prefilling.index(ticket)]:
+            for earlier in self.prefilling[: self.prefilling.index(flight)]:
                 earlier.overtaken = True
+                self._check_withheld(earlier, now)
                 if not earlier.is_timed:
                     self._start(earlier, now)
-            self._start(ticket, now)
+            self._start(flight, now)
             self._requeue(now)
             self._checkpoint()
         else:
             self._advance(now)
-            if ticket.stage is Stage.PREFILLING:
-                self._start(ticket, now)
+            if not flight.is_decoding:
+                self._start(flight, now)
                 self._requeue(now)
-            self.batch.leave(ticket)  # rejoin, to replace the estimated start with the true one
-            self.batch.join(ticket, now)
-            self._delayed.discard(ticket)
+            self.batch.leave(flight)  # rejoin, to replace the estimated start with the true one
+            self._join(flight, now)
+            self._delayed.discard(flight)
             self.meter.discard_window()
-        self.batch.watch(ticket)
+        self.batch.watch(flight)
 
-    def end(self, ticket: Ticket, now: float, completed: bool) -> None:
+    def end(self, flight: Flight, now: float, completed: bool) -> None:
         self._advance(now)
-        if ticket.stage is Stage.PREFILLING and completed:
-            self._start(ticket, now)
+        if not flight.is_decoding and completed:
+            self._start(flight, now)
             self._requeue(now)
-        if ticket.stage is Stage.PREFILLING:
-            self.prefilling.remove(ticket)
+        if not flight.is_decoding:
+            self.prefilling.remove(flight)
             self._requeue(now)
             self.meter.discard_window()
         else:
-            self.batch.leave(ticket)
-        if ticket in self._delayed:
-            self._delayed.remove(ticket)
+            self.batch.leave(flight)
+        if flight in self._delayed:
+            self._delayed.remove(flight)
             self.meter.discard_window()
         self.ended_at = now
-        if not (self.prefilling or self.batch.tickets):
+        if not (self.prefilling or self.batch.flights):
             self._checkpoint()
 
     def tick(self, now: float) -> None:
         self._advance(now)
-        if self.prefilling and self._is_held_back(first := self.prefilling[0], now):
-            first.exclude_from_timing = True
-            self._delayed.add(first)
+        if self.prefilling:
+            self._check_withheld(self.prefilling[0], now)
         if not self.prefilling and self._moved_at == now:
             self._checkpoint()
-
-    def correct(self, ticket: Ticket, steps: float, late_s: float, now: float) -> None:
-        """Corrects the estimates for the running requests from one unstreamed answer that has ended.
-
-        That answer made `steps` more steps than estimated, and its first token came `late_s` later than forecast.
-        """
-        if ticket.sent_at > self._corrected_at:  # otherwise an earlier correction already covered this error
-            self._corrected_at = now
-            self.batch.steps += min(steps, 0) / 2
-            if late_s > 0 and self.prefilling:
-                self.free_at += late_s
-                for queued in self.prefilling:
-                    queued.due_at += late_s
 
     def _advance(self, now: float) -> None:
         """Brings the progress up to `now`.
 
         An unstreamed prefill ends when it is due, unless the sentinels are stalled.
         """
-        if not (self.prefilling or self.batch.tickets):
+        if self.is_slicing:
+            self.free_at = now
+        if not (self.prefilling or self.batch.flights):
             self._at = self._moved_at = now
             return
         estimated_from = max(self._at, self.free_at)
         seen = self.batch.observed_steps()
+        silent_since = max(self._moved_at, self.free_at + self._stats.overlap_s)  # a remote engine stalls later
         if seen != 0:
             self._moved_at = now
-        elif now > (since := max(self._moved_at, self.free_at)) + SILENT_S and self._is_buffered(now - since):
+        elif self._is_buffered(now - silent_since):
             self.batch.drop_sentinels()
-            seen, estimated_from = None, since
+            seen, estimated_from = None, silent_since
         if seen is not None:
             self._count_steps(now, seen)
-        while self.prefilling and not (ticket := self.prefilling[0]).is_timed and seen != 0:
-            ends_at = ticket.due_at if seen else ticket.due_at - self._lead_in_s()
+        while self.prefilling and not (flight := self.prefilling[0]).is_timed and seen != 0:
+            ends_at = flight.due_at if seen else flight.due_at - self._lead_in_s()
             if ends_at > now:
                 break
             # Count a step for this prefill, unless it was sent in time to share the previous prefill's step.
-            if seen is None and ticket.sent_at >= self._estimated_step_at:
-                self._estimated_step_at = ends_at - ticket.prefill_s
+            if seen is None and flight.sent_at >= self._estimated_step_at:
+                self._estimated_step_at = ends_at - flight.prefill_s
                 self._step(1, seen=False)
-            self._start(ticket, now if seen else ends_at)
+            self._start(flight, now if seen else ends_at)
         if seen is None:
             self._pass_time(now)
             if self.batch.streams:
-                self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
+                self._step(max(now - estimated_from, 0) / self.step_s(), seen=False)
 
-    def _decodes_past(self, ticket: Ticket, now: float) -> bool:
+    def _decodes_past(self, flight: Flight, now: float) -> bool:
         """Returns whether the engine has spent its time decoding other streams instead of on this overdue prefill."""
-        decoded_s = (self.batch.steps - ticket.sent_step) * self.step_s()
-        return decoded_s > 0.75 * (now - ticket.sent_at)
+        decoded_s = (self.batch.steps - flight.sent_step) * self.step_s()
+        return decoded_s > 0.75 * (now - flight.sent_at)
 
-    def _is_held_back(self, ticket: Ticket, now: float) -> bool:
-        """Returns whether a first token is late for a reason other than backlog, such as a tool parser buffering it."""
-        if not ticket.is_timed or now < ticket.sent_at + ticket.prefill_s + HELD_BACK_S:
-            return False
-        return ticket.overtaken or (
-            self._has_known_slots and bool(self.batch.sentinels) and self._decodes_past(ticket, now)
-        )
+    def _check_withheld(self, flight: Flight, now: float) -> None:
+        """Stops timing a first token that is late for a reason other than backlog, such as a tool parser's buffer."""
+        if not flight.is_timed or now < flight.sent_at + self._stats.overlap_s + flight.prefill_s + tuning.WITHHELD_S:
+            return
+        if flight.overtaken or (self._has_known_slots and self.batch.sentinels and self._decodes_past(flight, now)):
+            flight.is_delayed = True
+            self._delayed.add(flight)
 
     def _is_buffered(self, silent_s: float) -> bool:
         """Returns whether silent sentinels are probably buffered by a tool parser, as no prefill is stalling them."""
-        return silent_s > SILENT_STEPS * self.step_s() and not any(ticket.is_timed for ticket in self.prefilling)
+        is_silent = silent_s > tuning.SILENT_S and silent_s > tuning.SILENT_STEPS * self.step_s()
+        return is_silent and not any(flight.is_timed for flight in self.prefilling)
 
     def _count_steps(self, now: float, seen: float | None) -> None:
         if seen is not None:
@@ -201,30 +216,34 @@ class ReplicaProgress:
             self.meter.discard_window()
 
     def _pass_time(self, now: float) -> None:
-        self.meter.busy_s += now - self._at
+        """Counts the time as busy, unless every request is still on its way to the engine."""
+        arrived_at = self.prefilling[0].sent_at + self._stats.overlap_s if self.prefilling else self._at
+        self.meter.busy_s += max(now - (self._at if self.batch.flights else max(self._at, arrived_at)), 0)
         self._at = now
 
-    def _start(self, ticket: Ticket, now: float) -> None:
-        self.prefilling.remove(ticket)
+    def _start(self, flight: Flight, now: float) -> None:
+        self.prefilling.remove(flight)
         in_counted_step = bool(self.batch.streams) and self.batch.steps > self._prefill_step
-        self.meter.count_prefill(*ticket.prefill_work(ticket.cached), in_counted_step)
-        if ticket.may_hit_more:
-            self.meter.discard_window()
+        self.meter.count_prefill(*flight.prefill_work, in_counted_step)
         self._prefill_step = self.batch.steps
-        ticket.stage, ticket.forecast_at = Stage.DECODING, self._forecast_at
-        self.batch.join(ticket, now)
+        flight.is_decoding, flight.forecast_at = True, self._forecast_at
+        self._join(flight, now)
+
+    def _join(self, flight: Flight, now: float) -> None:
+        flight.first_at, flight.first_step = now, self.batch.steps
+        self.batch.join(flight)
 
     def _requeue(self, now: float) -> None:
         """Recomputes when each remaining prefill is due, with the first one starting now."""
-        self.free_at, lead_in_s = now, self._lead_in_s() if self.prefilling else 0
-        for ticket in self.prefilling:
-            self.free_at += ticket.prefill_s
-            ticket.due_at = self.free_at + lead_in_s
+        self.free_at, lead_in_s = now - self._stats.latency_s, self._lead_in_s() if self.prefilling else 0
+        for flight in self.prefilling:
+            self.free_at = max(self.free_at, flight.sent_at) + flight.prefill_s
+            flight.due_at = self.free_at + lead_in_s
 
     def _lead_in_s(self) -> float:
         """Returns the delay before a prefill starts: the fixed latency, plus the step that is already running."""
         return self._stats.latency_s + (self.step_s() if self.batch.streams else 0)
 
     def _checkpoint(self) -> None:
-        if not self._delayed:
+        if not (self._delayed or self.is_disturbed(self._at)):
             self.meter.checkpoint(self.prefilling[0].prefill_s if self.prefilling else 0)

@@ -1,29 +1,50 @@
-"""How many streams an engine runs at once. An unknown limit is inferred from requests that queued in the engine."""
+"""How many streams a replica may run at once.
+
+Besides the engine's own limit there are two that need no forecast, because they come from requests that went wrong.
+They bound the harm from an engine that the cost model does not describe.
+"""
 
 import math
 
-# One stream over the inferred limit is tried after this many starts. Each failed try costs a late first token, so the
-# interval then doubles, up to the second number.
-PROBE_AFTER = (12, 200)
+from router.admission import tuning
 
 
 class Slots:
-    def __init__(self, known: int | None) -> None:
-        self._known = known
-        self._found = math.inf
-        self._starts = 0
-        self._probe_after = PROBE_AFTER[0]
+    def __init__(self, known: int | None, is_vllm: bool) -> None:
+        self._known = known or math.inf
+        # An engine that is not vLLM may show no progress at all, so its limit starts low and rises as answers prove it.
+        self._unqueued = math.inf if known or is_vllm else tuning.FIRST_SLOTS
+        self._has_queued = False
+        self._paced = math.inf  # with more streams, the steps were slower than the pace
 
     @property
     def count(self) -> float:
-        return self._known or self._found + (self._starts >= self._probe_after)
+        return min(self._known, self._unqueued)
 
-    def note_start(self, streams: int, queued: bool) -> None:
-        """Records a first token. `streams` are now decoding; `queued` says that the newest had to wait for a slot."""
-        self._starts += 1
-        if queued:
-            if self._found < math.inf:
-                self._probe_after = min(2 * self._probe_after, PROBE_AFTER[1])
-            self._found, self._starts = min(streams, self._found), 0
-        elif streams > self._found and self._starts > self._probe_after:
-            self._found, self._probe_after = math.inf, PROBE_AFTER[0]
+    @property
+    def certain_count(self) -> float:
+        """The same, but only if the engine is known to have a limit."""
+        return self.count if self._has_queued else self._known
+
+    @property
+    def paced_count(self) -> float:
+        return self._paced
+
+    def note_start(self, streams: int, queued: bool, is_fresh: bool) -> None:
+        """Records that a request started as one of `streams`. `queued` says that it had to wait in the engine.
+
+        The news is not fresh if it came with the end of an unstreamed answer, and the limit then rises more slowly.
+        """
+        if queued and self._known == math.inf:
+            self._unqueued, self._has_queued = max(int(min(streams, self._unqueued)), 1), True
+        elif streams + 1 > self._unqueued and self._has_queued:
+            self._unqueued += 1 / tuning.SLOT_RETRY_STARTS
+        elif streams > 0.9 * self._unqueued and not self._has_queued:
+            self._unqueued += 1 if is_fresh else tuning.UNSEEN_SLOT_GROWTH
+
+    def note_too_slow(self, streams: int) -> None:
+        self._paced = max(min(streams - 1, self._paced), 1)
+
+    def note_end(self, streams_left: int) -> None:
+        """Lets the limit on paced streams rise again: slowly while it binds, and at once when the replica is idle."""
+        self._paced = self._paced + 1 / (tuning.PACE_RETRY_ROUNDS * self._paced) if streams_left else math.inf

@@ -1,82 +1,168 @@
 """Admission's view of one replica: the requests that it runs, and the capacity that they hold."""
 
-from router.admission.estimate.cost import CostModel
-from router.admission.estimate.meter import SHORTEST_WINDOW_S, WINDOW_S
-from router.admission.estimate.statistics import WorkloadStats
+import math
+from collections.abc import Callable
+
+from router.admission import tuning
+from router.admission.estimate.statistics import GRACE_S
+from router.admission.profile import Profile
+from router.admission.replica.flight import Flight
+from router.admission.replica.holds import Holds
 from router.admission.replica.kv_offload import TieredIndex
 from router.admission.replica.prefixes import PrefixIndex
 from router.admission.replica.progress import ReplicaProgress
 from router.admission.replica.slots import Slots
-from router.admission.ticket import Stage, Ticket
-from router.protocol import ReplicaSpec
+from router.admission.ticket import Caller, Line, Ticket
+from router.protocol import Choice, ReplicaSpec
 
 MAX_SCHEMAS = 256
-FORECAST_S = 1.0
 
 
 class ReplicaState:
-    def __init__(self, spec: ReplicaSpec, costs: CostModel, stats: WorkloadStats) -> None:
-        self.name, self.is_vllm = spec.id, spec.is_vllm
+    def __init__(self, spec: ReplicaSpec, profile: Profile) -> None:
+        self.name, self.is_vllm, self.profile = spec.id, spec.is_vllm, profile
         self.capacity = capacity = spec.capacity
-        self.slots = Slots(capacity.streams)
-        self.progress = progress = ReplicaProgress(costs, stats, has_known_slots=bool(capacity.streams))
+        self.slots = Slots(capacity.streams, spec.is_vllm)
+        self.progress = progress = ReplicaProgress(profile, has_known_slots=bool(capacity.streams))
         self.prefilling, self.batch, self.meter = progress.prefilling, progress.batch, progress.meter
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
+        self.holds = Holds(profile, capacity)
         self.unmetered: set[Ticket] = set()
-        self.solo: Ticket | None = None  # the latest request, if it has had the replica to itself
-        # These are sums over all the replica's requests, whether prefilling or decoding.
+        self.solo: Flight | None = None  # the latest request, if it has had the replica to itself
+        # These are sums over all the replica's requests, whether prefilling or decoding. A slice is not among them.
         self.in_flight = self.streams = 0
         self.answer_tokens = self.peak_context = 0.0
-        self._stats = stats
         self._changes_since_peak, self._peak_expires_at = 0, 0.0
+        self._first_token_at = -math.inf
+        self._wide: set[Flight] = set()  # the requests with several answers
         self._schemas: dict[int, None] = {}
 
-    def take(self, ticket: Ticket, now: float) -> None:
-        demand = ticket.demand
-        ticket.replica, ticket.streams_at_send = self, self.streams
-        ticket.exclude_from_timing |= demand.schema is not None and demand.schema not in self._schemas
+    @property
+    def is_healthy(self) -> bool:
+        return self.meter.fitted_slowdown <= tuning.HEALTHY_SLOWDOWN * self.profile.best_slowdown
+
+    def is_monopolized(self, caller: Caller | None) -> bool:
+        """Returns whether most of the replica's streams belong to one request of a caller other than `caller`."""
+        least = max(self.streams / 2, tuning.MONOPOLY_STREAMS)
+        return any(flight.streams > least and flight.demand.caller != caller for flight in self._wide)
+
+    def context_with(self, flight: Flight) -> float:
+        return self.peak_context + flight.streams * (flight.tokens + flight.length)
+
+    def step_with_s(self, flight: Flight) -> float:
+        """Returns a cautious forecast of the slowest step, if the request's streams join the others."""
+        if not flight.streams:
+            return 0
+        streams = self.streams + flight.streams
+        return self.meter.slowdown * self.profile.costs.step.at_most_s(streams, self.context_with(flight))
+
+    def plan(self, ticket: Ticket, blocks: int, now: float, choice: Choice | None = None) -> Flight:
+        """Returns the flight that the request would have here, with `blocks` of its prompt cached."""
+        demand, profile, terms, is_held = ticket.demand, self.profile, ticket.terms, ticket.is_held
+        cached = profile.cached(demand, ticket.tokens, blocks)
+        work = demand.prefill_work(ticket.tokens, cached)
+        prefill_s = self.meter.slowdown * profile.costs.prefill.likely_s(*work)
+        if not demand.shows_first_token:
+            prefill_s *= tuning.UNSEEN_MARGIN
+        load_s, load_tier = self.tiers.load(demand.blocks, ticket.tokens, now) if self.tiers else (0, 0)
+        compiles = demand.schema is not None and demand.schema not in self._schemas
+        is_overdue_turn = terms.line is Line.TURNS and now > terms.start_by  # it is served however late it is
+        return Flight(
+            demand,
+            ticket.tokens,
+            length=profile.length(demand, is_held),
+            streams=demand.streams,
+            start_by=math.inf if is_overdue_turn else terms.start_by,
+            is_paced=not terms.flex and demand.streams > 0,
+            is_probe=terms.line is Line.NONE,
+            is_held=is_held,
+            cached_blocks=blocks,
+            cached=cached,
+            prefill_s=prefill_s,
+            load_s=load_s,
+            load_tier=load_tier,
+            sent_at=now,
+            streams_at_send=self.streams,
+            choice=choice,
+            is_delayed=compiles or load_s > tuning.TIER_NOTICED_S,
+        )
+
+    def take(self, flight: Flight, now: float) -> None:
         if self.tiers:
-            self.tiers.book(ticket, now)
-        self.progress.send(ticket, now)
-        self.solo = None if self.in_flight else ticket
-        self._add(ticket, 1)
-        self.peak_context += demand.streams * (ticket.tokens + ticket.length)
-        if demand.blocks:
-            ticket.may_hit_more = self.prefixes.may_hold_more(demand.blocks, ticket.cached_blocks)
-            self.prefixes.add(demand.blocks, ticket.tokens / len(demand.blocks))
+            self.tiers.book(flight.demand.blocks, flight.tokens, now)
+        self.progress.send(flight, now)
+        self.solo = None if self.in_flight or self.progress.is_disturbed(now) else flight
+        self.peak_context = self.context_with(flight)
+        self._add(flight, 1)
+        self.remember_prompt(flight)
 
-    def first_token(self, ticket: Ticket, now: float) -> None:
-        self.progress.first_token(ticket, now)
-        self._note_schema(ticket)
+    def remember_prompt(self, flight: Flight) -> None:
+        if blocks := flight.demand.blocks:
+            self.prefixes.add(blocks, flight.tokens / len(blocks))
 
-    def release(self, ticket: Ticket, now: float, completed: bool) -> None:
-        self.progress.end(ticket, now, completed)
-        if ticket.stage is Stage.PREFILLING:
-            self.prefixes.withdraw(ticket.demand.blocks[ticket.cached_blocks :])
+    def begin_slice(self, flight: Flight, overrun_s: float, now: float) -> None:
+        if self.tiers:
+            self.tiers.book(flight.demand.blocks, flight.tokens, now)
+        self.solo = None
+        self.progress.begin_slice(overrun_s, now)
+
+    def first_token(self, flight: Flight, chunks: Callable[[], int | None], now: float) -> None:
+        self.progress.first_token(flight, chunks, now)
+        self._note_schema(flight)
+
+    def swap_first_token_time(self, at: float) -> float:
+        """Records when a request got its first token, and returns when the previous request got its own."""
+        before, self._first_token_at = self._first_token_at, at
+        return min(before, at)
+
+    def release(self, flight: Flight, now: float, completed: bool) -> None:
+        self.progress.end(flight, now, completed)
+        if not flight.is_decoding:
+            self.prefixes.withdraw(flight.demand.blocks[flight.cached_blocks :])
         if completed:
-            self._note_schema(ticket)
-        self._add(ticket, -1)
+            self._note_schema(flight)
+        self._add(flight, -1)
+        self.slots.note_end(self.streams)
         if not self.in_flight:
             self.answer_tokens = self.peak_context = 0.0
 
-    def tick(self, now: float, eager: bool) -> None:
+    def generated(self, flight: Flight) -> float:
+        """Returns an estimate of the tokens that a running request has generated, over all of its streams."""
+        if not flight.is_decoding:
+            return 0
+        tokens = 1 + (self.batch.steps - flight.first_step) * self.profile.stats.tokens_per_step
+        return flight.streams * min(tokens, flight.demand.max_tokens or tokens)
+
+    def tick(self, now: float) -> None:
         if self.in_flight:
             self.progress.tick(now)
+            if self._is_too_slow(now):
+                self.slots.note_too_slow(self.streams)
             if self._changes_since_peak > self.in_flight // 8 or now > self._peak_expires_at:
-                self.peak_context = self.batch.peak_context(self.prefilling, self._stats.tokens_per_step)
-                self._changes_since_peak, self._peak_expires_at = 0, now + FORECAST_S
-        self.meter.read(SHORTEST_WINDOW_S if eager and not self.in_flight else WINDOW_S)
+                self.peak_context = self.batch.peak_context(self.prefilling, self.profile.stats.tokens_per_step)
+                self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
+        self.meter.read(tuning.WINDOW_S)
+        self.holds.tick(now)
 
-    def _note_schema(self, ticket: Ticket) -> None:
-        if ticket.demand.schema is not None:
-            self._schemas[ticket.demand.schema] = None
+    def _is_too_slow(self, now: float) -> bool:
+        """Returns whether a stream is seen to be off pace while the steps are too slow, with no turn squeezed in."""
+        target_s = self.profile.tpot_target_s
+        if self.holds.load or not self.batch.sentinels or self.progress.step_s() <= target_s:
+            return False
+        return self.batch.lead_s(target_s, now) < -GRACE_S
+
+    def _note_schema(self, flight: Flight) -> None:
+        if flight.demand.schema is not None:
+            self._schemas[flight.demand.schema] = None
             if len(self._schemas) > MAX_SCHEMAS:
                 del self._schemas[next(iter(self._schemas))]
 
-    def _add(self, ticket: Ticket, sign: int) -> None:
-        streams = sign * ticket.demand.streams
+    def _add(self, flight: Flight, sign: int) -> None:
+        streams = sign * flight.streams
+        if flight.streams > 1:
+            self._wide ^= {flight}
         self._changes_since_peak += 1
         self.in_flight += sign
         self.streams += streams
-        self.answer_tokens += streams * ticket.length
+        self.answer_tokens += streams * flight.length

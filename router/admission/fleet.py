@@ -1,0 +1,103 @@
+"""The replicas of one model: which of them may take requests, and how fast each is compared with its kind."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from router.admission import learning, tuning
+from router.admission.profile import Profile
+from router.admission.replica.state import ReplicaState
+from router.admission.routing import Candidate
+from router.protocol import ReplicaSpec, Sla
+
+
+class Fleet:
+    def __init__(self, learned: Mapping[str, bytes]) -> None:
+        self.candidates: dict[str, Candidate] = {}  # by replica id
+        self.routable: list[Candidate] = []
+        self.calibrating: set[ReplicaState] = set()
+        self.profiles = {kind: Profile(saved) for kind, saved in learned.items()}
+        # The kind that prefills fastest. A request's tier and size are judged by it.
+        self.profile = next(iter(self.profiles.values()), Profile())
+        self._specs: dict[str, ReplicaSpec] = {}
+        self._suspects: dict[str, float] = {}  # until when each is avoided
+        self._fit_at = -math.inf
+
+    @property
+    def replicas(self) -> list[ReplicaState]:
+        return [candidate.replica for candidate in self.candidates.values()]
+
+    def is_enabled(self, replica: ReplicaState) -> bool:
+        """Returns whether the control plane lets the replica take requests."""
+        return self._specs[replica.name].routable
+
+    def is_routable(self, replica: ReplicaState) -> bool:
+        return any(candidate.replica is replica for candidate in self.routable)
+
+    def configure(self, sla: Sla, specs: Sequence[ReplicaSpec], context_length: int | None) -> None:
+        """Applies a new SLA and replica list. A model with no replica keeps its profiles, as it may come back."""
+        self._specs = {spec.id: spec for spec in specs}
+        self.profiles = {spec.kind: self.profiles.get(spec.kind) or Profile() for spec in specs} or self.profiles
+        for profile in (self.profile, *self.profiles.values()):
+            profile.sla, profile.context_length = sla, context_length or math.inf
+        self.candidates = {spec.id: self.candidates.get(spec.id) or self._add(spec) for spec in specs}
+        self.calibrating &= set(self.replicas)
+        self._list_routable()
+
+    def calibrated(self, replica: ReplicaState) -> None:
+        self.calibrating.remove(replica)
+        self._list_routable()
+
+    def suspect(self, name: str, now: float) -> None:
+        """Avoids a replica that failed a request for a moment, which gives the control plane time to check it."""
+        self._suspects[name] = now + tuning.SUSPECT_S
+
+    def unsuspected(self, now: float) -> list[Candidate]:
+        """Returns the routable replicas that have not just failed a request."""
+        if not self._suspects:
+            return self.routable
+        self._suspects = {name: until for name, until in self._suspects.items() if until > now}
+        return [candidate for candidate in self.routable if candidate.replica.name not in self._suspects]
+
+    def usable(self, now: float) -> list[Candidate]:
+        return self.unsuspected(now) or self.routable
+
+    def observe(self, now: float) -> None:
+        """Updates each replica's progress and refits the costs, at once while little is known yet."""
+        eager, replicas = bool(self.calibrating) or not self.profile.costs.trusted, self.replicas
+        for replica in replicas:
+            replica.tick(now)
+        if eager or now >= self._fit_at:
+            self._fit_at = now + tuning.FIT_S
+            for profile in self.profiles.values():
+                self._fit(profile, [replica for replica in replicas if replica.profile is profile], now)
+            self._choose_profile()
+
+    def _fit(self, profile: Profile, replicas: list[ReplicaState], now: float) -> None:
+        profile.fit()
+        for replica in replicas:
+            replica.meter.update()
+            if replica.solo:
+                learning.from_running(profile, replica.solo, now)
+        routable = [candidate.replica for candidate in self.routable if candidate.replica.profile is profile]
+        if slowdowns := sorted(replica.meter.slowdown for replica in routable or replicas):
+            profile.best_slowdown = slowdowns[0]
+            for replica in replicas:
+                replica.meter.compare(typical_slowdown=slowdowns[(len(slowdowns) - 1) // 2])
+
+    def _add(self, spec: ReplicaSpec) -> Candidate:
+        replica = ReplicaState(spec, self.profiles[spec.kind])
+        if spec.calibrate:
+            self.calibrating.add(replica)
+        return Candidate(replica, replica.prefixes.blocks)
+
+    def _list_routable(self) -> None:
+        self.routable = [
+            candidate
+            for candidate in self.candidates.values()
+            if self.is_enabled(candidate.replica) and candidate.replica not in self.calibrating
+        ]
+        self._choose_profile()
+
+    def _choose_profile(self) -> None:
+        profiles = {candidate.replica.profile: None for candidate in self.routable or self.candidates.values()}
+        self.profile = min(profiles, key=lambda profile: profile.costs.prompt_s(2048), default=self.profile)

@@ -1,0 +1,52 @@
+"""Decides a new request's tier, the queue in which it waits, and its deadlines."""
+
+import math
+
+from router.admission import routing, tuning
+from router.admission.conversations.tracker import Link, Turn
+from router.admission.profile import Profile
+from router.admission.routing import Candidate
+from router.admission.ticket import Demand, Line, Terms
+
+
+def decide(
+    profile: Profile,
+    demand: Demand,
+    tokens: float,
+    turn: Turn | None,
+    candidates: list[Candidate],
+    arrived_at: float,
+    now: float,
+) -> Terms:
+    sla, is_protected = profile.sla, turn is not None and turn.number > 1
+    matches = routing.matches(demand, candidates)
+    cached = profile.cached(demand, tokens, blocks := max(matches))
+    prefill_s = profile.prefill_s(demand, tokens, cached)
+    needed_s, is_long = profile.idle_ttft_s(prefill_s), profile.is_long(demand, tokens, cached)
+    if blocks and (tiers := candidates[matches.index(blocks)].replica.tiers):
+        needed_s += (load_s := tiers.load(demand.blocks, tokens)[0])
+        loads_late = load_s > 0 and needed_s > tuning.TTFT_SHARE * sla.ttft_s
+    else:
+        loads_late = False
+
+    flex = demand.flex or is_long or loads_late
+    if turn and turn.link is Link.EXTENSION and flex:
+        # It is judged as if its prefix were on a GPU. Otherwise an eviction, which load causes, would hide a miss.
+        own_blocks = max(blocks, min(turn.conversation.blocks, len(demand.blocks)))
+        flex = profile.is_long(demand, tokens, tokens * own_blocks / (len(demand.blocks) + 0.5))
+    if flex or is_long:
+        line = Line.TURNS if is_protected else Line.FLEX
+        patience_s = max(tuning.LONG_PATIENCE_SHARE * sla.flex_wait_s, tuning.LONG_PATIENCE_PREFILLS * prefill_s)
+        last_call_at = arrived_at + min(patience_s, sla.flex_wait_s)
+        return Terms(line, flex, is_long, prefill_s, arrived_at, math.inf, last_call_at, arrived_at + sla.flex_wait_s)
+
+    # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure.
+    counted_from = now if demand.is_retry else arrived_at
+    # The deadline always leaves time for an idle replica, even after a wait for another model.
+    start_by = max(counted_from + tuning.TTFT_SHARE * sla.ttft_s, now + needed_s)
+    last_call_at = start_by - max(needed_s, profile.stats.quickest_s)
+    if is_protected:
+        line, give_up_at = Line.TURNS, arrived_at + sla.flex_wait_s
+    else:
+        line, give_up_at = Line.STANDARD, (now + last_call_at) / 2 if demand.can_fall_back else last_call_at
+    return Terms(line, False, False, prefill_s, counted_from, start_by, last_call_at, give_up_at)

@@ -1,0 +1,76 @@
+"""Fills in a request's record from one attempt: its placement, its usage, and whether it met the SLA."""
+
+import math
+
+from router.admission.estimate.statistics import GRACE_S
+from router.admission.replica.flight import Flight
+from router.admission.replica.state import ReplicaState
+from router.admission.ticket import Line, Stage, Ticket
+from router.dialects.stream_parser import Answer
+from router.protocol import FlexReason, Record, Sla, Usage
+
+
+def note_terms(record: Record, ticket: Ticket) -> None:
+    record.flex, record.protected = ticket.flex, ticket.terms.line is Line.TURNS
+    record.flex_because = (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None
+    record.conversation, record.turn = (ticket.turn.conversation.id, ticket.turn.number) if ticket.turn else (None, 0)
+
+
+def note_placement(record: Record, ticket: Ticket) -> None:
+    record.queue_s, record.work_s = 0, ticket.work_s
+    if (flight := ticket.flight) and ticket.replica:
+        record.queue_s = flight.sent_at - ticket.arrived_at
+        record.choice, record.beside = flight.choice, ticket.replica.in_flight - 1
+        record.predicted_ttft_s = flight.due_at - ticket.arrived_at
+        record.predicted_cached_tokens = _expected_cached(ticket, flight)
+
+
+def note_end(record: Record, ticket: Ticket, answer: Answer | None, now: float) -> None:
+    """Records what an attempt did. `answer` is None if the client was sent nothing."""
+    replica, flight = ticket.replica, ticket.flight
+    record.slices = ticket.slicing.count if ticket.slicing else 0
+    if ticket.stage is not Stage.PLACED:
+        record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
+    elif replica and flight and answer:
+        _note_answer(record, ticket, replica, flight, answer, now)
+    elif replica and flight and (generated := replica.generated(flight)):  # an unstreamed answer that was cut short
+        record.usage = Usage(round(ticket.tokens), _expected_cached(ticket, flight), round(generated), estimated=True)
+
+
+def note_silence(record: Record, sla: Sla, waited_s: float) -> None:
+    """Counts a standard request as a miss if it ended after the TTFT target, and its client was sent nothing."""
+    if not record.flex and waited_s > sla.ttft_s:
+        record.ttft_s, record.in_time, record.never_started = waited_s, False, True
+
+
+def _note_answer(
+    record: Record, ticket: Ticket, replica: ReplicaState, flight: Flight, answer: Answer, now: float
+) -> None:
+    profile, first_at = replica.profile, flight.first_at
+    sla, has_pace = profile.sla, profile.tpot_target_s < math.inf
+    record.usage = usage = answer.usage(round(ticket.tokens), _expected_cached(ticket, flight))
+    gaps = usage.completion_tokens / max(flight.streams, 1) - 1
+    if not ticket.demand.shows_first_token:
+        record.ttft_estimated = answer.engine_ttft_s is None
+        if answer.engine_ttft_s is not None:
+            first_at = flight.sent_at + answer.engine_ttft_s
+        else:  # the time that decoding cannot explain is put down to the first token, so that a miss always shows
+            token_s = 1 / sla.tokens_per_s if has_pace else 2 * profile.stats.solo_token_s or math.inf
+            first_at = max(first_at if flight.is_decoding else now, now - max(gaps, 1) * token_s - GRACE_S)
+    record.ttft_s = first_at - ticket.arrived_at
+    record.in_time = None if ticket.flex else record.ttft_s <= sla.ttft_s
+    if record.ttft_estimated or not flight.streams:
+        return
+    decode_s, is_whole = max(now - first_at, 0), answer.completed and gaps > 0
+    if is_whole:
+        record.token_s = decode_s / gaps
+    client_lagged = flight.chunks and flight.chunks() is None
+    if flight.is_paced and has_pace and not client_lagged:
+        tokens = gaps * profile.stats.tokens_per_step if usage.estimated else gaps  # an estimate counts chunks
+        on_pace = decode_s <= tokens / sla.tokens_per_s + GRACE_S
+        record.on_pace = on_pace if is_whole else None if on_pace else False  # a broken stream can only show a miss
+
+
+def _expected_cached(ticket: Ticket, flight: Flight) -> int:
+    share = ticket.slicing.cached_share if ticket.slicing else None
+    return round(flight.cached if share is None else share * ticket.tokens)

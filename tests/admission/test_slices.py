@@ -1,0 +1,49 @@
+"""A long prompt goes through in slices, and does not block its replica."""
+
+from dataclasses import replace
+
+import pytest
+
+from pool.bench.agents import AgentRun, Turn
+from pool.bench.results import SampleStatus
+from pool.bench.simulation import Simulation
+from pool.bench.workload import Load, RequestSpec
+from pool.engines.stub.cache import KvCache
+from tests.accounts import assert_settled
+from tests.admission.conftest import SLA, engines, play
+
+LONG = RequestSpec(60_000, 20, at=5, parts=(1,) * 118)
+SHORT = [RequestSpec(300, 60, at=2 * index) for index in range(40)]
+
+
+def pool_of_one(**options):
+    return Simulation(engines(1, "72b-fp8", "--max-num-batched-tokens", "1024"), SLA, **options)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_short_prompts_keep_the_sla_beside_a_cold_long_prompt(stream):
+    samples = play(sim := pool_of_one(), [replace(LONG, stream=stream), *SHORT])
+    (long,) = (each for each in samples if each.flex)
+    assert long.ttft_s < 60 and long.cached_tokens == 0  # the slices are not billed as cache hits
+    assert all(each.is_good(SLA) for each in samples if each is not long)
+    assert_settled(sim.admission)
+
+
+def test_an_engine_that_cannot_be_sliced_is_blocked_by_the_same_prompt():
+    samples = play(pool_of_one(managed=False), [LONG, *SHORT])
+    assert sum(each.status is SampleStatus.REFUSED for each in samples) >= 5
+
+
+def test_a_long_turn_starts_within_a_minute_even_under_a_flood():
+    run = AgentRun(1, 0, [Turn(0, 13_000, 1224, 10), Turn(10, 73_000, 60_000, 10)])
+    flood = (RequestSpec(1000, 150, at=5 + index / 5) for index in range(400))
+    pool_of_one().run_agents([run], [Load(flood, 85)])
+    ((long,),) = run.tries[1:]
+    assert long.status is SampleStatus.SERVED and long.ttft_s < 60
+
+
+def test_slicing_ends_if_the_engine_does_not_keep_the_work(monkeypatch):
+    sim = pool_of_one()
+    monkeypatch.setattr(KvCache, "hits", lambda *_: 0)
+    samples = play(sim, [replace(LONG, prompt_tokens=20_000), *SHORT[:20]])
+    assert [each.status for each in samples if each.flex] == [SampleStatus.SERVED]
