@@ -1,32 +1,39 @@
 """Sends a load to an OpenAI-compatible server, and times each request as a client sees it."""
 
 import asyncio
-import random
+import contextlib
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
 import msgspec
 
+from pool.bench.agents import AgentRun, RunState
+from pool.bench.gate import Gate, QueueTimeoutError
+from pool.bench.prompts import Message, Prompts
 from pool.bench.results import Sample, SampleStatus
-from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
+from pool.bench.workload import REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub.wire import FINGERPRINT
 from pool.errors import PoolError
 from router.dialects.stream_parser import StreamedAnswer
 from router.errors import ApiError
-from router.request.probes import WORDS
 
 MAX_OPEN = 8192
 DRAIN_S = 300.0  # the wait after the last request is sent; requests still open then count as failed
 LISTING_TIMEOUT_S = 10.0
+LONGEST_RETRY_AFTER_S = 60  # the SDKs ignore a longer Retry-After
+
+OnProgress = Callable[[list[Sample], float], object]
 
 
 class _Model(msgspec.Struct):
     id: str
     task: str = "generate"
     aliases: list[str] = []
+    context_length: int | None = None
+    max_model_len: int | None = None  # vLLM's name for the context
 
 
 class _Listing(msgspec.Struct):
@@ -39,7 +46,9 @@ class Target:
     model: str | None = None
     api_key: str | None = None
     ignore_eos: bool = True
+    gate: Gate | None = None  # if set, it picks the address of each request
     is_stub: bool = False  # known once the server has answered
+    context_tokens: int | None = None  # known after `prepare`, if the server lists it
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
@@ -58,28 +67,32 @@ class Target:
                 raise PoolError(f"Cannot reach {self.url}: {str(error) or 'it does not answer'}.") from None
             if response.status in (401, 403):
                 raise PoolError(f"{self.url} answers {response.status}. Name the key's variable with --api-key-env.")
-            self.model = self.model or _first_model(self.url, body)
-            sample = Sample(RequestSpec(8, 1), 0)
-            await _Client(self, session).send(sample)
+            self._choose_model(_listed(body))
+            client, sample = Client(self, session), Sample(RequestSpec(8, 1), 0)
+            await client.send(sample, client.prompts.single(sample.request))
             if sample.status is SampleStatus.FAILED:
                 raise PoolError(f"A first request for {self.model!r} at {self.url} failed: {sample.error}")
 
+    def _choose_model(self, listed: list[_Model]) -> None:
+        self.model = self.model or next((each.id for each in listed if each.task == "generate"), None)
+        if self.model is None:
+            raise PoolError(f"{self.url}/v1/models lists no model that generates text. Name one with --model.")
+        own = (each for each in listed if self.model in (each.id, *each.aliases))
+        self.context_tokens = next((each.context_length or each.max_model_len for each in own), None)
 
-def _first_model(url: str, listing: bytes) -> str:
+
+def _listed(listing: bytes) -> list[_Model]:
     try:
-        return next(each.id for each in msgspec.json.decode(listing, type=_Listing).data if each.task == "generate")
-    except (msgspec.DecodeError, StopIteration):
-        raise PoolError(f"{url}/v1/models lists no model that generates text. Name one with --model.") from None
+        return msgspec.json.decode(listing, type=_Listing).data
+    except msgspec.DecodeError:
+        return []
 
 
-async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], float], object]) -> list[Sample]:
-    samples: list[Sample] = []
-    async with target.session() as session:
-        client = _Client(target, session)
+async def run(target: Target, load: Load, on_progress: OnProgress) -> list[Sample]:
+    async with _sending(target, load.seconds, DRAIN_S, on_progress) as (client, tasks):
 
         async def send(request: RequestSpec) -> Sample:
-            samples.append(sample := Sample(request, client.now(), error=f"not over {DRAIN_S:g} s after the run"))
-            await client.send(sample)
+            await client.send(sample := Sample(request, client.now()), client.prompts.single(request))
             return sample
 
         async def user(number: int) -> None:
@@ -88,55 +101,91 @@ async def run(target: Target, load: Load, on_progress: Callable[[list[Sample], f
                 if (await send(next(load.requests))).status is not SampleStatus.SERVED:
                     await asyncio.sleep(REFUSED_PAUSE_S)
 
-        async def show_progress() -> None:
-            while True:
-                on_progress(samples, min(client.now() / load.seconds, 1))
-                await asyncio.sleep(0.25)
+        for number in range(load.users or 0):
+            tasks.create_task(user(number))
+        while not load.users and (request := next(load.requests)).at < load.seconds:
+            await asyncio.sleep(request.at - client.now())
+            tasks.create_task(send(request))
+    return client.samples
 
+
+async def run_agents(
+    target: Target, runs: Sequence[AgentRun], seconds: float, drain_s: float, on_progress: OnProgress
+) -> None:
+    """Plays runs that begin within `seconds`. A run that is not over `drain_s` after that is left running."""
+    async with _sending(target, seconds, drain_s, on_progress) as (client, tasks):
+        for each in runs:
+            tasks.create_task(play(each, client))
+
+
+async def play(run: AgentRun, client: "Client") -> None:
+    await asyncio.sleep(run.at)
+    messages: list[Message] = []
+    while run.state is RunState.RUNNING:
+        number = len(run.tries) - 1
+        if not run.tries[number]:  # a retry resends the same messages
+            if number and run.turns[number].extends:
+                messages = messages + client.prompts.following(run.turns[number - 1], run.turns[number])
+            else:
+                messages = client.prompts.opening(run.turns[number], run.shared_tokens)
+        sample = Sample(run.request(), client.now())
+        try:
+            await client.send(sample, messages)
+        except asyncio.CancelledError:
+            run.tries[number].append(sample)  # the turn counts as never served, but the run has not died
+            raise
+        await asyncio.sleep(run.after(sample) or 0)
+
+
+@contextlib.asynccontextmanager
+async def _sending(
+    target: Target, seconds: float, drain_s: float, on_progress: OnProgress
+) -> AsyncIterator[tuple["Client", asyncio.TaskGroup]]:
+    """Yields a client and a group for the tasks that use it. The tasks are cancelled `drain_s` after `seconds`."""
+
+    async def show_progress() -> None:
+        while True:
+            on_progress(client.samples, min(client.now() / seconds, 1))
+            await asyncio.sleep(0.25)
+
+    async with target.session() as session:
+        client = Client(target, session)
         showing = asyncio.create_task(show_progress())
         try:
-            async with asyncio.timeout(load.seconds + DRAIN_S), asyncio.TaskGroup() as tasks:
-                for number in range(load.users or 0):
-                    tasks.create_task(user(number))
-                while not load.users and (request := next(load.requests)).at < load.seconds:
-                    await asyncio.sleep(request.at - client.now())
-                    tasks.create_task(send(request))
-        except TimeoutError:
-            pass
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds + drain_s), asyncio.TaskGroup() as tasks:
+                    yield client, tasks
         finally:
             showing.cancel()
-    return samples
 
 
-class _Client:
+class Client:
     def __init__(self, target: Target, session: aiohttp.ClientSession) -> None:
+        self.samples: list[Sample] = []
+        self.prompts = Prompts()
         self._target = target
         self._session = session
-        self._rng = random.Random()  # unseeded, so no run hits an earlier run's cache
-        self._salt = self._rng.random()
+        self._salt = secrets.token_hex(4)  # so that no run continues a conversation of an earlier benchmark
         self._began_at = time.monotonic()
         self._open = 0
 
     def now(self) -> float:
         return time.monotonic() - self._began_at
 
-    async def send(self, sample: Sample) -> None:
+    async def send(self, sample: Sample, messages: list[Message]) -> None:
+        """Sends a request, and records in its sample how it ended."""
+        self.samples.append(sample)
         if self._open == MAX_OPEN:
             sample.error = f"the client has {MAX_OPEN} requests open; lower the rate"
             return
-        url, body = f"{self._target.url}/v1/chat/completions", self._body(sample.request)
-        sample.sent_at = self.now()
+        gate = self._target.gate
+        sample.sent_at, sample.error = self.now(), "no whole answer before the benchmark stopped"
         self._open += 1
         try:
-            async with self._session.post(url, json=body, allow_redirects=False) as response:
-                sample.flex = response.headers.get("x-pool-tier") == "flex"
-                if response.status != 200:
-                    text = await response.text(errors="replace")
-                    refused = response.status == 429 or '"prompt_too_long"' in text
-                    sample.status = SampleStatus.REFUSED if refused else SampleStatus.FAILED
-                    sample.error = _cause(response.status, text)
-                else:
-                    await (self._read_stream if sample.request.stream else self._read_whole)(response, sample)
+            async with gate.place() if gate else contextlib.nullcontext(self._target.url) as url:
+                await self._post(url, sample, messages)
+        except QueueTimeoutError:
+            sample.status = SampleStatus.REFUSED
         except ApiError as error:
             sample.error = _cause(error.status, error.body.decode(errors="replace"))
         except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
@@ -145,18 +194,27 @@ class _Client:
             self._open -= 1
             sample.ended_at = self.now()
 
-    def _body(self, request: RequestSpec) -> dict[str, Any]:
-        shared = [random.Random(f"{self._salt} {part}").choices(WORDS, k=PART_TOKENS) for part in request.parts]
-        words = [word for part in shared for word in part][: request.prompt_tokens]
-        words += self._rng.choices(WORDS, k=request.prompt_tokens - len(words))
-        return {
+    async def _post(self, url: str, sample: Sample, messages: list[Message]) -> None:
+        request = sample.request
+        body = {
             "model": self._target.model,
-            "messages": [{"role": "user", "content": " ".join(words)}],
+            "messages": messages,
             "max_tokens": request.output_tokens,
             **({"ignore_eos": True} if self._target.ignore_eos else {}),
             **({"stream": True, "stream_options": {"include_usage": True}} if request.stream else {}),
             **({"service_tier": "flex"} if request.flex else {}),
         }
+        headers = {"x-session-id": f"{request.conversation_id}-{self._salt}"} if request.conversation_id else None
+        url += "/v1/chat/completions"
+        async with self._session.post(url, json=body, headers=headers, allow_redirects=False) as response:
+            sample.flex = response.headers.get("x-pool-tier") == "flex"
+            if response.status != 200:
+                text = await response.text(errors="replace")
+                refused = response.status == 429 or '"prompt_too_long"' in text
+                sample.status = SampleStatus.REFUSED if refused else SampleStatus.FAILED
+                sample.error, sample.retry_after_s = _cause(response.status, text), _retry_after_s(response.headers)
+            else:
+                await (self._read_stream if request.stream else self._read_whole)(response, sample)
 
     async def _read_stream(self, response: aiohttp.ClientResponse, sample: Sample) -> None:
         answer = StreamedAnswer(wants_usage=True)
@@ -177,6 +235,14 @@ class _Client:
             sample.ttft_s = self.now() - sample.sent_at - generation_ms / 1000
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         sample.serve(usage["prompt_tokens"], cached, usage["completion_tokens"])
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float | None:
+    try:
+        wait_s = float(headers.get("retry-after-ms", 0)) / 1000 or float(headers.get("retry-after", 0))
+    except ValueError:
+        return None
+    return wait_s if 0 < wait_s <= LONGEST_RETRY_AFTER_S else None
 
 
 def _cause(status: int, text: str) -> str:

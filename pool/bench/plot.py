@@ -22,9 +22,9 @@ def draw(path: Path, title: str, runs: Sequence[Run], sla: Sla) -> None:
         axes = figure.subplot_mosaic([["ttft", "ttft"], ["statuses", "goodput"]], height_ratios=[8, 1 + len(runs)])
         ttft, statuses, goodput = axes["ttft"], axes["statuses"], axes["goodput"]
         for run in runs:
-            started = [each for each in run.samples if each.ttft_s is not None and not each.flex]
+            started = [each for each in run.samples if (each.ttft_s is not None and not each.flex) or each.is_lost(sla)]
             shown = started[:: len(started) // MAX_POINTS + 1]
-            ttft.scatter([it.sent_at for it in shown], [it.ttft_s or 0 for it in shown], s=12, label=run.summary.label)
+            ttft.scatter([it.sent_at for it in shown], [it.waited_s for it in shown], s=12, label=run.summary.label)
         ttft.axhline(sla.ttft_s, color="k", linestyle="--", linewidth=1, label=f"target, {sla.ttft_s:g} s")
         ttft.set(xlabel="sent at, s", ylabel="time to first token, s", ylim=(0, None))
         ttft.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -33,6 +33,7 @@ class Sample:
     cached_tokens: int = 0
     output_tokens: int = 0
     error: str = ""
+    retry_after_s: float | None = None  # set if the request was refused
 
     def serve(self, prompt_tokens: int, cached_tokens: int, output_tokens: int) -> None:
         self.status, self.prompt_tokens = SampleStatus.SERVED, prompt_tokens
@@ -41,6 +42,17 @@ class Sample:
     @property
     def decode_s(self) -> float:
         return self.ended_at - self.sent_at - (self.ttft_s or 0)
+
+    @property
+    def waited_s(self) -> float:
+        """The TTFT, or for a request that got no token, the time until it ended."""
+        return self.ended_at - self.sent_at if self.ttft_s is None else self.ttft_s
+
+    def is_lost(self, sla: Sla) -> bool:
+        """Returns whether this standard request failed, or was left open, after its first token or the TTFT target."""
+        is_standard = not (self.flex or self.request.flex)
+        was_due = self.ttft_s is not None or self.waited_s > sla.ttft_s
+        return self.status is SampleStatus.FAILED and is_standard and was_due
 
     def is_on_pace(self, sla: Sla) -> bool:
         """Returns whether the answer met the TPOT target. With no TTFT, its total time is held to both targets."""
@@ -64,6 +76,11 @@ class Band(Struct):
     refused: int
 
 
+class Cap(Struct, frozen=True):
+    requests: int  # the most that are open on one replica
+    wait_s: float  # how long a request may wait for a place
+
+
 class Summary(Struct):
     """The summary of one run. TTFT and TPOT cover only the standard tier, except in fields named `all`."""
 
@@ -85,6 +102,7 @@ class Summary(Struct):
     cached_share: float
     refusals_by_length: list[Band]
     errors: dict[str, int]
+    cap: Cap | None = None  # set if a concurrency cap took the place of admission
 
     @property
     def is_carried(self) -> bool:
@@ -129,9 +147,9 @@ def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end
     served = [each for each in sent if each.status is SampleStatus.SERVED]
     standard = [each for each in served if not each.flex]
     good = [each for each in standard if each.is_good(sla)]
-    ttft_s = percentiles(each.ttft_s for each in standard if each.ttft_s is not None)
-    ttft_all_s = percentiles(each.ttft_s for each in served if each.ttft_s is not None)
-    on_pace = sum(each.is_on_pace(sla) for each in standard) / len(standard) if standard else None
+    lost = [each for each in sent if each.is_lost(sla)]
+    ttft_s, ttft_all_s = _ttft_s(standard, lost), _ttft_s(served, lost)
+    on_pace = sum(each.is_on_pace(sla) for each in standard) / len(standard + lost) if standard or lost else None
     paced = [each for each in standard if each.output_tokens > 1 and each.ttft_s is not None]
     return Summary(
         label=label,
@@ -151,8 +169,18 @@ def summarize(label: str, samples: Sequence[Sample], sla: Sla, start: float, end
         good_tokens_per_s=sum(each.prompt_tokens + each.output_tokens for each in good) / (end - start),
         cached_share=sum(each.cached_tokens for each in served) / max(sum(each.prompt_tokens for each in served), 1),
         refusals_by_length=_bands(sent),
-        errors=dict(Counter(each.error for each in sent if each.status is SampleStatus.FAILED).most_common(5)),
+        errors=commonest_errors(sent),
     )
+
+
+def commonest_errors(samples: Iterable[Sample]) -> dict[str, int]:
+    return dict(Counter(each.error for each in samples if each.status is SampleStatus.FAILED).most_common(5))
+
+
+def _ttft_s(served: list[Sample], lost: list[Sample]) -> Percentiles | None:
+    """Returns the TTFT percentiles, in which a lost request counts with the time that it waited."""
+    known = [each.ttft_s for each in served if each.ttft_s is not None]
+    return None if served and not known else percentiles(known + [each.waited_s for each in lost])
 
 
 def _output_within(sample: Sample, start: float, end: float) -> float:

@@ -1,5 +1,6 @@
 """Chooses a benchmark's runs: a sweep, or a search for the highest load that is carried within the SLA."""
 
+import math
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,13 @@ class Traffic:
     unstreamed: float
     flex: float
     seed: int
+
+    def rate_at(self, point: Point) -> float:
+        """Returns the requests a second of an open loop, or 0 for a closed loop."""
+        return 0 if point.users else point.rate or len(self.shapes) / self.shapes[-1].at
+
+    def scaled(self, point: Point, share: float) -> Point:
+        return Point(math.ceil(point.users * share)) if point.users else Point(rate=self.rate_at(point) * share)
 
     def load(self, point: Point) -> Load:
         rng = random.Random(self.seed)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pool.bench.sessions import LEAST_CONTEXT, MOST_TURNS
 from pool.errors import UsageError
 
 MAX_POINTS = 32
@@ -18,6 +19,7 @@ class Preset(StrEnum):
     THROUGHPUT = "throughput"
     INTERACTIVE = "interactive"
     LONG_ANSWERS = "long-answers"
+    AGENTS = "agents"
 
 
 @dataclass
@@ -29,11 +31,12 @@ class BenchOptions:
       throughput    concurrency 128
       interactive   the highest concurrency that keeps both targets with at most 1% refused or flex
       long-answers  128 tokens in and 2,048 out, at concurrency 8 and 64
+      agents        coding agents' runs of many turns, with the SDKs' retries
     """
 
     preset: Annotated[Preset | None, Argument(case_sensitive=False, metavar="PRESET")] = None
     compare: Annotated[
-        bool, Option("--compare", help="Overload temporary stub engines, with admission off and on.")
+        bool, Option("--compare", help="Overload temporary stub engines, with admission off, on, and a tuned cap.")
     ] = False
     simulate: Annotated[bool, Option("--simulate", help="Run admission and the stub in virtual time.")] = False
     url: Annotated[
@@ -54,9 +57,33 @@ class BenchOptions:
     trace: Annotated[Path | None, Option(metavar="FILE", help="An Azure CSV or Mooncake JSONL trace to replay.")] = None
     concurrency: Annotated[str | None, Option(metavar="N,...", help="Closed-loop users.  [default: 8]")] = None
     rate: Annotated[str | None, Option(metavar="R,...", help="Open-loop requests a second.")] = None
+    runs_per_minute: Annotated[
+        str | None,
+        Option(metavar="R,...", help="For agents: new runs a minute.  [default: 5; simulated, 1 on 4 replicas]"),
+    ] = None
+    turns: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=2, max=MOST_TURNS, help="For agents: the most turns in a run.  [default: 5; simulated, 20]"
+        ),
+    ] = None
+    context: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=LEAST_CONTEXT,
+            max=10**8,
+            help="For agents: shrink the runs to fit N tokens.  [default: the model's context]",
+        ),
+    ] = None
     seconds: Annotated[
         float | None,
-        Option(metavar="S", min=1, max=86400, help="The length of each run.  [default: 30, or more for long answers]"),
+        Option(
+            metavar="S",
+            min=1,
+            max=86400,
+            help="The length of each run.  [default: 30, or more for long answers and agents]",
+        ),
     ] = None
     unstreamed: Annotated[
         float, Option(metavar="SHARE", min=0, max=1, help="The share of requests that are not streamed.")
@@ -76,9 +103,18 @@ class BenchOptions:
     plot: Annotated[Path | None, Option(metavar="FILE", help="Write a picture: .png, .svg or .pdf.")] = None
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False
 
+    @property
+    def stub_replicas(self) -> int:
+        return self.replicas or (4 if self.simulate else 2)
+
     def check(self) -> None:
         own_engines = self.simulate or self.compare
+        is_agents, unused = self.preset is Preset.AGENTS, self._unused_by_agents()
         conflicts = {
+            f"The agents preset does not take {unused}. Leave that out; --runs-per-minute sets the load.": is_agents
+            and unused,
+            "--runs-per-minute, --turns and --context are for `pool bench agents`.": not is_agents
+            and (self.runs_per_minute is not None or self.turns or self.context),
             "Use --concurrency or --rate, not both.": self.concurrency and self.rate,
             "A preset sets the load. Leave it out, or --concurrency and --rate.": self.preset
             and (self.concurrency or self.rate),
@@ -97,6 +133,12 @@ class BenchOptions:
         for message, found in conflicts.items():
             if found:
                 raise UsageError(message)
+
+    def _unused_by_agents(self) -> str:
+        flags: dict[str, object] = {"--compare": self.compare, "--concurrency": self.concurrency, "--rate": self.rate}
+        flags |= {"--trace": self.trace, "--input": self.input_tokens, "--output": self.output_tokens}
+        flags |= {"--unstreamed": self.unstreamed, "--flex": self.flex, "--plot": self.plot}
+        return ", ".join(flag for flag, value in flags.items() if value)
 
 
 def numbers(flag: str, text: str, most: float, whole: bool) -> list[float]:

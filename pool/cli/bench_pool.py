@@ -1,4 +1,4 @@
-"""Starts a temporary pool for `pool bench --compare`, with the same stub engines twice: admission off and on."""
+"""Starts a temporary pool for `pool bench --compare`, with the same stub engines for each side of the comparison."""
 
 import asyncio
 import contextlib
@@ -19,16 +19,20 @@ from pool.store.folder import StateFolder
 from router.protocol import Sla
 
 SIDES = {"admission off": False, "admission on": True}
+CAPPED = "tuned cap"
 START_S = 60.0
 
 
 @contextlib.asynccontextmanager
-async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIterator[str]:
-    """Yields the address of a pool whose models are named as in SIDES. It uses `urls` engines, so it needs no Ray."""
+async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIterator[tuple[str, list[str]]]:
+    """Yields the address of a pool whose models are named as in SIDES, and the addresses of the engines for the cap.
+
+    The pool uses `urls` engines, so it needs no Ray. It lists the cap's engines only to wait until they are ready.
+    """
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, children = Path(name), []
         catalog = f"[sla]\nttft_s = {sla.ttft_s}\ntokens_per_s = {sla.tokens_per_s}\n"
-        for side, enforce in SIDES.items():
+        for side, enforce in {**SIDES, CAPPED: False}.items():
             urls = []
             for _ in range(replicas):
                 listening = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -41,7 +45,7 @@ async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIte
         command = [*python_module("pool"), "up", "--port=0", "--ops-port=0"]
         pool = Child(command, folder / "log", env | {"POOL_STATE_DIR": name, "POOL_DRAIN_S": "0"}, cwd=folder)
         try:
-            yield await _address(StateFolder(folder), [pool, *children])
+            yield await _address(StateFolder(folder), [pool, *children]), urls
         finally:
             with contextlib.suppress(PoolError):  # A clean stop removes the pool's run folder.
                 AdminClient(StateFolder(folder)).stop()

@@ -1,7 +1,10 @@
 """Prints the report of `pool bench`."""
 
 import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from pool.bench.agent_results import AgentReport
 from pool.bench.results import Percentiles, Report, Run, Source, Summary
 from pool.cli.bench_options import BenchOptions, Preset
 from pool.cli.output import say, say_json, say_table
@@ -16,12 +19,16 @@ _SOURCES = {
 MAX_COLUMNS = 4
 
 
+class Column(NamedTuple):
+    label: str
+    figures: dict[str, str | None]
+    errors: dict[str, int]
+
+
 def say_report(report: Report, runs: list[Run], options: BenchOptions) -> None:
     if not any(run.sent for run in report.runs):
         raise PoolError("No request was sent after the warm-up. Raise --seconds, or the load.")
-    pace = f" and {report.tokens_per_s:g} tokens/s with 1 s of grace" if report.tokens_per_s else ""
-    replicas = f" on {report.replicas} x MI350P" if report.replicas else ""
-    title = f"{_SOURCES[report.source]}: {report.model}{replicas}. Targets: {report.ttft_target_s:g} s{pace}."
+    title = title_of(report)
     if options.as_json:
         say_json(report)
     else:
@@ -38,16 +45,29 @@ def say_report(report: Report, runs: list[Run], options: BenchOptions) -> None:
         raise PoolError("Every request of a run failed. The report gives the causes.")
 
 
+def title_of(report: Report | AgentReport) -> str:
+    pace = f" and {report.tokens_per_s:g} tokens/s with 1 s of grace" if report.tokens_per_s else ""
+    replicas = f" on {report.replicas} x MI350P" if report.replicas else ""
+    return f"{_SOURCES[report.source]}: {report.model}{replicas}. Targets: {report.ttft_target_s:g} s{pace}."
+
+
+def say_columns(columns: Sequence[Column]) -> None:
+    for start in range(0, len(columns), MAX_COLUMNS):
+        shown = columns[start : start + MAX_COLUMNS]
+        rows = [(name, *(it.figures[name] for it in shown)) for name in shown[0].figures]
+        say()
+        say_table(("", *(it.label for it in shown)), rows)
+    for column in columns:
+        for cause, count in column.errors.items():
+            say(f"\n{column.label}: {count} failed with {cause}")
+
+
 def _say_tables(title: str, report: Report, searched: bool) -> None:
     say(title)
-    for start in range(0, len(report.runs), MAX_COLUMNS):
-        runs = report.runs[start : start + MAX_COLUMNS]
-        columns = [_figures(run) for run in runs]
-        say()
-        say_table(("", *(run.label for run in runs)), [(name, *(it[name] for it in columns)) for name in columns[0]])
+    say_columns([Column(run.label, _figures(run), run.errors) for run in report.runs])
     for run in report.runs:
-        for cause, count in run.errors.items():
-            say(f"\n{run.label}: {count} failed with {cause}")
+        if cap := run.cap:
+            say(f"\n{run.label}: {cap.requests} open on each replica, and a queue of up to {cap.wait_s:g} s.")
     if searched:
         say(f"\nThe highest load that keeps both targets with at most 1% refused: {report.highest_carried or 'none'}.")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import typer
 
+from pool.bench.agent_results import AgentSummary
 from pool.cli.output import say, say_json, say_table
 from pool.config import models_file
 from pool.config.schema import Locations
@@ -47,6 +48,10 @@ def _say_text(plan: Plan) -> None:
         say()
         header = "JOB (PROJECTED)", "MODEL", "REQUESTS/S", "TOKENS/S", "TTFT P99", "WITH FLEX", "ON PACE", "REFUSED"
         say_table((*header, "FLEX", "USD/HOUR"), rows)
+        if agent_rows := [_agent_row(job.agents) for model in plan.models for job in model.jobs if job.agents]:
+            say()
+            counts = "AGENT JOB (PROJECTED)", "RUNS SIMULATED", "FINISHED", "REFUSED", "DIED"
+            say_table((*counts, "SHORT TURNS IN TIME", "ON PACE", "LONG TURNS IN TIME"), agent_rows)
         say("\n".join(["", *_totals(plan)]))
     if remarks := [*(f"{it.model}: {remark}" for it in plan.models for remark in _remarks(it)), *plan.notes]:
         say("\n".join(["", *remarks]))
@@ -62,6 +67,13 @@ def _job_rows(model: ModelPlan) -> Iterator[list[str | None]]:
             ("{:,.2f}", job.revenue_usd_per_hour),
         ]
         yield [job.name, model.model, *(None if value is None else form.format(value) for form, value in figures)]
+
+
+def _agent_row(runs: AgentSummary) -> list[object]:
+    short, long = runs.short_turns, runs.long_turns
+    shares = [short.in_time if short else None, short.on_pace if short else None, long.in_time if long else None]
+    counts = runs.offered, runs.finished, runs.refused, runs.died
+    return [runs.label, *counts, *(None if each is None else f"{each:.1%}" for each in shares)]
 
 
 def _totals(plan: Plan) -> Iterator[str]:

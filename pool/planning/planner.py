@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pool.config import toml_file
+from pool.config.schema import Price
 from pool.domain.backend import Backend
 from pool.engines.stub import setup
 from pool.engines.stub.cache import BLOCK_TOKENS
@@ -22,7 +23,7 @@ from pool.sizing import gpu_types
 from pool.sizing.engine_memory import fit_of
 from pool.sizing.gpu_types import GpuType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
-from router.protocol import Sla
+from router.protocol import Sla, Usage
 
 EFFORT = 2_500_000  # the work allowed for a trial, in simulated tokens; it is divided between the models
 GPUS_PER_HOST = 30
@@ -51,7 +52,9 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
         subject = subjects[job.model]
         group = groups.setdefault(subject.name.casefold(), Group(subject, [], speed.measurements(subject, learned)))
         group.jobs.append(job.model_copy(update={"name": job.name or f"job {index + 1}"}))
-        if subject.entry.task == "generate" and not job.output_tokens:
+        if subject.entry.task != "generate" and job.agents:
+            mistakes.append(f"job[{index}]: {subject.name} generates nothing, so it cannot serve agents. Name another.")
+        elif subject.entry.task == "generate" and not (job.output_tokens or job.agents):
             mistakes.append(f"job[{index}].output_tokens is missing. Add it.")
         elif subject.entry.task != "generate" and job.output_tokens:
             mistakes.append(f"job[{index}]: {subject.name} generates nothing. Remove output_tokens.")
@@ -111,10 +114,10 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
         costs = CostsUsed(Basis.MEASURED, measured.day, measured.timed_prompt_tokens, measured.costs)
     result = ModelPlan(subject.name, subject.origin, costs, sla.ttft_s, sla.tokens_per_s, list(_notes(group, card)))
 
-    longest = max(job.prompt_tokens + (job.output_tokens or 0) for job in jobs)
-    too_long = (
-        f"a job needs {longest:,} tokens, and its context holds {fit.context:,}; shorten the job, or see `pool fit`"
-    )
+    largest = max(jobs, key=lambda job: job.longest_tokens)
+    longest = largest.longest_tokens
+    fix = f"set context_tokens = {fit.context} in that job" if largest.agents else "shorten the job"
+    too_long = f"a job needs {longest:,} tokens, and its context holds {fit.context:,}; {fix}, or see `pool fit`"
     result.problem = fit.problem or (too_long if longest > fit.context else None)
     if result.problem:
         return result
@@ -143,13 +146,22 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
 
 def _shortfall(trial: Trial, searched: bool) -> str:
     failed = [each for each in trial.outcomes if not each.is_carried]
-    if long := next((each.job for each in failed if each.summary.flex), None):
+    if long := next((each.job for each in failed if each.summary.flex and not each.agents), None):
         return (
             f"the prompts of {long.name} leave too little margin to the TTFT target, so they would be served as flex; "
             "raise ttft_s under [sla], or shorten them"
         )
     fix = "lower the load, or loosen the targets under [sla]" if searched else "raise or remove gpus"
-    return f"gpus = {trial.gpus} is not enough for {', '.join(str(each.job.name) for each in failed)}; {fix}"
+    return f"gpus = {trial.gpus} is not enough for {', '.join(map(_failure, failed))}; {fix}"
+
+
+def _failure(outcome: JobOutcome) -> str:
+    if not (runs := outcome.agents):
+        return str(outcome.job.name)
+    fates = f"of {runs.offered} runs, {runs.refused} were refused and {runs.died} died"
+    if short := runs.short_turns:
+        fates += f", with {short.in_time:.1%} of short turns in time and {short.on_pace:.1%} on pace"
+    return f"{outcome.job.name} ({fates})"
 
 
 def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
@@ -173,16 +185,23 @@ def _notes(group: Group, card: GpuType) -> Iterator[str]:
 
 def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:
     job, summary, rate = outcome.job, outcome.summary, outcome.requests_per_s
-    price, output_tokens, sent = job.price or subject.entry.price, job.output_tokens or 0, max(summary.sent, 1)
-    usd_each = (job.prompt_tokens * price.input + output_tokens * price.output) / 1e6 if price else None
+    price, usage, sent = job.price or subject.entry.price, outcome.usage, max(summary.sent, 1)
+    usd_each = _usd(price, usage) if price else None
     return JobPlan(
         name=str(job.name),
         requests_per_s=round(rate, 3),
-        output_tokens_per_s=round(rate * output_tokens, 1),
+        output_tokens_per_s=round(rate * usage.completion_tokens, 1),
         ttft_p99_s=summary.ttft_s.p99 if summary.ttft_s else None,
         ttft_p99_all_s=summary.ttft_p99_all_s,
         on_pace=summary.on_pace,
         refused_share=summary.refused / sent,
         flex_share=summary.flex / sent,
         revenue_usd_per_hour=None if usd_each is None else round(3600 * rate * usd_each, 4),
+        agents=outcome.agents,
     )
+
+
+def _usd(price: Price, usage: Usage) -> float:
+    cached_usd = usage.cached_tokens * (price.input if price.cached_input is None else price.cached_input)
+    uncached_usd = (usage.prompt_tokens - usage.cached_tokens) * price.input
+    return (cached_usd + uncached_usd + usage.completion_tokens * price.output) / 1e6

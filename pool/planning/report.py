@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from pool.bench.agent_results import AgentSummary
 from pool.planning.subject import Origin
 from pool.store.costs import UnitCosts
 
@@ -24,6 +25,7 @@ class JobPlan(Struct):
     flex_share: float
     revenue_usd_per_hour: float | None
     basis: Basis = Basis.PROJECTED
+    agents: AgentSummary | None = None  # the runs that were simulated, for a job of agent runs
 
 
 class CostsUsed(Struct):

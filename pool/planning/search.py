@@ -14,13 +14,13 @@ MOST_OVER_STEADY = 16  # the search stops at this many times the steady estimate
 def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
     """Returns why one request of the job would miss the SLA even on an idle GPU, or None if it would not."""
     scheduler, sla = Scheduler(experiment.timing, experiment.limits), experiment.sla
-    scheduler.add(sequence := Sequence(job.prompt_tokens, job.answer_tokens))
+    scheduler.add(sequence := Sequence(job.request.prompt_tokens, job.answer_tokens))
     ttft_s = decode_s = 0.0
     while not sequence.generated:
         ttft_s += scheduler.step().duration_s
     while scheduler.busy:
         decode_s += scheduler.step().duration_s
-    if ttft_s > sla.ttft_s:
+    if ttft_s > sla.ttft_s and not job.agents:  # an agent's later turns find most of their prompt cached
         return (
             f"a prompt of {job.prompt_tokens:,} tokens takes {ttft_s:.2f} s on an idle GPU, over the target of "
             f"{sla.ttft_s:g} s, so it would be served as flex; raise ttft_s under [sla], or shorten the prompt"
@@ -60,6 +60,8 @@ def _steady_estimate(experiment: Experiment) -> int:
 
     def holds(gpus: int) -> bool:
         steady = SteadyState.of(experiment.jobs, gpus, experiment.timing)
-        return steady.streams <= 1 or steady.is_within(experiment.limits, step_s)
+        return (steady.streams <= 1 and steady.context_tokens <= experiment.limits.kv_tokens) or steady.is_within(
+            experiment.limits, step_s
+        )
 
     return 1 + bisect_left(range(1, MAX_GPUS), True, key=holds)

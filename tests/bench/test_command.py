@@ -13,18 +13,32 @@ def bench(tmp_path, monkeypatch):
     return partial(command_in(tmp_path, monkeypatch), "bench")
 
 
-def test_compare_runs_live_with_no_set_up_and_draws_both_sides(tmp_path):
+def test_compare_runs_live_with_no_set_up_and_draws_every_side(tmp_path):
     flags = "--compare", "--model", "tiny-1b", "--input=20", "--output=4", "--seconds=1", "--plot=a.svg"
     result = Pool(tmp_path).run("bench", *flags)
     assert result.returncode == 0, result.stderr
-    for said in ("On stub engines", "admission off", "admission on"):
+    for said in ("On stub engines", "admission off", "admission on", "tuned cap"):
         assert said in result.stdout and said in (tmp_path / "a.svg").read_text()
 
 
 def test_a_simulated_comparison_shows_the_sla_missed_and_met(bench):
     report = bench("--compare", "--simulate", "--replicas=1", "--seconds=30", "--json").json
     assert report["source"] == "simulated"
-    assert [(run["promise_kept"], run["refused"] > 0) for run in report["runs"]] == [(False, False), (True, True)]
+    assert [(run["promise_kept"], run["refused"] > 0) for run in report["runs"]] == [
+        (False, False),
+        *[(True, True)] * 2,
+    ]
+    _, on, capped = report["runs"]
+    assert on["cap"] is None and capped["cap"] and capped["good_requests_per_s"] > 0.85 * on["good_requests_per_s"]
+
+
+def test_simulated_agent_runs_are_scaled_to_the_context_and_all_accounted_for(bench):
+    flags = "agents", "--simulate", "--replicas=1", "--turns=3", "--context=8192", "--seconds=60", "--runs-per-minute=4"
+    report = bench(*flags, "--json").json
+    (load,) = report["loads"]
+    assert (report["source"], report["scale"]) == ("simulated", pytest.approx(0.06, abs=0.001))
+    assert load["finished"] == load["offered"] == load["short_turns"]["count"] / 2 and load["cached_share"] > 0.5
+    assert "6% of their tokens" in bench(*flags).out
 
 
 def test_the_search_ends_beside_a_load_that_is_not_carried(bench):
@@ -44,6 +58,10 @@ def test_the_search_ends_beside_a_load_that_is_not_carried(bench):
         (["--simulate", "--model=embed"], 2, "does not generate"),
         (["--simulate", "--model=480b-fp8"], 1, "does not fit"),
         (["--simulate", "--plot=a.gif"], 2, ".png"),
+        (["agents", "--rate=1"], 2, "does not take --rate"),
+        (["--simulate", "--turns=3"], 2, "pool bench agents"),
+        (["agents", "--simulate", "--runs-per-minute=1000"], 2, "2,000 agent runs"),
+        (["agents", "--simulate", "--runs-per-minute=0.001"], 2, "No run begins"),
         (["--url=localhost"], 2, "http://"),
         (["--url=http://127.0.0.1:PORT"], 1, "Cannot reach"),
     ],

@@ -42,3 +42,18 @@ def test_an_answer_with_no_known_first_token_is_judged_on_its_whole_time():
 
 def test_refusing_everything_does_not_meet_the_sla():
     assert not summarize("", [Sample(RequestSpec(1, 1), 1, SampleStatus.REFUSED)], Sla(), 0, 2).promise_kept
+
+
+@pytest.mark.parametrize(
+    ("failure", "figures"),
+    [
+        ({"ended_at": 301}, (300, 0.5, False)),
+        ({"ended_at": 1.5, "ttft_s": 0.2}, (1, 0.5, False)),
+        ({"ended_at": 1.5}, (1, 1, True)),
+        ({"ended_at": 301, "request": RequestSpec(1, 1, flex=True)}, (1, 1, True)),
+    ],
+)
+def test_a_standard_request_that_fails_after_its_target_or_its_first_token_is_a_miss(failure, figures):
+    failed = Sample(**{"request": RequestSpec(1, 1), "sent_at": 1} | failure)
+    summary = summarize("", [served(1, 1), failed], Sla(), 0, 2)
+    assert (summary.ttft_s.p99, summary.on_pace, summary.promise_kept) == figures

@@ -25,6 +25,7 @@ from router.protocol import Sla
 from tests.running import ROOT
 
 JOB = '[[job]]\nmodel = "large"\nprompt_tokens = 2048\noutput_tokens = 256\n'
+AGENTS = '[[job]]\nmodel = "large"\nruns_per_minute = 0.5\n'
 
 
 @pytest.fixture
@@ -61,6 +62,28 @@ def test_jobs_share_a_model_and_take_their_own_price_or_the_catalogs(plan):
     assert found["gpus"] == 1
 
 
+def test_agent_runs_share_a_model_with_requests_and_pay_less_for_cached_tokens(plan):
+    agents = AGENTS + "context_tokens = 8192\nprice = { input = 1, cached_input = 0 }\n"
+    found = plan(f"{agents}{JOB.replace('256', '8')}rate = 0.01").json
+    coders, others = found["models"][0]["jobs"]
+    runs = coders["agents"]
+    assert (found["gpus"], others["agents"], runs["died"]) == (1, None, 0) and runs["finished"] == runs["offered"] > 5
+    assert coders["requests_per_s"] == pytest.approx(0.5 / 60 * 18)
+    assert 0 < coders["revenue_usd_per_hour"] < 0.2 * 3600 * coders["requests_per_s"] * 3200 / 1e6
+
+
+def test_too_few_gpus_for_agents_are_reported_with_the_fates_of_the_runs(plan, monkeypatch):
+    monkeypatch.setattr("pool.planning.trial.BURST_RUNS", 20)
+    ran = plan(AGENTS.replace("0.5", "1000") + "context_tokens = 32768\ngpus = 1", "--config", str(models_file.SHIPPED))
+    assert ran.status == 1 and "AGENT JOB (PROJECTED)" in ran.out and "were refused and" in ran.out
+
+
+def test_agents_that_outgrow_the_context_are_told_how_to_shrink(plan):
+    Path("models.toml").write_text('[models.large]\nsource = "70b-fp8"\ncontext_length = 32768')
+    ran = plan(AGENTS)
+    assert ran.status == 1 and "set context_tokens = 32768" in ran.json["models"][0]["problem"]
+
+
 def test_the_example_marks_its_figures_however_it_was_saved(plan):
     text = (ROOT / "examples/jobs.toml").read_text()
     ran = plan("\ufeff" + text.replace("\n", "\r\n\r\n"), "--config", str(models_file.SHIPPED))
@@ -89,6 +112,11 @@ def test_a_job_that_no_number_of_gpus_would_serve_exits_1(plan, text, said):
     [
         ("", "1 to 32 jobs"),
         (JOB, "either users"),
+        (AGENTS + "users = 1", "either users"),
+        (AGENTS + "prompt_tokens = 1", "their own lengths"),
+        (AGENTS.replace("large", "embed"), "cannot serve agents"),
+        (JOB.replace("prompt_tokens", "users"), "prompt_tokens is missing"),
+        (JOB + "users = 1\ncontext_tokens = 8192", "is for agent runs"),
         (JOB + "Users = 1", "Did you mean users?"),
         (JOB + "rate = nan", "finite"),
         (JOB + "users = 1000000", "100000"),
@@ -113,7 +141,7 @@ def learned():
     simulation.run(
         Load(itertools.cycle([RequestSpec(2048, 256), RequestSpec(500, 300), RequestSpec(3000, 100)]), 120, users=6)
     )
-    return {"llama-3.3-70b": simulation.admission.learning.save()}
+    return simulation.admission.profile.save()
 
 
 @pytest.fixture
@@ -130,7 +158,8 @@ def save(path, learned, *more_gpus):
     gpus += more_gpus
     desired = [DesiredReplica(resolve(catalog, "llama-3.3-70b", gpu), (gpu.id,)) for gpu in gpus]
     replicas = {each.id: Replica(each, 0, State.READY) for each in desired}
-    saver = CostSaver(PoolState(DesiredState(catalog), {gpu.id: gpu for gpu in gpus}, replicas=replicas), learned, path)
+    state = PoolState(DesiredState(catalog), {gpu.id: gpu for gpu in gpus}, replicas=replicas)
+    saver = CostSaver(state, {"llama-3.3-70b": {desired[0].spec.kind_on(gpus[0]): learned}}, path)
     saver.note_setups()
     asyncio.run(saver.save())
     return costs.load(path)
@@ -162,8 +191,9 @@ def test_a_fresh_start_does_not_replace_what_a_busy_pool_learned(path, learned):
     assert costs.load(path) == [kept]
 
 
-def test_costs_learned_on_two_gpu_types_are_not_kept(path, learned):
-    assert save(path, learned, Gpu("b", "MI300X", memory_bytes=192 << 30)) == []
+def test_costs_learned_on_one_gpu_type_are_not_kept_for_another(path, learned):
+    (kept,) = save(path, learned, Gpu("b", "MI300X", memory_bytes=192 << 30))
+    assert kept.setup.card != "MI300X"
 
 
 def test_a_broken_costs_file_is_named_and_does_not_stop_a_plan(plan, path, learned):
