@@ -43,7 +43,7 @@ class StatusReporter:
             lost_records=pool.recorder.traffic.lost_records,
             gpus=[self._gpu_status(index, gpu, now) for index, gpu in enumerate(state.gpus.values())],
             urls=[
-                UrlStatus(it.desired.endpoint.url, it.model, it.is_ready, describe_replica(it))
+                UrlStatus(it.desired.endpoint.url, it.model, it.is_ready, describe_replica(it), it.conversations)
                 for it in replicas
                 if it.desired.endpoint
             ],
@@ -56,7 +56,12 @@ class StatusReporter:
             bmc_problem=bmc.problem if bmc else "",
             replicas=[
                 ReplicaStatus(
-                    it.desired.id, it.model, it.desired.gpus, it.state, it.instance.engine_pid if it.instance else None
+                    it.desired.id,
+                    it.model,
+                    it.desired.gpus,
+                    it.state,
+                    it.instance.engine_pid if it.instance else None,
+                    it.conversations,
                 )
                 for it in replicas
             ],
@@ -67,7 +72,7 @@ class StatusReporter:
         status, recorder, now = self.status(self._state.is_ready), self._pool.recorder, self._pool.clock()
         # The charts leave out the time before the pool started, but show at least LEAST_SPANS intervals.
         spans = max(int((now - self._started_at) // SPAN_S), LEAST_SPANS)
-        used = [model.name for model in status.models if model.admitted or model.refused]
+        used = [model.name for model in status.models if model.admitted or model.refused or model.late]
         histories = {name: _history(recorder.traffic.models[name].history(now)[-spans:]) for name in used}
         findings = list(_findings(report)) if (report := self._pool.plane.context.checks.report) else []
         subjects: defaultdict[tuple[Level, str], list[str]] = defaultdict(list)
@@ -97,6 +102,7 @@ class StatusReporter:
             numa_node=gpu.numa_node,
             memory_bytes=gpu.memory_bytes,
             sensors=self._pool.sensors.of(gpu.id, now),
+            conversations=replica.conversations if replica else 0,
         )
 
 
@@ -129,6 +135,8 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         detail=detail,
         on_demand=on_demand,
         priced=spec.price is not None,
+        late=total.late,
+        conversations=load.conversations,
         recent=Recent(
             *judge(recent, spec, detail, on_demand),
             requests=recent.refused + recent.admitted,
@@ -137,6 +145,7 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
             on_pace_share=share(recent.paced - recent.off_pace, recent.paced),
             cached_share=share(recent.cached_tokens, recent.prompt_tokens),
             output_tokens_per_s=round(recent.output_tokens / min(uptime_s, WINDOW_S - SPAN_S + now % SPAN_S), 1),
+            late=recent.late,
         ),
     )
 

@@ -21,11 +21,12 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
             it.cards,
             f"{it.busy:.0%}",
             f"{it.refused:.0%}",
+            f"{it.late:.1%}",
             "unknown" if it.load_s is None else f"{it.load_s:.0f} s",
         )
         for it in advice.models
     ]
-    say_table(("MODEL", "GPUS", "BUSY", "WORK REFUSED", "LOAD TIME"), rows)
+    say_table(("MODEL", "GPUS", "BUSY", "WORK REFUSED", "LATE", "LOAD TIME"), rows)
     few = ", which is too little to go by: the GPUs changed then" if advice.window_s < Cooldown.LEAST_S else ""
     say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_gpu(advice)}")
 

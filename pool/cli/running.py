@@ -7,7 +7,7 @@ import time
 
 from pool.admin.client import AdminClient, NotRunningError, OlderPoolError
 from pool.cli.output import say, say_json, say_table
-from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, Status
+from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, SlaVerdict, Status
 from pool.errors import PoolError, UsageError
 from pool.node.child import is_running
 from pool.store.folder import StateFolder
@@ -68,17 +68,20 @@ def _say_status(status: Status) -> None:
         say(f"ERROR: {problem}")
     if status.gpus:
         say()
-        rows = [(gpu.index, gpu.id, gpu.model, gpu.state, gpu.detail) for gpu in status.gpus]
-        say_table(("#", "GPU", "MODEL", "STATE", ""), rows)
+        rows = [(gpu.index, gpu.id, gpu.model, gpu.state, gpu.conversations, gpu.detail) for gpu in status.gpus]
+        say_table(("#", "GPU", "MODEL", "STATE", "CONVERSATIONS", ""), rows)
         for warning, names in gpus_by_warning(status.gpus).items():
             say(f"Warning for {names}: {warning}.")
     if status.urls:
         say()
-        urls = [(each.url, each.model, "ready" if each.ready else "down", each.detail) for each in status.urls]
-        say_table(("URL", "MODEL", "STATE", ""), urls)
+        urls = [(it.url, it.model, "ready" if it.ready else "down", it.conversations, it.detail) for it in status.urls]
+        say_table(("URL", "MODEL", "STATE", "CONVERSATIONS", ""), urls)
     say()
-    header = ("MODEL", "READY", "IN FLIGHT", "WAITING", "ADMITTED", "REFUSED", "FLEX", "TTFT P99", "WITH FLEX", "")
-    say_table(header, map(_model_row, status.models))
+    present, totals = ("READY", "IN FLIGHT", "WAITING", "CONVERSATIONS"), ("ADMITTED", "REFUSED", "FLEX", "LATE")
+    say_table(("MODEL", *present, *totals, "TTFT P99", "WITH FLEX", ""), map(_model_row, status.models))
+    for model in status.models:
+        if model.recent.verdict is SlaVerdict.BROKEN:
+            say(f"The SLA of {model.name} is broken: {model.recent.why}.")
     if status.lost_records:
         say(f"\nThese figures leave out {status.lost_records} requests, whose records were lost.")
 
@@ -88,5 +91,5 @@ def _model_row(model: ModelStatus) -> tuple[object, ...]:
     estimated = f"{model.ttft_estimated_share:.0%} of these TTFTs are estimates" if model.ttft_estimated_share else ""
     tools = "tools are off; to turn them on, add --tool-call-parser to vllm_args" if model.tools is False else ""
     note = "; ".join(filter(None, (model.detail, PACE_DROPPED if model.pace_dropped else "", estimated, tools)))
-    counts = model.admitted, model.refused, model.flex
-    return model.name, model.ready_replicas, model.in_flight, model.waiting, *counts, *ttfts, note
+    present = model.ready_replicas, model.in_flight, model.waiting, model.conversations
+    return model.name, *present, model.admitted, model.refused, model.flex, model.late, *ttfts, note

@@ -32,6 +32,7 @@ _OUTCOMES = {
     Outcome.UNAVAILABLE: "It found no replica.",
     Outcome.FAILED: "It failed.",
 }
+_TARGETS = {"ttft": "the target for the first token", "pace": "the target for the pace"}
 
 
 def explain(request_id: str, as_json: bool) -> None:
@@ -56,21 +57,34 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
     yield "Request", f"{row['route']}{' from ' + row['key'] if row['key'] else ''}, ended {ended_at}"
     yield "Outcome", _OUTCOMES[row["outcome"]] + (f" Its error was {row['code']}." if row["code"] else "")
     yield "Reason", row["reason"]
+    yield "Missed", row["missed"] and " and ".join(_TARGETS[target] for target in row["missed"].split(","))
     in_place = f", in place of {row['fell_back_from']}, which had no room or no replica"
     yield "Model", row["model"] and row["model"] + (in_place if row["fell_back_from"] else "")
-    if row["replica"] or row["outcome"] == Outcome.REFUSED:
+    protected = "; protected, so load could not refuse it" * row["protected"]
+    yield "Conversation", row["conversation"] and f"turn {row['turn']} of {row['conversation']}{protected}"
+    if row["replica"] or row["outcome"] == Outcome.REFUSED or row["never_started"]:
         yield "Tier", _TIERS.get(row["flex_because"], "standard")
         yield "Waited", f"{row['duration_s'] if row['queue_s'] is None else row['queue_s']:.3f} s in the router"
     if row["replica"]:
-        choice = f": {_CHOICES[row['choice']]}; it had {row['beside']} other requests" if row["choice"] else ""
+        others = f"{row['beside']} other request{'s' * (row['beside'] != 1)}"
+        choice = f": {_CHOICES[row['choice']]}; it had {others}" if row["choice"] else ""
         yield "Went to", row["replica"] + choice
     yield "Retried", row["lost_replica"] and f"after {row['lost_replica']} failed it"
+    if slices := row["slices"]:
+        yield "Prefill", f"in {slices:,} slice{'s' * (slices > 1)}, before the request itself was sent"
     if (predicted_s := row["predicted_ttft_s"]) is not None:
-        actual = "none came" if row["ttft_s"] is None else f"{'about ' * row['ttft_estimated']}{row['ttft_s']:.3f} s"
-        yield "First token", f"{actual}; {predicted_s:.3f} s was predicted"
+        yield "First token", f"{_first_token(row)}; {predicted_s:.3f} s was predicted"
+    elif row["never_started"]:
+        yield "First token", _first_token(row)
     if row["prompt_tokens"]:
         hit = f"{row['cached_tokens']:,} of {row['prompt_tokens']:,} prompt tokens"
         yield "Cache hit", f"{hit}; {row['predicted_cached_tokens']:,} were predicted"
         cost = f"${row['cost_nano_usd'] / 1e9:.9f}{', estimated' * row['estimated']}"
         yield "Answer", f"{row['completion_tokens']:,} tokens, over {row['duration_s']:.3f} s in all; {cost}"
     yield "Trace", row["trace_id"]
+
+
+def _first_token(row: Row) -> str:
+    if row["ttft_s"] is None:
+        return "none came"
+    return f"{'none came in ' if row['never_started'] else 'about ' * row['ttft_estimated']}{row['ttft_s']:.3f} s"

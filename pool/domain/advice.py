@@ -9,6 +9,7 @@ class ModelUtilization(Struct):
     busy: float
     refused: float  # The share of the requested work that was refused.
     load_s: float | None
+    late: float = 0  # The share of standard requests that missed the TTFT target.
 
 
 class Gain(Struct):

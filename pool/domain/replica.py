@@ -139,6 +139,10 @@ class Replica:
         return self.load.in_flight if self.load else 0
 
     @property
+    def conversations(self) -> int:
+        return self.load.conversations if self.load else 0
+
+    @property
     def is_drained(self) -> bool:
         """Whether stopping the engine loses no request: it is loading or hung, or is reported unroutable and idle."""
         if self.health in (Health.LOADING, Health.HUNG):

@@ -34,6 +34,7 @@ class GpuStatus(Struct, frozen=True):
     numa_node: int | None = None
     memory_bytes: int | None = None
     sensors: Sensors = Sensors()
+    conversations: int = 0
 
 
 class UrlStatus(Struct, frozen=True):
@@ -41,6 +42,7 @@ class UrlStatus(Struct, frozen=True):
     model: str
     ready: bool
     detail: str
+    conversations: int = 0
 
 
 class ReplicaStatus(Struct, frozen=True):
@@ -49,6 +51,7 @@ class ReplicaStatus(Struct, frozen=True):
     gpus: tuple[str, ...]
     state: str
     engine_pid: int | None
+    conversations: int = 0  # The live conversations for which it holds room.
 
 
 class SlaVerdict(StrEnum):
@@ -74,6 +77,7 @@ class Recent(Struct, frozen=True):
     on_pace_share: float | None = None
     cached_share: float | None = None
     output_tokens_per_s: float = 0
+    late: int = 0
 
 
 class ModelStatus(Struct, frozen=True):
@@ -97,6 +101,8 @@ class ModelStatus(Struct, frozen=True):
     priced: bool = False
     on_demand: bool = False  # A request would load the model.
     recent: Recent = Recent()
+    late: int = 0  # Standard requests that had no first token within the target, however they ended.
+    conversations: int = 0  # Live conversations.
 
 
 class Status(Struct, frozen=True):

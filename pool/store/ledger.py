@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from pool.domain.records import missed_targets
 from pool.errors import PoolError
 from pool.store.folder import StateFolder, write_atomically
 from router.protocol import Outcome, Record, Usage
@@ -40,6 +41,15 @@ CREATE TABLE days (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+# What only some requests have. It is a table of its own, so that a release that does not know it can still write and
+# prune the file.
+_DETAILS_SCHEMA = """
+CREATE TABLE IF NOT EXISTS details (
+    id TEXT PRIMARY KEY, conversation TEXT, turn INT, protected INT, slices INT, missed TEXT, never_started INT
+) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS prune_details AFTER DELETE ON requests BEGIN DELETE FROM details WHERE id = old.id; END;
+"""
+_NO_DETAILS = {"conversation": None, "turn": 0, "protected": 0, "slices": 0, "missed": None, "never_started": 0}
 _ADD_TO_DAY = f"""
 INSERT INTO days VALUES (date(? * {DAY_S}, 'unixepoch'), ?, ?{", ?" * len(TOTALS)})
 ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in TOTALS)}
@@ -48,6 +58,8 @@ _NO_USAGE = Usage()
 # What an outcome adds to (requests, refused, failed). Any other outcome is a refusal.
 _COUNTS = {Outcome.COMPLETED: (1, 0, 0), Outcome.ABANDONED: (1, 0, 0), Outcome.FAILED: (0, 0, 1)}
 
+Row = tuple[object, ...]
+
 log = logging.getLogger(__name__)
 
 
@@ -55,7 +67,7 @@ class Entries:
     """Rows and daily totals that wait to be written. Rows past MAX_HELD_ROWS are dropped, but still totalled."""
 
     def __init__(self) -> None:
-        self.rows: list[tuple[object, ...]] = []
+        self.rows: list[tuple[Row, Row | None]] = []  # each request's row, and its details
         self.days: dict[tuple[int, str, str], Sequence[int]] = {}
         self.dropped = 0
 
@@ -82,7 +94,8 @@ class Entries:
             it.beside,
         )
         forecast = it.predicted_ttft_s, it.predicted_cached_tokens, it.traceparent and it.traceparent[3:35]
-        self.rows.append((*what, *how, *tokens, int(usage.estimated), it.cost_nano, *timings, *why, *forecast))
+        row = *what, *how, *tokens, int(usage.estimated), it.cost_nano, *timings, *why, *forecast
+        self.rows.append((row, _details(it)))
 
     def extend(self, later: "Entries") -> None:
         self.rows += later.rows
@@ -108,8 +121,8 @@ class Ledger:
 
     def write(self, entries: Entries) -> None:
         with self._db:
-            if rows := entries.rows:
-                self._db.executemany(f"INSERT OR IGNORE INTO requests VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)
+            self._insert("requests", [row for row, _ in entries.rows])
+            self._insert("details", [details for _, details in entries.rows if details])
             self._db.executemany(_ADD_TO_DAY, [(*day, *totals) for day, totals in entries.days.items()])
 
     def prune(self, before: float, max_bytes: float) -> bool:
@@ -127,16 +140,20 @@ class Ledger:
     def scan(self, after_id: str) -> str:
         """Reads the daily totals and the next batch of rows. Returns the batch's last id, or "" at the table's end."""
         self._db.execute("SELECT count(*) FROM days").fetchone()
-        batch_end = f"SELECT id FROM requests WHERE id > ? ORDER BY id LIMIT 1 OFFSET {CHECKED_AT_ONCE - 1}"
-        return str(next(self._db.execute(batch_end, [after_id]), [""])[0])
+        batch_end = f"SELECT id FROM {{}} WHERE id > ? ORDER BY id LIMIT 1 OFFSET {CHECKED_AT_ONCE - 1}"
+        if self._has_details():
+            self._db.execute(batch_end.format("details"), [after_id]).fetchone()
+        return str(next(self._db.execute(batch_end.format("requests"), [after_id]), [""])[0])
 
     def costs(self, key: str, request_ids: list[str]) -> dict[str, int]:
         query = "SELECT id, cost_nano_usd FROM requests WHERE id IN (SELECT value FROM json_each(?)) AND key = ?"
         return dict(self._db.execute(query, [json.dumps(request_ids), key]))
 
     def request(self, request_id: str) -> dict[str, Any] | None:
-        found = self._db.execute("SELECT * FROM requests WHERE id = ?", [request_id])
-        return next((dict(zip((column[0] for column in found.description), row, strict=True)) for row in found), None)
+        if (row := self._find("requests", request_id)) is None:
+            return None
+        details = self._find("details", request_id) if self._has_details() else None
+        return row | (details or _NO_DETAILS)
 
     def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
         """Returns nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
@@ -163,6 +180,17 @@ class Ledger:
         names = (*by, *TOTALS)
         return [dict(zip(names, row, strict=True)) for row in self._db.execute(query, [since, until, key, model])]
 
+    def _has_details(self) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'details'").fetchone())
+
+    def _insert(self, table: str, rows: list[Row]) -> None:
+        if rows:
+            self._db.executemany(f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * (len(rows[0]) - 1)})", rows)
+
+    def _find(self, table: str, request_id: str) -> dict[str, Any] | None:
+        found = self._db.execute(f"SELECT * FROM {table} WHERE id = ?", [request_id])
+        return next((dict(zip((column[0] for column in found.description), row, strict=True)) for row in found), None)
+
     def _pragma(self, name: str) -> int:
         return int(self._db.execute(f"PRAGMA {name}").fetchone()[0])
 
@@ -182,6 +210,7 @@ def for_writing(path: Path) -> Ledger:
         )
         if is_new:
             database.executescript(_SCHEMA)
+        database.executescript(_DETAILS_SCHEMA)
     except BaseException:
         database.close()
         raise
@@ -232,6 +261,13 @@ def is_missing(path: Path) -> bool:
 
 def is_damage(error: Exception) -> bool:
     return type(error) is sqlite3.DatabaseError  # a full disk, a lock and the like raise subclasses
+
+
+def _details(it: Record) -> Row | None:
+    missed = ",".join(missed_targets(it)) or None
+    if not (it.conversation or it.slices or missed):
+        return None
+    return it.id, it.conversation, it.turn, int(it.protected), it.slices, missed, int(it.never_started)
 
 
 def _version(database: sqlite3.Connection, path: Path) -> int:

@@ -25,6 +25,7 @@ _TOKENS = tuple(4**power for power in range(14))
 _MODEL = "gen_ai.request.model"
 _REQUEST = ("gen_ai.operation.name", "gen_ai.provider.name", _MODEL, "pool.tier")
 _ERROR_COUNTS = ("ecc_corrected", "ecc_uncorrected", "pcie_corrected", "pcie_uncorrected")
+_STARTS = {True: "in_time", False: "late", None: "unjudged"}
 
 Labels = tuple[str, ...]
 
@@ -35,8 +36,8 @@ class Metrics:
             defaultdict[Labels, Histogram](partial(Histogram, bounds))
             for bounds in (_TTFT_S, _TOKEN_S, _DURATION_S, _TOKENS)
         )
-        self._requests, self._judged, self._missed, self._cached, self._fallbacks = (
-            Counter[Labels]() for _ in range(5)
+        self._requests, self._judged, self._missed, self._cached, self._fallbacks, self._turns, self._slices = (
+            Counter[Labels]() for _ in range(7)
         )
 
     def count(self, records: Iterable[Record]) -> None:
@@ -57,6 +58,10 @@ class Metrics:
                 if kept is not None:
                     self._judged[model, target] += 1
                     self._missed[model, target] += not kept
+            if it.protected:
+                self._turns[model, _STARTS[it.in_time]] += 1
+            if it.slices:
+                self._slices[model,] += it.slices
             if it.fell_back_from:
                 self._fallbacks[it.fell_back_from, model] += 1
 
@@ -68,6 +73,8 @@ class Metrics:
         """Creates the counters at zero, because rate() misses the first increase of a counter not yet scraped."""
         for model in status.models:
             self._requests.update({(model.name, tier, it): 0 for tier in ("standard", "flex") for it in Outcome})
+            self._turns.update({(model.name, start): 0 for start in _STARTS.values()})
+            self._slices[model.name,] += 0
             for counter in (self._judged, self._missed):
                 counter.update({(model.name, "ttft"): 0, (model.name, "pace"): 0})
 
@@ -85,6 +92,8 @@ class Metrics:
             ("promise.missed", "Standard requests that missed a target", ("pool.target",), self._missed),
             ("cached_tokens", "Prompt tokens read from a cache", (), self._cached),
             ("fallbacks", "Requests that another model took", ("gen_ai.response.model",), self._fallbacks),
+            ("protected_turns", "Later turns of live conversations", ("pool.start",), self._turns),
+            ("prefill_slices", "Slices in which long prompts were prefilled", (), self._slices),
         ):
             yield Family(f"pool.{name}", "counter", "", description, (_MODEL, *labels), counts)
 
@@ -98,6 +107,7 @@ def _of_models(status: Status) -> Iterator[Family]:
     yield gauge("on_demand", "", "1 if a call would load it", lambda it: int(it.on_demand))
     yield gauge("in_flight", "", "Requests on an engine", lambda it: it.in_flight)
     yield gauge("waiting", "", "Requests that wait for room", lambda it: it.waiting)
+    yield gauge("conversations", "", "Live conversations that have a hold", lambda it: it.conversations)
     yield gauge("ttft_target", "s", "The SLA's target for time to first token", lambda it: it.ttft_target_s)
 
 

@@ -11,13 +11,12 @@ MANY_REFUSED = 0.02
 def judge(recent: Span, spec: ModelSpec, unavailable_reason: str, on_demand: bool = False) -> tuple[SlaVerdict, str]:
     """Returns a model's verdict and its reason. `unavailable_reason` is empty if the model has a replica."""
     sla, asked = spec.sla, recent.admitted + recent.refused
-    late = sum(each > sla.ttft_s for each in recent.ttfts)
     if unavailable_reason:
         is_down = (spec.listed or recent.unavailable) and not on_demand
         return SlaVerdict.DOWN if is_down else SlaVerdict.WAITING, unavailable_reason
     off = "" if sla.enforce else "; admission is off (enforce = false)"
-    if _too_many_misses(late, len(recent.ttfts)):
-        return SlaVerdict.BROKEN, f"{late:,} of {len(recent.ttfts):,} first tokens took over {sla.ttft_s:g} s{off}"
+    if _too_many_misses(late := recent.late, recent.judged):
+        return SlaVerdict.BROKEN, f"{late:,} of {recent.judged:,} first tokens took over {sla.ttft_s:g} s{off}"
     if _too_many_misses(slow := recent.off_pace, recent.paced):
         return SlaVerdict.BROKEN, f"{slow:,} of {recent.paced:,} streams were under {sla.tokens_per_s:g} tokens/s{off}"
     if _too_many_misses(failed := recent.failed + recent.unavailable * (not on_demand), asked):

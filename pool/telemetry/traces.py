@@ -6,6 +6,7 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
+from pool.domain.records import missed_targets
 from pool.telemetry.metrics import OPERATIONS, PROVIDER
 from router.protocol import Outcome, Record
 
@@ -60,9 +61,9 @@ class Traces:
 def _stages(record: Record) -> list[tuple[str, float, float]]:
     received_s, end_s = record.upload_s, record.duration_s
     if record.queue_s is None:
-        return [("queue", received_s, end_s)] if record.outcome is Outcome.REFUSED else []
+        return [("queue", received_s, end_s)] if record.outcome is Outcome.REFUSED or record.never_started else []
     sent_s = received_s + record.queue_s
-    if record.ttft_s is None:
+    if record.ttft_s is None or record.never_started:
         return [("queue", received_s, sent_s), ("first token", sent_s, end_s)]
     first_s = received_s + record.ttft_s
     return [("queue", received_s, sent_s), ("first token", sent_s, first_s), ("decode", first_s, end_s)]
@@ -81,6 +82,9 @@ def _attributes(record: Record, operation: str) -> dict[str, str | int]:
         "pool.replica": record.replica,
         "pool.tier": "flex" if record.flex else "standard",
         "pool.outcome": str(record.outcome),
+        "pool.missed": ",".join(missed_targets(record)) or None,
+        "gen_ai.conversation.id": record.conversation,
+        "pool.turn": record.turn or None,
     }
     if usage := record.usage:
         attributes["gen_ai.usage.input_tokens"] = usage.prompt_tokens

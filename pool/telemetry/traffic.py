@@ -1,8 +1,9 @@
 """Request statistics for each model: totals since startup, and details of the last few minutes."""
 
 import math
+from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +13,11 @@ from router.protocol import Outcome, Record
 WINDOW_S = 300.0
 SPAN_S = 5.0
 HISTORY_S = 600.0
-MAX_SAMPLES = 1000  # TTFT samples kept per span; further requests are only counted
+
+
+def _times() -> "array[float]":
+    """Returns an empty list of times. A sample could lose the late requests, so all are kept, at 4 bytes each."""
+    return array("f")
 
 
 @dataclass
@@ -30,12 +35,14 @@ class Span:
     cost_nano: int = 0
     work_s: float = 0
     refused_work_s: float = 0
+    judged: int = 0  # the requests that were held to the TTFT target, whether or not they reached a replica
+    late: int = 0
     paced: int = 0
     off_pace: int = 0
-    estimated: int = 0  # how many of the sampled TTFTs are estimates
+    estimated: int = 0  # how many of the TTFTs are estimates
     timed: int = 0
-    ttfts: list[float] = field(default_factory=list)  # standard tier only
-    flex_ttfts: list[float] = field(default_factory=list)
+    ttfts: "array[float]" = field(default_factory=_times)  # standard tier only
+    flex_ttfts: "array[float]" = field(default_factory=_times)
 
     def add(self, record: Record) -> None:
         if record.outcome is Outcome.REFUSED:
@@ -51,10 +58,13 @@ class Span:
             self.prompt_tokens += usage.prompt_tokens
             self.cached_tokens += usage.cached_tokens
             self.output_tokens += usage.completion_tokens
+        if record.in_time is not None:
+            self.judged += 1
+            self.late += not record.in_time
         if record.on_pace is not None:
             self.paced += 1
             self.off_pace += not record.on_pace
-        if record.ttft_s is not None and self.timed < MAX_SAMPLES:
+        if record.ttft_s is not None:
             self.timed += 1
             self.estimated += record.ttft_estimated
             (self.flex_ttfts if record.flex else self.ttfts).append(record.ttft_s)
@@ -72,7 +82,7 @@ class Span:
         return cls(**whole)
 
 
-def p99(times: list[float]) -> float | None:
+def p99(times: Sequence[float]) -> float | None:
     rank = math.ceil(0.99 * len(times)) - 1
     return round(float(np.partition(times, rank)[rank]), 4) if times else None
 
@@ -122,4 +132,4 @@ class Traffic:
 
 
 def _counts_of(spans: Iterable[Span]) -> Span:
-    return Span.merge(replace(span, ttfts=[], flex_ttfts=[]) for span in spans)
+    return Span.merge(replace(span, ttfts=_times(), flex_ttfts=_times()) for span in spans)

@@ -29,11 +29,11 @@ def test_the_p99_is_of_recent_requests_and_refusals_stand_beside_it():
     ("recent", "verdict", "why"),
     [
         (Span(), "idle", ""),
-        (Span(admitted=50, ttfts=[1] * 49 + [3]), "kept", ""),
-        (Span(admitted=200, ttfts=[1] * 197 + [3] * 3), "broken", "3 of 200 first tokens"),
+        (Span(admitted=50, judged=50, late=1), "kept", ""),
+        (Span(admitted=200, judged=200, late=3), "broken", "3 of 200 first tokens"),
         (Span(admitted=2, paced=2, off_pace=1), "broken", "1 of 2 streams"),
         (Span(admitted=100, failed=5), "failing", "5 requests"),
-        (Span(admitted=1, refused=9, ttfts=[1]), "refusing", "90%"),
+        (Span(admitted=1, refused=9, judged=1), "refusing", "90%"),
     ],
 )
 def test_a_verdict_says_why(recent, verdict, why):

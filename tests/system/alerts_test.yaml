@@ -21,3 +21,13 @@ tests:
           - { labels: '{alertname="PoolPromiseBroken",gen_ai_request_model="bad"}', value: 1 }
           - { labels: '{alertname="PoolRefusing",gen_ai_request_model="bad"}', value: 1 }
           - { labels: '{alertname="PoolRequestsFailing",gen_ai_request_model="bad"}', value: 1 }
+  # Twelve clients give up late, all within one minute.
+  - interval: 1m
+    input_series:
+      - { series: 'pool_promise_judged_total{gen_ai_request_model="m",pool_target="ttft"}', values: 1x5 13x20 }
+      - { series: 'pool_promise_missed_total{gen_ai_request_model="m",pool_target="ttft"}', values: 0x5 12x20 }
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - { labels: '{alertname="PoolPromiseBroken"}', value: 1 }

@@ -19,7 +19,8 @@ export function worstFirst(models) {
 
 export function modelRow(model, history, hue) {
   const [words, tone] = VERDICTS[model.recent.verdict];
-  const counts = `${plural(model.ready_replicas, "replica")} · ${whole(model.in_flight)} running · ${whole(model.waiting)} waiting`;
+  const live = model.conversations ? ` · ${plural(model.conversations, "conversation")}` : "";
+  const counts = `${plural(model.ready_replicas, "replica")} · ${whole(model.in_flight)} running · ${whole(model.waiting)} waiting${live}`;
   const about = el(
     "div",
     "about",
@@ -31,12 +32,13 @@ export function modelRow(model, history, hue) {
 }
 
 function figures({ recent, ttft_target_s: target, ...model }, history) {
+  const late = recent.late ? `, ${whole(recent.late)} late` : "";
   const pace = recent.on_pace_share === null ? "" : ` · ${percent(recent.on_pace_share)} on pace`;
   return [
     figure(
       "First token, P99",
       seconds(model.ttft_p99_s),
-      [el("span", "key target", `target ${target} s`), el("span", "key second", `${seconds(model.ttft_p99_all_s)} with flex`)],
+      [el("span", "key target", `target ${target} s${late}`), el("span", "key second", `${seconds(model.ttft_p99_all_s)} with flex`)],
       chart({ first: history.ttft_p99_s, second: history.ttft_p99_all_s.map((it) => it && Math.min(it, 2 * target)) }, { format: seconds, least: 1.25 * target, target }),
     ),
     figure(

@@ -37,6 +37,7 @@ class Adviser:
                 round(it.busy, 3),
                 share(it.refused, it.served + it.refused) or 0,
                 self.load_s.get(it.name),
+                self._late_share(it.name, now),
             )
             for it in demands
         ]
@@ -82,6 +83,10 @@ class Adviser:
             if window_s >= Cooldown.LEAST_S:
                 self.capacities[name] = demand.seen_capacity
         return demands
+
+    def _late_share(self, name: str, now: float) -> float:
+        recent = self._traffic.models[name].recent(now, max(self._window_s(now), SPAN_S))
+        return share(recent.late, recent.judged) or 0
 
     def _window_s(self, now: float) -> float:
         """Returns how far back the traffic figures count: only since the last change of replicas."""

@@ -1,0 +1,145 @@
+"""Every miss is counted in every figure, and the figures show conversations."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from typer.testing import CliRunner
+
+from pool.admin.client import AdminClient
+from pool.admin.status import model_status
+from pool.cli import app
+from pool.domain.status import Status, UrlStatus
+from pool.store import ledger
+from pool.telemetry.families import for_prometheus
+from pool.telemetry.metrics import Metrics
+from pool.telemetry.traces import Traces
+from pool.telemetry.traffic import Traffic
+from router.protocol import ModelLoad, ModelSpec, Outcome, Record, ReplicaSpec
+from tests.release.interface import RELEASE
+
+ID = "0" * 31 + "1"
+QUICK = Record(ID, Outcome.COMPLETED, "m", "GPU-1", ttft_s=0.02, in_time=True, duration_s=1, queue_s=0)
+IN_ROUTER = Record(ID, Outcome.ABANDONED, "m", ttft_s=5, never_started=True, in_time=False, duration_s=6, upload_s=1)
+
+
+def like(record, **changes):
+    return msgspec.structs.replace(record, **changes)
+
+
+ON_REPLICA = like(IN_ROUTER, replica="GPU-1", queue_s=0.1, predicted_ttft_s=0.2)
+TURN = like(QUICK, conversation="c0ffee", turn=3, protected=True, slices=4)
+each_miss = pytest.mark.parametrize("miss", [IN_ROUTER, ON_REPLICA, like(ON_REPLICA, outcome=Outcome.FAILED)])
+
+
+def status_after(records):
+    (traffic := Traffic()).count(records, lost=0, now=0)
+    plane = SimpleNamespace(
+        traffic=traffic,
+        state=SimpleNamespace(
+            loads_on_demand=lambda _: False, paused={}, desired=SimpleNamespace(catalog=SimpleNamespace(unservable={}))
+        ),
+        environment=SimpleNamespace(router=SimpleNamespace(model_load=lambda _: ModelLoad(conversations=7))),
+    )
+    model = model_status(plane, ModelSpec("m", replicas=(ReplicaSpec("a", "a", "", ""),)), now=1, uptime_s=1)
+    return Status(True, "stub", "", "", 1, 1, 0, [], [UrlStatus("u", "m", True, "", conversations=7)], [model])
+
+
+def metrics_after(records):
+    (metrics := Metrics()).count(records)
+    text = for_prometheus(metrics.families(status_after(records))).decode()
+    lines = (line.replace('gen_ai_request_model="m"', "").replace("{,", "{") for line in text.splitlines())
+    return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines if line[0] != "#")}
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("POOL_STATE_DIR", str(tmp_path))
+    return tmp_path / "ledger.db"
+
+
+def write(path, record):
+    (entries := ledger.Entries()).add(record)
+    with closing(ledger.for_writing(path)) as book:
+        book.write(entries)
+
+
+def why(request_id=ID):
+    return json.loads(CliRunner().invoke(app, ["why", request_id, "--json"]).stdout)["explanation"]
+
+
+@each_miss
+def test_twelve_clients_that_give_up_are_twelve_misses(miss):
+    records = [QUICK] + [miss] * 12
+    (model,) = status_after(records).models
+    assert (model.late, model.recent.late, model.ttft_p99_s, model.ttft_p99_all_s) == (12, 12, 5, 5)
+    assert (model.recent.verdict, model.recent.why) == ("broken", "12 of 13 first tokens took over 2 s")
+    metrics = metrics_after(records)
+    assert [metrics[f'pool_promise_{name}_total{{pool_target="ttft"}}'] for name in ("missed", "judged")] == [12, 13]
+
+
+def test_misses_count_however_many_requests_ended_just_before_them():
+    (model,) = status_after([QUICK] * 5000 + [ON_REPLICA] * 100).models
+    assert (model.late, model.ttft_p99_s, model.recent.verdict) == (100, 5, "broken")
+
+
+def test_a_stream_that_is_left_behind_the_pace_is_a_miss(path):
+    write(path, left := like(QUICK, outcome=Outcome.ABANDONED, on_pace=False))
+    recent = status_after([left]).models[0].recent
+    assert (recent.verdict, recent.on_pace_share, why()["missed"]) == ("broken", 0, "the target for the pace")
+
+
+def test_the_printed_status_shows_misses_and_conversations(path, monkeypatch):
+    monkeypatch.setattr(AdminClient, "status", lambda _: status_after([IN_ROUTER] * 12))
+    lines = [" ".join(line.split()) for line in CliRunner().invoke(app, ["status"]).stdout.splitlines()]
+    assert {"u m ready 7", "m 1 0 0 7 0 0 0 12 5.00 s 5.00 s"} <= set(lines)
+    assert lines[-1] == "The SLA of m is broken: 12 of 12 first tokens took over 2 s."
+
+
+@each_miss
+def test_why_says_that_no_first_token_came(path, miss):
+    write(path, miss)
+    told = why()
+    assert (told["missed"], told["tier"]) == ("the target for the first token", "standard")
+    assert told["first_token"].startswith("none came in 5.000 s")
+
+
+@pytest.mark.parametrize(
+    ("miss", "stages"),
+    [
+        (IN_ROUTER, ["queue"]),
+        (ON_REPLICA, ["queue", "first token"]),
+        (like(ON_REPLICA, ttft_s=3, never_started=False), ["queue", "first token", "decode"]),
+    ],
+)
+def test_a_trace_shows_the_miss_and_only_the_stages_that_began(miss, stages):
+    traces = Traces(Resource({}), SimpleSpanProcessor(exporter := InMemorySpanExporter()))
+    traces.add(like(miss, traceparent=f"00-{ID}-{ID[16:]}-01", ended_at=100))
+    *children, whole = exporter.get_finished_spans()
+    assert ([it.name for it in children], whole.attributes["pool.missed"]) == (stages, "ttft")
+
+
+def test_metrics_count_conversations_their_turns_and_slices():
+    metrics = metrics_after([QUICK, TURN, TURN, like(IN_ROUTER, protected=True)])
+    starts = "in_time", "late", "unjudged"
+    assert [metrics[f'pool_protected_turns_total{{pool_start="{start}"}}'] for start in starts] == [2, 1, 0]
+    assert (metrics["pool_model_conversations{}"], metrics["pool_prefill_slices_total{}"]) == (7, 8)
+
+
+def test_the_releases_ledger_is_explained_and_then_takes_conversations_in_the_same_format(path):
+    shutil.copy(next(RELEASE.rglob("ledger.db")), path)
+    with closing(sqlite3.connect(path)) as database:
+        assert "conversation" not in why(database.execute("SELECT id FROM requests").fetchone()[0])
+        write(path, TURN)
+        assert why()["conversation"] == "turn 3 of c0ffee; protected, so load could not refuse it"
+        assert why()["prefill"].startswith("in 4 slices")
+        database.execute("DELETE FROM requests")
+        assert database.execute("SELECT count(*) FROM details").fetchone()[0] == 0
+        assert database.execute("PRAGMA user_version").fetchone()[0] == 1
