@@ -7,13 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import agents
 import changes
 import faults
 import ledger
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("drill", choices=["faults", "changes", "grow", "interrupted", "ledger"])
+parser.add_argument("drill", choices=["faults", "changes", "grow", "interrupted", "ledger", "agents", "slices"])
 parser.add_argument("--count", type=int, help="of faults (default 100), or of interruptions (default 8)")
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
@@ -21,6 +22,8 @@ if args.count is not None and not 1 <= args.count <= 1000:
 
 rig = Rig(Path(tempfile.mkdtemp(prefix="drill-")))
 drills = {
+    "agents": lambda: agents.overload(rig),
+    "slices": lambda: agents.slices(rig),
     "faults": lambda: faults.drill(rig, args.count or 100),
     "changes": lambda: changes.under_load(rig),
     "ledger": lambda: ledger.drill(rig),

@@ -6,20 +6,23 @@ Prints Markdown tables. Exits 1 if a target is missed. docs/admission-study.md h
 import argparse
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import product
+from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import TypeVar
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 import day
 import measures
-from baselines import Cap, QueuedTokens
+from baselines import OpenRequests, QueuedTokens
 from contests import Contest
+from runs import Agents, Mixed
 from scenarios import SCENARIOS, Run, good_rate
 
 from pool.bench.results import Summary
@@ -28,6 +31,12 @@ from router.admission.ticket import Caller
 T = TypeVar("T")
 
 LOADS = (0.3, 1, 3, 10)
+SEEDS = range(5)
+# New runs a minute for each replica, at about 0.5, 1, 3 and 10 times what it can finish; then the rival's limits.
+AGENT_LOADS = {
+    "llama-3.3-70b": ((0.1, 0.25, 0.75, 2), (8, 7, 6, 5, 4, 3, 2, 1)),
+    "gpt-oss-120b": ((1.8, 3.6, 11, 36), (42, 38, 34, 30, 26)),
+}
 FIVE = list(SCENARIOS)[:5]
 CONDITIONS = {
     "warm": {},
@@ -47,15 +56,25 @@ class Study:
     def __init__(self, folder: Path, workers: ProcessPoolExecutor) -> None:
         self.missed: list[str] = []
         self._folder, self._workers = folder, workers
+
+    @cached_property
+    def _capacity(self) -> dict[str, float]:
         sweeps = {
-            name: {users: workers.submit(good_rate, name, users, folder) for users in scenario.users}
+            name: {users: self._workers.submit(good_rate, name, users, self._folder) for users in scenario.users}
             for name, scenario in SCENARIOS.items()
         }
-        self._capacity = {name: max(each.result() for each in sweep.values()) for name, sweep in sweeps.items()}
-        _table(
-            ["Scenario", *SCENARIOS],
-            [["Capacity, requests/s a replica", *map("{:.2f}".format, self._capacity.values())]],
-        )
+        capacity = {name: max(each.result() for each in sweep.values()) for name, sweep in sweeps.items()}
+        _table(["Scenario", *SCENARIOS], [["Capacity, requests/s a replica", *map("{:.2f}".format, capacity.values())]])
+        return capacity
+
+    def agents(self) -> None:
+        header = ["Model", "Replicas", "Runs a minute", "Offered", "Finished", "Died", "In time", "On pace"]
+        _table([*header, "Long turns in time", "Rival: limit, finished, on pace", "Ratio"], self._agent_rows())
+
+    def mixed(self) -> None:
+        """Prints how a key that runs agents and a key that sends single prompts share 70B replicas."""
+        header = ["Replicas", "Runs a minute", "Single prompts/s", "Runs finished, died", "Turns in time, on pace"]
+        _table([*header, "Single prompts: refused, P99 TTFT, on pace", "Shares: agents, single"], self._mixed_rows())
 
     def promise(self) -> None:
         """Prints TTFT and TPOT under each condition. Each cell shows the worst result over the loads."""
@@ -80,13 +99,13 @@ class Study:
         rows, ratios = [], []
         for name in FIVE:
             run, scenario = self._run(name, 2), SCENARIOS[name]
-            limits = {Cap: scenario.caps, QueuedTokens: (1, 2000, 8000, 32_000)}
+            limits = {OpenRequests: scenario.caps, QueuedTokens: (1, 2000, 8000, 32_000)}
             ours = next(self._map(measures.outcome, [run]))[0]
             row = [name, f"{ours.good_requests_per_s:.1f}, {ours.good_tokens_per_s:,.0f}", _refusals(ours)]
             for rule, values in limits.items():
                 tunings = [
                     (rule, *it, scenario.longest_prompt)
-                    for it in product(values, (0.25, 0.5, 1, 1.5) if rule is Cap else (0.25, 1))
+                    for it in product(values, (0.25, 0.5, 1, 1.5) if rule is OpenRequests else (0.25, 1))
                 ]
                 tried = list(self._map(measures.baseline, [run] * len(tunings), tunings))
                 # Two things favour a baseline: only 95% must meet the TPOT target, and it is tuned for each measure
@@ -95,7 +114,7 @@ class Study:
                 requests = ours.good_requests_per_s / max(it.good_requests_per_s for it in kept or tried)
                 tokens = ours.good_tokens_per_s / max(it.good_tokens_per_s for it in kept or tried)
                 row.append(f"{requests:.2f}, {tokens:.2f}" + ("" if kept else " (never meets the SLA)"))
-                ratios += [(requests, tokens)] if rule is Cap else []
+                ratios += [(requests, tokens)] if rule is OpenRequests else []
             rows.append(row)
         requests, tokens = map(geometric_mean, zip(*ratios, strict=True))
         rows.append(["Geometric mean", "", "", f"{requests:.2f}, {tokens:.2f}", ""])
@@ -171,6 +190,65 @@ class Study:
             rows.append([name, f"{it.good_tokens / 1e6:,.0f}", ratio, *map("{:.2%}".format, shares), len(it.moves)])
         _table(["", "Good tokens, millions", "Ratio", "Refused", "In time", "On pace", "Moves"], rows)
 
+    def _agent_rows(self) -> Iterator[list[object]]:
+        for (model, (rates, limits)), replicas in product(AGENT_LOADS.items(), (1, 4)):
+            for rate in rates:
+                cell = Agents(model, replicas, rate * replicas)
+                ours, where = self._over_seeds(cell), f"{model} on {replicas} at {cell.per_minute:g} runs a minute"
+                limit, rival = self._best_rival(cell, limits)
+                shares = _turn_shares(ours)
+                ratio, least_ratio = ours["finished"] / rival["finished"], 1.2 if rate in rates[2:] else 1
+                self._expect(ours["died"] <= 0.01 * (ours["died"] + ours["finished"]), f"{where}: runs died")
+                self._expect(shares[0] >= 0.99 and min(shares) >= 0.95, f"{where}: its turns missed the SLA")
+                self._expect(ratio >= least_ratio, f"{where}: {ratio:.2f} times the rival's finished runs")
+                if cell == Agents("llama-3.3-70b", 4, 1):
+                    self._expect(ours["finished"] >= 0.9 * ours["offered"], f"{where}: under 90% finished")
+                yield [
+                    *(model, replicas, f"{cell.per_minute:g}", ours["offered"], ours["finished"], ours["died"]),
+                    *map("{:.1%}".format, shares),
+                    f"{limit}, {rival['finished']}, {_turn_shares(rival)[1]:.0%}",
+                    f"{ratio:.2f}",
+                ]
+
+    def _best_rival(self, cell: Agents, limits: Iterable[int]) -> tuple[int, Counter[str]]:
+        """Returns the limit that finishes the most runs with 95% of short turns in time, searching downwards."""
+        best = 0, Counter[str]()
+        for limit in limits:
+            rival = self._over_seeds(replace(cell, sticky_limit=limit))
+            if rival["in_time"] >= 0.95 * rival["short"]:
+                if rival["finished"] <= best[1]["finished"]:
+                    break
+                best = limit, rival
+                if rival["finished"] == rival["offered"]:
+                    break
+        return best
+
+    def _mixed_rows(self) -> Iterator[list[object]]:
+        for replicas, per_second in ((4, 12), (4, 0.8), (1, 3)):
+            cells = [Mixed(Agents("llama-3.3-70b", replicas, replicas, seed), per_second) for seed in SEEDS]
+            outcomes = list(self._map(Mixed.outcome, cells))
+            runs, singles = sum((each[0] for each in outcomes), Counter()), [each[1] for each in outcomes]
+            in_time, on_pace, _ = _turn_shares(runs)
+            p99_s, single_pace = max(each.ttft_s.p99 for each in singles), fmean(each.on_pace for each in singles)
+            kept = not runs["died"] and in_time >= 0.99 and on_pace >= 0.95 and p99_s <= 2 and single_pace >= 0.99
+            self._expect(kept, f"mixed on {replicas} at {per_second} prompts/s: the SLA was missed")
+            yield [
+                *(
+                    replicas,
+                    replicas,
+                    per_second,
+                    f"{runs['finished']}, {runs['died']}",
+                    f"{in_time:.1%}, {on_pace:.1%}",
+                ),
+                f"{fmean(each.refused / each.sent for each in singles):.0%}, {p99_s:.2f} s, {single_pace:.1%}",
+                ", ".join(
+                    f"{runs[key] / (runs['agents_s'] + runs['single_s']):.0%}" for key in ("agents_s", "single_s")
+                ),
+            ]
+
+    def _over_seeds(self, cell: Agents) -> Counter[str]:
+        return sum(self._map(Agents.outcome, [replace(cell, seed=seed) for seed in SEEDS]), Counter())
+
     def _run(self, name: str, load: float, **options: object) -> Run:
         return replace(Run(name, load * self._capacity[name]), **options)
 
@@ -183,19 +261,25 @@ class Study:
             print(f"MISSED {otherwise}", file=sys.stderr, flush=True)
 
 
+def _turn_shares(counts: Counter[str]) -> tuple[float, float, float]:
+    """Returns the shares of short turns that were in time and on pace, and of long turns that were in time."""
+    short, long = counts["short"], counts["long"]
+    return counts["in_time"] / short, counts["on_pace"] / short, counts["long_in_time"] / long if long else 1
+
+
 def _refusals(summary: Summary) -> str:
     bands = " / ".join(f"{band.refused / band.sent:.0%}" for band in summary.refusals_by_length)
     return f"{summary.refused / summary.sent:.0%} ({bands}); {summary.flex / summary.sent:.0%}"
 
 
-def _table(header: list[str], rows: list[list[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+def _table(header: list[str], rows: Iterable[list[object]]) -> None:
+    for row in chain([header, ["---"] * len(header)], rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
     print(flush=True)
 
 
 def main() -> None:
-    parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing"]
+    parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -3,66 +3,48 @@
 from collections import Counter
 from collections.abc import Callable
 
-from router.admission.controller import Admission
-from router.admission.probes import Probe
+from pool.bench.cap import CappedAdmission
+from pool.bench.results import Cap
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Demand, Result, Stage, Ticket
+from router.admission.ticket import Demand, Line, OnChange, Result, Stage, Terms, Ticket
 
 
-class Cap(Admission):
-    """Allows `limit` open requests on each replica, picks the least loaded, and queues a request for up to `wait_s`."""
+class OpenRequests(CappedAdmission):
+    """A concurrency cap, which also refuses prompts that are too long to start in time."""
 
-    def __init__(self, limit: float, wait_s: float, longest_prompt: float) -> None:
-        super().__init__()
-        self.queued: Counter[ReplicaState] = Counter()  # prompt tokens that await their first token
-        self._limit, self._wait_s, self._longest_prompt = limit, wait_s, longest_prompt
+    def __init__(self, limit: int, wait_s: float, longest_prompt: float) -> None:
+        super().__init__(Cap(limit, wait_s))
+        self._longest_prompt = longest_prompt
 
-    def submit(self, demand: Demand, now: float, arrived_at: float | None = None) -> Ticket:
-        ticket = Ticket(demand, now, self.learning.tokens.estimate(demand.text), flex=False)
-        if ticket.tokens > self._longest_prompt:
-            ticket.stage = Stage.TOO_LONG
-        else:
-            self.standard.waiting.add(ticket)
-            self.tick(now)
-        return ticket
-
-    def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
-        self.queued[ticket.replica] -= ticket.tokens
-        self.tick(now)
+    def submit(
+        self, demand: Demand, now: float, arrived_at: float | None = None, on_change: OnChange | None = None
+    ) -> Ticket:
+        if (tokens := self.profile.tokens.estimate(demand.text)) > self._longest_prompt:
+            return Ticket(demand, now, tokens, Terms(Line.STANDARD), stage=Stage.TOO_LONG)
+        return super().submit(demand, now, arrived_at, on_change)
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:
         if result:
-            self.learning.tokens.observe(ticket.demand.text, result.prompt_tokens)
-            ticket.replica.in_flight -= 1
-            self.tick(now)
+            self.profile.tokens.observe(ticket.demand.text, result.prompt_tokens)
+        if self.profile.tokens.regression.is_full:
+            self.profile.fit()
+        super().end(ticket, result, now)
 
-    def tick(self, now: float) -> list[tuple[ReplicaState, Probe]]:
-        if self.learning.tokens.regression.is_full:
-            self.learning.fit()
-        while self.standard.waiting:
-            ticket = next(iter(self.standard.waiting))
-            if replicas := [
-                candidate.replica
-                for candidate in self.candidates.values()
-                if self.load(candidate.replica) < self._limit
-            ]:
-                ticket.replica, ticket.stage = min(replicas, key=lambda it: it.in_flight), Stage.PREFILLING
-                ticket.replica.in_flight += 1
-                self.queued[ticket.replica] += ticket.tokens
-            elif now >= ticket.arrived_at + self._wait_s:
-                ticket.stage = Stage.REFUSED
-            else:
-                break
-            self.standard.waiting.remove(ticket)
-            ticket.notify()
-        return []  # no probes
+
+class QueuedTokens(OpenRequests):
+    """vLLM's --max-num-queued-tokens: a limit on the prompt tokens that await their first token."""
+
+    def __init__(self, limit: int, wait_s: float, longest_prompt: float) -> None:
+        super().__init__(limit, wait_s, longest_prompt)
+        self._queued = Counter[ReplicaState | None]()
 
     def load(self, replica: ReplicaState) -> float:
-        return replica.in_flight
+        return self._queued[replica]
 
+    def place(self, ticket: Ticket, replica: ReplicaState) -> None:
+        self._queued[replica] += ticket.tokens
+        super().place(ticket, replica)
 
-class QueuedTokens(Cap):
-    """vLLM's --max-num-queued-tokens: a limit on the queued prompt tokens."""
-
-    def load(self, replica: ReplicaState) -> float:
-        return self.queued[replica]
+    def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
+        self._queued[ticket.replica] -= ticket.tokens
+        self.tick(now)

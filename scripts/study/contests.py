@@ -37,17 +37,18 @@ class Contest:
         return [
             (
                 summarize("", own, Sla(), start, seconds),
-                sum(_work_s(it, timing) for it in own if it.sent_at > start),
+                sum(work_s(it, timing) for it in own if it.sent_at > start),
             )
             for own in by_caller
         ]
 
 
-def _work_s(sample: Sample, timing: Timing) -> float:
+def work_s(sample: Sample, timing: Timing) -> float:
     """Returns a request's work by the engine's true timing: its prefill, plus what its stream adds to each step."""
     if sample.status is not SampleStatus.SERVED:
         return 0
     tokens, empty_s = sample.prompt_tokens, timing.step_s(Work(tokens=1))
-    prefill_s = timing.step_s(Work(1, tokens, attended_pairs=tokens**2 // 2))
+    new = tokens - sample.cached_tokens
+    prefill_s = timing.step_s(Work(1, new, attended_pairs=new * (tokens - new // 2)))
     stream_s = timing.step_s(Work(1, 1, timing.shape.kv_bytes(tokens))) - empty_s
     return prefill_s + sample.output_tokens * stream_s

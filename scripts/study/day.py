@@ -17,8 +17,8 @@ from pool.bench.simulation import Simulation
 from pool.bench.workload import RequestSpec
 from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves
 from pool.telemetry.traffic import ModelTraffic
-from router.admission.ticket import Caller
-from router.protocol import Capacity, ReplicaSpec, Sla
+from router.admission.ticket import Caller, Line
+from router.protocol import Sla
 
 MODELS = {"a": "72B-conv", "b": "72B-code", "c": "72B-conv", "d": "72B-code"}
 RATE_PER_GPU = {"72B-conv": 1.1, "72B-code": 0.7}  # requests a second that one GPU serves with few refusals
@@ -74,11 +74,11 @@ class Model(Simulation):
         self._run_while(lambda: self._events[0][0] < self._began_at + to_s)
 
     def drain_one(self) -> None:
-        self.leaving = min(self._engines, key=lambda name: self.admission.candidates[name].replica.in_flight)
+        self.leaving = min(self._engines, key=lambda name: self.admission.fleet.candidates[name].replica.in_flight)
         self._publish()
 
     def let_go(self) -> bool:
-        if is_drained := not self.admission.candidates[self.leaving].replica.in_flight:
+        if is_drained := not self.admission.fleet.candidates[self.leaving].replica.in_flight:
             del self._engines[self.leaving]
             self.leaving = None
             self._publish()
@@ -89,29 +89,15 @@ class Model(Simulation):
         self._publish()
 
     def _publish(self) -> None:
-        specs = [
-            ReplicaSpec(
-                name,
-                name,
-                "",
-                "",
-                None,
-                name != self.leaving,
-                Capacity(it.limits.sequences, it.limits.kv_tokens),
-                True,
-                True,
-            )
-            for name, it in self._engines.items()
-        ]
-        self.admission.configure(SLA, specs)
+        self.admission.configure(SLA, self.replica_specs(draining=self.leaving))
 
-    def _end(self, call, result) -> None:
-        super()._end(call, result)
-        if not call.ticket.probe:
-            self._tally.add(call.sample)
+    def _end(self, sample, ticket, result) -> None:
+        super()._end(sample, ticket, result)
+        if ticket.terms.line is not Line.NONE:
+            self._tally.add(sample)
             span = self.traffic.current(self.now - self._began_at)
-            span.work_s += call.ticket.work_s * bool(result)
-            span.refused_work_s += call.ticket.work_s * (not result)
+            span.work_s += ticket.work_s * bool(result)
+            span.refused_work_s += ticket.work_s * (not result)
 
 
 def rebalanced(demand: dict[str, Sequence[float]], folder: Path) -> Tally:
