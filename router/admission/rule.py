@@ -37,7 +37,7 @@ def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float
     step_s = replica.step_with_s(flight)
     if now + _ttft_s(replica, prefill_s, step_s, now) > start_by:
         return Obstacle.LATE
-    debt_s = _debt_s(replica, flight, step_s)
+    debt_s = _debt_s(replica, flight, step_s if flight.is_held else step_s + replica.holds.coming_step_s)
     is_slow = debt_s > profile.stats.allowance_s if flight.is_paced else _leaves_no_pace(replica, step_s)
     if is_slow or replica.streams + flight.streams > replica.slots.paced_count:
         return Obstacle.SLOW

@@ -19,7 +19,7 @@ class Flight:
     start_by: float
     is_paced: bool  # the SLA covers the pace of its streams
     is_probe: bool
-    is_held: bool  # its conversation has a hold
+    is_held: bool  # its conversation has a hold, so the budget has already allowed for the other conversations
     cached_blocks: int
     cached: float  # the prompt tokens expected to be cached
     prefill_s: float

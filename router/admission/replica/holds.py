@@ -48,11 +48,12 @@ class Holds:
     def __init__(self, profile: Profile, capacity: Capacity) -> None:
         self.outlooks: dict[object, Outlook] = {}  # by conversation
         self.load = 0.0  # the share of the replica that is held
+        self.coming_step_s = 0.0  # the time that the paused conversations may add to each step
         self.coming_prefill_s = 0.0  # the room that a paused conversation's next prompt needs
         self._profile = profile
         self._capacity = capacity
         self._holds: dict[object, _Hold] = {}
-        self._all = _Hold()
+        self._all = self._paused = _Hold()
         self._callers_step_s: dict[Caller | None, float] = {}
         self._renew_at = -math.inf
 
@@ -91,8 +92,8 @@ class Holds:
             outlooks = self.outlooks
             self._renew_at = now + max(tuning.FORECAST_S, len(outlooks) / MAX_PRICED_PER_S)
             self.outlooks, self._holds, self._callers_step_s = {}, {}, {}
-            self._all = _Hold()
-            self.load = self.coming_prefill_s = 0
+            self._all = self._paused = _Hold()
+            self.load = self.coming_step_s = self.coming_prefill_s = 0
             for conversation, outlook in outlooks.items():
                 if outlook.paused_at is None or now < outlook.paused_at + outlook.habit.hold_s:
                     self.put(conversation, outlook)
@@ -103,6 +104,8 @@ class Holds:
         self._callers_step_s[outlook.caller] = self._callers_step_s.get(outlook.caller, 0) + sign * hold.step_s
         self.load = self._load(self._all)
         if outlook.paused_at is not None:
+            self._paused = self._paused.plus(hold, sign)
+            self.coming_step_s = self._paused.peak_step_s
             most_s = tuning.MOST_RESERVED * self._profile.stats.allowance_s
             habit, tokens = outlook.habit, outlook.tokens
             prefill_s = habit.chance(outlook.turn) * self._prefill_s(habit.growth(tokens), tokens)
