@@ -123,7 +123,7 @@ class Dispatcher:
         if ticket.slicing and not ticket.slicing.is_done_on(candidates):
             return self._try_slice(ticket, candidates, now)
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
-            if not rule.obstacle(candidate.replica, flight, reserve_s, now):
+            if not rule.obstacle(candidate.replica, flight, self._reserve_on(candidate, reserve_s), now):
                 return self.start(ticket, candidate, flight, now)
             candidate.refresh(now)
         if squeezable := self._squeezable(ticket, candidates, now):
@@ -131,6 +131,13 @@ class Dispatcher:
             if rule.can_squeeze_in(candidate.replica, flight):
                 return self.start(ticket, candidate, flight, now)
         return None
+
+    def _reserve_on(self, candidate: Candidate, reserve_s: float) -> float:
+        """Returns the room that a replica keeps free. A large reserve idles it, so only one of several keeps that."""
+        routable = self._fleet.routable
+        if len(routable) > 1 and candidate is routable[0]:
+            return reserve_s
+        return min(reserve_s, tuning.MOST_RESERVED * candidate.replica.profile.stats.allowance_s)
 
     def _squeezable(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
         """Returns the replicas on which the request may start although streams would fall off pace.

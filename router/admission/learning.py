@@ -65,7 +65,7 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
     if not demand.shows_first_token:
         if not replica.capacity.streams and _note_crowding(replica, flight, result, now):
             return
-        _from_unstreamed(replica, flight, tokens, now)
+        _from_unstreamed(replica, flight, tokens, result.ttft_s, now)
         if result.ttft_s is not None:
             first_at = flight.sent_at + result.ttft_s
             from_first_token(replica, flight, result.ttft_s)
@@ -100,7 +100,7 @@ def _note_overlap(replica: ReplicaState, flight: Flight, took_s: float) -> None:
         replica.meter.forget()
 
 
-def _from_unstreamed(replica: ReplicaState, flight: Flight, tokens: float, now: float) -> None:
+def _from_unstreamed(replica: ReplicaState, flight: Flight, tokens: float, ttft_s: float | None, now: float) -> None:
     """Times the work during an unstreamed answer, whose true length corrects the estimated step count."""
     assert flight.sent_mark
     before, after = flight.sent_mark, replica.meter.mark()
@@ -116,6 +116,8 @@ def _from_unstreamed(replica: ReplicaState, flight: Flight, tokens: float, now: 
     is_mostly_latency = replica.profile.stats.overlap_s > (now - flight.sent_at) / 4
     if not (is_mostly_latency or replica.progress.is_disturbed(flight.sent_at)):
         replica.meter.observe(work, after.busy_s - before.busy_s, before.uncertain_s)
+    late_s = 0 if ttft_s is None else flight.sent_at + ttft_s - flight.forecast_at
+    replica.progress.correct(flight, more, late_s, now)
 
 
 def _note_crowding(replica: ReplicaState, flight: Flight, result: Result, now: float) -> bool:

@@ -44,8 +44,7 @@ def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float
     spare_s = room_s(replica, now) - prefill_s - debt_s
     if spare_s < 0:
         return Obstacle.STALL
-    reserve_s = min(max(reserve_s, replica.holds.coming_prefill_s), tuning.MOST_RESERVED * profile.stats.allowance_s)
-    return Obstacle.RESERVED if spare_s < reserve_s else None
+    return Obstacle.RESERVED if spare_s < max(reserve_s, replica.holds.coming_prefill_s) else None
 
 
 def is_full(replica: ReplicaState, flight: Flight) -> bool:

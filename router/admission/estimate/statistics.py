@@ -57,6 +57,11 @@ class WorkloadStats(Struct):
         """A cautious value of tokens per step, because the TPOT target also covers answers below the mean."""
         return max(self.tokens_per_step - 2 * self.tokens_per_step_spread, 1)
 
+    @property
+    def trust(self) -> float:
+        """The factor on a step count that is estimated and not observed. It falls when streams miss the TPOT target."""
+        return 0.5 + 0.5 * self.allowance_s / GRACE_S
+
     def lengths(self, of_turns: bool) -> Lengths:
         return self.turn_lengths if of_turns else self.single_lengths
 

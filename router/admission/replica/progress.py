@@ -28,7 +28,7 @@ class ReplicaProgress:
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
         self._delayed: set[Flight] = set()  # streams excluded from timing, whose prefill may run at any time
-        self._estimated_step_at = -math.inf
+        self._estimated_step_at = self._corrected_at = -math.inf
         self._checkpoint()
 
     @property
@@ -148,6 +148,19 @@ class ReplicaProgress:
         if not self.prefilling and self._moved_at == now:
             self._checkpoint()
 
+    def correct(self, flight: Flight, steps: float, late_s: float, now: float) -> None:
+        """Corrects the estimates for the running requests from one unstreamed answer that has ended.
+
+        That answer made `steps` more steps than estimated, and its first token came `late_s` later than forecast.
+        """
+        if flight.sent_at > self._corrected_at:  # otherwise an earlier correction already covered this error
+            self._corrected_at = now
+            self.batch.steps += min(steps, 0) / 2
+            if late_s > 0 and self.prefilling:
+                self.free_at += late_s
+                for queued in self.prefilling:
+                    queued.due_at += late_s
+
     def _advance(self, now: float) -> None:
         """Brings the progress up to `now`.
 
@@ -180,7 +193,7 @@ class ReplicaProgress:
         if seen is None:
             self._pass_time(now)
             if self.batch.streams:
-                self._step(max(now - estimated_from, 0) / self.step_s(), seen=False)
+                self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
 
     def _decodes_past(self, flight: Flight, now: float) -> bool:
         """Returns whether the engine has spent its time decoding other streams instead of on this overdue prefill."""

@@ -64,6 +64,8 @@ class ReplicaState:
         work = demand.prefill_work(ticket.tokens, cached)
         prefill_s = self.meter.slowdown * profile.costs.prefill.likely_s(*work)
         if not demand.shows_first_token:
+            if terms.flex:  # it may be far longer than any timed prefill, and an overrun would not show
+                prefill_s = max(prefill_s, profile.costs.prefill.at_most_s(*work))
             prefill_s *= tuning.UNSEEN_MARGIN
         load_s, load_tier = self.tiers.load(demand.blocks, ticket.tokens, now) if self.tiers else (0, 0)
         compiles = demand.schema is not None and demand.schema not in self._schemas
