@@ -319,3 +319,11 @@ def test_the_overrun_of_an_unstreamed_long_prefill_is_learned(learned):
     admission.end(ticket, Result(60_000, 1, ttft_s=2 * ticket.flight.prefill_s), 60)
     admission.profile.fit()
     assert admission.profile.costs.prompt_s(ticket.tokens) > 1.3 * likely_s
+
+
+def test_a_burst_of_late_first_tokens_is_not_taken_for_a_lasting_latency(learned):
+    stats = admission_of("a", learned).profile.stats
+    for _ in range(200):
+        stats.note_first_token(forecast_s=0.5, took_s=2, target_s=2)
+    stats.note_first_token(forecast_s=1.05, took_s=0.05, target_s=2)
+    assert stats.latency_s < 0.2

@@ -69,7 +69,9 @@ class WorkloadStats(Struct):
         self.quickest_s = min((self.quickest_s or target_s) + 0.02 * target_s, took_s, target_s)
         # Bounded updates track a quantile, so one outlier changes the estimates little.
         error_s = min(max(took_s - forecast_s, -0.05 * target_s), 0.05 * target_s)
-        self.latency_s = max(min(self.latency_s + 0.05 * error_s, target_s / 2), self.overlap_s)
+        # One quick first token disproves a long fixed latency, which would otherwise keep the replicas nearly idle.
+        most_s = min(took_s + 0.05 * target_s, target_s / 2)
+        self.latency_s = max(min(self.latency_s + 0.05 * error_s, most_s), self.overlap_s)
         if max(forecast_s, took_s) > 0.25 * target_s:
             late = took_s > self.margin * forecast_s
             self.margin = min(max(self.margin + 0.05 * (late - tuning.LATE_SHARE), tuning.MARGIN[0]), tuning.MARGIN[1])
