@@ -65,7 +65,7 @@ class Fleet:
         """Updates each replica's progress and refits the costs, at once while little is known yet."""
         eager, replicas = bool(self.calibrating) or not self.profile.costs.trusted, self.replicas
         for replica in replicas:
-            replica.tick(now)
+            replica.tick(now, eager)
         if eager or now >= self._fit_at:
             self._fit_at = now + tuning.FIT_S
             for profile in self.profiles.values():

@@ -17,7 +17,8 @@ def from_first_token(replica: ReplicaState, flight: Flight, took_s: float) -> No
         return
     if not replica.capacity.streams:  # the pool's own engines are on this host
         _note_overlap(replica, flight, took_s)
-    profile.stats.note_prompt(flight.tokens - flight.cached, took_s / profile.sla.ttft_s, replica.solo is flight)
+    if not flight.may_hit_more:
+        profile.stats.note_prompt(flight.tokens - flight.cached, took_s / profile.sla.ttft_s, replica.solo is flight)
     if profile.costs.trusted and not flight.is_probe:
         profile.stats.note_first_token(flight.forecast_at - flight.sent_at, took_s, profile.sla.ttft_s)
 

@@ -37,6 +37,7 @@ AFFINITY = 16.0
 PREFIX_WAIT_SHARE = 0.5  # the share of its queue time that a request waits for the replica that holds its prefix
 WORTH_WAITING_S = 0.05  # the least prefill time that such a wait must save
 PRIVATE_USES = 2  # a prefix with more uses is popular, and no request waits for it
+PROMPT_CACHE_SHARE = 0.85  # the share of the KV cache that holds prompts; answers take the rest
 
 # Conversations
 
@@ -103,7 +104,7 @@ SENTINEL_RETRY_S = 1.0  # the least time between sentinel probes, in case the en
 RECHECK_S = 3.0  # the time between probes of an idle, slow replica
 LIMIT_CHECK_S = 10.0  # the least time between probes of the limit on prompt length
 WINDOW_S = 0.5  # an engine may send several steps' tokens at once, which would distort a shorter timing
-SHORTEST_WINDOW_S = 0.05  # the same for a timing that cannot be continued
+SHORTEST_WINDOW_S = 0.05  # the same while nothing is known yet; a quick model's calibration has no longer timings
 SPEED_MEMORY_S = 3.0  # the busy time over which old timings fade out of a replica's slowdown
 TYPICAL_WEIGHT = 50.0  # the weight of the prior that the slowdown is 1; about a fifth of one window's weight
 OUTLIER_RATIO = 2.5  # a timing this many times its forecast counts only if the next does too

@@ -176,7 +176,7 @@ def test_hits_that_the_engine_denies_are_no_longer_counted_on(learned):
 
 
 def test_the_prefix_index_is_bounded_in_tokens_and_in_blocks():
-    small, huge = prefixes.PrefixIndex(8500), prefixes.PrefixIndex(10**9)
+    small, huge = prefixes.PrefixIndex(10_000), prefixes.PrefixIndex(10**9)
     for start in range(0, 50_000, 50):
         for index in (small, huge):
             index.add(range(start, start + 50), tokens_each=100)
@@ -276,6 +276,15 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_capac
         end()
     assert len(decisions) == len(set(decisions)) > 0
     assert_settled(admission, seen)
+
+
+def test_only_a_recently_evicted_block_may_still_be_cached():
+    index = prefixes.PrefixIndex(cache_tokens=100)
+    prompts = [[(prompt, block) for block in range(5)] for prompt in range(50)]
+    for blocks in prompts:
+        index.add(blocks, tokens_each=1)
+    doubted = [index.may_hold_more(blocks, index.match(blocks)) for blocks in prompts]
+    assert (index.match(prompts[32]), doubted[32], doubted[0], doubted[49]) == (0, True, False, False)
 
 
 def test_one_prompt_that_is_far_quicker_than_the_prior_corrects_the_forecast():

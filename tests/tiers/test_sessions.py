@@ -52,7 +52,7 @@ def test_the_index_remembers_as_much_as_the_largest_tier():
     index = TieredIndex(Capacity(kv_tokens=100_000, tiers=(KvTier(200_000, 0), KvTier(4_000_000, 0))))
     for start in range(0, 40_000, 100):
         index.add(range(start, start + 100), 128)
-    assert len(index.blocks) == 4_000_000 // 128 > MAX_BLOCKS
+    assert len(index.blocks) == 0.85 * 4_000_000 // 128 > MAX_BLOCKS
 
 
 def test_a_load_too_slow_for_the_sla_is_served_as_flex():

@@ -22,6 +22,7 @@ class Flight:
     is_held: bool  # its conversation has a hold, so the budget has already allowed for the other conversations
     cached_blocks: int
     cached: float  # the prompt tokens expected to be cached
+    may_hit_more: bool  # more may be cached than expected, so its time says nothing about prefill cost
     prefill_s: float
     load_s: float  # the time to load its prefix from slower KV tiers
     load_tier: int  # the slowest tier in that load

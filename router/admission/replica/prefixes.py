@@ -7,6 +7,8 @@ block therefore holds every earlier block, and bisection finds the longest match
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from router.admission import tuning
+
 BLOCK_BYTES = 512
 MAX_PROMPT_BLOCKS = 4096
 MAX_BLOCKS = 16384  # for each replica
@@ -16,8 +18,10 @@ UNKNOWN_CACHE_TOKENS = 500_000
 class PrefixIndex:
     def __init__(self, cache_tokens: int | None, max_blocks: int = MAX_BLOCKS) -> None:
         self._max_blocks = max_blocks
-        self._capacity = cache_tokens or UNKNOWN_CACHE_TOKENS
+        self._capacity = tuning.PROMPT_CACHE_SHARE * (cache_tokens or UNKNOWN_CACHE_TOKENS)
         self._tokens = 0.0
+        self._dropped: set[int] = set()
+        self._dropped_before: set[int] = set()
         # Each block's token count and use count, least recently used first.
         self.blocks: OrderedDict[int, tuple[float, int]] = OrderedDict()
 
@@ -34,6 +38,10 @@ class PrefixIndex:
             low, high = (middle + 1, high) if blocks[middle] in held else (low, middle)
         return low
 
+    def may_hold_more(self, blocks: Sequence[int], matched: int) -> bool:
+        """Returns whether the next block was evicted only recently. The real cache is larger, and may still hold it."""
+        return matched < len(blocks) and (blocks[matched] in self._dropped or blocks[matched] in self._dropped_before)
+
     def uses(self, block: int) -> int:
         return self.blocks[block][1]
 
@@ -47,7 +55,11 @@ class PrefixIndex:
                 held[block] = new
                 self._tokens += tokens_each
         while held and (self._tokens > self._capacity or len(held) > self._max_blocks):
-            self._tokens -= held.popitem(last=False)[1][0]
+            block, (tokens, _) = held.popitem(last=False)
+            self._tokens -= tokens
+            self._dropped.add(block)
+        if len(self._dropped) > len(held) // 2:
+            self._dropped, self._dropped_before = set(), self._dropped
 
     def withdraw(self, blocks: Sequence[int]) -> None:
         """Removes blocks that were never computed, unless another request has also used them."""

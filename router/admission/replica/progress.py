@@ -238,6 +238,8 @@ class ReplicaProgress:
         self.prefilling.remove(flight)
         in_counted_step = bool(self.batch.streams) and self.batch.steps > self._prefill_step
         self.meter.count_prefill(*flight.prefill_work, in_counted_step)
+        if flight.may_hit_more:
+            self.meter.discard_window()
         self._prefill_step = self.batch.steps
         flight.is_decoding, flight.forecast_at = True, self._forecast_at
         self._join(flight, now)

@@ -81,6 +81,7 @@ class ReplicaState:
             is_held=is_held,
             cached_blocks=blocks,
             cached=cached,
+            may_hit_more=self.prefixes.may_hold_more(demand.blocks, blocks),
             prefill_s=prefill_s,
             load_s=load_s,
             load_tier=load_tier,
@@ -136,7 +137,7 @@ class ReplicaState:
         tokens = 1 + (self.batch.steps - flight.first_step) * self.profile.stats.tokens_per_step
         return flight.streams * min(tokens, flight.demand.max_tokens or tokens)
 
-    def tick(self, now: float) -> None:
+    def tick(self, now: float, eager: bool) -> None:
         if self.in_flight:
             self.progress.tick(now)
             if self._is_too_slow(now):
@@ -144,7 +145,7 @@ class ReplicaState:
             if self._changes_since_peak > self.in_flight // 8 or now > self._peak_expires_at:
                 self.peak_context = self.batch.peak_context(self.prefilling, self.profile.stats.tokens_per_step)
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
-        self.meter.read(tuning.WINDOW_S)
+        self.meter.read(tuning.SHORTEST_WINDOW_S if eager and not self.in_flight else tuning.WINDOW_S)
         self.holds.tick(now)
 
     def _is_too_slow(self, now: float) -> bool:
