@@ -51,6 +51,7 @@ LONGEST_HOLD_S = 120.0  # few turns come later, and holding for them would idle 
 HORIZON_TURNS = 10  # a context is budgeted at the size that it will have at this turn
 TYPICAL_SPARE = 0.35  # on a fully held replica, a typical step leaves this share of its spare time unused
 HOLD_DEVIATIONS = 1.6  # the standard deviations of step time that are held on top of the mean
+HOLD_GRACE_S = 0.5  # the part of each answer's grace that holds count on, which matters most for short answers
 HEADROOM_SHARE = 0.7  # in a shortage, a newcomer needs room for this share of the live conversations at its own size
 OVERBOOKING = 1.0  # how far a brief peak of new conversations may overbook a replica's time
 LASTING_SHORTAGE = 2.0  # a shortage is full once this many new conversations lacked room for each that had it,

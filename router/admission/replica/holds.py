@@ -128,8 +128,9 @@ class Holds:
 
     def _load(self, hold: _Hold, overbooking: float = 0) -> float:
         profile, capacity = self._profile, self._capacity
-        empty_s = profile.best_slowdown * profile.costs.step.likely_s(0, 0)
-        spare_s = max(self._pace_s - empty_s, tuning.LEAST_SPARE_SHARE * self._pace_s)
+        stats, empty_s = profile.stats, profile.best_slowdown * profile.costs.step.likely_s(0, 0)
+        grace_s = stats.tokens_per_step * tuning.HOLD_GRACE_S / stats.turn_lengths.mean
+        spare_s = max(self._pace_s - empty_s, tuning.LEAST_SPARE_SHARE * self._pace_s) + grace_s
         # A KV tier is not counted, because a prefix that it has to load starts late when many do so at once.
         kv_tokens = capacity.kv_tokens or math.inf
         slots = tuning.HOLD_SLOT_FILL * (capacity.streams or math.inf)
