@@ -152,12 +152,16 @@ async def test_calibration_comes_before_traffic_and_leaves_no_record(rig):
 
 async def test_only_vllm_gets_a_sentinel_stream_and_only_while_it_is_needed(rig):
     rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True),)), ModelSpec("u", replicas=(rig.a,)), ttft_s=2)
-    sent = [await rig.send(chat(model=model, max_tokens=9)) for model in "mu" for _ in range(4)]
+    clients = [await rig.connect(post(chat(model=model, max_tokens=9))) for model in "mu" for _ in range(4)]
+    calls = [await rig.call() for _ in range(8)]
     rig.advance(1)
-    sentinel = await rig.call()
-    assert (sentinel.engine, sentinel.request.json["stream"]) == ("b", True)
-    for client, call in sent:
-        call.send(whole(b"{}"))
+    calls.append(await rig.call())
+    (sentinel,) = (call for call in calls if call.request.json.get("stream"))  # it may overtake the last requests
+    assert sentinel.engine == "b"
+    for call in calls:
+        if call is not sentinel:
+            call.send(whole(b"{}"))
+    for client in clients:
         await client.response()
     rig.advance(1)
     assert await sentinel.is_closed() and rig.calls.empty()
