@@ -84,8 +84,7 @@ class Admission:
         turn = self.conversations.begin_turn(demand, tokens, is_overdrawn, now)
         own, homes = terms.decide(profile, demand, tokens, turn, candidates, arrived_at, now), None
         if turn and turn.number == 1 and turn.is_likely_followed:
-            self._budget.note_arrival(turn.conversation.outlook, replicas, now)
-            homes = self._budget.homes(turn.conversation.outlook, replicas, now)
+            homes = self._budget.homes(turn.conversation.outlook, replicas, now, is_arrival=True)
             if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
                 roomy = [each for each in candidates if each.replica in homes]
                 own = terms.decide(profile, demand, tokens, turn, roomy, arrived_at, now)._replace(flex=own.flex)
@@ -142,7 +141,7 @@ class Admission:
         replica, flight, slicing = ticket.replica, ticket.flight, ticket.slicing
         assert replica and flight and slicing
         slicing.finish(flight, result, now)
-        if result and slicing.count == 1 and not (flight.streams_at_send or flight.is_delayed):
+        if result and slicing.count == 1 and not flight.streams_at_send:
             learning.from_overrun(replica, flight, slicing.spent_s)
         self.dispatcher.leave_slice(ticket)
         self.dispatcher.serve(now)
@@ -215,7 +214,7 @@ class Admission:
             outlook = ticket.turn.conversation.outlook
             if now >= ticket.terms.give_up_at:
                 self._refuse(ticket, now, has_no_home=True)
-            elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now)):
+            elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now, is_arrival=False)):
                 waiting.remove(ticket)
                 self._dispatch(ticket, homes, now)
 

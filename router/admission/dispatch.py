@@ -3,8 +3,6 @@
 Later turns of live conversations go first, then standard requests, then flex.
 """
 
-import math
-
 from router.admission import routing, rule, slices, tuning
 from router.admission.conversations.tracker import Conversations, Link
 from router.admission.fair_share import FairQueue, FairShares
@@ -101,9 +99,9 @@ class Dispatcher:
     def charge(self, ticket: Ticket, work_s: float, now: float) -> None:
         """Charges the request's work to its caller and tier: first the expected work, and at the end the difference."""
         more_s = ticket.reckon(work_s)
-        if ticket.demand.caller:  # a refund has faded as much as the charge that it corrects
-            age_s = now - (ticket.flight.sent_at if ticket.flight else ticket.arrived_at) if more_s < 0 else 0
-            self._shares.charge(ticket.demand.caller, more_s * math.exp(-age_s / tuning.SHARE_MEMORY_S), now)
+        if ticket.demand.caller:  # a refund is dated like the charge that it corrects, and so has faded as much
+            charged_at = ticket.flight.sent_at if ticket.flight else ticket.arrived_at
+            self._shares.charge(ticket.demand.caller, more_s, charged_at if more_s < 0 else now)
         if ticket.terms.line is Line.FLEX:
             self.flex.charge(more_s, now)
 

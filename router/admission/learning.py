@@ -41,7 +41,7 @@ def from_overrun(replica: ReplicaState, flight: Flight, took_s: float) -> None:
     Calibration uses short prompts, and on a real engine the cost of attention can grow far faster than they suggest.
     """
     profile, meter, work = replica.profile, replica.meter, Work(0, 0, 0, 1, *flight.prefill_work)
-    if tuning.WINDOW_S < flight.prefill_s < took_s / tuning.OVERRUN:
+    if not flight.is_delayed and tuning.WINDOW_S < flight.prefill_s < took_s / tuning.OVERRUN:
         seconds = max(took_s - profile.stats.latency_s, 0) * meter.typical_slowdown / meter.slowdown
         profile.costs.observe(work, seconds, profile.costs.noise_s(work, seconds))
 
@@ -71,7 +71,7 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
             first_at = flight.sent_at + result.ttft_s
             from_first_token(replica, flight, result.ttft_s)
             assert flight.sent_mark
-            if not flight.is_delayed and (waited_s := flight.sent_mark.uncertain_s) < tuning.WINDOW_S:
+            if (waited_s := flight.sent_mark.uncertain_s) < tuning.WINDOW_S:
                 from_overrun(replica, flight, result.ttft_s - waited_s)
         elif flight.is_delayed or tokens < tuning.MIN_ESTIMATED_TOKENS:
             return

@@ -29,7 +29,7 @@ MOST_RESERVED = 0.7  # of the allowance; a reserve that a new stream could not a
 
 # Routing
 
-OPEN_REQUEST_S = 0.01  # the score of each open request; without it, streams would pile onto one replica
+OPEN_REQUEST_S = 0.01  # the score of each open request, which spreads streams over the replicas
 HELD_REPLICA_S = 1.0  # the score of a fully held replica, which spreads conversations and keeps other traffic off them
 # A prefill that a cache hit would have avoided stalls every stream, so it weighs this much more than waiting. The
 # weight is divided by the prefix's use count, because a second copy of a popular prefix soon pays for itself.

@@ -18,11 +18,13 @@ class Budget:
         self._fitted = self._unfitted = 0.0  # fading counts of the new conversations that found ample room, and not
         self._at = -math.inf
 
-    def homes(self, outlook: Outlook, replicas: list[ReplicaState], now: float) -> list[ReplicaState]:
-        """Returns the replicas that have room for a new conversation."""
-        shortage = self._shortage(len(replicas), now)
-        within_share = self.within_share(outlook, replicas, now)
+    def homes(self, outlook: Outlook, replicas: list[ReplicaState], now: float, is_arrival: bool) -> list[ReplicaState]:
+        """Returns the replicas that have room for a new conversation. Only its arrival counts towards the shortage."""
+        within_share = self._within_share(outlook, replicas, now)
         roomy = [replica for replica in within_share if replica.holds.has_room_for(outlook, 1)]
+        if is_arrival:
+            self._note_arrival(bool(roomy), now)
+        shortage = self._shortage(len(replicas), now)
         return roomy or [replica for replica in within_share if replica.holds.has_room_for(outlook, shortage)]
 
     def is_overdrawn(self, caller: Caller | None, replicas: list[ReplicaState], now: float) -> bool:
@@ -32,7 +34,7 @@ class Budget:
         held = sum(replica.holds.load_of(caller) for replica in replicas)
         return held > tuning.OVERDRAFT * self._shares.entitlement(caller, len(replicas), now)
 
-    def within_share(self, outlook: Outlook, replicas: list[ReplicaState], now: float) -> list[ReplicaState]:
+    def _within_share(self, outlook: Outlook, replicas: list[ReplicaState], now: float) -> list[ReplicaState]:
         """Returns the replicas on which the caller may hold more.
 
         Its share is packed onto as few replicas as possible, because its turns would disturb other callers' streams.
@@ -47,8 +49,7 @@ class Budget:
             return ranked[:whole] or replicas
         return ranked[:1] if ranked[0].holds.load_with(outlook) <= entitled else []
 
-    def note_arrival(self, outlook: Outlook, replicas: list[ReplicaState], now: float) -> None:
-        fits = any(replica.holds.has_room_for(outlook, 1) for replica in self.within_share(outlook, replicas, now))
+    def _note_arrival(self, fits: bool, now: float) -> None:
         fading, self._at = self._fading(now), now
         self._fitted, self._unfitted = fading * self._fitted + fits, fading * self._unfitted + (not fits)
 
