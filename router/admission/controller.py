@@ -141,8 +141,8 @@ class Admission:
         replica, flight, slicing = ticket.replica, ticket.flight, ticket.slicing
         assert replica and flight and slicing
         slicing.finish(flight, result, now)
-        if result and slicing.count == 1 and not flight.streams_at_send:
-            learning.from_overrun(replica, flight, slicing.spent_s)
+        if result:
+            learning.from_last_slice(replica, flight, result, now - flight.sent_at)
         self.dispatcher.leave_slice(ticket)
         self.dispatcher.serve(now)
 

@@ -40,10 +40,23 @@ def from_overrun(replica: ReplicaState, flight: Flight, took_s: float) -> None:
 
     Calibration uses short prompts, and on a real engine the cost of attention can grow far faster than they suggest.
     """
-    profile, meter, work = replica.profile, replica.meter, Work(0, 0, 0, 1, *flight.prefill_work)
     if not flight.is_delayed and tuning.WINDOW_S < flight.prefill_s < took_s / tuning.OVERRUN:
-        seconds = max(took_s - profile.stats.latency_s, 0) * meter.typical_slowdown / meter.slowdown
-        profile.costs.observe(work, seconds, profile.costs.noise_s(work, seconds))
+        _observe_prefill(replica, flight.prefill_work, took_s)
+
+
+def from_last_slice(replica: ReplicaState, flight: Flight, result: Result, took_s: float) -> None:
+    """Learns from the slice that finished a prompt, which the meter does not time.
+
+    A prompt is sliced because it was forecast to be long, so only its slices can show that the forecast was too high.
+    """
+    if not flight.streams_at_send:
+        from_overrun(replica, flight, took_s)
+    if flight.is_delayed or result.cached_tokens is None:
+        return
+    profile, work = replica.profile, flight.demand.prefill_work(result.prompt_tokens, result.cached_tokens)
+    profile.stats.note_prompt(result.prompt_tokens - result.cached_tokens, took_s / profile.sla.ttft_s, alone=False)
+    if took_s < replica.meter.slowdown * profile.costs.prefill.likely_s(*work):
+        _observe_prefill(replica, work, took_s)
 
 
 def from_result(replica: ReplicaState, flight: Flight, result: Result, now: float) -> None:
@@ -88,6 +101,12 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
         stats.note_token_time(token_s, alone)
     if sla.tokens_per_s and flight.is_paced and not flight.is_held:  # the budget answers for conversations
         stats.note_tpot(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
+
+
+def _observe_prefill(replica: ReplicaState, prefill_work: tuple[float, float], took_s: float) -> None:
+    profile, meter, work = replica.profile, replica.meter, Work(0, 0, 0, 1, *prefill_work)
+    seconds = max(took_s - profile.stats.latency_s, 0) * meter.typical_slowdown / meter.slowdown
+    profile.costs.observe(work, seconds, profile.costs.noise_s(work, seconds))
 
 
 def _note_overlap(replica: ReplicaState, flight: Flight, took_s: float) -> None:

@@ -47,3 +47,12 @@ def test_slicing_ends_if_the_engine_does_not_keep_the_work(monkeypatch):
     monkeypatch.setattr(KvCache, "hits", lambda *_: 0)
     samples = play(sim, [replace(LONG, prompt_tokens=20_000), *SHORT[:20]])
     assert [each.status for each in samples if each.flex] == [SampleStatus.SERVED]
+
+
+def test_a_slice_shows_that_prompts_of_its_size_are_not_long():
+    # Before it has timed anything, the router takes this quick model for a large one.
+    sim = Simulation(engines(1, "7b-fp4"), SLA, calibrate=False)
+    prompts = [RequestSpec(30_000, 1, at=10 * index, parts=(index + 1,) * 58) for index in range(3)]
+    samples = play(sim, prompts)
+    assert [each.flex for each in samples] == [True, False, False]
+    assert all(each.ttft_s < SLA.ttft_s for each in samples)
