@@ -64,7 +64,7 @@ class FairShares:
         if not others:
             return replicas
         weight = sum(share.weight for share in others) + (caller.weight if caller else 1)
-        per_s = tuning.RESERVE_MARGIN * math.exp((self._epoch - now) / tuning.SHARE_MEMORY_S) / tuning.SHARE_MEMORY_S
+        per_s = tuning.GROWTH_MARGIN * math.exp((self._epoch - now) / tuning.SHARE_MEMORY_S) / tuning.SHARE_MEMORY_S
         return replicas - sum(
             min(per_s * (share.work + share.refused_work), replicas * share.weight / weight) for share in others
         )

@@ -65,7 +65,8 @@ class Holds:
         """
         hold, copies = self._hold(outlook), 1 + shortage * tuning.HEADROOM_SHARE * len(self.outlooks)
         total = self._all.plus(hold._replace(kv_tokens=copies * hold.kv_tokens))
-        return not self.outlooks or self._load(total, tuning.OVERBOOKING * (1 - shortage)) <= 1
+        time_fill = tuning.PEAK_FILL + shortage * (tuning.SHORTAGE_FILL - tuning.PEAK_FILL)
+        return not self.outlooks or self._load(total, time_fill) <= 1
 
     def load_with(self, outlook: Outlook) -> float:
         return self._load(self._all.plus(self._hold(outlook)))
@@ -126,7 +127,7 @@ class Holds:
         kv_tokens = (context - outlook.shared_tokens) * (chance if is_precious else decoding)
         return _Hold(decoding * stream_s + prefills_s, decoding * (1 - decoding) * stream_s**2, kv_tokens, decoding)
 
-    def _load(self, hold: _Hold, overbooking: float = 0) -> float:
+    def _load(self, hold: _Hold, time_fill: float = 1) -> float:
         profile, capacity = self._profile, self._capacity
         stats, empty_s = profile.stats, profile.best_slowdown * profile.costs.step.likely_s(0, 0)
         grace_s = stats.tokens_per_step * tuning.HOLD_GRACE_S / stats.turn_lengths.mean
@@ -134,7 +135,7 @@ class Holds:
         # A KV tier is not counted, because a prefix that it has to load starts late when many do so at once.
         kv_tokens = capacity.kv_tokens or math.inf
         slots = tuning.HOLD_SLOT_FILL * (capacity.streams or math.inf)
-        return max(hold.peak_step_s / spare_s / (1 + overbooking), hold.kv_tokens / kv_tokens, hold.streams / slots)
+        return max(hold.peak_step_s / spare_s / time_fill, hold.kv_tokens / kv_tokens, hold.streams / slots)
 
     def _prefill_s(self, new_tokens: float, context: float) -> float:
         return self._profile.best_slowdown * self._profile.costs.prefill.likely_s(new_tokens, new_tokens * context)
