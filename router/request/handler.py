@@ -92,9 +92,11 @@ class RequestHandler:
             if tenant.tokens:
                 permit.take_tokens(first.expected_tokens(request), state.clock())
             # A conversation that began on a fallback model stays there, where it has its hold and its prefix.
-            homes = [model for model in fallbacks if model.has_conversation(request)]
-            if homes and not first.has_conversation(request) and await self._fall_back(first, homes, request, body):
-                return
+            homes = [each for each in fallbacks if each.has_conversation(request)]
+            if homes and not first.has_conversation(request):
+                if await self._fall_back(first, homes, request, body):
+                    return
+                fallbacks = [each for each in fallbacks if each not in homes]
             request.demand.can_fall_back = bool(fallbacks)
             try:
                 await self._serve_model(first, request, body)

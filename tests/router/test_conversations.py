@@ -60,6 +60,13 @@ async def test_a_conversation_stays_on_the_fallback_model_that_began_it(rig):
     assert [answer.headers["x-pool-model"] for answer in answers] == ["spare", "m"]
 
 
+async def test_a_conversations_fallback_model_is_tried_once(rig):
+    rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.b,)), ttft_s=2)
+    await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
+    answer = await rig.relay({"model": "m", "messages": NEXT}, whole(b"{}", status=400))
+    assert answer.status == 503 and rig.calls.empty()
+
+
 async def test_screenshots_do_not_end_the_protection_of_a_run(rig):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 3_000_000}}
     shown = {"role": "user", "content": [image, {"type": "text", "text": "Look"}]}
