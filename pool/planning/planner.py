@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pool.config import toml_file
-from pool.config.schema import Price
 from pool.domain.backend import Backend
 from pool.engines.stub import setup
 from pool.engines.stub.cache import BLOCK_TOKENS
@@ -23,7 +22,7 @@ from pool.sizing import gpu_types
 from pool.sizing.engine_memory import fit_of
 from pool.sizing.gpu_types import GpuType
 from pool.store.costs import WELL_TIMED_TOKENS, Learned
-from router.protocol import Sla, Usage
+from router.protocol import Sla
 
 EFFORT = 2_500_000  # the work allowed for a trial, in simulated tokens; it is divided between the models
 GPUS_PER_HOST = 30
@@ -186,7 +185,7 @@ def _notes(group: Group, card: GpuType) -> Iterator[str]:
 def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:
     job, summary, rate = outcome.job, outcome.summary, outcome.requests_per_s
     price, usage, sent = job.price or subject.entry.price, outcome.usage, max(summary.sent, 1)
-    usd_each = _usd(price, usage) if price else None
+    usd_each = price.in_nano().cost_nano(usage) / 1e9 if price else None
     return JobPlan(
         name=str(job.name),
         requests_per_s=round(rate, 3),
@@ -199,9 +198,3 @@ def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:
         revenue_usd_per_hour=None if usd_each is None else round(3600 * rate * usd_each, 4),
         agents=outcome.agents,
     )
-
-
-def _usd(price: Price, usage: Usage) -> float:
-    cached_usd = usage.cached_tokens * (price.input if price.cached_input is None else price.cached_input)
-    uncached_usd = (usage.prompt_tokens - usage.cached_tokens) * price.input
-    return (cached_usd + uncached_usd + usage.completion_tokens * price.output) / 1e6
