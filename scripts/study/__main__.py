@@ -74,7 +74,13 @@ class Study:
     def mixed(self) -> None:
         """Prints how a key that runs agents and a key that sends single prompts share 70B replicas."""
         header = ["Replicas", "Runs a minute", "Single prompts/s", "Runs finished, died", "Turns in time, on pace"]
-        _table([*header, "Single prompts: refused, P99 TTFT, on pace", "Shares: agents, single"], self._mixed_rows())
+        header += ["Single prompts: refused, P99 TTFT, on pace", "Agents' share of the work", "Runs, against alone"]
+        _table(header, self._mixed_rows())
+
+    def anonymous(self) -> None:
+        """Prints how runs fare if they send no conversation id, so that only their messages link their turns."""
+        header = ["Model", "Replicas", "Runs a minute", "Offered", "Finished", "Died (on a rewrite)"]
+        _table([*header, "In time", "On pace"], self._anonymous_rows())
 
     def promise(self) -> None:
         """Prints TTFT and TPOT under each condition. Each cell shows the worst result over the loads."""
@@ -87,13 +93,13 @@ class Study:
                 where = f"{run.scenario} at {run.rate / self._capacity[run.scenario]:.1f}x, {condition}"
                 self._expect(summary.ttft_s.p99 <= 2, f"{where}: P99 TTFT {summary.ttft_s.p99:.2f} s")
                 self._expect(summary.on_pace >= least, f"{where}: {summary.on_pace:.1%} on pace")
-                self._expect(long_share <= 0.01, f"{where}: {long_share:.1%} of short prompts taken for long")
+                self._expect(long_share <= 0.01, f"{where}: {long_share:.1%} of short prompts served as flex")
             cells = [[summary for run, (summary, _) in results if run.scenario == name] for name in SCENARIOS]
             worst = [
                 f"{max(it.ttft_s.p99 for it in cell):.2f} s, {min(it.on_pace for it in cell):.1%}" for cell in cells
             ]
             rows.append([condition, *worst, f"{max(share for _, (_, share) in results):.2%}"])
-        _table(["Condition", *SCENARIOS, "Taken for long"], rows)
+        _table(["Condition", *SCENARIOS, "Wrongly flex"], rows)
 
     def goodput(self) -> None:
         rows, ratios = [], []
@@ -163,12 +169,12 @@ class Study:
             runs = [self._workers.submit(Contest(name, replicas, each).outcome, self._folder) for each in rates]
             ((flood, _), (small, _)), ((_, heavy_s), (_, light_s)) = (run.result() for run in runs)
             refused, ratio, where = small.refused / small.sent, heavy_s / light_s, f"{name} on {replicas}"
-            self._expect(refused <= 0.02, f"{where}: {refused:.1%} of the small key's requests refused")
+            self._expect(refused <= 0.02, f"{where}: {refused:.1%} of the light key's requests refused")
             self._expect(flood.promise_kept and small.promise_kept, f"{where}: the SLA was missed")
             self._expect(2.7 <= ratio <= 3.3, f"{where}: work in the ratio {ratio:.2f}")
             p99_s = max(flood.ttft_s.p99, small.ttft_s.p99)
             rows.append([name, replicas, f"{refused:.1%}", f"{p99_s:.2f} s", f"{ratio:.2f}"])
-        _table(["Scenario", "Replicas", "Small key refused", "Worse P99 TTFT", "Work at weights 3 and 1"], rows)
+        _table(["Scenario", "Replicas", "Light key refused", "Worse P99 TTFT", "Work at weights 3 and 1"], rows)
 
     def rebalancing(self) -> None:
         runs = [
@@ -225,26 +231,31 @@ class Study:
 
     def _mixed_rows(self) -> Iterator[list[object]]:
         for replicas, per_second in ((4, 12), (4, 0.8), (1, 3)):
-            cells = [Mixed(Agents("llama-3.3-70b", replicas, replicas, seed), per_second) for seed in SEEDS]
-            outcomes = list(self._map(Mixed.outcome, cells))
+            agents, where = Agents("llama-3.3-70b", replicas, replicas), f"mixed on {replicas} at {per_second}/s"
+            outcomes = list(self._map(Mixed.outcome, [Mixed(replace(agents, seed=it), per_second) for it in SEEDS]))
             runs, singles = sum((each[0] for each in outcomes), Counter()), [each[1] for each in outcomes]
             in_time, on_pace, _ = _turn_shares(runs)
             p99_s, single_pace = max(each.ttft_s.p99 for each in singles), fmean(each.on_pace for each in singles)
             kept = not runs["died"] and in_time >= 0.99 and on_pace >= 0.95 and p99_s <= 2 and single_pace >= 0.99
-            self._expect(kept, f"mixed on {replicas} at {per_second} prompts/s: the SLA was missed")
+            self._expect(kept, f"{where}: the SLA was missed")
+            work = runs["agents_s"] / (runs["agents_s"] + runs["single_s"])
+            of_alone = runs["finished"] / self._over_seeds(agents)["finished"]
+            self._expect(work >= 0.45, f"{where}: the agents got {work:.0%} of the work")
+            self._expect(of_alone >= 0.45, f"{where}: the agents finished {of_alone:.0%} of what they do alone")
             yield [
-                *(
-                    replicas,
-                    replicas,
-                    per_second,
-                    f"{runs['finished']}, {runs['died']}",
-                    f"{in_time:.1%}, {on_pace:.1%}",
-                ),
+                *(replicas, agents.per_minute, per_second, f"{runs['finished']}, {runs['died']}"),
+                f"{in_time:.1%}, {on_pace:.1%}",
                 f"{fmean(each.refused / each.sent for each in singles):.0%}, {p99_s:.2f} s, {single_pace:.1%}",
-                ", ".join(
-                    f"{runs[key] / (runs['agents_s'] + runs['single_s']):.0%}" for key in ("agents_s", "single_s")
-                ),
+                *map("{:.0%}".format, (work, of_alone)),
             ]
+
+    def _anonymous_rows(self) -> Iterator[list[object]]:
+        for model, replicas, per_minute in (("llama-3.3-70b", 4, 1), ("llama-3.3-70b", 4, 3), ("gpt-oss-120b", 1, 11)):
+            runs = self._over_seeds(Agents(model, replicas, per_minute, sends_ids=False))
+            died, rewritten = runs["died"], runs["died_on_rewrite"]
+            self._expect(died == rewritten, f"{model} with no ids: runs died on turns that extended their messages")
+            shares = map("{:.1%}".format, _turn_shares(runs)[:2])
+            yield [model, replicas, per_minute, runs["offered"], runs["finished"], f"{died} ({rewritten})", *shares]
 
     def _over_seeds(self, cell: Agents) -> Counter[str]:
         return sum(self._map(Agents.outcome, [replace(cell, seed=seed) for seed in SEEDS]), Counter())
@@ -279,7 +290,7 @@ def _table(header: list[str], rows: Iterable[list[object]]) -> None:
 
 
 def main() -> None:
-    parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents"]
+    parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents", "anonymous"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

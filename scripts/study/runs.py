@@ -78,6 +78,7 @@ def tally(model: str, runs: list[AgentRun]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for run in (run for run in runs if run.at >= WARM_UP_S):
         counts.update(["offered", run.state])
+        counts.update(died_on_rewrite=run.state is RunState.DIED and not run.turns[len(run.tries) - 1].extends)
         for turn, tries in zip(run.turns[1:], run.tries[1:], strict=False):
             last, needed_s = tries[-1], idle_ttft_s(model, turn)
             is_served = last.status is SampleStatus.SERVED
