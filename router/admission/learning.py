@@ -35,22 +35,13 @@ def from_running(profile: Profile, solo: Flight, now: float) -> None:
             profile.stats.note_token_time(chunk_s, alone=True)
 
 
-def from_overrun(replica: ReplicaState, flight: Flight, took_s: float) -> None:
-    """Learns from a long prefill that the meter could not time, if it took far longer than forecast.
-
-    Calibration uses short prompts, and on a real engine the cost of attention can grow far faster than they suggest.
-    """
-    if not flight.is_delayed and tuning.WINDOW_S < flight.prefill_s < took_s / tuning.OVERRUN:
-        _observe_prefill(replica, flight.prefill_work, took_s)
-
-
 def from_last_slice(replica: ReplicaState, flight: Flight, result: Result, took_s: float) -> None:
     """Learns from the slice that finished a prompt, which the meter does not time.
 
     A prompt is sliced because it was forecast to be long, so only its slices can show that the forecast was too high.
     """
     if not flight.streams_at_send:
-        from_overrun(replica, flight, took_s)
+        _from_overrun(replica, flight, result, took_s)
     if flight.is_delayed or result.cached_tokens is None:
         return
     profile, work = replica.profile, flight.demand.prefill_work(result.prompt_tokens, result.cached_tokens)
@@ -85,7 +76,7 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
             from_first_token(replica, flight, result.ttft_s)
             assert flight.sent_mark
             if (waited_s := flight.sent_mark.uncertain_s) < tuning.WINDOW_S:
-                from_overrun(replica, flight, result.ttft_s - waited_s)
+                _from_overrun(replica, flight, result, result.ttft_s - waited_s)
         elif flight.is_delayed or tokens < tuning.MIN_ESTIMATED_TOKENS:
             return
     elif not flight.chunks or flight.chunks() is None:  # a slow client limited the stream, so its timing is useless
@@ -101,6 +92,18 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
         stats.note_token_time(token_s, alone)
     if sla.tokens_per_s and flight.is_paced and not flight.is_held:  # the budget answers for conversations
         stats.note_tpot(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
+
+
+def _from_overrun(replica: ReplicaState, flight: Flight, result: Result, took_s: float) -> None:
+    """Learns from a long prefill that the meter could not time, if it took far longer than its work should.
+
+    Calibration uses short prompts, and on a real engine the cost of attention can grow far faster than they suggest.
+    The work is taken from the engine's counts, because a missed cache hit says nothing about the engine's speed.
+    """
+    work = flight.demand.prefill_work(result.prompt_tokens, result.cached_tokens or 0)
+    forecast_s = replica.meter.slowdown * replica.profile.costs.prefill.likely_s(*work)
+    if not flight.is_delayed and tuning.WINDOW_S < forecast_s < took_s / tuning.OVERRUN:
+        _observe_prefill(replica, work, took_s)
 
 
 def _observe_prefill(replica: ReplicaState, prefill_work: tuple[float, float], took_s: float) -> None:

@@ -56,3 +56,12 @@ def test_a_slice_shows_that_prompts_of_its_size_are_not_long():
     samples = play(sim, prompts)
     assert [each.flex for each in samples] == [True, False, False]
     assert all(each.ttft_s < SLA.ttft_s for each in samples)
+
+
+def test_a_missed_cache_hit_does_not_make_the_engine_look_slow(monkeypatch):
+    sim, first = pool_of_one(), RequestSpec(40_000, 1, parts=(1,) * 78)
+    play(sim, [first])
+    before_s = sim.admission.profile.costs.prefill.likely_s(4000, 4000 * 60_000)
+    monkeypatch.setattr(KvCache, "hits", lambda *_: 0)
+    play(sim, [RequestSpec(52_000, 1, parts=first.parts + (2,) * 24)])
+    assert sim.admission.profile.costs.prefill.likely_s(4000, 4000 * 60_000) < 1.3 * before_s
