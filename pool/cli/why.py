@@ -58,11 +58,12 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
     yield "Outcome", _OUTCOMES[row["outcome"]] + (f" Its error was {row['code']}." if row["code"] else "")
     yield "Reason", row["reason"]
     yield "Missed", row["missed"] and " and ".join(_TARGETS[target] for target in row["missed"].split(","))
-    in_place = f", in place of {row['fell_back_from']}, which had no room or no replica"
-    yield "Model", row["model"] and row["model"] + (in_place if row["fell_back_from"] else "")
-    protected = "; protected, so load could not refuse it" * row["protected"]
+    why_not = "because its conversation was there" if row["protected"] else "which had no room or no replica"
+    in_place = f", in place of {row['fell_back_from']}, {why_not}" if row["fell_back_from"] else ""
+    yield "Model", row["model"] and row["model"] + in_place
+    protected = "; protected, so admission could not refuse it" * row["protected"]
     yield "Conversation", row["conversation"] and f"turn {row['turn']} of {row['conversation']}{protected}"
-    if row["replica"] or row["outcome"] == Outcome.REFUSED or row["never_started"]:
+    if row["replica"] or row["outcome"] == Outcome.REFUSED or row["never_started"] or row["slices"]:
         yield "Tier", _TIERS.get(row["flex_because"], "standard")
         yield "Waited", f"{row['duration_s'] if row['queue_s'] is None else row['queue_s']:.3f} s in the router"
     if row["replica"]:
@@ -71,7 +72,7 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
         yield "Went to", row["replica"] + choice
     yield "Retried", row["lost_replica"] and f"after {row['lost_replica']} failed it"
     if slices := row["slices"]:
-        yield "Prefill", f"in {slices:,} slice{'s' * (slices > 1)}, before the request itself was sent"
+        yield "Prefill", f"in {slices:,} slice{'s' * (slices > 1)}, while the request waited"
     if (predicted_s := row["predicted_ttft_s"]) is not None:
         yield "First token", f"{_first_token(row)}; {predicted_s:.3f} s was predicted"
     elif row["never_started"]:

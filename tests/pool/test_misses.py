@@ -103,6 +103,11 @@ def test_the_printed_status_shows_misses_and_conversations(path, monkeypatch):
     assert lines[-1] == "The SLA of m is broken: 12 of 12 first tokens took over 2 s."
 
 
+def test_why_does_not_blame_the_first_model_for_a_turn_that_stayed_on_its_fallback(path):
+    write(path, like(TURN, fell_back_from="first"))
+    assert why()["model"] == "m, in place of first, because its conversation was there"
+
+
 @each_miss
 def test_why_says_that_no_first_token_came(path, miss):
     write(path, miss)
@@ -138,7 +143,7 @@ def test_the_releases_ledger_is_explained_and_then_takes_conversations_in_the_sa
     with closing(sqlite3.connect(path)) as database:
         assert "conversation" not in why(database.execute("SELECT id FROM requests").fetchone()[0])
         write(path, TURN)
-        assert why()["conversation"] == "turn 3 of c0ffee; protected, so load could not refuse it"
+        assert why()["conversation"] == "turn 3 of c0ffee; protected, so admission could not refuse it"
         assert why()["prefill"].startswith("in 4 slices")
         database.execute("DELETE FROM requests")
         assert database.execute("SELECT count(*) FROM details").fetchone()[0] == 0
