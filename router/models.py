@@ -27,9 +27,6 @@ class Model:
         tokens = profile.tokens.estimate(demand.text, demand.caller) + demand.streams * profile.mean_length(demand)
         return tokens if request.route.task else 0
 
-    def has_conversation(self, request: Request) -> bool:
-        return self.admission.conversations.parent_of(request.demand) is not None
-
     def submit(self, request: Request, now: float, arrived_at: float, on_change: OnChange) -> Ticket:
         spec = self.spec
         if request.route.task not in (spec.task, None):

@@ -3,7 +3,7 @@
 import math
 
 from router.admission import routing, tuning
-from router.admission.conversations.tracker import Link, Turn
+from router.admission.conversations.tracker import Turn
 from router.admission.profile import Profile
 from router.admission.routing import Candidate
 from router.admission.ticket import Demand, Line, Terms
@@ -30,7 +30,7 @@ def decide(
         loads_late = False
 
     flex = demand.flex or is_long or loads_late
-    if turn and turn.link is Link.EXTENSION and flex:
+    if flex and turn and is_protected and turn.conversation.is_prefix_of(demand):
         # It is judged as if its prefix were on a GPU. Otherwise an eviction, which load causes, would hide a miss.
         own_blocks = max(blocks, min(turn.conversation.blocks, len(demand.blocks)))
         flex = profile.is_long(demand, tokens, tokens * own_blocks / (len(demand.blocks) + 0.5))

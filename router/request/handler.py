@@ -5,6 +5,7 @@ Each step releases what it took in a `with` block or in `_finish`, so a request 
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 from starlette.types import Receive, Scope, Send
@@ -87,42 +88,37 @@ class RequestHandler:
             request.traceparent = self._record.traceparent
             request.demand.conversation_id = conversation_id(scope["headers"])
             tenant.adopt(request)
-            first, *fallbacks = state.catalog.choices(request, tenant)
-            self._record.model = first.spec.name
+            choices = state.catalog.choices(request, tenant)
+            self._record.model = choices[0].spec.name
             if tenant.tokens:
-                permit.take_tokens(first.expected_tokens(request), state.clock())
-            # A conversation that began on a fallback model stays there, where it has its hold and its prefix.
-            homes = [each for each in fallbacks if each.has_conversation(request)]
-            if homes and not first.has_conversation(request):
-                if await self._fall_back(first, homes, request, body):
-                    return
-                fallbacks = [each for each in fallbacks if each not in homes]
-            request.demand.can_fall_back = bool(fallbacks)
-            try:
-                await self._serve_model(first, request, body)
-            except ApiError as refusal:
-                if not fallbacks or refusal.outcome not in _NO_ROOM or self._response.started:
-                    raise
-                if not await self._fall_back(first, fallbacks, request, body):
-                    raise
-
-    async def _fall_back(self, first: Model, fallbacks: list[Model], request: Request, body: Body) -> bool:
-        """Tries each fallback model, and returns whether one of them served the request.
-
-        Their errors are hidden, because a request that a fallback rejects (say, as too long) may suit the first model.
-        """
-        record = self._record
-        for model in fallbacks:
-            request.demand.can_fall_back, record.fell_back_from = model is not fallbacks[-1], first.spec.name
-            try:
-                await self._serve_model(model, request, body)
-            except ApiError:
-                if self._response.started:
-                    raise
+                permit.take_tokens(choices[0].expected_tokens(request), state.clock())
+            if len(choices) > 1:
+                await self._serve_any(choices, request, body)
             else:
-                return True
-        record.model, record.replica, record.fell_back_from = first.spec.name, None, None
-        return False
+                await self._serve_model(choices[0], request, body)
+
+    async def _serve_any(self, choices: Sequence[Model], request: Request, body: Body) -> None:
+        """Serves the request on the model that it asks for, which is the first choice, or on one of its fallbacks.
+
+        A conversation's own model is tried first, because it has the hold and the prefix. The errors of the other
+        fallbacks are hidden, because a request that they reject (say, as too long) may suit the first choice.
+        """
+        record, asked = self._record, choices[0]
+        home = max(choices, key=lambda model: model.admission.conversations.closeness(request.demand))
+        models, failures = [home, *(model for model in choices if model is not home)], {}
+        for model in models:
+            request.demand.can_fall_back = model is not models[-1]
+            record.fell_back_from = None if model is asked else asked.spec.name
+            try:
+                return await self._serve_model(model, request, body)
+            except ApiError as error:
+                if self._response.started or (model is asked and error.outcome not in _NO_ROOM):
+                    raise
+                failures[model] = error.with_traceback(None)  # a cycle through this frame would keep the body alive
+        # An agent needs to hear that its context is too long, and a 429 would only make it send the turn again.
+        blamed = home if failures[home].outcome is Outcome.INVALID else asked
+        record.model, record.replica, record.fell_back_from = blamed.spec.name, None, None
+        raise failures.pop(blamed)
 
     async def _receive(self, body: Body, scope: Scope, receive: Receive) -> bytearray:
         data = await body.read(scope, receive)

@@ -14,6 +14,8 @@ from pool.bench.simulation import Simulation
 from pool.bench.workload import Load, RequestSpec
 from router.admission import tuning
 from router.admission.conversations import tracker
+from router.admission.estimate.habits import Habit
+from router.admission.replica.holds import Outlook
 from router.admission.ticket import Caller, Line, Result, Stage
 from router.protocol import KvTier
 from tests.accounts import assert_settled
@@ -79,6 +81,43 @@ def test_a_conversation_has_one_protected_start_at_a_time():
     serve(admission, history=(1,), conversation_id="x")
     tickets = [admission.submit(demand(100, history=(1, 2 + each), conversation_id="x"), 0) for each in range(3)]
     assert [ticket.terms.line for ticket in tickets] == [Line.TURNS, Line.STANDARD, Line.STANDARD]
+
+
+def test_a_fork_with_its_own_id_does_not_take_the_conversation_of_its_parent():
+    admission = simulation().admission
+    for history in ((1,), (1, 2)):
+        serve(admission, history=history, conversation_id="parent")
+    fork = admission.submit(demand(100, history=(1, 2, 3), conversation_id="parent/fork"), 0)
+    assert (fork.turn.number, serve(admission, history=(1, 2, 4), conversation_id="parent").turn.number) == (1, 3)
+
+
+def test_a_key_that_sends_a_new_id_with_every_turn_is_recognized_by_its_messages():
+    admission = simulation().admission
+    turns = [serve(admission, history=range(1, end), conversation_id=str(end)) for end in (2, 3, 4)]
+    assert [each.turn.number for each in turns] == [1, 2, 3]
+
+
+def test_a_turn_that_is_sent_again_after_its_replica_died_stays_standard():
+    sim, blocks = pool_of(2), range(1, 101)
+    admission = sim.admission
+    admission.configure(SLA, sim.replica_specs(draining="1"))
+    for turn in range(1, 11):
+        serve(admission, 10, 4000 * turn, history=range(turn), blocks=blocks[: 10 * turn])
+    admission.configure(SLA, sim.replica_specs(draining="0"))
+    again = admission.submit(demand(40_000, history=range(10), blocks=blocks), 10)
+    assert (again.terms.line, again.terms.is_long, again.flex) == (Line.TURNS, True, False)
+
+
+def test_a_lasting_shortage_leaves_time_unheld_that_a_brief_peak_overbooks():
+    (replica,) = pool_of(1).admission.fleet.replicas
+    holds, outlook = replica.holds, Outlook(None, Habit(looks_like_agent=True), 10, 3000, 0)
+
+    def load_when_full(shortage):
+        while holds.has_room_for(outlook, shortage):
+            holds.put(object(), outlook)
+        return holds.load
+
+    assert 0.8 < load_when_full(shortage=1) < 0.95 and load_when_full(shortage=0) > 1.5
 
 
 def test_runs_that_begin_with_the_same_prompt_are_each_protected():
@@ -161,6 +200,14 @@ def test_a_small_request_with_the_id_of_a_run_takes_neither_its_hold_nor_its_pro
     assert serve(admission, tokens=5500, history=(1, 2), conversation_id="x").terms.line is Line.TURNS
     admission.end(aside, Result(100, 10), 0)
     assert serve(admission, history=(8, 9)).turn.number == 3  # the small request may have been a compacted history
+
+
+def test_a_compacted_turn_is_protected_while_a_small_request_with_its_id_runs():
+    admission = simulation().admission
+    serve(admission, tokens=5000, history=(1,), conversation_id="x")
+    sizes = 100, 100, 4000
+    tickets = [admission.submit(demand(it, history=(7 + at,), conversation_id="x"), 0) for at, it in enumerate(sizes)]
+    assert [ticket.terms.line for ticket in tickets] == [Line.TURNS, Line.STANDARD, Line.TURNS]
 
 
 def test_a_new_weight_does_not_end_the_conversations_of_a_key():

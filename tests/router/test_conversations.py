@@ -60,11 +60,26 @@ async def test_a_conversation_stays_on_the_fallback_model_that_began_it(rig):
     assert [answer.headers["x-pool-model"] for answer in answers] == ["spare", "m"]
 
 
-async def test_a_conversations_fallback_model_is_tried_once(rig):
+@pytest.mark.parametrize(("status", "heard"), [(400, (400, "spare")), (429, (503, "m"))])
+async def test_a_conversations_fallback_is_tried_once_and_its_rejection_reaches_the_caller(rig, status, heard):
     rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.b,)), ttft_s=2)
     await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
-    answer = await rig.relay({"model": "m", "messages": NEXT}, whole(b"{}", status=400))
-    assert answer.status == 503 and rig.calls.empty()
+    answer = await rig.relay({"model": "m", "messages": NEXT}, whole(b"{}", status=status))
+    _, record = await rig.records(2)
+    assert (answer.status, record.model) == heard and rig.calls.empty()
+
+
+@pytest.mark.parametrize(("turns", "headers"), [(2, ""), (1, "x-session-id: 1\r\n")])
+async def test_a_run_stays_on_its_fallback_when_another_run_begins_with_the_same_message(rig, turns, headers):
+    spare, messages = ModelSpec("spare", replicas=(rig.b,)), [ASKED]
+    rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
+    for _ in range(turns):
+        await rig.relay({"model": "m", "messages": messages}, whole(b"{}"), headers=headers)
+        messages = [*messages, *NEXT[1:]]
+    rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
+    other = await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
+    own = await rig.relay({"model": "m", "messages": messages}, whole(b"{}"), headers=headers)
+    assert (other.headers["x-pool-model"], own.headers["x-pool-model"]) == ("m", "spare")
 
 
 async def test_screenshots_do_not_end_the_protection_of_a_run(rig):

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from router.admission import tuning
@@ -18,6 +19,7 @@ from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand
 
 MAX_REMEMBERED = 50_000  # the limit on conversations with one turn, and also on longer conversations
+MAX_COMPARED = 16  # of the conversations that have the same prompt, the most whose ids are compared with a request's
 
 _Mark = tuple[str, Hashable]  # an API key's name, with a prompt's hash or a conversation id
 
@@ -48,6 +50,10 @@ class Conversation:
     def marks(self) -> set[_Mark]:
         return {*self.prompts, self.parent} if self.parent else set(self.prompts)
 
+    def is_prefix_of(self, demand: Demand) -> bool:
+        """Returns whether the request keeps the latest prompt's prefix, which a replica has therefore computed."""
+        return self.landmark == _landmark(demand, self.blocks)
+
 
 class Turn(NamedTuple):
     """A request's place in a conversation."""
@@ -63,19 +69,29 @@ class Turn(NamedTuple):
         return bool(self.conversation.outlook.habit.chance(self.number))
 
 
+class _Match(NamedTuple):
+    """A paused conversation, and its prompt that a request extends."""
+
+    conversation: Conversation
+    prompt: _Mark
+    messages: int  # how many of the request's latest messages belong to that prompt
+
+
 class Conversations:
     def __init__(self) -> None:
         self._habits: dict[_Mark, Habit] = {}
         self._by_prompt: dict[_Mark, dict[Conversation, None]] = {}  # equal prompts can begin several conversations
         self._by_id: dict[_Mark, Conversation] = {}
+        self._keys_with_lasting_ids: set[str] = set()  # other API keys may send a new id with every turn
         self._favored: dict[str, Turn] = {}  # for each API key, the one turn that has priority without earning it
         # The paused conversations, oldest first. A flood of one-shot requests only displaces those with one turn.
         self._paused: tuple[OrderedDict[Conversation, None], ...] = OrderedDict(), OrderedDict()
 
-    def parent_of(self, demand: Demand) -> _Mark | None:
-        """Returns the longest prompt of a paused conversation that the request extends."""
-        marks = (_mark(demand, each) for each in reversed(demand.history[:-1]))
-        return next((mark for mark in marks if mark in self._by_prompt), None)
+    def closeness(self, demand: Demand) -> tuple[int, bool]:
+        """Returns how many of the request's messages a paused conversation has, and whether it has its id too."""
+        if demand.flex or not (match := self._match(demand)):
+            return 0, False
+        return match.messages, match.conversation.name == _mark(demand, demand.conversation_id)
 
     def begin_turn(self, demand: Demand, tokens: float, is_overdrawn: bool, now: float) -> Turn | None:
         """Returns the request's turn in a live conversation or in a new one, or None if it cannot have a next turn.
@@ -85,7 +101,9 @@ class Conversations:
         if demand.flex or not demand.streams or not (demand.history or demand.conversation_id):
             return None
         name = _mark(demand, demand.conversation_id)
-        turn = self._recognize(demand, tokens, named := self._by_id.get(name))
+        if named := self._by_id.get(name):
+            self._keys_with_lasting_ids.add(name[0])
+        turn = self._recognize(demand, tokens, named)
         conversation = turn.conversation
         if demand.conversation_id and not (named or conversation.name):  # an id names one conversation at most
             conversation.name, self._by_id[name] = name, conversation
@@ -138,15 +156,28 @@ class Conversations:
             while paused and now > ((oldest := next(iter(paused))).outlook.paused_at or 0) + tuning.LIVE_S:
                 self._forget(oldest)
 
+    def _match(self, demand: Demand) -> _Match | None:
+        """Finds the longest prompt that the request extends. A fork that has its own id must not take the original."""
+        name = _mark(demand, demand.conversation_id)
+        named, has_own_id = self._by_id.get(name), demand.conversation_id and name[0] in self._keys_with_lasting_ids
+        for messages in range(len(demand.history) - 1, 0, -1):
+            extended = self._by_prompt.get(prompt := _mark(demand, demand.history[messages - 1]), {})
+            if named and named in extended:
+                return _Match(named, prompt, messages)
+            for conversation in islice(extended, MAX_COMPARED):
+                if not (has_own_id and conversation.name):
+                    return _Match(conversation, prompt, messages)
+        return None
+
     def _recognize(self, demand: Demand, tokens: float, named: Conversation | None) -> Turn:
-        if parent := self.parent_of(demand):
-            extended = self._by_prompt[parent]
-            found = named if named and named in extended else next(iter(extended))
-            extends = parent in found.prompts and found.landmark == _landmark(demand, found.blocks)
+        if match := self._match(demand):
+            found, parent, _ = match
+            extends = parent in found.prompts and found.is_prefix_of(demand)
             return Turn(found, found.turns + 1, Link.EXTENSION if extends else Link.REWRITE, parent)
-        if named and self._is_paused(named) and not named.has_aside:
+        if named and self._is_paused(named):
             is_small = tokens < tuning.ASIDE_SHARE * named.outlook.tokens
-            return Turn(named, named.turns + 1, Link.ASIDE if is_small else Link.REWRITE)
+            if not (is_small and named.has_aside):
+                return Turn(named, named.turns + 1, Link.ASIDE if is_small else Link.REWRITE)
         kind = _mark(demand, looks_like_agent := demand.has_tools or bool(demand.conversation_id))
         habit = self._habits.get(kind) or self._habits.setdefault(kind, Habit(looks_like_agent))
         return Turn(Conversation(Outlook(demand.caller, habit, 1, tokens, 0)), 1, Link.FIRST)

@@ -61,7 +61,8 @@ class Holds:
         """Returns whether a new conversation fits, given how short of room the model has been, from 0 to 1.
 
         With no shortage, a brief peak may overbook the time, as the SLA allows a few answers off pace. In a shortage
-        the conversation needs its cache several times over, so that the last room goes to small conversations.
+        some time stays unheld, and the conversation needs its cache several times over, so that the last room goes to
+        small conversations.
         """
         hold, copies = self._hold(outlook), 1 + shortage * tuning.HEADROOM_SHARE * len(self.outlooks)
         total = self._all.plus(hold._replace(kv_tokens=copies * hold.kv_tokens))
