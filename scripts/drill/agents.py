@@ -87,7 +87,8 @@ async def slices(rig: Rig) -> None:
     """Sends a cold, long prompt in each dialect while short streams keep coming. POOL_VLLM selects real vLLM."""
     vllm = os.environ.get("POOL_VLLM")
     rig.write_catalog(f"[pool]\nvllm = {json.dumps(vllm)}\n{CPU_CATALOG}" if vllm else CATALOG)
-    long_tokens, short_tokens, gap_s = (2500, 20, 8) if vllm else (60_000, 300, 2.5)
+    # A new pool underestimates a CPU's prefill, so the prompt must be long enough to be forecast as long all the same.
+    long_tokens, short_tokens, gap_s = (5000, 20, 8) if vllm else (60_000, 300, 2.5)
 
     async def ask(path: str, **body: object) -> dict:
         async with rig.session.post(rig.url + path, json={"model": "m", **body}) as response:
