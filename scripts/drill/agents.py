@@ -87,7 +87,7 @@ async def slices(rig: Rig) -> None:
     """Sends a cold, long prompt in each dialect while short streams keep coming. POOL_VLLM selects real vLLM."""
     vllm = os.environ.get("POOL_VLLM")
     rig.write_catalog(f"[pool]\nvllm = {json.dumps(vllm)}\n{CPU_CATALOG}" if vllm else CATALOG)
-    # A new pool underestimates a CPU's prefill, so the prompt must be long enough to be forecast as long all the same.
+    # Only a prompt with a long forecast is sliced, and a new pool forecasts a CPU's prefill up to five times too low.
     long_tokens, short_tokens, gap_s = (5000, 20, 8) if vllm else (60_000, 300, 2.5)
 
     async def ask(path: str, **body: object) -> dict:
