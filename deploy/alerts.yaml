@@ -24,6 +24,14 @@ groups:
           summary: "{{ $labels.gen_ai_request_model }} refuses {{ $value | humanizePercentage }} of requests"
           description: "It needs another GPU: `pool add-gpu` or `pool move`."
 
+      - alert: PoolReplicaFailing
+        expr: avg_over_time(pool_replica_circuit{pool_state="open"}[5m]) > 0.5
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The circuit breaker keeps {{ $labels.pool_replica }} of {{ $labels.gen_ai_request_model }} out of the routing"
+          description: "`pool status` says how its engine fails."
+
       - alert: PoolRequestsFailing
         # On-demand models answer 503 while they load, so their 503s are not counted.
         expr: |

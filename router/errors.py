@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Self
+from enum import Enum, auto
+from typing import Any, Self
 
 import msgspec
 
@@ -17,6 +18,7 @@ _LOGGABLE_CODES = {
     "prompt_too_long",
     "model_unavailable",
     "engine_failed",
+    "request_crashes_engine",
     "shutting_down",
 }
 _OUTCOMES: dict[str | int, Outcome] = {
@@ -34,6 +36,7 @@ class ApiError(Exception):
         self.body = body
         self.headers = headers or []
         self.code = code
+        self.anthropic_message = ""  # replaces the message on Anthropic's routes, where clients match on the wording
         self.reason: str | None = None  # text that is safe to log; the message is not, as it may quote the request
 
     def because(self, cause: str) -> Self:
@@ -42,13 +45,33 @@ class ApiError(Exception):
         return self
 
     @property
+    def fields(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.body)["error"]  # type: ignore[no-any-return]
+
+    @property
     def outcome(self) -> Outcome:
         otherwise = Outcome.INVALID if self.status < 500 else Outcome.FAILED
         return _OUTCOMES.get(self.code) or _OUTCOMES.get(self.status, otherwise)
 
 
-class EngineLostError(Exception):
-    """The engine was unreachable or broke off its answer. Unlike an error response, this casts doubt on its health."""
+class Fault(Enum):
+    """Why an attempt ended without an answer, when the caller is not to blame."""
+
+    UNREACHABLE = auto()  # the engine never got the request
+    CRASH = auto()  # the engine broke off, answered 500 or fell silent; the request may have caused that
+    BAD_ANSWER = auto()  # it answered with another error of its own, or with something unreadable
+    BUSY = auto()  # its queue is full
+    MOVED = auto()  # the router took the request away from a replica that is draining or slow
+    DECLINED = auto()  # the engine did not continue an answer in the way that it was asked to
+
+
+class EngineError(Exception):
+    """An attempt failed, and another replica may do better. The cause is safe to log: it never quotes the request."""
+
+    def __init__(self, fault: Fault, cause: str, for_caller: ApiError | None = None) -> None:
+        super().__init__(cause)
+        self.fault = fault
+        self.for_caller = (for_caller or engine_failed(cause)).because(cause if for_caller else "")
 
 
 def api_error(
@@ -115,6 +138,21 @@ def prompt_too_long(model: str, tokens: int, limit: int, ttft_s: float) -> ApiEr
         f'within its target of {ttft_s:g} s. Shorten it, or send "service_tier": "flex".'
     )
     return api_error(400, "prompt_too_long", message)
+
+
+def context_exceeded(message: str, param: str, tokens: int, limit: int) -> ApiError:
+    """Returns the error by which agents know that they must shorten their history."""
+    error = api_error(400, "context_length_exceeded", message, param=param)
+    error.anthropic_message = f"prompt is too long: {tokens} tokens > {limit} maximum. {message}"
+    return error
+
+
+def crashes_engines(wait_s: float) -> ApiError:
+    message = (
+        "Two engines crashed while they worked on this same request, so it is refused for the next "
+        f"{math.ceil(wait_s)} s. Change the request, and tell the pool's operator."
+    )
+    return api_error(400, "request_crashes_engine", message)
 
 
 def model_unavailable(model: str, cause: str) -> ApiError:

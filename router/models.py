@@ -1,6 +1,7 @@
 """The models that the router serves and their replicas, as the control plane's last snapshot described them."""
 
 import time
+from collections.abc import Callable
 from urllib.parse import quote
 
 from router import errors
@@ -30,7 +31,7 @@ class Model:
     def submit(self, request: Request, now: float, arrived_at: float, on_change: OnChange) -> Ticket:
         spec = self.spec
         if request.route.task not in (spec.task, None):
-            paths = " or ".join(route.path for route in ROUTES if route.task == spec.task)
+            paths = " or ".join(dict.fromkeys(route.engine_path for route in ROUTES if route.task == spec.task))
             raise errors.invalid(f"The model {spec.name!r} does not serve {request.route.path}. Use {paths}.", "model")
         if request.media:
             request.media.check(spec.media_domains, is_shared=request.demand.caller is not None)
@@ -74,10 +75,12 @@ class Model:
 
 
 class Catalog:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self.models: dict[str, Model] = {}
         self.engines: dict[str, Engine] = {}
         self._by_any_name: dict[str, Model] = {}
+        self._patterns: list[tuple[list[str], Model]] = []  # the aliases with a *, the most specific first
         self._catch_all: dict[Task, str] = {}
         self._pump = Pump()
 
@@ -85,7 +88,11 @@ class Catalog:
         return [model for model in self.models.values() if tenant.may_use(model.spec)]
 
     def find(self, name: str, tenant: Tenant, task: Task | None = None) -> Model:
-        model = self._by_any_name.get(name) or self.models.get(self._catch_all.get(task or "generate", ""))
+        model = (
+            self._by_any_name.get(name)
+            or next((model for parts, model in self._patterns if _matches(name, parts)), None)
+            or self.models.get(self._catch_all.get(task or "generate", ""))
+        )
         if model is None:
             known = (each for each, model in self._by_any_name.items() if tenant.may_use(model.spec))
             raise errors.model_not_found(name, known)
@@ -112,7 +119,7 @@ class Catalog:
             self.models[name].admission.refuse_all(now)
         self.models = {spec.name: self.models.get(spec.name) or Model(spec) for spec in snapshot.models}
         self.engines = {
-            replica.id: self.engines.get(replica.id) or Engine(replica, self._pump, now)
+            replica.id: self.engines.get(replica.id) or Engine(replica, self._pump, self._clock)
             for spec in snapshot.models
             for replica in spec.replicas
         }
@@ -121,7 +128,25 @@ class Catalog:
             model = self.models[spec.name]
             model.spec = spec
             for replica in spec.replicas:
-                self.engines[replica.id].spec = replica
+                engine = self.engines[replica.id]
+                engine.spec = replica
+                if not (replica.routable or replica.is_stuck):
+                    engine.down_at = now
             model.admission.configure(spec.sla, spec.replicas, spec.context_length)
             self._by_any_name |= dict.fromkeys((spec.name, *spec.aliases), model)
-        return before - set(self.engines.values())
+        patterns = sorted((name for name in self._by_any_name if "*" in name), key=len, reverse=True)
+        self._patterns = [(name.split("*"), self._by_any_name[name]) for name in patterns]
+        for engine in (gone := before - set(self.engines.values())):
+            engine.down_at = now
+        return gone
+
+
+def _matches(name: str, parts: list[str]) -> bool:
+    """Returns whether the name fits the pattern that has a * between each two of the parts."""
+    first, *middle, last = parts
+    at = len(first)
+    for part in middle:
+        if (at := name.find(part, at)) < 0:
+            return False
+        at += len(part)
+    return name.startswith(first) and name.endswith(last, at)

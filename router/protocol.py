@@ -26,8 +26,20 @@ class Capacity(Struct, frozen=True):
     step_tokens: int | None = None
 
 
+class Software(StrEnum):
+    """The program behind an engine's address. Most values are what its /v1/models gives as `owned_by`."""
+
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    LLAMA_CPP = "llamacpp"
+    OLLAMA = "library"
+    GPU_POOL = "gpu-pool"
+    SCRIPTED_STUB = "scripted"  # the engine of `pool stub`, whose errors are meant for the caller
+    UNKNOWN = "unknown"
+
+
 class ReplicaSpec(Struct, frozen=True):
-    """One run of one engine. When it is removed from the snapshot, its unfinished requests are ended."""
+    """One run of one engine. When it is removed from the snapshot, its unfinished requests move or end."""
 
     id: str  # a new address or API key needs a new id
     label: str  # what callers see in x-pool-replica
@@ -36,9 +48,14 @@ class ReplicaSpec(Struct, frozen=True):
     api_key: str | None = None
     routable: bool = True  # if false, the replica finishes its requests and gets no new ones
     capacity: Capacity = Capacity()
-    is_vllm: bool = False  # vLLM can be sent a sentinel stream, and does not bill for it
+    is_vllm: bool = False  # a recent vLLM, which returns token ids and does not bill for a sentinel stream
     calibrate: bool = False  # the replica takes no traffic until the router has timed a few probes on it
     kind: str = ""  # replicas of one kind have the same engine spec and GPU type, and so the same costs
+    software: Software = Software.UNKNOWN
+    vocabulary: str = ""  # token ids mean the same on replicas that have the same vocabulary
+    omitted_fields: tuple[str, ...] = ()  # request fields that the engine rejects, and so is never sent
+    takes_thinking_budget: bool = True
+    is_stuck: bool = False  # the control plane sees no sign that the engine makes progress
 
 
 class Sla(Struct, frozen=True):
@@ -109,6 +126,8 @@ class Access(Struct, frozen=True):
     spent_nano: dict[str, int] = {}  # this month's spending, for each key that has a budget
     public_catalog: bool = False
     cors_origins: tuple[str, ...] = ()
+    list_aliases: bool = False
+    keep_alive_after_s: float | None = None
 
 
 class Snapshot(Struct, frozen=True, tag=True):
@@ -185,7 +204,10 @@ class Record(Struct, gc=False):
     code: str | None = None  # the error code
     reason: str | None = None  # the cause of the error; it never quotes the request
     fell_back_from: str | None = None  # the requested model, if a fallback served the request
+    stayed_on_fallback: bool = False  # its conversation was there, so the requested model was never tried
     lost_replica: str | None = None  # the replica that failed the first attempt
+    retries: int = 0  # the further attempts that were made before the client had any output
+    moves: int = 0  # how often its stream went on from another replica
 
     ended_at: float = 0.0  # Unix time
     duration_s: float = 0.0
@@ -219,12 +241,24 @@ class CostsWanted(Struct, frozen=True):
     request_ids: list[str]
 
 
+class Circuit(StrEnum):
+    """The state of a replica's circuit breaker."""
+
+    CLOSED = "closed"
+    OPEN = "open"  # it gets no requests while another replica can take them
+    HALF_OPEN = "half_open"  # it gets a trial request now and then
+
+
 class ReplicaLoad(Struct, frozen=True):
     in_flight: int
     silent_s: float  # the time since its last output; a replica that is silent with requests open may have hung
     calibrating: bool = False
     routable: bool = True  # once this is false, `in_flight` can only fall
     conversations: int = 0  # the live conversations for which it holds room
+    circuit: Circuit = Circuit.CLOSED
+    faults: int = 0  # all the attempts that it has failed, even if the requests were to blame
+    last_fault: str = ""
+    failing_s: float = 0.0  # the time for which it has failed every request that another replica then served
 
 
 class ModelLoad(Struct, frozen=True):

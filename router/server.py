@@ -11,7 +11,7 @@ from router.admission import tuning
 from router.api.app import build_app
 from router.api.billing import Billing
 from router.channel import Channel
-from router.errors import EngineLostError
+from router.errors import EngineError, Fault
 from router.http.listener import Listener
 from router.models import Catalog
 from router.protocol import BilledCosts, Command, CostsWanted, Record, ReplicaLoad, RouterReport, Snapshot, Stop, Sync
@@ -34,7 +34,7 @@ class Router:
         self._lost_records = self._serial = 0
         self._stop_at = math.inf
         self._save_at = -math.inf
-        self.catalog = Catalog()
+        self.catalog = Catalog(clock)
         self.state = RouterState(self.catalog, clock, self._keep)
         self._probe_sender = ProbeSender(self.state)
         self._billing = Billing(self._report)
@@ -71,7 +71,9 @@ class Router:
                 self.state.sampled_share = command.sampled_share
                 gone = self.catalog.apply(command, self._clock())
                 for exchange in [each for each in self.state.exchanges if each.engine in gone]:
-                    exchange.fail(EngineLostError("it stopped or hung"))
+                    spec = exchange.engine.spec
+                    was_draining = not (spec.routable or spec.is_stuck)
+                    exchange.fail(EngineError(Fault.MOVED if was_draining else Fault.CRASH, "it stopped or hung"))
                 for engine in gone:
                     engine.close_idle()
             case Sync():
@@ -96,6 +98,8 @@ class Router:
         self.listener.tick(now)
         for exchange in self.state.exchanges:
             exchange.tick(now)
+        for delivery in self.state.deliveries:
+            delivery.watch(now)
         if not self._channel.unsent_bytes:
             self._report()
 
@@ -127,6 +131,10 @@ class Router:
                 replica in fleet.calibrating,
                 fleet.is_enabled(replica),
                 len(replica.holds.outlooks),
+                replica.breaker.state(now),
+                replica.breaker.faults,
+                replica.breaker.last_fault,
+                replica.breaker.failing_s,
             )
             for fleet in (model.admission.fleet for model in models.values())
             for replica in fleet.replicas

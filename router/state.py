@@ -2,12 +2,18 @@
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
-from router.body.reader import BodyBudget
+from router.memory import Budget
 from router.models import Catalog
+from router.poison import PoisonList
 from router.protocol import Record
 from router.tenants.auth import Authenticator
 from router.upstream.exchange import Exchange
+
+
+class Watched(Protocol):
+    def watch(self, now: float) -> None: ...
 
 
 class RouterState:
@@ -18,7 +24,11 @@ class RouterState:
         self.date: Callable[[], float] = time.time
         self.on_record = on_record
         self.auth = Authenticator()
-        self.body_budget = BodyBudget()
+        self.body_budget = Budget()
+        self.answer_budget = Budget()
+        self.transcript_budget = Budget()
+        self.poison = PoisonList()
+        self.deliveries: set[Watched] = set()
         self.exchanges: set[Exchange] = set()
         self.sampled_share: float | None = None
         self.closing = False

@@ -8,11 +8,19 @@ from pathlib import Path
 CAPTURES = Path(__file__).with_name("captures")
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 DONE = b"data: [DONE]\n\n"
+ANSWER = (
+    b'{"choices":[],"output":[],"content":[],"data":[],"results":[],"tokens":[],"input_tokens":1}'  # good on any route
+)
 END = b"0\r\n\r\n"
 
 
 def capture(name, side="response"):
     return (CAPTURES / f"{name}.{side}.http").read_bytes()
+
+
+async def as_relayed(response):
+    """Returns the body of a captured response as a caller of the model "m" should get it."""
+    return (await Message.parse(response)).body.replace(b'"model":"smol"', b'"model":"m"')
 
 
 def chunk(data):

@@ -14,7 +14,7 @@ from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, Replica
 from pool.node.preflight.report import Level, Report
 from pool.telemetry.sla_status import judge
 from pool.telemetry.traffic import SPAN_S, WINDOW_S, Span, p99, share
-from router.protocol import ModelSpec
+from router.protocol import Circuit, ModelSpec
 
 LEAST_SPANS = 12
 
@@ -43,7 +43,14 @@ class StatusReporter:
             lost_records=pool.recorder.traffic.lost_records,
             gpus=[self._gpu_status(index, gpu, now) for index, gpu in enumerate(state.gpus.values())],
             urls=[
-                UrlStatus(it.desired.endpoint.url, it.model, it.is_ready, describe_replica(it), it.conversations)
+                UrlStatus(
+                    it.desired.endpoint.url,
+                    it.model,
+                    it.is_ready and it.circuit is not Circuit.OPEN,
+                    describe_replica(it),
+                    it.conversations,
+                    it.circuit,
+                )
                 for it in replicas
                 if it.desired.endpoint
             ],
@@ -62,6 +69,9 @@ class StatusReporter:
                     it.state,
                     it.instance.engine_pid if it.instance else None,
                     it.conversations,
+                    it.desired.label,
+                    it.circuit,
+                    it.load.faults if it.load else 0,
                 )
                 for it in replicas
             ],

@@ -17,7 +17,8 @@ from pool.bench.results import Sample, SampleStatus
 from pool.bench.workload import REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub.wire import FINGERPRINT
 from pool.errors import PoolError
-from router.dialects.stream_parser import StreamedAnswer
+from router.answers.answer import Presentation
+from router.answers.stream import StreamedAnswer
 from router.errors import ApiError
 
 MAX_OPEN = 8192
@@ -217,12 +218,12 @@ class Client:
                 await (self._read_stream if request.stream else self._read_whole)(response, sample)
 
     async def _read_stream(self, response: aiohttp.ClientResponse, sample: Sample) -> None:
-        answer = StreamedAnswer(wants_usage=True)
+        answer = StreamedAnswer(Presentation())
         async for data in response.content.iter_any():
             self._target.is_stub = self._target.is_stub or FINGERPRINT.encode() in data
             if answer.feed(data, last=False) and sample.ttft_s is None:
                 sample.ttft_s = self.now() - sample.sent_at
-        if not answer.completed:
+        if not answer.whole:
             raise ValueError("the stream broke off")
         usage = answer.usage(sample.request.prompt_tokens)
         sample.serve(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)

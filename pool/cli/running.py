@@ -7,10 +7,11 @@ import time
 
 from pool.admin.client import AdminClient, NotRunningError, OlderPoolError
 from pool.cli.output import say, say_json, say_table
-from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, SlaVerdict, Status
+from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, SlaVerdict, Status, UrlStatus
 from pool.errors import PoolError, UsageError
 from pool.node.child import is_running
 from pool.store.folder import StateFolder
+from router.protocol import Circuit
 
 POLL_S = 0.2
 
@@ -74,7 +75,7 @@ def _say_status(status: Status) -> None:
             say(f"Warning for {names}: {warning}.")
     if status.urls:
         say()
-        urls = [(it.url, it.model, "ready" if it.ready else "down", it.conversations, it.detail) for it in status.urls]
+        urls = [(it.url, it.model, _url_state(it), it.conversations, it.detail) for it in status.urls]
         say_table(("URL", "MODEL", "STATE", "CONVERSATIONS", ""), urls)
     say()
     present, totals = ("READY", "IN FLIGHT", "WAITING", "CONVERSATIONS"), ("ADMITTED", "REFUSED", "FLEX", "LATE")
@@ -93,3 +94,7 @@ def _model_row(model: ModelStatus) -> tuple[object, ...]:
     note = "; ".join(filter(None, (model.detail, PACE_DROPPED if model.pace_dropped else "", estimated, tools)))
     present = model.ready_replicas, model.in_flight, model.waiting, model.conversations
     return model.name, *present, model.admitted, model.refused, model.flex, model.late, *ttfts, note
+
+
+def _url_state(engine: UrlStatus) -> str:
+    return "ready" if engine.ready else "failing" if engine.circuit is Circuit.OPEN else "down"

@@ -70,7 +70,10 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
         others = f"{row['beside']} other request{'s' * (row['beside'] != 1)}"
         choice = f": {_CHOICES[row['choice']]}; it had {others}" if row["choice"] else ""
         yield "Went to", row["replica"] + choice
-    yield "Retried", row["lost_replica"] and f"after {row['lost_replica']} failed it"
+    yield (
+        "Retried",
+        row["lost_replica"] and f"after {row['lost_replica']} failed it, or its stream was moved from there",
+    )
     if slices := row["slices"]:
         yield "Prefill", f"in {slices:,} slice{'s' * (slices > 1)}, while the request waited"
     if (predicted_s := row["predicted_ttft_s"]) is not None:

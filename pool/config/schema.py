@@ -18,6 +18,10 @@ from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
+_LOST_WITHOUT = {
+    "cache_salt": "all API keys share its prefix cache, and one key could tell by timing what another has sent",
+    "stream_options": "its streams are billed by estimate unless the engine reports their usage unasked",
+}
 
 
 def _name(text: str) -> str:
@@ -100,6 +104,14 @@ def _folder(text: str) -> str:
     return path
 
 
+def _omittable(text: str) -> str:
+    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name := text.strip().lower()):
+        raise ValueError('use the name of one top-level field of a request, such as "cache_salt"')
+    if name in ("model", "messages", "prompt", "input", "query", "documents", "stream"):
+        raise ValueError(f"no request can be served without {name}; remove it")
+    return name
+
+
 def _number_as_text(value: Any) -> Any:
     return str(value) if type(value) in (int, float) else value
 
@@ -177,6 +189,7 @@ class Model(Table):
     fallbacks: list[Name] = []
     urls: Annotated[list[Annotated[str, AfterValidator(base_url)]], Field(min_length=1, max_length=256)] = []
     api_key_env: Variable | None = None
+    omit_fields: Annotated[list[Annotated[str, AfterValidator(_omittable)]], Field(max_length=64)] = []
     sla: SlaTable = SlaTable()
 
     @model_validator(mode="after")
@@ -187,6 +200,8 @@ class Model(Table):
             raise ValueError(f"someone else runs the engines at urls; remove urls, or {', '.join(sorted(keys))}")
         if self.api_key_env and not self.urls:
             raise ValueError("api_key_env is the key of the engines at urls; add urls, or remove it")
+        if self.omit_fields and not self.urls:
+            raise ValueError("omit_fields is for engines at urls, as the pool's own take every field; remove it")
         if self.context_length and flag_value(self.vllm_args, "--max-model-len"):
             raise ValueError("context_length and --max-model-len in vllm_args set the same thing; remove one")
         return self
@@ -219,6 +234,8 @@ class PoolTable(Table):
     media_domains: Annotated[list[Annotated[str, AfterValidator(_domain)]], NoDecode, Words] = []
     cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, Words] = []
     public_catalog: bool = False
+    list_aliases: bool = False
+    keep_alive_after_s: Amount | None = None
     ledger_days: Annotated[Amount, Field(ge=1)] = 35
     ledger_gb: Annotated[Amount, Field(gt=0)] = 4
 
@@ -269,8 +286,10 @@ class Config(Table):
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
-    def price_warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         for name, model in self.models.items():
+            for field in (field for field in model.omit_fields if field in _LOST_WITHOUT):
+                yield f"Warning: {name} leaves out {field}, so {_LOST_WITHOUT[field]}."
             needed = {"input", "output"} if model.task == "generate" else {"input"}
             for side in sorted(needed - model.price.model_fields_set) if model.price else ():
                 yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+# vLLM enforces a thinking budget with the strings that open and close reasoning, which these parsers do not have.
+PARSERS_WITHOUT_BUDGET = (None, "openai_gptoss", "granite", "hunyuan_a13b", "minimax_m2_append_think", "muse_glimmer")
 OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
 
 _LISTENS = "the pool gives each engine a private socket"

@@ -2,6 +2,8 @@
 
 vLLM's /health answers 200 even while its core hangs, so only output counts as a sign of life. Output is a token that
 the router saw, the answer to a probe request, or a change in the engine's own counters.
+
+An engine can also be alive and answer only errors. So each fault that the router reports is followed by a test request.
 """
 
 import asyncio
@@ -9,13 +11,18 @@ import math
 from dataclasses import dataclass
 
 from pool.domain.deployment import Health, HealthReport, Served
-from pool.engines.vllm.client import EngineClient, NotAnsweringError
+from pool.engines.vllm.client import EngineClient, NotAnsweringError, SlowError, UnwellError
 from router.protocol import ReplicaLoad, Task
 
 CHECK_S = 1.0
 SUSPECT_AFTER_S = 10.0  # An engine that is silent for this long while requests wait is probed.
 UNROUTED_AFTER_S = 10.0  # A suspect engine that stays silent for this long leaves the routing.
 PROBE_AGAIN_S = 15.0  # A probe may get lost, and an engine with no traffic has no other way to show life.
+FLOWING_S = 2.0  # An engine with output this recent is working, however long its health check takes.
+TEST_AGAIN_S = 3.0
+# A managed engine is restarted once it has failed its test requests, or the requests that other replicas served, for
+# this long.
+FAILED_TESTS_S, FAILED_REQUESTS_S = 20.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,9 @@ class Monitor(HealthReport):
         self._probe: asyncio.Task[bool] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._check_at = 0.0
+        self._test: asyncio.Task[str] | None = None
+        self._faults_tested, self._tested_at, self._bad_since = 0, -math.inf, math.inf
+        self.stays_bad = False
 
     def watch(self, now: float, load: ReplicaLoad | None) -> None:
         """Starts the next check if it is due. Checks run in the background, so a slow engine delays no other."""
@@ -57,13 +67,19 @@ class Monitor(HealthReport):
             self._trust(now - load.silent_s)
         if not (load and load.in_flight):
             self._idle_at = now
+        if load:
+            self._test_answers(now, load)
         try:
             await self._client.check_health()
             if self.health is Health.LOADING or self.problem:
                 self.served = await self._client.served(self._names)
-                self.problem = ""
+                self.problem, self.is_reachable = "", True
                 self._trust(now)
         except Exception as error:  # Whatever an engine sends can only make that engine unready.
+            if isinstance(error, SlowError) and self.health is not Health.LOADING and now < self._alive_at + FLOWING_S:
+                self.health, self.problem = Health.READY, ""
+                return
+            self.is_reachable = isinstance(error, UnwellError)
             self.problem = str(error) if isinstance(error, NotAnsweringError) else f"its answer is unreadable: {error}"
             if self.health is not Health.LOADING:
                 self._judge(now, at_best=Health.UNRESPONSIVE)
@@ -80,9 +96,21 @@ class Monitor(HealthReport):
             self.health = Health.READY
 
     async def close(self) -> None:
-        for task in filter(None, (self._probe, self._checking)):
+        for task in filter(None, (self._probe, self._test, self._checking)):
             task.cancel()
         await self._client.close()
+
+    def _test_answers(self, now: float, load: ReplicaLoad) -> None:
+        if self._test and self._test.done():
+            self.bad_answer, self._test = self._test.result(), None
+        if now - load.silent_s > self._tested_at + CHECK_S:  # it has served a caller since
+            self.bad_answer = ""
+        self._bad_since = min(self._bad_since, now) if self.bad_answer else math.inf
+        self.stays_bad = now >= self._bad_since + FAILED_TESTS_S or load.failing_s >= FAILED_REQUESTS_S
+        is_wanted = self.bad_answer or load.faults != self._faults_tested
+        if is_wanted and not self._test and now >= self._tested_at + TEST_AGAIN_S:
+            self._test = asyncio.create_task(self._client.find_fault(self.served.name, self._task))
+            self._faults_tested, self._tested_at = load.faults, now
 
     def _look_for_life(self, now: float, counters_moved: bool) -> None:
         if self._probe and self._probe.done():

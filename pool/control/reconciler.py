@@ -91,7 +91,7 @@ class Reconciler:
             replica.load = self._load_of(replica.instance.id, now)
             monitor.watch(now, replica.load)
             deployment.is_loading, deployment.is_stalled = replica.state is State.LOADING, monitor.stalled
-            if monitor.health is Health.HUNG:
+            if monitor.health is Health.HUNG or monitor.stays_bad:
                 deployment.kill()
         is_healthy = replica.health is Health.READY
         if is_healthy and replica.state in (State.LOADING, State.UNRESPONSIVE):

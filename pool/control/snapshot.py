@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pool.domain.deployment import Health
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
-from router.protocol import Capacity, ModelSpec, ReplicaSpec
+from router.protocol import Capacity, ModelSpec, ReplicaSpec, Software
 
 _TAKING_REQUESTS = (State.CALIBRATING, State.READY)
 
@@ -46,9 +46,12 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
         spec, endpoint, served = replica.desired.spec, replica.desired.endpoint, replica.monitor.served
         takes_requests = not has_alternative if _looks_stuck(replica) else replica.state in _TAKING_REQUESTS
         streams = spec.flag("--max-num-seqs") or ""
+        # An engine at a URL counts as a recent vLLM if it reports the size of its KV cache.
+        is_vllm = not endpoint or served.kv_tokens is not None
+        software = Software.VLLM if is_vllm else served.software
         yield ReplicaSpec(
             replica.instance.id,
-            endpoint.label if endpoint else replica.desired.gpus[0],
+            replica.desired.label,
             replica.instance.address,
             served.name,
             endpoint.api_key if endpoint else None,
@@ -59,19 +62,28 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
                 spec.tiers_in_tokens(),
                 spec.step_tokens(),
             ),
-            # An engine at a URL counts as vLLM if it reports the size of its KV cache.
-            is_vllm=not endpoint or served.kv_tokens is not None,
+            is_vllm=is_vllm,
             calibrate=not endpoint and replica.ready_at is None,
             kind=spec.kind_on(state.gpus.get(replica.desired.location)),
+            software=software,
+            vocabulary=spec.source,
+            omitted_fields=tuple(state.config.models[replica.model].omit_fields),
+            takes_thinking_budget=software is not Software.VLLM or spec.takes_thinking_budget(),
+            is_stuck=_looks_stuck(replica) or (not endpoint and replica.health is Health.UNRESPONSIVE),
         )
 
 
 def _looks_stuck(replica: Replica) -> bool:
-    """A managed engine looks stuck when its counters stall, and a `urls` engine when it sends no tokens."""
+    """Returns whether the replica fails test requests or makes no progress, though it may still serve.
+
+    A managed engine makes no progress when its counters stall, and a `urls` engine when it sends no tokens or fails its
+    health check.
+    """
     assert replica.monitor
-    if replica.desired.endpoint:
-        return replica.state is State.UNRESPONSIVE and not replica.monitor.problem
-    return replica.is_ready and replica.monitor.stalled
+    if replica.desired.endpoint and replica.state is State.UNRESPONSIVE:
+        return replica.monitor.is_reachable
+    is_stalled = replica.monitor.stalled and not replica.desired.endpoint
+    return replica.is_ready and (is_stalled or bool(replica.monitor.bad_answer))
 
 
 def _unavailable_reason(state: PoolState, name: str, replicas: list[Replica]) -> str:

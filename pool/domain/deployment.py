@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from router.protocol import Software
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -60,6 +62,7 @@ class Served:
     name: str
     context_length: int | None = None
     kv_tokens: int | None = None
+    software: Software = Software.UNKNOWN
 
 
 @dataclass
@@ -67,4 +70,6 @@ class HealthReport:
     served: Served
     health: Health = Health.LOADING
     problem: str = ""  # Why the last check got no answer.
+    is_reachable: bool = True  # It takes connections, even if its health check fails.
+    bad_answer: str = ""  # What was wrong with its answer to a test request.
     stalled: bool = False  # Requests are waiting and the engine's counters stand still, perhaps only for a long step.

@@ -5,6 +5,7 @@ from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
 from pool.domain.status import GpuState
+from router.protocol import Circuit
 
 _GPU_STATES = {
     State.READY: GpuState.READY,
@@ -20,6 +21,8 @@ def describe_gpu(state: PoolState, gpu: Gpu) -> tuple[GpuState, str]:
     replica = state.replica_on(gpu.id)
     if gpu.id in state.under_test:
         return GpuState.CHECKING, "being tested"
+    if replica and replica.is_ready and replica.circuit is Circuit.OPEN:
+        return GpuState.CHECKING, describe_replica(replica)
     if replica:
         return _GPU_STATES.get(replica.state, GpuState.STARTING), describe_replica(replica)
     if state.desired.on_gpu(gpu.id):
@@ -44,6 +47,8 @@ def describe_replica(replica: Replica) -> str:
             return failure if failure and stage == "loading" else stage
         case State.LOADING:
             return failure or "waiting for Ray"
+        case State.READY if replica.circuit is not Circuit.CLOSED:
+            return _describe_circuit(replica)
         case State.READY:
             return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
         case State.UNRESPONSIVE:
@@ -51,6 +56,13 @@ def describe_replica(replica: Replica) -> str:
         case State.DRAINING:
             return f"draining: {replica.in_flight} in flight"
     return str(replica.state)
+
+
+def _describe_circuit(replica: Replica) -> str:
+    cause = (replica.monitor and replica.monitor.bad_answer) or (replica.load and replica.load.last_fault)
+    if replica.circuit is Circuit.HALF_OPEN:
+        return f"circuit half open: {cause}; the next request is a trial"
+    return f"circuit open: {cause}; it gets requests only if no other replica can"
 
 
 def _describe_failure(replica: Replica) -> str:

@@ -53,6 +53,11 @@ class DesiredReplica:
     restarted_at: float = -math.inf  # An engine that is older than this time must be restarted.
 
     @property
+    def label(self) -> str:
+        """The name by which callers know the replica."""
+        return self.endpoint.label if self.endpoint else self.gpus[0]
+
+    @property
     def model(self) -> str:
         return self.spec.model
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from pool.config.vllm_flags import flag_value
+from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET, flag_value
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
@@ -44,6 +44,9 @@ class EngineSpec:
             return None
         tokens = self.flag("--max-num-batched-tokens") or ""
         return int(tokens) if tokens.isdecimal() else DEFAULT_STEP_TOKENS
+
+    def takes_thinking_budget(self) -> bool:
+        return self.flag("--reasoning-parser") not in PARSERS_WITHOUT_BUDGET or bool(self.flag("--reasoning-config"))
 
     def tiers_in_tokens(self) -> tuple[KvTier, ...]:
         return self.tiers.in_tokens(fit_of(self.weights.shape, 0, self.arguments).shape) if self.tiers else ()

@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 
 from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
 from pool.domain.desired import DesiredReplica
-from router.protocol import ReplicaLoad
+from router.protocol import Circuit, ReplicaLoad
 
 STABLE_S = 120.0  # An engine that has served for this long has started well, and its earlier failures are forgotten.
 FIRST_BACKOFF_S, FIRST_BACKOFF_AFTER_KILL_S, MAX_BACKOFF_S = 5.0, 1.0, 300.0
@@ -137,6 +137,13 @@ class Replica:
     @property
     def in_flight(self) -> int:
         return self.load.in_flight if self.load else 0
+
+    @property
+    def circuit(self) -> Circuit:
+        """The router's circuit breaker, which also counts as open while the engine fails its test requests."""
+        if self.monitor and self.monitor.bad_answer:
+            return Circuit.OPEN
+        return self.load.circuit if self.load else Circuit.CLOSED
 
     @property
     def conversations(self) -> int:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pool.domain.gpu import Sensors
 from pool.domain.machine import Machine
+from router.protocol import Circuit
 
 PACE_DROPPED = "one stream alone is slower than tokens_per_s, so the SLA covers only TTFT"
 
@@ -43,6 +44,7 @@ class UrlStatus(Struct, frozen=True):
     ready: bool
     detail: str
     conversations: int = 0
+    circuit: Circuit = Circuit.CLOSED
 
 
 class ReplicaStatus(Struct, frozen=True):
@@ -52,6 +54,9 @@ class ReplicaStatus(Struct, frozen=True):
     state: str
     engine_pid: int | None
     conversations: int = 0  # The live conversations for which it holds room.
+    label: str = ""  # What callers see in x-pool-replica.
+    circuit: Circuit = Circuit.CLOSED
+    faults: int = 0  # The attempts that its present engine has failed.
 
 
 class SlaVerdict(StrEnum):

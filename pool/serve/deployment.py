@@ -70,7 +70,7 @@ class ServeDeployment(Deployment):
         self.is_frozen = is_frozen(pid, or_its_children=self.is_stalled)
         self._frozen_at = (self._frozen_at or time.monotonic()) if self.is_frozen else None
         if self._has_hung or (self._frozen_at and time.monotonic() >= self._frozen_at + FROZEN_S):
-            logs.append(self._log, "error: the engine hung, so it is killed")
+            logs.append(self._log, "error: the engine hung or kept failing requests, so it is killed")
             signal_group(pid, signal.SIGKILL)
 
     def _was_killed(self, instance: Instance) -> bool:

@@ -46,8 +46,15 @@ class KeyWatcher:
             spent = self._spending.this_month()
             self._spent_nano = {key.name: spent[key.name] for key in self.keys or () if key.budget_nano is not None}
             self._summed_at, self._month_ends_at = now, self._spending.month_ends_at
-        origins = tuple(settings.cors_origins)
-        return Access(self.keys, self._month_ends_at, self._spent_nano, settings.public_catalog, origins)
+        return Access(
+            self.keys,
+            self._month_ends_at,
+            self._spent_nano,
+            settings.public_catalog,
+            tuple(settings.cors_origins),
+            settings.list_aliases,
+            settings.keep_alive_after_s,
+        )
 
     def _apply(self, stored: keys.Keys, stamp: object) -> None:
         if stored.keys:

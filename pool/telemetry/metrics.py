@@ -6,13 +6,13 @@ from functools import partial
 
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status
 from pool.telemetry.families import Family, Histogram
-from router.protocol import Outcome, Record
+from router.protocol import Circuit, Outcome, Record
 
 PROVIDER = "gpu-pool"
 OPERATIONS = {
     "/v1/completions": "text_completion",
     "/v1/embeddings": "embeddings",
-    "/v1/rerank": "rerank",
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), "rerank"),
     "/v1/messages/count_tokens": "count_tokens",
     "/tokenize": "count_tokens",
 }
@@ -39,6 +39,7 @@ class Metrics:
         self._requests, self._judged, self._missed, self._cached, self._fallbacks, self._turns, self._slices = (
             Counter[Labels]() for _ in range(7)
         )
+        self._retries, self._moves = Counter[Labels](), Counter[Labels]()
 
     def count(self, records: Iterable[Record]) -> None:
         for it in records:
@@ -62,19 +63,23 @@ class Metrics:
                 self._turns[model, _STARTS[it.in_time]] += 1
             if it.slices:
                 self._slices[model,] += it.slices
+            if it.lost_replica:
+                self._retries[model,] += it.retries
+                self._moves[model,] += it.moves
             if it.fell_back_from:
                 self._fallbacks[it.fell_back_from, model] += 1
 
     def families(self, status: Status) -> list[Family]:
         self._start_at_zero(status)
-        return [*self._of_requests(), *_of_models(status), *_of_gpus(status), *_of_pool(status)]
+        return [*self._of_requests(), *_of_models(status), *_of_replicas(status), *_of_gpus(status), *_of_pool(status)]
 
     def _start_at_zero(self, status: Status) -> None:
         """Creates the counters at zero, because rate() misses the first increase of a counter not yet scraped."""
         for model in status.models:
             self._requests.update({(model.name, tier, it): 0 for tier in ("standard", "flex") for it in Outcome})
             self._turns.update({(model.name, start): 0 for start in _STARTS.values()})
-            self._slices[model.name,] += 0
+            for counter in (self._slices, self._retries, self._moves):
+                counter[model.name,] += 0
             for counter in (self._judged, self._missed):
                 counter.update({(model.name, "ttft"): 0, (model.name, "pace"): 0})
 
@@ -94,6 +99,8 @@ class Metrics:
             ("fallbacks", "Requests that another model took", ("gen_ai.response.model",), self._fallbacks),
             ("protected_turns", "Later turns of live conversations", ("pool.start",), self._turns),
             ("prefill_slices", "Slices in which long prompts were prefilled", (), self._slices),
+            ("retries", "Attempts made again on another replica before the client had output", (), self._retries),
+            ("moved_streams", "Streams that went on from another replica", (), self._moves),
         ):
             yield Family(f"pool.{name}", "counter", "", description, (_MODEL, *labels), counts)
 
@@ -109,6 +116,15 @@ def _of_models(status: Status) -> Iterator[Family]:
     yield gauge("waiting", "", "Requests that wait for room", lambda it: it.waiting)
     yield gauge("conversations", "", "Live conversations that have a hold", lambda it: it.conversations)
     yield gauge("ttft_target", "s", "The SLA's target for time to first token", lambda it: it.ttft_target_s)
+
+
+def _of_replicas(status: Status) -> Iterator[Family]:
+    labels, replicas = (_MODEL, "pool.replica"), [it for it in status.replicas if it.state != "stopping"]
+    circuits = {(it.model, it.label, state): int(it.circuit is state) for it in replicas for state in Circuit}
+    description = "1 for the state of the replica's circuit breaker"
+    yield Family("pool.replica.circuit", "gauge", "", description, (*labels, "pool.state"), circuits)
+    faults = {(it.model, it.label): it.faults for it in replicas}
+    yield Family("pool.replica.faults", "counter", "", "Attempts that the replica's engine failed", labels, faults)
 
 
 def _of_gpus(status: Status) -> Iterator[Family]:

@@ -127,7 +127,7 @@ class Traffic:
         for record in records:
             if record.model and record.outcome is not Outcome.LIMITED:
                 self.models[record.model].current(now).add(record)
-            if record.fell_back_from:
+            if record.fell_back_from and not record.stayed_on_fallback:
                 self.models[record.fell_back_from].current(now).refuse(record)
 
 

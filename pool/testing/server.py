@@ -18,7 +18,18 @@ from pool.errors import PoolError
 from pool.sizing.shape import from_name
 from router.channel import Channel
 from router.http.listener import raise_file_limit
-from router.protocol import BilledCosts, Command, ModelSpec, ReplicaSpec, RouterReport, Sla, Snapshot, Stop, Task
+from router.protocol import (
+    BilledCosts,
+    Command,
+    ModelSpec,
+    ReplicaSpec,
+    RouterReport,
+    Sla,
+    Snapshot,
+    Software,
+    Stop,
+    Task,
+)
 from router.server import Router
 
 HOST = "127.0.0.1"
@@ -56,7 +67,7 @@ async def _engines(script: Script) -> AsyncIterator[Snapshot]:
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             await web.SockSite(runner, listening := _listen(0), backlog=BACKLOG).start()
-            replicas = (ReplicaSpec(task, "stub", _url(listening), served_name=""),)
+            replicas = (ReplicaSpec(task, "stub", _url(listening), served_name="", software=Software.SCRIPTED_STUB),)
             models.append(ModelSpec(f"stub-{task}", task, (), Sla(False), replicas, context_length=CONTEXT_LENGTH))
         yield Snapshot(tuple(models), {model.task: model.name for model in models})
 

@@ -16,6 +16,7 @@ from router.admission.conversations.tracker import Conversations
 from router.admission.dispatch import Dispatcher
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
+from router.admission.mover import Mover
 from router.admission.probes import Probe, ProbeScheduler
 from router.admission.profile import Profile
 from router.admission.queues.retry_after import RetrySlots
@@ -36,6 +37,7 @@ class Admission:
     def __init__(self, learned: Mapping[str, bytes] | None = None) -> None:
         self.fleet = Fleet(learned or {})
         self.prober = ProbeScheduler(self.fleet)
+        self.mover = Mover(self.fleet)
         self.conversations = Conversations()
         self._shares = FairShares()
         self.dispatcher = Dispatcher(self.fleet, self._shares, self.conversations)
@@ -71,7 +73,7 @@ class Admission:
         self, demand: Demand, now: float, arrived_at: float | None = None, on_change: OnChange | None = None
     ) -> Ticket:
         """Places, queues or refuses a request, and returns its ticket. The model must have a replica."""
-        profile, candidates = self.profile, self.fleet.usable(now)
+        profile, candidates = self.profile, self.fleet.usable(now, demand.avoided)
         arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
         self._open_tickets += 1
         if not profile.sla.enforce:
@@ -91,10 +93,11 @@ class Admission:
         is_sliced = own.is_long and demand.blocks and all(each.replica.capacity.step_tokens for each in candidates)
         ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn, Slicing() if is_sliced else None)
 
-        if own.flex and own.is_long and not demand.flex and profile.sla.refuse_long_prompts and profile.costs.trusted:
+        is_too_long = own.flex and own.is_long and not (demand.flex or demand.is_owed)
+        if is_too_long and profile.sla.refuse_long_prompts and profile.costs.trusted:
             ticket.move(Stage.TOO_LONG)
             self.prober.want_limit_check()
-        elif homes != []:
+        elif homes != [] or demand.is_owed:
             self._dispatch(ticket, homes, now)
         elif own.line is Line.FLEX:
             self._first_turns.add(ticket)
@@ -106,7 +109,8 @@ class Admission:
         """Places or refuses, at once, a request that takes no GPU time, such as a token count."""
         self._open_tickets += 1
         ticket = Ticket(demand, now, 0, Terms(Line.NONE))
-        replica = min((each.replica for each in self.fleet.usable(now)), key=lambda replica: len(replica.unmetered))
+        usable = self.fleet.usable(now, demand.avoided)
+        replica = min((each.replica for each in usable), key=lambda replica: len(replica.unmetered))
         own = sum(other.demand.caller == demand.caller for other in replica.unmetered)
         if own < MAX_UNMETERED - len(replica.unmetered):  # one caller must never hold all of a replica's places
             replica.unmetered.add(ticket)

@@ -107,9 +107,11 @@ class Dispatcher:
 
     def _try_turn(self, ticket: Ticket, now: float) -> None:
         """Tries to start a later turn. Once its wait has run out, it is sent to queue in the engine."""
-        candidates = self._fleet.usable(now)
+        if now < ticket.demand.not_before:
+            return
+        candidates = self._fleet.usable(now, ticket.demand.avoided)
         if now >= ticket.terms.give_up_at and candidates and ticket.stage is Stage.WAITING:
-            self.start_anyway(ticket, self._within_homes(ticket, candidates) or candidates, now)
+            self.start_anyway(ticket, self._open_to(ticket, candidates, now) or candidates, now)
         elif self._goes_ahead(ticket, now):
             self._try(ticket, candidates, 0, now)
 
@@ -117,7 +119,7 @@ class Dispatcher:
         """Starts a waiting request, or its next slice, on the best replica that can take it. Returns that replica."""
         if ticket.stage is not Stage.WAITING:
             return None
-        profile, candidates = self._fleet.profile, self._within_homes(ticket, candidates)
+        profile, candidates = self._fleet.profile, self._open_to(ticket, candidates, now)
         if ticket.slicing and not ticket.slicing.is_done_on(candidates):
             return self._try_slice(ticket, candidates, now)
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
@@ -174,15 +176,22 @@ class Dispatcher:
             output_tokens = flight.streams * replica.profile.mean_length(ticket.demand, flight.is_held)
             self.charge(ticket, replica.profile.work_s(ticket.tokens, flight.prefill_s, output_tokens), now)
 
-    def _within_homes(self, ticket: Ticket, candidates: list[Candidate]) -> list[Candidate]:
-        """Returns the candidates to which the request is confined, or all if those have stopped taking requests."""
-        if not any(map(self._fleet.is_routable, ticket.homes)):
+    def _open_to(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
+        """Returns the candidates that have not failed the request, and among those its homes while any is usable."""
+        if not (ticket.homes or ticket.demand.avoided):
+            return candidates
+        usable = self._fleet.usable(now, ticket.demand.avoided)
+        if ticket.demand.avoided:
+            candidates = usable
+        if not any(each.replica in ticket.homes for each in usable):
             return candidates
         return [each for each in candidates if each.replica in ticket.homes]
 
     def _goes_ahead(self, ticket: Ticket, now: float) -> bool:
         """Returns whether a later turn goes before newcomers, by its priority or by its key's fair share."""
-        return bool(ticket.turn and ticket.turn.has_priority) or self.standard.is_due(ticket, now)
+        return (
+            ticket.demand.is_owed or bool(ticket.turn and ticket.turn.has_priority) or self.standard.is_due(ticket, now)
+        )
 
     def _open_to_newcomers(self, now: float) -> list[Candidate]:
         """Returns the usable replicas, except those that a later turn or a flex request is waiting for."""
@@ -199,10 +208,10 @@ class Dispatcher:
     def _is_urgent(self, ticket: Ticket, now: float) -> bool:
         """Returns whether the request is a later turn whose first token now matters more than other streams' pace."""
         turn, terms, demand = ticket.turn, ticket.terms, ticket.demand
-        if not turn or terms.line is not Line.TURNS or demand.streams > 1:
+        if terms.line is not Line.TURNS or demand.streams > 1:
             return False
-        if not turn.has_priority and self._shares.must_yield(demand.caller):
+        if not (demand.is_continuation or (turn and turn.has_priority)) and self._shares.must_yield(demand.caller):
             return False
         if terms.is_long:
             return slices.is_pressed(ticket, now)
-        return turn.link is Link.EXTENSION or now + tuning.TICK_S >= terms.last_call_at
+        return (turn is not None and turn.link is Link.EXTENSION) or now + tuning.TICK_S >= terms.last_call_at

@@ -1,7 +1,7 @@
 """The replicas of one model: which of them may take requests, and how fast each is compared with its kind."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from router.admission import learning, tuning
 from router.admission.profile import Profile
@@ -19,7 +19,6 @@ class Fleet:
         # The kind that prefills fastest. A request's tier and size are judged by it.
         self.profile = next(iter(self.profiles.values()), Profile())
         self._specs: dict[str, ReplicaSpec] = {}
-        self._suspects: dict[str, float] = {}  # until when each is avoided
         self._fit_at = -math.inf
 
     @property
@@ -35,6 +34,9 @@ class Fleet:
 
     def configure(self, sla: Sla, specs: Sequence[ReplicaSpec], context_length: int | None) -> None:
         """Applies a new SLA and replica list. A model with no replica keeps its profiles, as it may come back."""
+        for spec in specs:
+            if spec.routable and spec.id in self._specs and not self._specs[spec.id].routable:
+                self.candidates[spec.id].breaker.note_recovery()
         self._specs = {spec.id: spec for spec in specs}
         self.profiles = {spec.kind: self.profiles.get(spec.kind) or Profile() for spec in specs} or self.profiles
         for profile in (self.profile, *self.profiles.values()):
@@ -47,19 +49,16 @@ class Fleet:
         self.calibrating.remove(replica)
         self._list_routable()
 
-    def suspect(self, name: str, now: float) -> None:
-        """Avoids a replica that failed a request for a moment, which gives the control plane time to check it."""
-        self._suspects[name] = now + tuning.SUSPECT_S
+    def spec_of(self, replica: ReplicaState) -> ReplicaSpec:
+        return self._specs[replica.name]
 
-    def unsuspected(self, now: float) -> list[Candidate]:
-        """Returns the routable replicas that have not just failed a request."""
-        if not self._suspects:
-            return self.routable
-        self._suspects = {name: until for name, until in self._suspects.items() if until > now}
-        return [candidate for candidate in self.routable if candidate.replica.name not in self._suspects]
+    def others(self, avoided: Container[str]) -> list[Candidate]:
+        return [candidate for candidate in self.routable if candidate.replica.name not in avoided]
 
-    def usable(self, now: float) -> list[Candidate]:
-        return self.unsuspected(now) or self.routable
+    def usable(self, now: float, avoided: Collection[str] = ()) -> list[Candidate]:
+        """Returns the replicas whose circuits let a request through. If there is none, a failing one is tried."""
+        candidates = (avoided and self.others(avoided)) or self.routable
+        return [it for it in candidates if it.breaker.is_closed or it.breaker.allows(now)] or candidates
 
     def observe(self, now: float) -> None:
         """Updates each replica's progress and refits the costs, at once while little is known yet."""
@@ -88,7 +87,7 @@ class Fleet:
         replica = ReplicaState(spec, self.profiles[spec.kind])
         if spec.calibrate:
             self.calibrating.add(replica)
-        return Candidate(replica, replica.prefixes.blocks)
+        return Candidate(replica, replica.prefixes.blocks, replica.breaker)
 
     def _list_routable(self) -> None:
         self.routable = [

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from router.admission import rule, tuning
 from router.admission.profile import Profile
+from router.admission.replica.breaker import CircuitBreaker
 from router.admission.replica.flight import Flight
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand, Ticket
@@ -26,6 +27,7 @@ class Candidate:
 
     replica: ReplicaState
     blocks: Container[int]  # the blocks in the replica's prefix index
+    breaker: CircuitBreaker
     room_s: float = math.inf
     load_s: float = 0.0
     slowdown: float = 1.0

@@ -18,7 +18,7 @@ def decide(
     arrived_at: float,
     now: float,
 ) -> Terms:
-    sla, is_protected = profile.sla, turn is not None and turn.number > 1
+    sla, is_protected = profile.sla, demand.is_owed or (turn is not None and turn.number > 1)
     matches = routing.matches(demand, candidates)
     cached = profile.cached(demand, tokens, blocks := max(matches))
     prefill_s = profile.prefill_s(demand, tokens, cached)
@@ -30,7 +30,7 @@ def decide(
         loads_late = False
 
     flex = demand.flex or is_long or loads_late
-    if flex and turn and is_protected and turn.conversation.is_prefix_of(demand):
+    if flex and turn and turn.number > 1 and turn.conversation.is_prefix_of(demand):
         # It is judged as if its prefix were on a GPU. Otherwise an eviction, which load causes, would hide a miss.
         own_blocks = max(blocks, min(turn.conversation.blocks, len(demand.blocks)))
         flex = profile.is_long(demand, tokens, tokens * own_blocks / (len(demand.blocks) + 0.5))

@@ -40,10 +40,18 @@ class Demand:
     caller: Caller | None = None
     can_fall_back: bool = False  # a refusal must then come early enough to try a fallback model
     is_retry: bool = False  # the request was admitted once already, and its replica failed
+    is_continuation: bool = False  # it is the rest of a stream that began on another replica
+    avoided: frozenset[str] = frozenset()  # the replicas that have failed it
+    not_before: float = -math.inf  # when the engines that turned it away may have room
     history: Sequence[int] = ()  # for each of the latest messages, a hash of all the messages up to it
     conversation_id: str | None = None  # as the caller sent it
     has_tools: bool = False
     min_tokens: int = 0  # the length to which the caller forces each answer
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether the pool must serve it whatever the load, having lost it after it was admitted."""
+        return self.is_continuation or (self.is_retry and not (self.can_fall_back or self.flex))
 
     def prefill_work(self, tokens: float, cached: float) -> tuple[float, float]:
         """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""
@@ -64,7 +72,7 @@ class Result:
 class Line(Enum):
     """The queues in which a request can wait, in the order in which they are served."""
 
-    TURNS = auto()  # later turns of live conversations, which load never refuses
+    TURNS = auto()  # later turns of live conversations and requests that an engine lost, which load never refuses
     STANDARD = auto()
     FLEX = auto()
     NONE = auto()  # probes and token counts, which never wait

@@ -9,7 +9,14 @@ TICK_S = 0.04  # about one engine step, so a waiting request loses little time
 REST_S = 0.1  # the time between ticks that do any work, while no request is waiting
 FIT_S = 0.25  # the time between refits of the cost model
 FORECAST_S = 1.0  # the time between fresh sums of a replica's future context and of its holds
-SUSPECT_S = 2.0  # how long a replica that failed a request is avoided, while the control plane checks it
+
+# Failing and slow replicas
+
+FAILURES_TO_OPEN = 3  # in a row; each has cost its request only a retry
+FIRST_OPEN_S = 2.0  # a circuit's first wait, and the least time between its trial requests
+LONGEST_OPEN_S = 16.0  # so that a replica has its traffic back soon after it recovers
+MOVING_SLOWDOWN = 2.0  # streams leave a replica that is this much slower than the fastest, as a move costs a prefill
+MOVES_AT_ONCE = 4  # in each second; their room is checked before any of them takes it
 
 # The rule
 

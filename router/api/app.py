@@ -85,7 +85,10 @@ def _add_catalog_routes(app: FastAPI, state: RouterState, billing: Billing) -> N
     async def list_models(request: Request) -> dict[str, Any]:
         tenant = authenticate(request)
         models = (model for model in catalog.open_to(tenant) if catalog.is_listed(model, tenant))
-        return {"object": "list", "data": list(map(model_list.for_clients, models))}
+        entries = list(map(model_list.for_clients, models))
+        if auth.access.list_aliases or request.query_params.get("aliases") == "true":
+            entries += model_list.of_aliases(entries)
+        return {"object": "list", "data": entries}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(request: Request, name: str) -> dict[str, Any]:

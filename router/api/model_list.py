@@ -29,11 +29,17 @@ def for_clients(model: Model) -> Json:
     spec = model.spec
     fields = {"id": spec.name, "object": "model", "created": model.created, "owned_by": "gpu-pool"}
     fields |= {"task": spec.task, "aliases": spec.aliases, "context_length": spec.context_length}
+    fields["max_model_len"] = spec.context_length
     fields |= {"type": "model", "display_name": spec.name, "created_at": datetime.fromtimestamp(model.created, UTC)}
     if price := spec.price:
         per_million = {"input": price.input, "cached_input": price.cached_input, "output": price.output}
         fields["pricing"] = {name: nano / 1e9 for name, nano in per_million.items()}
     return fields
+
+
+def of_aliases(entries: list[Json]) -> list[Json]:
+    """Returns an entry for each alias that is not a pattern, for model pickers, which read only `id`."""
+    return [it | {"id": name, "display_name": name} for it in entries for name in it["aliases"] if "*" not in name]
 
 
 def for_openrouter(model: Model) -> Json:

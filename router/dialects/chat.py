@@ -1,85 +1,96 @@
-"""OpenAI's Chat Completions, the base class of the other dialects. Embeddings and rerank share its usage format."""
+"""OpenAI's Chat Completions, the base class of the other dialects. Completions, embeddings and rerank use it too.
 
-from collections.abc import Mapping
+A dialect's methods assume that a document has the API's shape. Their callers treat MALFORMED as the engine's fault.
+"""
+
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from router.errors import ApiError
 from router.protocol import Usage
 
-T = TypeVar("T")
-Counts = Mapping[bytes, int]
+Json = dict[str, Any]
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
-class Event(Enum):
-    PREAMBLE = auto()  # comes before any output
-    OUTPUT = auto()
-    USAGE = auto()  # carries only usage, so it is hidden from a client that did not ask for usage
+class Kind(Enum):
+    """What one event of a stream holds."""
+
+    PREAMBLE = auto()  # no output: a role, a ping, or the opening of a text
+    TEXT = auto()
+    REASONING = auto()
+    OTHER_OUTPUT = auto()  # a tool call, or anything else that is not plain text
+    FINISH = auto()  # the end of one choice, content block or output item
+    USAGE = auto()  # only usage, which is hidden from a client that did not ask for it
     END = auto()
     ERROR = auto()
 
 
-class _Choice(msgspec.Struct):
-    delta: dict[str, Any] | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-    def has_output(self) -> bool:
-        """Returns whether the choice has output: content, reasoning or tool calls under any name, but not a role."""
-        delta = self.delta or {}
-        return bool(self.text or self.finish_reason or any(value for name, value in delta.items() if name != "role"))
-
-
-class _Chunk(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: dict[str, Any] | None = None
-    error: Any = None
-
-
-_CHUNK = msgspec.json.Decoder(_Chunk)
+class Event(NamedTuple):
+    kind: Kind
+    text: str = ""
+    has_token: bool = False
 
 
 class Chat:
-    token_mark = b'"choices"'  # appears once in each event that carries a token
-    cached_field = b"cached_tokens"
-    uncached_field: bytes | None = None  # set if the count of prompt tokens leaves out the cached tokens
+    token_mark = b'"finish_reason":null'  # appears once in each event that carries a token and ends nothing
+    end_marker: bytes | None = b"[DONE]"
+    usage_is_optional = True
 
-    def event(self, payload: bytes) -> Event:
-        if payload == b"[DONE]":
-            return Event.END
-        if (chunk := parse(payload, _CHUNK)) is None:
-            return Event.OUTPUT  # pass an unreadable event on, since the client may understand it
-        if chunk.error:
-            return Event.ERROR
-        if chunk.usage and not chunk.choices:
-            return Event.USAGE
-        return Event.OUTPUT if any(choice.has_output() for choice in chunk.choices or ()) else Event.PREAMBLE
+    def event(self, document: Json) -> Event:
+        if document.get("error") or document.get("object") == "error":
+            return Event(Kind.ERROR)
+        if not (choices := document.get("choices")):
+            return Event(Kind.USAGE if document.get("usage") else Kind.PREAMBLE)
+        kind, text, has_token = Kind.PREAMBLE, "", False
+        for choice in choices:
+            delta = choice.get("delta") or {}
+            text = delta.get("content") or choice.get("text") or ""
+            if others := {name for name, value in delta.items() if value and name not in ("role", "content")}:
+                kind = Kind.REASONING if others <= {"reasoning", "reasoning_content"} else Kind.OTHER_OUTPUT
+            elif text:
+                kind = Kind.TEXT
+            has_token |= bool(text or others)
+            if reason := choice.get("finish_reason"):
+                return Event(Kind.ERROR if reason in ("abort", "error") else Kind.FINISH, text, has_token)
+        return Event(kind, text, has_token)
 
-    def usage(self, counts: Counts) -> Usage | None:
-        if (prompt_tokens := counts.get(b"prompt_tokens")) is None:
-            return None
-        return Usage(prompt_tokens, counts.get(self.cached_field, 0), counts.get(b"completion_tokens", 0))
+    def envelope(self, document: Json) -> Json:
+        """Returns the part of an event that holds the model's name and the usage."""
+        return document
+
+    def usage(self, counts: Json) -> Usage:
+        details = counts.get("prompt_tokens_details") or {}
+        prompt_tokens = count(counts, "prompt_tokens" if "prompt_tokens" in counts else "total_tokens")
+        return Usage(prompt_tokens, count(details, "cached_tokens"), count(counts, "completion_tokens"))
+
+    def write_usage(self, counts: Json, usage: Usage) -> None:
+        write_openai_usage(counts, usage, "prompt_tokens", "completion_tokens")
+
+    def encode(self, document: Json) -> bytes:
+        return b"data: %b\n\n" % msgspec.json.encode(document)
 
     def error_body(self, error: ApiError) -> bytes:
         return error.body
 
     def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:
-        """Returns the events that end a broken stream. `opening` and `latest` are its first and most recent events."""
-        return b"data: %b\n\n" % error.body
+        """Returns the events that end a broken stream. `opening` and `latest` are the first and last bytes sent."""
+        return b"data: %b\n\n" % error.body.replace(b"\n", b" ").replace(b"\r", b" ")
 
 
 CHAT = Chat()
 
 
-def parse(payload: bytes, decoder: msgspec.json.Decoder[T]) -> T | None:
-    try:
-        return decoder.decode(payload)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
-        return None
+def count(counts: Json, name: str) -> int:
+    """Returns a token count, or 0 if the engine gave none that can be true."""
+    value = counts.get(name)
+    return int(value) if isinstance(value, int | float) and 0 < value < 10**12 else 0
 
 
-def error_within(payload: bytes) -> dict[str, Any] | None:
-    chunk = parse(payload, _CHUNK)
-    return chunk.error if chunk and isinstance(chunk.error, dict) else None
+def write_openai_usage(counts: Json, usage: Usage, prompt_name: str, output_name: str) -> None:
+    counts[prompt_name], counts[output_name] = usage.prompt_tokens, usage.completion_tokens
+    counts["total_tokens"] = usage.prompt_tokens + usage.completion_tokens
+    if (details := counts.get(name := f"{prompt_name}_details")) or usage.cached_tokens:
+        counts[name] = (details or {}) | {"cached_tokens": usage.cached_tokens}

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from router.dialects.chat import Chat, Counts, Event, error_within, parse
+from router.dialects.chat import Chat, Event, Json, Kind, count
 from router.errors import ApiError
 from router.protocol import Usage
 
@@ -15,7 +15,14 @@ NOISE = re.compile(
     rb'|"cache_control": ?\{[^{}]{0,100}\}, ?'
 )
 
-_EVENTS = {"message_start": Event.PREAMBLE, "ping": Event.PREAMBLE, "message_stop": Event.END, "error": Event.ERROR}
+_KINDS = {
+    "content_block_stop": Kind.FINISH,
+    "message_delta": Kind.FINISH,
+    "message_stop": Kind.END,
+    "error": Kind.ERROR,
+}
+_BLOCKS = {"text": Kind.PREAMBLE, "thinking": Kind.REASONING}
+_DELTAS = {"text_delta": Kind.TEXT, "thinking_delta": Kind.REASONING}
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -26,38 +33,41 @@ _ERROR_TYPES = {
 }
 
 
-class _Typed(msgspec.Struct):
-    type: str = ""
-
-
-_TYPED = msgspec.json.Decoder(_Typed)
-
-
-def type_of(payload: bytes) -> str:
-    return found.type if (found := parse(payload, _TYPED)) else ""
-
-
 class Messages(Chat):
-    token_mark = b'"delta":'
-    cached_field = b"cache_read_input_tokens"
-    uncached_field = b"input_tokens"
+    token_mark = b'"content_block_delta"'
+    end_marker = None
+    usage_is_optional = False
 
-    def event(self, payload: bytes) -> Event:
-        return _EVENTS.get(type_of(payload), Event.OUTPUT)
+    def event(self, document: Json) -> Event:
+        match name := document.get("type", "error"):
+            case "content_block_delta":
+                delta = document["delta"]
+                return Event(_DELTAS.get(delta["type"], Kind.OTHER_OUTPUT), delta.get("text") or "", True)
+            case "content_block_start":
+                return Event(_BLOCKS.get(document["content_block"]["type"], Kind.OTHER_OUTPUT))
+        return Event(_KINDS.get(name, Kind.PREAMBLE))
 
-    def usage(self, counts: Counts) -> Usage | None:
+    def envelope(self, document: Json) -> Json:
+        return document["message"] if document.get("type") == "message_start" else document
+
+    def usage(self, counts: Json) -> Usage:
         """Returns the usage. Anthropic's input_tokens excludes cache reads and writes, so they are added back."""
-        if (uncached := counts.get(b"input_tokens")) is None:
-            return None
-        read, written = counts.get(self.cached_field, 0), counts.get(b"cache_creation_input_tokens", 0)
-        return Usage(uncached + read + written, read, counts.get(b"output_tokens", 0))
+        read, written = count(counts, "cache_read_input_tokens"), count(counts, "cache_creation_input_tokens")
+        return Usage(count(counts, "input_tokens") + read + written, read, count(counts, "output_tokens"))
+
+    def write_usage(self, counts: Json, usage: Usage) -> None:
+        uncached = usage.prompt_tokens - usage.cached_tokens
+        written = min(count(counts, "cache_creation_input_tokens"), uncached)
+        counts["input_tokens"], counts["output_tokens"] = uncached - written, usage.completion_tokens
+        counts["cache_creation_input_tokens"], counts["cache_read_input_tokens"] = written, usage.cached_tokens
+
+    def encode(self, document: Json) -> bytes:
+        return b"event: %b\n%b" % (document["type"].encode(), super().encode(document))
 
     def error_body(self, error: ApiError) -> bytes:
-        if type_of(error.body) == "error":
-            return error.body
-        own = error_within(error.body) or {}
         kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-        fields = {"type": kind, "message": own.get("message"), "code": own.get("code")}
+        own = error.fields
+        fields = {"type": kind, "message": error.anthropic_message or own.get("message"), "code": own.get("code")}
         return msgspec.json.encode({"type": "error", "error": fields})
 
     def error_event(self, error: ApiError, opening: bytes, latest: bytes) -> bytes:

@@ -14,13 +14,13 @@ from router.admission.ticket import Demand
 from router.body import fields as json_fields
 from router.body.fields import Fields, Piece, json_type, read
 from router.body.scan import SLICE_BYTES
-from router.dialects import messages
+from router.dialects import messages, rerank
 from router.dialects.chat import CHAT, Chat
 from router.dialects.history import read_history
 from router.dialects.media import Media, Span, may_hold_media
 from router.dialects.prompts import PromptReader
 from router.dialects.responses import RESPONSES
-from router.protocol import Task
+from router.protocol import ReplicaSpec, Task
 
 MAX_NUMBER_BYTES = 100
 MAX_COUNT = 10**9
@@ -35,6 +35,12 @@ _UNFORCED = re.compile(rb'null|"auto"|"none"|\{\s*"type": ?"(auto|none)"')
 _FILLED_LIST = re.compile(rb"\[\s{0,4096}[^\s\]]")
 _TRUE = re.compile(rb'true|1(\.0)?|"(1|on|t|true|y|yes)"', re.IGNORECASE)  # what vLLM's validation reads as true
 _TEXT_OR_LIST = ("a string", "an array")
+_QUERY_AND_DOCUMENTS: dict[str, tuple[str, ...]] = {
+    "query": ("a string", "an object"),
+    "documents": ("an array", "a string", "an object"),
+}
+_ITEM_REFERENCE = re.compile(rb'"type"\s{0,16}:\s{0,16}"item_reference"')
+_BUDGETED_THINKING = re.compile(rb'"type"\s{0,16}:\s{0,16}"enabled"')
 _MESSAGES: dict[str, tuple[str, ...]] = {"messages": ("an array",)}
 
 
@@ -50,8 +56,13 @@ class Request:
     wants_usage: bool
     demand: Demand
     fields: Fields
+    is_streamed: bool = False
     media: Media | None = None
     traceparent: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.fields.values()))
 
     def as_slice(self) -> "Request":
         """Returns a request with the same prompt that asks for one token.
@@ -63,15 +74,23 @@ class Request:
         fields |= {route.limits[0]: Raw(b"1"), "stream": Raw(b"true")}
         if route.dialect is CHAT:
             fields["stream_options"] = _USAGE_AT_END
-        return replace(self, fields=fields)
+        return replace(self, fields=fields, is_streamed=True)
 
-    def body_for(self, served_name: str) -> list[Piece]:
-        return json_fields.join(self.fields | {"model": Raw(msgspec.json.encode(served_name or self.model))})
+    def body_for(self, replica: ReplicaSpec, wants_token_ids: bool = False) -> list[Piece]:
+        fields = self.fields | {"model": Raw(msgspec.json.encode(replica.served_name or self.model))}
+        if wants_token_ids:
+            fields["return_token_ids"] = Raw(b"true")
+        if not replica.takes_thinking_budget and _BUDGETED_THINKING.search(fields.get("thinking", b"")):
+            fields["thinking"] = Raw(b'{"type":"adaptive"}')
+        for name in replica.omitted_fields:
+            fields.pop(name, None)
+        return json_fields.join(fields)
 
 
 @dataclass(frozen=True)
 class Route:
     path: str
+    result: str  # a field that every good answer has
     task: Task | None  # None for a route that only counts tokens, which takes no GPU time
     prompt: dict[str, tuple[str, ...]]  # the fields that hold the prompt, with the JSON types that each may have
     alternative: str | None = None  # a field that vLLM accepts in place of those
@@ -80,6 +99,11 @@ class Route:
     history: str | None = None  # the field that holds a conversation's messages
     dialect: Chat = CHAT
     limits: tuple[str, ...] = ("max_tokens",)  # the fields that limit the answer's length
+    alias_of: str | None = None  # the path under which engines serve it
+
+    @property
+    def engine_path(self) -> str:
+        return self.alias_of or self.path
 
     async def parse(self, body: bytearray, secret: str = "") -> Request:
         """Parses a request body. Requests share the prefix cache only if they have the same `secret`."""
@@ -91,6 +115,10 @@ class Route:
             _refuse_stored_state(sent)
         if self.alternative not in sent:
             self._check_prompt(sent)
+        if self.task == "rerank":
+            rerank.unwrap_documents(sent)
+        if self.task == "embed" and (read(sent, "encoding_format", str, "a string") or "").startswith("bytes"):
+            raise errors.invalid(""""encoding_format" must be "float" or "base64".""", "encoding_format")
         stream = self.task == "generate" and bool(read(sent, "stream", bool, "true or false"))
         options = read(sent, "stream_options", StreamOptions, 'like {"include_usage": true}') or StreamOptions()
 
@@ -108,7 +136,7 @@ class Route:
             fields["cache_salt"] = _engine_salt(salt)
         media = await _media_in(sent) if len(body) > SLICE_BYTES or may_hold_media(body) else None
         demand = await self._demand(sent, stream, salt, media.spans if media else {})
-        return Request(self, model, bool(options.include_usage), demand, fields, media)
+        return Request(self, model, bool(options.include_usage), demand, fields, stream, media)
 
     async def _demand(self, sent: Fields, stream: bool, salt: str, media: dict[str, list[Span]]) -> Demand:
         generates = self.task == "generate"
@@ -124,11 +152,11 @@ class Route:
             await query.read(sent["query"], is_batch=False, media=media.get("query", ()))
             copies = reader.items - 1
             text = Text(text.inputs, *[each + copies * own for each, own in zip(text[1:], query.text[1:], strict=True)])
-        max_tokens = max([_count(sent, name) or 0 for name in self.limits if name in sent], default=0) or None
+        max_tokens = max([count_in(sent, name) or 0 for name in self.limits if name in sent], default=0) or None
         return Demand(
             text,
             reader.blocks if reader.items == 1 and not _wants_prompt_logprobs(sent) else (),
-            streams=reader.items * (_count(sent, "n") or 1) if generates else 0,
+            streams=reader.items * (count_in(sent, "n") or 1) if generates else 0,
             max_tokens=max_tokens,
             shows_first_token=stream or self.task in ("embed", "rerank"),  # an embedding or a score is all prefill
             schema=_schema(sent),
@@ -150,15 +178,19 @@ class Route:
 ROUTES = (
     Route(
         "/v1/chat/completions",
+        "choices",
         "generate",
         _MESSAGES,
         preface=("tools",),
         history="messages",
         limits=("max_tokens", "max_completion_tokens"),
     ),
-    Route("/v1/completions", "generate", {"prompt": _TEXT_OR_LIST}, alternative="prompt_embeds", batch="prompt"),
+    Route(
+        "/v1/completions", "choices", "generate", {"prompt": _TEXT_OR_LIST}, alternative="prompt_embeds", batch="prompt"
+    ),
     Route(
         "/v1/responses",
+        "output",
         "generate",
         {"input": _TEXT_OR_LIST},
         preface=("tools", "instructions"),
@@ -168,21 +200,20 @@ ROUTES = (
     ),
     Route(
         "/v1/messages",
+        "content",
         "generate",
         _MESSAGES,
         preface=("tools", "system"),
         history="messages",
         dialect=messages.MESSAGES,
     ),
-    Route("/v1/embeddings", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", batch="input"),
-    Route(
-        "/v1/rerank",
-        "rerank",
-        {"query": ("a string", "an object"), "documents": ("an array", "a string", "an object")},
-        batch="documents",
+    Route("/v1/embeddings", "data", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", batch="input"),
+    *(
+        Route(path, "results", "rerank", _QUERY_AND_DOCUMENTS, batch="documents", alias_of="/v1/rerank")
+        for path in ("/v1/rerank", "/v2/rerank", "/rerank")
     ),
-    Route("/v1/messages/count_tokens", None, _MESSAGES, dialect=messages.MESSAGES),
-    Route("/tokenize", None, {"prompt": ("a string",)}, alternative="messages"),
+    Route("/v1/messages/count_tokens", "input_tokens", None, _MESSAGES, dialect=messages.MESSAGES),
+    Route("/tokenize", "tokens", None, {"prompt": ("a string",)}, alternative="messages"),
 )
 BY_PATH = {route.path: route for route in ROUTES}
 
@@ -201,16 +232,18 @@ def _engine_salt(salt: str) -> Raw:
 
 
 def _refuse_stored_state(sent: Fields) -> None:
-    for name in ("previous_response_id", "conversation"):
-        if name in sent and json_type(sent[name]) != "null":
-            message = (
-                f"gpu-pool stores no responses, so it cannot follow '{name}'. Send the whole conversation in 'input', "
-                'with "store": false; the prefix cache makes the repeated part cheap.'
-            )
-            raise errors.api_error(400, "unsupported_parameter", message, param=name)
+    used = [
+        name for name in ("previous_response_id", "conversation") if name in sent and json_type(sent[name]) != "null"
+    ]
+    if used or _ITEM_REFERENCE.search(sent.get("input", b"")):
+        message = (
+            f"gpu-pool stores no responses, so it cannot follow '{used[0] if used else 'item_reference'}'. Send the "
+            "whole conversation in 'input', with `store: false`. The prefix cache makes the repeated part cheap."
+        )
+        raise errors.api_error(400, "unsupported_parameter", message, param=used[0] if used else "input")
 
 
-def _count(sent: Fields, name: str) -> int | None:
+def count_in(sent: Fields, name: str) -> int | None:
     """Reads an integer field as leniently as vLLM, which accepts 8.0 and "8". The engine rejects other values."""
     if name not in sent:
         return None
@@ -226,16 +259,20 @@ def _count(sent: Fields, name: str) -> int | None:
 
 def _min_tokens(sent: Fields, max_tokens: int | None) -> int:
     """Returns the length to which the request forces each answer."""
-    return (max_tokens or MAX_COUNT) if _is_true(sent, "ignore_eos") else _count(sent, "min_tokens") or 0
+    return (max_tokens or MAX_COUNT) if is_true(sent, "ignore_eos") else count_in(sent, "min_tokens") or 0
 
 
 def _wants_prompt_logprobs(sent: Fields) -> bool:
     """Returns whether the request may need the prompt's logprobs, for which vLLM bypasses its prefix cache."""
-    return "prompt_logprobs" in sent or _is_true(sent, "echo")
+    return "prompt_logprobs" in sent or is_true(sent, "echo")
 
 
-def _is_true(sent: Fields, name: str) -> bool:
+def is_true(sent: Fields, name: str) -> bool:
     return name in sent and bool(_TRUE.fullmatch(sent[name]))
+
+
+def forces_a_tool(sent: Fields) -> bool:
+    return "tool_choice" in sent and not _UNFORCED.match(sent["tool_choice"])
 
 
 def _schema(sent: Fields) -> int | None:
@@ -243,7 +280,6 @@ def _schema(sent: Fields) -> int | None:
     parts = [bytes(memoryview(sent[name])[:SLICE_BYTES]) for name in _SCHEMAS if name in sent]
     if "tools" in sent:
         tools = bytes(memoryview(sent["tools"])[:SLICE_BYTES])
-        choice = bytes(memoryview(sent.get("tool_choice", b"null"))[:SLICE_BYTES])
-        if not _UNFORCED.match(choice) or b'"strict"' in tools:
-            parts += (tools, choice)
+        if forces_a_tool(sent) or b'"strict"' in tools:
+            parts += (tools, bytes(memoryview(sent.get("tool_choice", b"null"))[:SLICE_BYTES]))
     return hash(tuple(parts)) if parts else None

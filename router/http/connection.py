@@ -14,7 +14,9 @@ from router import errors
 from router.http.response import Response, new_id
 
 MAX_HEAD_BYTES = 64 << 10
+MAX_HEADERS = 128
 MAX_PIPELINED = 16
+MAX_PIPELINED_BYTES = 256 << 10  # of the bodies that wait behind the request being served
 REQUEST_TIMEOUT_S = 30.0  # the time to send a request, plus one second for each MIN_BYTES_PER_S of its body
 MIN_BYTES_PER_S = 128 << 10
 WRITE_TIMEOUT_S = 60.0  # for a client that has stopped reading
@@ -47,6 +49,8 @@ class ClientConnection(HttpToolsProtocol):
         return bool(self.pipeline) or (cycle is not None and not cycle.more_body and not cycle.response_complete)
 
     def enforce_deadlines(self, now: float) -> None:
+        if self.response:
+            self.response.tick(now)
         if now > self._write_by:
             self.transport.abort()
         elif now > self._idle_by:
@@ -78,14 +82,14 @@ class ClientConnection(HttpToolsProtocol):
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, _PipelineFullError):
                 # HTTP requires the client to resend the unanswered requests.
-                self._ignore_input, self.cycle.keep_alive = True, False
+                self._ignore_input, self._read_by, self.cycle.keep_alive = True, math.inf, False
             elif isinstance(error.__context__, errors.ApiError):
                 self._refuse(error.__context__)
             else:
                 cause = "it is TLS; use an http:// address" if data.startswith(b"\x16\x03") else error
                 self._refuse(errors.api_error(400, "invalid_http", f"The request is not valid HTTP/1.1: {cause}."))
         else:
-            if self._unparsed_bytes > MAX_HEAD_BYTES:
+            if self._unparsed_bytes > MAX_HEAD_BYTES or len(self.headers or ()) > MAX_HEADERS:
                 self._refuse(_head_too_large())
 
     def on_message_begin(self) -> None:
@@ -94,7 +98,8 @@ class ClientConnection(HttpToolsProtocol):
         self._read_by, self._idle_by = self.active_at + REQUEST_TIMEOUT_S, math.inf
 
     def on_headers_complete(self) -> None:
-        if self._unparsed_bytes > MAX_HEAD_BYTES and self._head_size() > MAX_HEAD_BYTES:
+        is_too_long = self._unparsed_bytes > MAX_HEAD_BYTES and self._head_size() > MAX_HEAD_BYTES
+        if is_too_long or len(self.headers) > MAX_HEADERS:
             raise _head_too_large()
         self._unparsed_bytes = 0
         if len(self.pipeline) >= MAX_PIPELINED:
@@ -109,6 +114,12 @@ class ClientConnection(HttpToolsProtocol):
         if not self.cycle.response_started:
             self._read_by += len(body) / MIN_BYTES_PER_S
         super().on_body(body)
+        if self.pipeline:
+            self.flow.resume_reading()  # keep reading, to notice if the client leaves
+            if sum(len(cycle.body) for cycle, _ in self.pipeline) > MAX_PIPELINED_BYTES:
+                self.pipeline.popleft()
+                self.cycle = self.pipeline[0][0] if self.pipeline else self._served
+                raise _PipelineFullError
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
@@ -138,6 +149,7 @@ class ClientConnection(HttpToolsProtocol):
             self.response.on_congestion()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._served = cycle
         response = self.response = Response(cycle, new_id())
         # The application gets a copy of the scope. Adding the response to the original would make a reference cycle.
         super()._start_asgi_task(
@@ -155,6 +167,9 @@ class ClientConnection(HttpToolsProtocol):
         method = self.parser.get_method()
         if method == b"CONNECT":
             return self._refuse(errors.api_error(405, "method_not_allowed", "gpu-pool is not a proxy."))
+        if any(name == b"upgrade" and value.lower() == b"websocket" for name, value in self.headers):
+            # Codex takes this status as its cue to use plain HTTP at once.
+            return self._refuse(errors.api_error(426, "upgrade_not_supported", "gpu-pool has no WebSocket. Use POST."))
         lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, self.parser.get_http_version().encode(), b"".join(lines))
         self.parser = httptools.HttpRequestParser(self)
@@ -168,7 +183,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def _refuse(self, error: errors.ApiError) -> None:
         """Sends an error for a request that never arrived in full, and closes the connection."""
-        self._ignore_input, self._read_by = True, math.inf
+        self._ignore_input, self._read_by, self.headers = True, math.inf, []
         if self.transport.is_closing():
             return
         if self.serving:
@@ -181,5 +196,7 @@ class ClientConnection(HttpToolsProtocol):
 
 
 def _head_too_large() -> errors.ApiError:
-    message = f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB."
+    message = (
+        f"The request's URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB or {MAX_HEADERS} headers."
+    )
     return errors.api_error(431, "headers_too_large", message)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import time
 from collections.abc import Callable
@@ -11,7 +12,14 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCy
 from router.errors import Headers
 
 LINGER_S = 10.0
+KEEP_ALIVE_S = 15.0
 JSON = [(b"content-type", b"application/json")]
+EVENT_STREAM = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # without this, an nginx in front buffers the tokens
+]
+_COMMENT = b": keep-alive\n\n"
 _ID_HEADERS = (b"x-request-id", b"request-id", b"inference-id")  # OpenAI's, Anthropic's and Hugging Face's
 _ID_LINES = b"".join(name + b": ID\r\n" for name in _ID_HEADERS)
 
@@ -28,6 +36,12 @@ class Response:
         self.lines = b""  # further headers, already encoded
         self.handler: asyncio.Task[object] | None = None  # cancelled when the client leaves
         self.on_congestion: Callable[[], None] | None = None  # called when `congested` changes
+        self.has_output = False  # the client has part of an answer, which a head or filler alone is not
+        self.filler = b""  # what may be written during a silence
+        self._early_head: Headers = []
+        self._start_by = math.inf
+        self._wrote = False  # whether it wrote since the last tick; a flag is cheaper per token than reading the clock
+        self._wrote_at = 0.0
         self._cycle = cycle
         self._transport = cycle.transport
         self._head = b""
@@ -45,10 +59,28 @@ class Response:
     def congested(self) -> bool:
         return self._cycle.flow.write_paused
 
+    def keep_alive_from(self, at: float, is_streamed: bool) -> None:
+        """Starts the response at that time if no output has come, so that a proxy does not take it for idle."""
+        self._start_by, self._early_head = at, EVENT_STREAM if is_streamed else JSON
+
+    def tick(self, now: float) -> None:
+        if now >= self._start_by and not self.started:
+            self.start(200, self._early_head, None)
+            self.filler = self.filler or b"\n"  # JSON may begin with whitespace
+            self.write(self.filler)
+        if not self._wrote and self.filler and now - self._wrote_at >= KEEP_ALIVE_S and not self.congested:
+            self.write(self.filler)
+        if self._wrote:
+            self._wrote, self._wrote_at = False, now
+
+    async def drained(self) -> None:
+        await (self._cycle.flow.drain() if self.congested else asyncio.sleep(0))
+
     def start(self, status: int, headers: Headers, length: int | None) -> None:
         """Prepares the status line and headers. They are sent with the first write, in the same packet."""
         cycle = self._cycle
         cycle.response_started = True
+        self.filler = _COMMENT if headers is EVENT_STREAM else b""
         cycle.waiting_for_100_continue = False
         lines = [_ID_LINES.replace(b"ID", self.id.encode()), self.lines]
         lines += [b"%b: %b\r\n" % header for header in self.headers + headers]
@@ -63,13 +95,15 @@ class Response:
         self._head = b"".join([STATUS_LINE[status], *lines, b"\r\n"])
 
     def write(self, data: bytes, last: bool = False) -> None:
+        self._wrote = True
         if self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
-            if last:
-                data += b"0\r\n\r\n"
+        if last:
+            data += b"0\r\n\r\n" * self._chunked
+            self._chunked, self.filler = False, b""
         if self._head:
             data, self._head = self._head + data, b""
-        if not self._transport.is_closing():
+        if data and not self._transport.is_closing():
             self._transport.write(data)
 
     def write_error(self, status: int, headers: Headers, body: bytes) -> None:
@@ -79,7 +113,7 @@ class Response:
     async def end(self) -> None:
         """Hands the connection back to uvicorn, for the client's next request."""
         cycle = self._cycle
-        self.handler = None
+        self.handler, self.filler = None, b""
         if cycle.more_body:
             await self._discard_body()
         cycle.response_started = cycle.response_complete = True

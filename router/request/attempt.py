@@ -7,12 +7,16 @@ from typing import Self
 
 from router import errors
 from router.admission.replica.flight import Flight
+from router.admission.replica.state import ReplicaState
 from router.admission.ticket import OnChange, Stage, Ticket
+from router.answers.answer import Answer, Presentation
+from router.answers.stream import StreamedAnswer
 from router.dialects.requests import Request
-from router.dialects.stream_parser import Answer
-from router.errors import ApiError, EngineLostError
+from router.errors import ApiError, EngineError, Fault
+from router.memory import Claim
 from router.models import Model
 from router.state import RouterState
+from router.upstream.connection import Engine
 from router.upstream.exchange import Exchange
 from router.upstream.sink import NullSink, Sink
 
@@ -26,9 +30,11 @@ class Attempt:
 
     def __init__(self, state: RouterState, model: Model, submit: Callable[[OnChange], Ticket]) -> None:
         self.model = model
-        self.replica_id = ""  # the replica that was last sent the request or a slice of it
+        self.replica: ReplicaState | None = None  # the replica that was last sent the request or a slice of it
+        self.engine: Engine | None = None
+        self.was_clean = False  # that replica had not been failing
+        self.exchange: Exchange | None = None
         self._state = state
-        self._exchange: Exchange | None = None
         self._slice: tuple[Exchange, Flight | None] | None = None
         self._changed: asyncio.Event | None = None
         self.ticket = submit(self._on_change)
@@ -37,13 +43,12 @@ class Attempt:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._exchange:
-            self._state.exchanges.remove(self._exchange)
-        self.model.admission.end(self.ticket, self.answer.result() if self.answer else None, self._state.clock())
+        result = self.exchange.answer.result() if self.exchange else None
+        self.model.admission.end(self.ticket, result, self._state.clock())
 
     @property
-    def answer(self) -> Answer | None:
-        return self._exchange.answer if self._exchange else None
+    def has_output(self) -> bool:
+        return self.exchange is not None and self.exchange.has_output
 
     async def admitted(self, request: Request) -> None:
         """Waits until the request is placed, and sends its slices meanwhile. Raises the refusal, usually a 429."""
@@ -59,45 +64,51 @@ class Attempt:
                 raise errors.shutting_down()
             raise self.model.refusal(ticket).because(ticket.refusal.reason if ticket.refusal else "")
 
-    def exchange(self, request: Request, sink: Sink, on_first_output: Callable[[], None]) -> Exchange:
+    def find_engine(self) -> Engine:
+        """Returns the engine of the replica on which admission has placed the request."""
+        self.replica = replica = self.ticket.replica
+        assert replica
+        if (engine := self._state.catalog.engines.get(replica.name)) is None:
+            raise EngineError(Fault.UNREACHABLE, "it stopped")
+        self.engine, self.was_clean = engine, replica.breaker.is_clean and not engine.spec.is_stuck
+        return engine
+
+    async def run(self, request: Request, sink: Sink, answer: Answer, on_first_output: Callable[[Self], None]) -> None:
         state, ticket = self._state, self.ticket
 
         def note_first_output(exchange: Exchange) -> None:
-            exchange.engine.last_output_at = now = state.clock()
-            on_first_output()
+            exchange.heard_at = exchange.engine.last_output_at = now = state.clock()
+            on_first_output(self)
             if ticket.demand.shows_first_token and ticket.flight:
                 self.model.admission.first_token(ticket, exchange.watch_chunks, now)
 
-        cached_share = ticket.slicing.cached_share if ticket.slicing else None
-        self._exchange = self._open(request, sink, note_first_output, cached_share)
-        return self._exchange
+        self.exchange = self._new_exchange(request, sink, answer, note_first_output)
+        await self._run(self.exchange)
 
     async def _send_slice(self, request: Request) -> None:
         ticket, flight = self.ticket, self.ticket.flight
-        exchange = self._open(request, NullSink(), lambda _: None)
+        answer = StreamedAnswer(Presentation(request.route.dialect))
+        exchange = self._new_exchange(request, NullSink(), answer, lambda _: None)
         self._slice = exchange, flight
         try:
             with contextlib.suppress(_SliceCutError, ApiError):  # the real request will get the same error
-                await exchange.run()
+                await self._run(exchange)
         finally:
-            self._state.exchanges.remove(exchange)
             self._slice = None
         if ticket.flight is flight:
             self.model.admission.finish_slice(ticket, exchange.answer.result(), self._state.clock())
 
-    def _open(
-        self,
-        request: Request,
-        sink: Sink,
-        on_first_output: Callable[[Exchange], None],
-        cached_share: float | None = None,
+    def _new_exchange(
+        self, request: Request, sink: Sink, answer: Answer, on_first_output: Callable[[Exchange], None]
     ) -> Exchange:
-        assert self.ticket.replica
-        self.replica_id = self.ticket.replica.name
-        if (engine := self._state.catalog.engines.get(self.replica_id)) is None:
-            raise EngineLostError("it stopped")
-        self._state.exchanges.add(exchange := Exchange(request, engine, sink, on_first_output, cached_share))
-        return exchange
+        return Exchange(request, self.find_engine(), sink, answer, Claim(self._state.answer_budget), on_first_output)
+
+    async def _run(self, exchange: Exchange) -> None:
+        self._state.exchanges.add(exchange)
+        try:
+            await exchange.run()
+        finally:
+            self._state.exchanges.remove(exchange)
 
     def _on_change(self, ticket: Ticket) -> None:
         if self._changed:

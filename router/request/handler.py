@@ -5,8 +5,7 @@ Each step releases what it took in a `with` block or in `_finish`, so a request 
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from starlette.types import Receive, Scope, Send
 
@@ -14,18 +13,16 @@ from router import errors
 from router.body.reader import Body
 from router.dialects.history import conversation_id
 from router.dialects.requests import Request, Route
-from router.errors import ApiError, EngineLostError
+from router.errors import ApiError
 from router.http.response import Response
 from router.models import Model
 from router.protocol import Outcome, Record
 from router.request import recording
-from router.request.attempt import Attempt
+from router.request.delivery import Delivery
 from router.request.tracing import continue_trace
 from router.state import RouterState
 from router.tenants.tenant import Permit
-from router.upstream.exchange import Exchange
 
-_PLACEMENT_HEADERS = b"x-pool-replica: %b\r\nx-pool-tier: %b\r\nx-pool-model: %b\r\n"
 _BILLED = (Outcome.COMPLETED, Outcome.ABANDONED)
 _UNANSWERED = (Outcome.ABANDONED, Outcome.FAILED, Outcome.UNAVAILABLE)
 _NO_ROOM = (Outcome.REFUSED, Outcome.UNAVAILABLE)
@@ -54,9 +51,8 @@ class RequestHandler:
         self._route = route
         self._response = response
         self._tenant = state.auth.anyone
-        self._model: Model | None = None
-        self._exchange: Exchange | None = None
-        self._placement_headers = b""
+        self._delivery: Delivery | None = None
+        self._is_streamed = False
         self._began_at = self._received_at = state.clock()
 
     async def run(self, scope: Scope, receive: Receive) -> None:
@@ -79,7 +75,7 @@ class RequestHandler:
     @property
     def _is_answered(self) -> bool:
         """Whether the client has the whole answer. SDKs disconnect at [DONE], which can precede the last HTTP byte."""
-        return self._exchange is not None and self._exchange.answer.completed
+        return bool(self._delivery and self._delivery.answer and self._delivery.answer.whole)
 
     async def _serve(self, permit: Permit, scope: Scope, receive: Receive) -> None:
         state, tenant = self._state, self._tenant
@@ -90,6 +86,10 @@ class RequestHandler:
             tenant.adopt(request)
             choices = state.catalog.choices(request, tenant)
             self._record.model = choices[0].spec.name
+            self._is_streamed = request.is_streamed
+            self._keep_alive(request, scope["headers"])
+            if state.poison:
+                state.poison.check(request, state.clock())
             if tenant.tokens:
                 permit.take_tokens(choices[0].expected_tokens(request), state.clock())
             if len(choices) > 1:
@@ -109,10 +109,11 @@ class RequestHandler:
         for model in models:
             request.demand.can_fall_back = model is not models[-1]
             record.fell_back_from = None if model is asked else asked.spec.name
+            record.stayed_on_fallback = model is home and model is not asked
             try:
                 return await self._serve_model(model, request, body)
             except ApiError as error:
-                if self._response.started or (model is asked and error.outcome not in _NO_ROOM):
+                if self._response.has_output or (model is asked and error.outcome not in _NO_ROOM):
                     raise
                 failures[model] = error.with_traceback(None)  # a cycle through this frame would keep the body alive
         # An agent needs to hear that its context is too long, and a 429 would only make it send the turn again.
@@ -126,90 +127,52 @@ class RequestHandler:
         self._record.upload_s = self._received_at - self._began_at
         return data
 
+    def _keep_alive(self, request: Request, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        after_s = self._state.auth.access.keep_alive_after_s
+        for name, value in headers:
+            if name == b"x-pool-keep-alive-after":
+                if not (value.isdigit() and len(value) <= 4):
+                    raise errors.invalid("x-pool-keep-alive-after must be a whole number of seconds, up to 9999.")
+                after_s = int(value)
+        if after_s is not None:
+            self._response.keep_alive_from(self._received_at + after_s, request.is_streamed)
+
     async def _serve_model(self, model: Model, request: Request, body: Body) -> None:
-        """Serves the request on one model, retrying once on another replica if the first is lost.
-
-        A retry is safe only while the client has received nothing. More retries could let one request crash every
-        replica.
-        """
-        state = self._state
-        self._model, self._record.model, self._record.replica = model, model.spec.name, None
-        for is_retry in (False, True):
-            if state.closing:
-                raise errors.shutting_down()
-            request.demand.is_retry |= is_retry  # it stays a retry on a fallback model
-            with Attempt(state, model, partial(model.submit, request, state.clock(), self._received_at)) as attempt:
-                try:
-                    return await self._make(attempt, request, body)
-                except EngineLostError as lost:
-                    if not self._report_lost_replica(model, attempt.replica_id, str(lost)) or is_retry:
-                        raise errors.engine_failed(str(lost)) from None
-                except ApiError as error:
-                    if error.status != 500:  # vLLM answers 500 when its engine core has died
-                        raise
-                    if not self._report_lost_replica(model, attempt.replica_id, "it answered 500") or is_retry:
-                        raise
-
-    async def _make(self, attempt: Attempt, request: Request, body: Body) -> None:
-        recording.note_terms(self._record, attempt.ticket)
-        self._record.usage = None
-        try:
-            await attempt.admitted(request)
-            await self._relay(attempt, request, body)
-        finally:
-            answer = attempt.answer if self._response.started else None
-            recording.note_end(self._record, attempt.ticket, answer, self._state.clock())
-
-    def _report_lost_replica(self, model: Model, replica: str, cause: str) -> bool:
-        """Marks a replica as suspect, and returns whether the request can be retried on another."""
-        now = self._state.clock()
-        log.warning("lost replica %s: %s", replica, cause, extra={"request_id": self._record.id})
-        model.admission.fleet.suspect(replica, now)
-        if can_retry := not self._response.started and bool(model.admission.fleet.unsuspected(now)):
-            self._record.lost_replica = self._record.lost_replica or self._record.replica
-        return can_retry
-
-    async def _relay(self, attempt: Attempt, request: Request, body: Body) -> None:
-        record, ticket, model = self._record, attempt.ticket, attempt.model
-
-        def release_body() -> None:
-            request.fields.clear()  # output has started, so no retry can need the body
-            body.release()
-
-        exchange = self._exchange = attempt.exchange(request, self._response, release_body)
-        record.replica = exchange.engine.spec.label
-        recording.note_placement(record, ticket)
-        tier = b"flex" if ticket.flex else b"standard"
-        self._placement_headers = _PLACEMENT_HEADERS % (record.replica.encode(), tier, model.quoted_name)
-        self._response.lines = self._placement_headers + self._tenant.header_lines()
-        model.in_flight += 1
-        model.flex_in_flight += ticket.flex
-        try:
-            await exchange.run()
-        finally:
-            model.in_flight -= 1
-            model.flex_in_flight -= ticket.flex
-        record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.FAILED
+        record = self._record
+        record.model, record.replica = model.spec.name, None
+        self._delivery = Delivery(self._state, model, request, body, self._response, record)
+        await self._delivery.run(self._tenant, self._received_at)
+        record.outcome = Outcome.COMPLETED
 
     def _finish(self, permit: Permit | None, error: ApiError | None) -> None:
         """Records the request, releases its quota, and sends the error if there is one."""
         state, record, response = self._state, self._record, self._response
-        now = state.clock()
+        now, model = state.clock(), self._delivery.model if self._delivery else None
         record.ended_at, record.duration_s = state.date(), now - self._began_at
         if error:
-            record.outcome, record.code = Outcome.FAILED if response.started else error.outcome, error.code
+            record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
             record.reason = error.reason
         if record.outcome not in _BILLED:
             record.usage = None
-        if self._model and self._route.task and not response.started and record.outcome in _UNANSWERED:
-            recording.note_silence(record, self._model.spec.sla, now - self._received_at)
-        if record.usage and self._model and (price := self._model.spec.price):
+        if model and self._route.task and not response.has_output and record.outcome in _UNANSWERED:
+            recording.note_silence(record, model.spec.sla, now - self._received_at)
+        if record.usage and model and (price := model.spec.price):
             record.cost_nano = price.cost_nano(record.usage)
         if permit:
             permit.settle(record, now)
         state.on_record(record)
-        if error and self._exchange and response.started:
-            self._exchange.end_with_error(error)
-        elif error:
-            response.lines = (self._placement_headers if record.replica else b"") + self._tenant.header_lines()
-            response.write_error(error.status, error.headers, self._route.dialect.error_body(error))
+        if error:
+            self._send_error(error)
+
+    def _send_error(self, error: ApiError) -> None:
+        response, delivery, dialect = self._response, self._delivery, self._route.dialect
+        if delivery and response.has_output:
+            delivery.end_with_error(error)
+        elif response.started:  # it was kept alive, so its status has gone out already
+            response.write(
+                dialect.error_event(error, b"", b"") if self._is_streamed else dialect.error_body(error), True
+            )
+        else:
+            placement = delivery.placement_headers if delivery and self._record.replica else b""
+            response.lines = placement + self._tenant.header_lines()
+            response.write_error(error.status, error.headers, dialect.error_body(error))

@@ -1,7 +1,6 @@
 """Sends the probes that admission asks for. They take the same path as a caller's request, but leave no record."""
 
 import asyncio
-import contextlib
 import logging
 import random
 from typing import Any
@@ -12,8 +11,10 @@ from router.admission.estimate.tokens import Text
 from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand
+from router.answers.answer import Answer, Presentation
+from router.answers.stream import StreamedAnswer
 from router.dialects.requests import BY_PATH, Request
-from router.errors import ApiError, EngineLostError
+from router.errors import ApiError, EngineError, Fault
 from router.models import Model
 from router.request.attempt import Attempt
 from router.state import RouterState
@@ -45,16 +46,20 @@ class ProbeSender:
         request = _request(model, probe)
 
         def dismiss() -> None:
-            exchange.fail(EngineLostError("it is no longer needed"))
+            if attempt.exchange:
+                attempt.exchange.fail(EngineError(Fault.MOVED, "it is no longer needed"))
 
         ticket = model.admission.start_probe(replica, probe, request.demand, now, dismiss)
         attempt = Attempt(self._state, model, lambda _: ticket)
-        exchange = attempt.exchange(request, NullSink(), lambda: None)
+        answer = (StreamedAnswer if request.is_streamed else Answer)(Presentation())
 
         async def run() -> None:
             try:
-                with attempt, contextlib.suppress(EngineLostError):  # engine health is the control plane's job
-                    await exchange.run()
+                with attempt:
+                    await attempt.run(request, NullSink(), answer, lambda _: None)
+            except EngineError as error:
+                if error.fault is not Fault.MOVED:
+                    log.warning("replica %s failed a probe: %s", replica.name, error)
             except ApiError as error:
                 log.warning("replica %s answered a probe with %d: %.300s", replica.name, error.status, error.body)
 
@@ -80,4 +85,4 @@ def _request(model: Model, probe: Probe) -> Request:
     spaces = len(words) - 1
     demand = Demand(Text(letters=len(text) - spaces, spaces=spaces), streams=task == "generate", max_tokens=max_tokens)
     raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
-    return Request(BY_PATH[_PATHS[task]], model.spec.name, False, demand, raw)
+    return Request(BY_PATH[_PATHS[task]], model.spec.name, False, demand, raw, is_streamed=task == "generate")

@@ -1,21 +1,24 @@
 """An HTTP/1.1 client for engines, on bare non-blocking sockets. Only admission limits the number of connections."""
 
 import asyncio
-import functools
+import math
 import socket
 import ssl
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 from urllib.parse import urlsplit
 
 import httptools
 
 from router.body.fields import Piece
-from router.errors import EngineLostError
+from router.errors import EngineError, Fault
 from router.protocol import ReplicaSpec
+from router.upstream.dialer import Dialer
 from router.upstream.pump import Pump
 
 CONNECT_TIMEOUT_S = 5.0
+STALE_WITHIN_S = 1.0  # a reused connection that closes later than this had taken the request
 MAX_IDLE_CONNECTIONS = 128
 MAX_HEAD_BYTES = 256 << 10
 READ_BYTES = 64 << 10
@@ -23,7 +26,6 @@ WRITE_BYTES = 256 << 10
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _CLOSED = httptools.HttpResponseParser(None)
-_tls = functools.cache(ssl.create_default_context)
 
 
 class Receiver(Protocol):
@@ -32,23 +34,28 @@ class Receiver(Protocol):
     def fail(self, error: Exception) -> None: ...
 
 
-class StaleConnectionError(EngineLostError):
+class StaleConnectionError(Exception):
     """The engine closed an idle connection just as the router reused it. This says nothing about its health."""
 
 
 class Engine:
     """One replica's address, and the idle connections to it."""
 
-    def __init__(self, spec: ReplicaSpec, pump: Pump, now: float) -> None:
+    def __init__(self, spec: ReplicaSpec, pump: Pump, clock: Callable[[], float]) -> None:
         self.spec = spec
         self.pump = pump
-        self.last_output_at = now
+        self.clock = clock
+        self.last_output_at = clock()
+        self.down_at = -math.inf  # when it last refused a connection, or left the routing
+        self._dialer = Dialer(spec.address)
         self.idle: list[Connection] = []
         self._url = None if spec.address.startswith("/") else urlsplit(spec.address)
         self._base_path = self._url.path if self._url else ""
         authorization = f"authorization: Bearer {spec.api_key}\r\n" if spec.api_key else ""
         host = self._url.netloc if self._url else "localhost"
-        self._headers = f"host: {host}\r\ncontent-type: application/json\r\n{authorization}"
+        self._headers = (
+            f"host: {host}\r\ncontent-type: application/json\r\naccept-encoding: identity\r\n{authorization}"
+        )
 
     def head(self, path: str, request_id: str, traceparent: str | None, length: int) -> bytes:
         """Returns the request's head. The client's other headers are dropped, as some would steer the scheduler."""
@@ -61,41 +68,14 @@ class Engine:
     async def connect(self) -> "Connection":
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                return Connection(self, await self._dial())
+                return Connection(self, await self._dialer.dial())
         except OSError as error:
-            raise EngineLostError(f"it cannot be reached ({error.strerror or 'timed out'})") from error
+            self.down_at = self.clock()
+            raise EngineError(Fault.UNREACHABLE, f"it cannot be reached ({error.strerror or 'timed out'})") from None
 
     def close_idle(self) -> None:
         while self.idle:
             self.idle[-1].close()
-
-    async def _dial(self) -> socket.socket:
-        if self._url is None:
-            return await _connect(socket.AF_UNIX, self.spec.address)
-        secure = self._url.scheme == "https"
-        host, port = self._url.hostname or "", self._url.port or (443 if secure else 80)
-        if secure or not host.replace(".", "").isdigit():
-            return await asyncio.to_thread(_resolve_and_connect, host, port, secure)
-        return await _connect(socket.AF_INET, (host, port))
-
-
-async def _connect(family: int, address: str | tuple[str, int]) -> socket.socket:
-    sock = socket.socket(family)
-    try:
-        sock.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(sock, address)
-    except BaseException:
-        sock.close()
-        raise
-    return sock
-
-
-def _resolve_and_connect(host: str, port: int, secure: bool) -> socket.socket:
-    sock = socket.create_connection((host, port), CONNECT_TIMEOUT_S)
-    if secure:
-        sock = _tls().wrap_socket(sock, server_hostname=host)
-    sock.setblocking(False)
-    return sock
 
 
 class Connection:
@@ -114,14 +94,15 @@ class Connection:
         self._receiver: Receiver | None = None
         self._unsent: deque[memoryview] = deque()
         self._headers: dict[bytes, bytes] = {}
-        self._requests = self._head_bytes = 0
-        self._in_body = self._ended = self._reusable = self._awaits_writable = False
+        self._head_bytes, self._stale_until = 0, -math.inf
+        self._is_used = self._in_body = self._ended = self._reusable = self._awaits_writable = False
         self._watcher: asyncio.AbstractEventLoop | Pump | None = None
         self._watch(self._loop)
 
     def send(self, pieces: list[Piece], receiver: Receiver) -> None:
         self._receiver = receiver
-        self._requests += 1
+        self._stale_until = self._engine.clock() + STALE_WITHIN_S if self._is_used else -math.inf
+        self._is_used = True
         self._headers = {}
         self._head_bytes = 0
         self._in_body = self._ended = False
@@ -185,17 +166,17 @@ class Connection:
         if not self._in_body:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES:
-                raise EngineLostError("its response's headers never end")
+                raise EngineError(Fault.BAD_ANSWER, "its response's headers never end")
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise EngineLostError("it does not speak HTTP/1.1") from error
+            raise EngineError(Fault.BAD_ANSWER, "it does not speak HTTP/1.1") from error
 
     def _on_eof(self) -> None:
-        if not self._head_bytes and self._requests > 1:
-            raise StaleConnectionError("it closed the connection")
+        if not self._head_bytes and self._engine.clock() < self._stale_until:
+            raise StaleConnectionError
         if not self._in_body or b"content-length" in self._headers or b"transfer-encoding" in self._headers:
-            raise EngineLostError("it closed the connection")
+            raise EngineError(Fault.CRASH, "it closed the connection")
         self._ended, self._reusable = True, False  # a body of no stated length ends with its connection
 
     def _retire(self) -> None:

@@ -1,50 +1,49 @@
 """Sends one request to one engine and relays the answer. The calling task sleeps; tokens move in socket callbacks."""
 
 import asyncio
+import zlib
 from collections.abc import Callable
 
+from router.answers import engine_errors
+from router.answers.answer import Answer
+from router.answers.stream import MAX_EVENT_BYTES, StreamedAnswer
+from router.answers.whole import WholeAnswer
 from router.dialects.requests import Request
-from router.dialects.stream_parser import Answer, StreamedAnswer, WholeAnswer
-from router.errors import ApiError, EngineLostError
-from router.http.response import JSON
-from router.upstream.connection import Connection, Engine, StaleConnectionError
+from router.errors import EngineError, Fault
+from router.http.response import EVENT_STREAM, JSON
+from router.memory import Claim
+from router.protocol import Software
+from router.upstream.connection import WRITE_BYTES, Connection, Engine, StaleConnectionError
 from router.upstream.sink import Sink
-
-KEEP_ALIVE_S = 15.0
-
-_EVENT_STREAM = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # without this, an nginx in front buffers the tokens
-]
 
 
 class Exchange:
+    """`answer` is replaced by a WholeAnswer unless it reads a stream and the engine sends one."""
+
     def __init__(
         self,
         request: Request,
         engine: Engine,
         sink: Sink,
+        answer: Answer,
+        claim: Claim,
         on_first_output: Callable[["Exchange"], None],
-        cached_share: float | None = None,
     ) -> None:
         self.engine = engine
-        self.answer = Answer()
+        self.answer = answer
+        self.has_output = False  # some of this answer has gone to the sink
+        self.heard_at = 0.0  # the last tick by which a token had arrived, or the client had held the stream up
         self._request = request
         self._sink = sink
-        self._cached_share = cached_share
+        self._claim = claim
         self._on_first_output = on_first_output
         self._connection: Connection | None = None
         self._ended: asyncio.Future[None] = asyncio.Future()
         self._error: Exception | None = None
-        self._length: int | None = None
-        self._wrote = False  # whether it wrote since the last tick; a flag is cheaper per token than reading the clock
-        self._wrote_at = 0.0
-        self._begun = self._count_is_unreliable = self._is_counted = False
-
-    @property
-    def streamed(self) -> bool:
-        return isinstance(self.answer, StreamedAnswer)
+        self._status, self._heard_chunks = 0, 0
+        self._retry_after: bytes | None = None
+        self._inflater: zlib._Decompress | None = None
+        self._count_is_unreliable = self._is_counted = False
 
     def watch_chunks(self) -> int | None:
         """Returns how many chunks have arrived, or None if a slow client has delayed them.
@@ -66,58 +65,55 @@ class Exchange:
                 await self._run_on(self.engine.idle.pop() if self.engine.idle else await self.engine.connect())
             except StaleConnectionError:
                 self._ended, self._error = asyncio.Future(), None
-                await self._run_on(await self.engine.connect())
+                await self._run_on(await self._reconnect())
+            if isinstance(self.answer, WholeAnswer):
+                await self._relay_whole(self.answer)
         finally:  # each of these would otherwise form a reference cycle
-            self._sink.on_congestion = self._error = None
+            self._sink.on_congestion = self._error = self.answer.error = None
             del self._on_first_output
-
-    def end_with_error(self, error: ApiError) -> None:
-        """Ends a response that has already started, so that the client sees that it is broken."""
-        if isinstance(self.answer, StreamedAnswer):
-            self._sink.write(self.answer.error_event(error), last=True)
-        else:
-            self._sink.abort()
+            self._claim.release()
 
     def tick(self, now: float) -> None:
-        if self._wrote:
-            self._wrote = False
-            self._wrote_at = self.engine.last_output_at = now
-        elif now - self._wrote_at >= KEEP_ALIVE_S and self.streamed and self._begun:
-            self._wrote_at = now
-            if self._connection and not self._sink.congested:
-                self._sink.write(b": keep-alive\n\n")
+        if self.answer.chunks != self._heard_chunks:
+            self._heard_chunks = self.answer.chunks
+            self.heard_at = self.engine.last_output_at = now
+        elif self._sink.congested:
+            self.heard_at = now
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        dialect, share = self._request.route.dialect, self._cached_share
-        if status == 200 and headers.get(b"content-type", b"").lower().startswith(b"text/event-stream"):
-            self.answer = StreamedAnswer(self._request.wants_usage, dialect, cached_share=share)
-        else:
-            self.answer = WholeAnswer(status, headers.get(b"retry-after"), dialect, cached_share=share)
-            self._length = int(headers[b"content-length"]) if b"content-length" in headers else None
+        self._status, self._retry_after = status, headers.get(b"retry-after")
+        if headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
+            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        is_stream = headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
+        if not (status == 200 and is_stream and isinstance(self.answer, StreamedAnswer)):
+            self.answer = WholeAnswer(self.answer.presentation, self._request.route, self._claim)
 
     def on_data(self, data: bytes, last: bool) -> None:
         if last:
             self._connection = None  # the connection has already gone back to the idle pool
-        data = self.answer.feed(data, last)
-        finished = last and self.answer.whole
-        if data or finished:
-            self._wrote = True
-            if self._begun:
-                self._sink.write(data, finished)
+        if self._inflater:
+            data = self._inflate(self._inflater, data)
+        answer = self.answer
+        if data := answer.feed(data, last):
+            if self.has_output:
+                self._sink.write(data, last and answer.whole)
             else:
-                self._begin(data, finished)
-        if finished:
-            self._end(None)
-        elif last:
-            self.fail(EngineLostError("its stream ended early"))
+                self._begin_stream(data, last and answer.whole)
+        if last or answer.error:
+            self._end(answer.error)
 
     def fail(self, error: Exception) -> None:
-        # The answer is complete, and only the end of the HTTP message was missing.
-        if self.answer.whole and not self._ended.done():
-            self._sink.write(b"", last=True)
-            self._end(None)
-        else:
-            self._end(error)
+        answer = self.answer
+        is_open = self.has_output and not (answer.whole or self._ended.done())
+        if is_open and isinstance(answer, StreamedAnswer) and isinstance(error, EngineError):
+            self._sink.write(answer.break_off(error))
+        self._end(error)
+
+    async def _reconnect(self) -> Connection:
+        try:
+            return await self.engine.connect()
+        except EngineError:  # the connection was not stale after all
+            raise EngineError(Fault.CRASH, "it closed the connection") from None
 
     async def _run_on(self, connection: Connection) -> None:
         self._connection = connection
@@ -131,24 +127,53 @@ class Exchange:
             self._close_connection()
 
     def _send(self, connection: Connection) -> None:
-        body = self._request.body_for(self.engine.spec.served_name)
-        head = self.engine.head(self._request.route.path, self._sink.id, self._request.traceparent, sum(map(len, body)))
+        request, wants_ids = self._request, self.answer.presentation.hides_token_ids
+        body = request.body_for(self.engine.spec, wants_ids)
+        head = self.engine.head(request.route.engine_path, self._sink.id, request.traceparent, sum(map(len, body)))
         connection.send([head + body[0], *body[1:]], self)
 
-    def _begin(self, data: bytes, finished: bool) -> None:
-        self._begun = True
-        if self.streamed:
-            self._sink.start(200, _EVENT_STREAM, None)
-        else:
-            self._count_is_unreliable = True  # an unstreamed answer has no chunks to count
-            self._sink.start(200, JSON, len(data) if finished else self._length)
-        self._sink.write(data, finished)
+    @staticmethod
+    def _inflate(inflater: "zlib._Decompress", data: bytes) -> bytes:
+        try:
+            data = inflater.decompress(data, MAX_EVENT_BYTES)
+        except zlib.error:
+            raise engine_errors.unreadable("a body that cannot be decompressed") from None
+        if inflater.unconsumed_tail:
+            raise engine_errors.unreadable("a body that grows beyond all bounds when it is decompressed")
+        return data
+
+    def _begin_stream(self, data: bytes, last: bool) -> None:
+        self.has_output = True
+        if not self._sink.started:
+            self._sink.start(200, EVENT_STREAM, None)
+        self._sink.write(data, last)
         self._on_first_output(self)
         self._apply_backpressure()
 
+    async def _relay_whole(self, answer: WholeAnswer) -> None:
+        sink = self._sink
+        if self._status != 200:
+            is_scripted = self.engine.spec.software is Software.SCRIPTED_STUB
+            read = engine_errors.as_sent if is_scripted else engine_errors.from_response
+            raise read(self._status, bytes(answer.body[: engine_errors.MAX_ERROR_BYTES]), self._retry_after)
+        if sink.started and self._request.is_streamed:
+            raise engine_errors.unreadable("an answer that is not a stream")
+        pieces = await answer.checked()
+        self.has_output = self._count_is_unreliable = True  # an unstreamed answer has no chunks to count
+        if not sink.started:
+            sink.start(200, JSON, sum(map(len, pieces)))
+        sink.filler = b""
+        self._on_first_output(self)
+        parts = [memoryview(it)[at : at + WRITE_BYTES] for it in pieces for at in range(0, len(it), WRITE_BYTES)]
+        for index, part in enumerate(parts):
+            if index:
+                await sink.drained()
+            sink.write(bytes(part), last=part is parts[-1])
+        answer.whole = True
+
     def _apply_backpressure(self) -> None:
         """Pauses reading from the engine while the client is behind, so that no data piles up in the router."""
-        if self._connection and self._begun:
+        if self._connection and self.has_output:
             if self._sink.congested:
                 self._count_is_unreliable = True
                 self._connection.pause()
@@ -158,7 +183,10 @@ class Exchange:
     def _end(self, error: Exception | None) -> None:
         self._close_connection()
         if not self._ended.done():
-            self._error = error
+            if self.answer.whole:  # what the engine does after the end of its answer does not matter
+                self._sink.write(b"", last=True)
+            else:
+                self._error = error
             self._ended.set_result(None)
         elif error and isinstance(self._error, StaleConnectionError):  # or the request would be sent again
             self._error = error

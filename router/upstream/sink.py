@@ -11,19 +11,23 @@ class Sink(Protocol):
     """Receives an answer. A client's `Response` is a sink, and so is `NullSink`."""
 
     id: str
+    filler: bytes
     on_congestion: Callable[[], None] | None
 
+    @property
+    def started(self) -> bool: ...
     @property
     def congested(self) -> bool: ...
     def start(self, status: int, headers: Headers, length: int | None) -> None: ...
     def write(self, data: bytes, last: bool = False) -> None: ...
-    def abort(self) -> None: ...
+    async def drained(self) -> None: ...
 
 
 class NullSink:
     """Discards the answer to a probe or a slice, which has no client."""
 
-    congested = False
+    started = congested = False
+    filler = b""
 
     def __init__(self) -> None:
         self.id = f"probe-{secrets.token_hex(8)}"
@@ -35,5 +39,5 @@ class NullSink:
     def write(self, data: bytes, last: bool = False) -> None:
         pass
 
-    def abort(self) -> None:
+    async def drained(self) -> None:
         pass

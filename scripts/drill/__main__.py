@@ -15,7 +15,7 @@ from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("drill", choices=["faults", "changes", "grow", "interrupted", "ledger", "agents", "slices"])
-parser.add_argument("--count", type=int, help="of faults (default 100), or of interruptions (default 8)")
+parser.add_argument("--count", type=int, help="of engine faults (default 100), or of interruptions (default 8)")
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
     parser.error("--count takes 1 to 1,000")

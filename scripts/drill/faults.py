@@ -1,8 +1,9 @@
-"""Kills and freezes a pool's processes under load, and holds each failed request against the fault that caused it."""
+"""Kills and freezes a pool's processes under load. Only the loss of the router may fail a request."""
 
 import asyncio
 import contextlib
 import itertools
+import math
 import os
 import random
 import signal
@@ -17,7 +18,8 @@ from rig import Call, Rig, Status, require
 from pool.node.child import is_running
 
 CATALOG = '[models."a-32b-fp8"]\n[models."b-32b-fp8"]\n'
-LIMITS_S = {"kill engine": 15, "stop engine": 15, "kill replica": 15, "kill controller": 60, "kill router": 5}
+ENGINE_FAULTS = ("kill engine", "stop engine", "kill replica", "stop replica")
+LIMITS_S = dict.fromkeys(ENGINE_FAULTS, 15) | {"stop replica": 90, "kill controller": 60, "kill router": 5}
 
 
 @dataclass
@@ -26,41 +28,55 @@ class Fault:
     at: float
     gpu: str | None = None
     back_s: float = 0.0
-    victims: int = 0
 
-    def explains(self, call: Call) -> bool:
-        in_flight = call.started_at <= self.at + 0.05 and self.at <= call.ended_at  # dying takes a moment
-        if self.kind == "kill router":
-            return in_flight
-        return in_flight and call.failure == "engine_failed" and self.gpu is not None and call.replica == self.gpu
+    def met(self, calls: list[Call]) -> list[Call]:
+        """Returns the requests that were running on what failed, or were sent to it before it was back."""
+        until = self.at + (self.back_s if self.gpu else 0.05)  # dying takes a moment
+        running = [call for call in calls if call.started_at <= until and self.at <= call.ended_at]
+        return [call for call in running if self.kind == "kill router" or (self.gpu and call.replica == self.gpu)]
 
 
 async def drill(rig: Rig, count: int) -> None:
+    """Strikes engines and replicas `count` times, and the controller and the router a tenth as often each."""
     rig.write_catalog(CATALOG)
-    kinds = list(itertools.islice(itertools.cycle(LIMITS_S), count))
+    kinds = list(itertools.islice(itertools.cycle(ENGINE_FAULTS), count))
+    kinds += ["kill controller", "kill router"] * math.ceil(count / 10)
     random.shuffle(kinds)
     async with rig.up(4):
         async with rig.traffic(["a-32b-fp8", "b-32b-fp8"], rate=10) as calls:
             faults = [await _strike(rig, kind) for kind in kinds]
         await rig.until_status(lambda it: not any(each["in_flight"] for each in it["gpus"] + it["models"]))
+        disturbed = [call for fault in faults for call in fault.met(calls) if call.answer]
+        changed = await _count_changed(rig, disturbed)
 
-    unexplained = []
-    for call in (call for call in calls if call.failure):
-        if fault := next((fault for fault in faults if fault.explains(call)), None):
-            fault.victims += 1
-        else:
-            unexplained.append(call)
     print(f"\n{len(faults)} faults, {len(calls)} requests. No orphan, and no slot held at the end.\n")
-    print("| Fault | Times | Back, median | Back, worst | Requests failed |\n|---|--:|--:|--:|--:|")
+    print("| Fault | Times | Back, median | Back, worst | Streams on it | Longest pause | Requests failed |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for kind in (kind for kind in LIMITS_S if kind in kinds):
         own = [fault for fault in faults if fault.kind == kind]
-        times, victims = [fault.back_s for fault in own], sum(fault.victims for fault in own)
-        print(f"| {kind} | {len(own)} | {statistics.median(times):.1f} s | {max(times):.1f} s | {victims} |")
-    for call in unexplained:
+        times, met = [fault.back_s for fault in own], [call for fault in own for call in fault.met(calls)]
+        pauses = [call.longest_pause_s for call in met if call.body.get("stream")]
+        print(
+            f"| {kind} | {len(own)} | {statistics.median(times):.1f} s | {max(times):.1f} s | {len(pauses)} "
+            f"| {max(pauses, default=0):.2f} s | {sum(bool(call.failure) for call in met)} |"
+        )
+    print(f"The longest pause of any stream was {max(call.longest_pause_s for call in calls):.2f} s.")
+    print(f"Of {len(disturbed)} disturbed requests that were sent again, {changed} got another text or usage.")
+    excused = {id(call) for fault in faults if fault.kind == "kill router" for call in fault.met(calls)}
+    failed = [call for call in calls if call.failure and id(call) not in excused]
+    for call in failed:
         fault = max((each for each in faults if each.at <= call.ended_at), key=lambda each: each.at, default=faults[0])
         print(f"{call.failure} on {call.replica}, sent {call.started_at - fault.at:+.2f} s from {fault}")
-    require(not unexplained, f"others' requests failed: {dict(Counter(call.failure for call in unexplained))}")
+    require(not failed, f"requests failed: {dict(Counter(call.failure for call in failed))}")
+    require(not changed, "a continued answer differs from an undisturbed one")
     require(all(fault.back_s <= LIMITS_S[fault.kind] for fault in faults), "a recovery was too slow")
+
+
+async def _count_changed(rig: Rig, calls: list[Call]) -> int:
+    again = [Call(0, call.body | {"service_tier": "flex"}) for call in calls]
+    for start in range(0, len(again), 40):
+        await asyncio.gather(*map(rig.send, again[start : start + 40]))
+    return sum(first.answer != second.answer for first, second in zip(calls, again, strict=True))
 
 
 async def _strike(rig: Rig, kind: str) -> Fault:
@@ -71,12 +87,13 @@ async def _strike(rig: Rig, kind: str) -> Fault:
         "kill engine": gpu["engine_pid"],
         "stop engine": gpu["engine_pid"],
         "kill replica": gpu["replica_pid"],
+        "stop replica": gpu["replica_pid"],
         "kill controller": _controller(rig),
         "kill router": before["router_pid"],
     }[kind]
     require(pid, f"there is no process to {kind}")
     fault = Fault(kind, time.monotonic(), gpu["id"] if pid in (gpu["engine_pid"], gpu["replica_pid"]) else None)
-    os.kill(pid, signal.SIGSTOP if kind == "stop engine" else signal.SIGKILL)
+    os.kill(pid, signal.SIGSTOP if kind.startswith("stop") else signal.SIGKILL)
 
     await rig.until(lambda: not is_running(pid) and _controller(rig), f"nothing followed {kind}")
     doomed = gpu["engine_pid"] if fault.gpu else None

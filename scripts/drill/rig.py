@@ -33,9 +33,12 @@ def require(condition: object, otherwise: str) -> None:
 @dataclass
 class Call:
     started_at: float
+    body: dict[str, Any]
     ended_at: float = 0.0
     replica: str | None = None
     failure: str | None = None  # the error's code, or "cut" where none came
+    answer: tuple[str, int, int] | None = None  # the text, and the prompt and output tokens
+    longest_pause_s: float = 0.0  # between two events of a stream
 
 
 class Rig:
@@ -78,7 +81,7 @@ class Rig:
             return await response.json()
 
     async def until(self, condition: Callable[[], object], otherwise: str) -> None:
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 120
         while not condition():
             require(time.monotonic() < deadline, otherwise)
             await asyncio.sleep(0.1)
@@ -110,26 +113,40 @@ class Rig:
         async def arrive() -> None:
             while True:
                 await asyncio.sleep(random.expovariate(rate))
-                calls.append(call := Call(time.monotonic()))
-                tasks.create_task(self._call(call, random.choice(models), streamed=random.random() < 0.75))
+                body = {"model": random.choice(models), "max_tokens": 60, "ignore_eos": True}
+                body["messages"] = [{"role": "user", "content": f"{random.random()} " + "word " * 100}]
+                if random.random() < 0.75:
+                    body |= {"stream": True, "stream_options": {"include_usage": True}}
+                calls.append(call := Call(time.monotonic(), body))
+                tasks.create_task(self.send(call))
 
         async with asyncio.TaskGroup() as tasks:
             arriving = tasks.create_task(arrive())
             yield calls
             arriving.cancel()
 
-    async def _call(self, call: Call, model: str, streamed: bool) -> None:
-        messages = [{"role": "user", "content": f"{random.random()} " + "word " * 100}]
-        body = {"model": model, "messages": messages, "stream": streamed, "max_tokens": 60, "ignore_eos": True}
+    async def send(self, call: Call) -> None:
+        documents, heard_at = [], None
         try:
-            async with self.session.post(f"{self.url}/v1/chat/completions", json=body) as response:
-                call.replica, text = response.headers.get("x-pool-replica"), await response.text()
-            documents = [line[6:] for line in text.splitlines() if line.startswith("data: {")] or [text]
-            last = json.loads(documents[-1])
-            if "error" in last:
-                call.failure = last["error"]["code"]
-            elif last["choices"][0]["finish_reason"] != "length":
-                call.failure = "cut"
+            async with self.session.post(f"{self.url}/v1/chat/completions", json=call.body) as response:
+                call.replica = response.headers.get("x-pool-replica")
+                async for line in response.content:
+                    if line.startswith((b"data: {", b"{")):
+                        documents.append(json.loads(line.removeprefix(b"data: ")))
+                        now = time.monotonic()
+                        call.longest_pause_s, heard_at = max(call.longest_pause_s, now - (heard_at or now)), now
+            _judge(call, documents)
         except aiohttp.ClientError:
             call.failure = "cut"
         call.ended_at = time.monotonic()
+
+
+def _judge(call: Call, documents: list[dict[str, Any]]) -> None:
+    if "error" in (last := documents[-1]):
+        call.failure = last["error"]["code"]
+    elif not last.get("usage") or len({(each["id"], each["created"]) for each in documents}) > 1:
+        call.failure = "cut"
+    else:
+        parts = [choice.get("delta") or choice["message"] for each in documents for choice in each["choices"]]
+        text = "".join(part.get("content") or "" for part in parts)
+        call.answer = text, last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]

@@ -204,13 +204,12 @@ def test_retry_slots_spread_a_burst_and_stay_within_what_sdks_obey():
     assert slots.book(None, 2, 0, now=100) == 1
 
 
-def test_a_suspect_replica_is_passed_over_for_a_moment_unless_it_is_the_last():
+def test_a_replica_whose_circuit_is_open_is_passed_over_until_its_trial_unless_it_is_the_last():
     admission = admission_of("ab", enforce=False)
-    admission.fleet.suspect("a", now=0)
+    admission.fleet.candidates["a"].breaker.note_failure(0, is_certain=True)
     assert {ticket.replica.name for ticket in placed(admission, demand(10), now=1)} == {"b"}
-    assert admission.submit(demand(10), now=3).replica.name == "a"
-    for name in "ab":
-        admission.fleet.suspect(name, now=3)
+    assert [admission.submit(demand(10), now=3).replica.name for _ in range(2)] == ["a", "b"]
+    admission.fleet.candidates["b"].breaker.note_failure(3, is_certain=True)
     assert admission.submit(demand(10), now=3).replica
 
 

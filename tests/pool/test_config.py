@@ -164,7 +164,7 @@ def test_a_price_that_leaves_out_a_side_is_pointed_out():
             "free": {},
         }
     )
-    (warning,) = config.price_warnings()
+    (warning,) = config.warnings()
     assert "half leaves out output" in warning
 
 

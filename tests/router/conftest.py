@@ -34,10 +34,10 @@ class Peer:
         self.send = writer.write
 
     async def head(self):
-        return await Message.read_head(self.reader)
+        return await asyncio.wait_for(Message.read_head(self.reader), 20)
 
     async def response(self):
-        return await (await self.head()).read_body()
+        return await asyncio.wait_for((await self.head()).read_body(), 20)
 
     async def is_closed(self):
         with contextlib.suppress(ConnectionError):
@@ -101,6 +101,9 @@ class Rig:
     @property
     def admission(self):
         return self.router.catalog.models["m"].admission
+
+    def circuit(self, name):
+        return self.admission.fleet.candidates[name].breaker.state(self.now)
 
     def advance(self, seconds):
         self.now += seconds
@@ -174,7 +177,9 @@ class Rig:
         assert not any(load.in_flight for load in report.models.values())
         assert not self.router.state.exchanges
         assert not any(tenant.in_flight for tenant in self.router.state.auth._tenants.values())
-        assert self.router.state.body_budget.held_bytes == 0
+        state = self.router.state
+        assert state.body_budget.held_bytes == state.answer_budget.held_bytes == state.transcript_budget.held_bytes == 0
+        assert not state.deliveries
         for model in self.router.catalog.models.values():
             assert_settled(model.admission)
         return self._records

@@ -9,7 +9,7 @@ from router.admission.estimate.tokens import TokenCounter
 from router.dialects.requests import BY_PATH
 from router.protocol import Capacity, ModelSpec
 from tests.router.conftest import chat
-from tests.wire import delta, event, post, until, usage, whole
+from tests.wire import ANSWER, delta, event, post, until, usage, whole
 
 PROMPT = "word " * 5000
 
@@ -130,7 +130,7 @@ async def test_a_long_prompt_can_be_refused_with_the_limit(rig):
 async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(rig):
     client, call = await rig.send(chat(PROMPT))
     rig.advance(9)
-    call.send(whole(b"{}"))
+    call.send(whole(ANSWER))
     await client.response()
     (record,) = await rig.records()
     assert record.ttft_estimated and 7.9 < record.ttft_s < 8 and record.in_time is False
@@ -160,7 +160,7 @@ async def test_only_vllm_gets_a_sentinel_stream_and_only_while_it_is_needed(rig)
     assert sentinel.engine == "b"
     for call in calls:
         if call is not sentinel:
-            call.send(whole(b"{}"))
+            call.send(whole(ANSWER))
     for client in clients:
         await client.response()
     rig.advance(1)

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from router import server
 from router.http import connection as limits
 from router.protocol import ModelSpec, ReplicaSpec, Stop
-from router.upstream import connection
+from router.upstream import dialer
 from tests.router.conftest import chat
-from tests.wire import DONE, capture, delta, events_of, post, until, whole
+from tests.wire import ANSWER, DONE, capture, delta, events_of, post, until, whole
 
 
 async def answered(rig, sent=None):
     client, call = await rig.send(chat())
-    call.send(sent or whole(b"{}"))
+    call.send(sent or whole(ANSWER))
     return call, await client.response()
 
 
@@ -40,7 +40,7 @@ async def fill(rig, call):
     return count
 
 
-@pytest.mark.parametrize("stage", ["queued", "prefill", "streaming", "unstreamed", "pipelined"])
+@pytest.mark.parametrize("stage", ["queued", "prefill", "streaming", "unstreamed", "pipelined", "100 kB", "5 MB"])
 async def test_a_client_that_leaves_frees_the_engine_at_once(rig, stage):
     client, call = await rig.send(chat(stream=stage != "unstreamed"))
     if stage == "prefill":
@@ -51,6 +51,10 @@ async def test_a_client_that_leaves_frees_the_engine_at_once(rig, stage):
     elif stage == "pipelined":
         client.send(post(chat()))
         await until(lambda: any(each.pipeline for each in rig.router.listener.connections))
+    elif stage.endswith("B"):
+        client.send(post(chat("x" * (100_000 if stage == "100 kB" else 5_000_000))))
+        client.writer.write_eof()
+        assert await call.is_closed()
     client.leave()
     assert await call.is_closed()
     assert (await rig.records())[0].outcome == "abandoned"
@@ -108,7 +112,7 @@ async def test_neither_a_long_wait_nor_an_idle_spell_closes_a_clients_connection
         client.send(post(chat()))
         call = await rig.call()
         rig.advance(3600)
-        call.send(whole(b"{}"))
+        call.send(whole(ANSWER))
         assert (await client.response()).status == 200
         rig.advance(600)
     rig.advance(limits.IDLE_TIMEOUT_S)
@@ -125,8 +129,10 @@ async def test_neither_a_long_wait_nor_an_idle_spell_closes_a_clients_connection
         (b"CONNECT example.test:443 HTTP/1.1\r\n\r\n", 405),
         (b"GET /health HTTP/1.1\r\nx: " + b"y" * 66_000, 431),
         (b"GET /health HTTP/1.1\r\nx: " + b"y" * 66_000 + b"\r\n\r\n", 431),
+        (b"GET /health HTTP/1.1\r\n" + b"a:\r\n" * 200, 431),
+        (b"GET /health HTTP/1.1\r\n" + b"a:\r\n" * 200 + b"\r\n", 431),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 async def test_bad_http_gets_an_api_error(rig, sent, status):
     response = await (await rig.connect(sent)).response()
@@ -146,9 +152,9 @@ async def test_pipelined_requests_are_answered_in_order_up_to_a_limit(rig):
     client = await rig.connect(b"".join(post(chat(str(index))) for index in range(100)))
     for index in range(limits.MAX_PIPELINED + 1):
         call = await rig.call()
-        call.send(whole(call.request.body))
+        call.send(whole(call.request.body.replace(b"messages", b"choices")))
         response = await client.response()
-        assert response.json["messages"][0]["content"] == str(index)
+        assert response.json["choices"][0]["content"] == str(index)
     assert response.headers["connection"] == "close"
 
 
@@ -180,9 +186,9 @@ async def test_an_engine_that_closes_an_idle_connection_as_it_is_reused_costs_no
     client, doomed = await rig.send(chat())
     assert doomed.writer is first.writer
     doomed.leave()
-    (await rig.call()).send(whole(b"{}"))
+    (await rig.call()).send(whole(ANSWER))
     assert (await client.response()).status == 200
-    assert len(rig.admission.fleet.unsuspected(rig.now)) == 1
+    assert not (await rig.report()).replicas["a"].faults
 
 
 async def test_an_idle_connection_that_the_engine_closed_is_dropped(rig):
@@ -203,22 +209,24 @@ async def test_an_unreachable_replica_costs_no_request_while_another_serves(rig)
     await rig.records(4)
 
 
-async def test_a_request_that_kills_engines_is_tried_only_twice(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b, await rig.engine("c"))))
-    client, call = await rig.send(chat(stream=True))
+async def test_a_reused_connection_that_drops_long_after_it_took_a_request_is_a_lost_attempt(rig):
+    await answered(rig)
+    client, call = await rig.send(chat())
+    rig.advance(120)
     call.leave()
-    (await rig.call()).leave()
-    assert (await client.response()).status == 502
-    assert rig.calls.empty()
+    assert ((await client.response()).status, rig.calls.empty()) == (502, True)
 
 
-@pytest.mark.parametrize("name", ["error_context_too_long_stream", "error_queue_full"])
-async def test_client_errors_and_back_pressure_say_nothing_of_health(rig, name):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
-    rig.advance(5)
-    assert [(await answered(rig, capture(name)))[0].engine for _ in range(6)] == ["a", "b"] * 3
-    assert len(rig.admission.fleet.unsuspected(rig.now)) == 2
-    assert (await rig.report()).replicas["a"].silent_s == 5  # errors are not output, so the replica counts as silent
+async def test_an_engine_that_stalls_its_handshakes_delays_no_other(rig):
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as stalling:
+        stalled = ReplicaSpec("s", "url-1", f"https://localhost:{stalling.getsockname()[1]}", "served")
+        named = replace(rig.a, address=rig.a.address.replace("127.0.0.1", "localhost"))
+        rig.serve(ModelSpec("m", replicas=(named,)), ModelSpec("stalled", replicas=(stalled,)))
+        for _ in range(64):
+            await rig.connect(post(chat(model="stalled")))
+        await until(lambda: len(rig.router.state.exchanges) == 64)
+        assert (await answered(rig))[1].status == 200
+        assert len(rig.router.state.exchanges) == 64
 
 
 async def test_the_control_plane_hears_how_long_a_replica_has_been_silent(rig):
@@ -241,13 +249,13 @@ async def test_a_replica_that_is_not_routable_finishes_its_streams(rig):
     await rig.records(2)
 
 
-async def test_a_replica_that_leaves_ends_its_streams_and_hands_on_the_unstarted(rig):
-    _, started, response = await rig.streaming()
+async def test_a_replica_that_leaves_ends_the_streams_that_cannot_move_and_hands_on_the_unstarted(rig):
+    _, started, response = await rig.streaming(n=2)
     waiting, _ = await rig.send(chat())
     rig.serve(ModelSpec("m", replicas=(rig.b,)))
     assert events_of((await response.read_body()).body)[0]["error"]["code"] == "engine_failed"
     assert await started.is_closed()
-    (await rig.call()).send(whole(b"{}"))
+    (await rig.call()).send(whole(ANSWER))
     assert (await waiting.response()).headers["x-pool-replica"] == "GPU-b"
     await rig.records(2)
 
@@ -263,7 +271,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
     rig.serve(ModelSpec("m", replicas=(await rig.engine("tls", ssl=server),)))
     assert "certificate" in (await rig.ask(chat())).error["message"]
 
-    monkeypatch.setattr(connection, "_tls", lambda: ssl.create_default_context(cafile=pem))
+    monkeypatch.setattr(dialer, "_tls", lambda: ssl.create_default_context(cafile=pem))
     _, call, response = await rig.streaming(content="x" * 2_000_000)
     call.finish(delta(content="y" * 300_000))
     assert (await response.read_body()).body == delta(content="y" * 300_000) + DONE

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from router.protocol import Capacity, ModelSpec, Outcome, Price
 from tests.router.conftest import bearer, chat, key
-from tests.wire import delta, event, post, until, whole
+from tests.wire import ANSWER, delta, event, post, until, whole
 
 BUSY = chat("word " * 5000, stream=True)
 LONG = "long " * 40_000
@@ -37,14 +37,14 @@ def counted(prompt_tokens, cached_tokens):
     ],
 )
 async def test_a_later_turn_is_served_while_a_newcomer_is_refused(rig, path, first, second, headers):
-    await rig.relay({"model": "m", **first}, whole(b"{}"), path=path, headers=headers)
+    await rig.relay({"model": "m", **first}, whole(ANSWER), path=path, headers=headers)
     busy, _ = await rig.send(BUSY)
     newcomer = await rig.connect(post(chat("other " * 5000)))
     turn = await rig.connect(post({"model": "m", **second}, path=path, headers=headers))
     await until(lambda: rig.admission.waiting + rig.calls.qsize() == 2)
     rig.advance(1.9)
     assert (await newcomer.response()).status == 429
-    (await rig.call()).send(whole(b"{}"))
+    (await rig.call()).send(whole(ANSWER))
     assert (await turn.response()).status == 200
     busy.leave()
     one, _, two, _ = await rig.records(4)
@@ -54,16 +54,16 @@ async def test_a_later_turn_is_served_while_a_newcomer_is_refused(rig, path, fir
 async def test_a_conversation_stays_on_the_fallback_model_that_began_it(rig):
     spare = ModelSpec("spare", replicas=(rig.b,))
     rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
-    await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
+    await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
     rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
-    answers = [await rig.relay(body, whole(b"{}")) for body in ({"model": "m", "messages": NEXT}, chat("new"))]
+    answers = [await rig.relay(body, whole(ANSWER)) for body in ({"model": "m", "messages": NEXT}, chat("new"))]
     assert [answer.headers["x-pool-model"] for answer in answers] == ["spare", "m"]
 
 
 @pytest.mark.parametrize(("status", "heard"), [(400, (400, "spare")), (429, (503, "m"))])
 async def test_a_conversations_fallback_is_tried_once_and_its_rejection_reaches_the_caller(rig, status, heard):
     rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.b,)), ttft_s=2)
-    await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
+    await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
     answer = await rig.relay({"model": "m", "messages": NEXT}, whole(b"{}", status=status))
     _, record = await rig.records(2)
     assert (answer.status, record.model) == heard and rig.calls.empty()
@@ -74,11 +74,11 @@ async def test_a_run_stays_on_its_fallback_when_another_run_begins_with_the_same
     spare, messages = ModelSpec("spare", replicas=(rig.b,)), [ASKED]
     rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
     for _ in range(turns):
-        await rig.relay({"model": "m", "messages": messages}, whole(b"{}"), headers=headers)
+        await rig.relay({"model": "m", "messages": messages}, whole(ANSWER), headers=headers)
         messages = [*messages, *NEXT[1:]]
     rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
-    other = await rig.relay({"model": "m", "messages": [ASKED]}, whole(b"{}"))
-    own = await rig.relay({"model": "m", "messages": messages}, whole(b"{}"), headers=headers)
+    other = await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
+    own = await rig.relay({"model": "m", "messages": messages}, whole(ANSWER), headers=headers)
     assert (other.headers["x-pool-model"], own.headers["x-pool-model"]) == ("m", "spare")
 
 
@@ -86,7 +86,7 @@ async def test_screenshots_do_not_end_the_protection_of_a_run(rig):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 3_000_000}}
     shown = {"role": "user", "content": [image, {"type": "text", "text": "Look"}]}
     for messages in ([shown], [shown, ANSWERED, shown]):
-        await rig.relay({"model": "m", "messages": messages}, whole(b"{}"))
+        await rig.relay({"model": "m", "messages": messages}, whole(ANSWER))
     assert [record.turn for record in await rig.records(2)] == [1, 2]
 
 
@@ -99,7 +99,7 @@ async def test_a_slice_gives_way_to_a_short_prompt_and_is_not_billed_as_a_cache_
         "n": None,
     }
     assert (await rig.report()).replicas["sliced"].in_flight == 1  # a drain must wait for it
-    assert (await rig.relay(chat(), whole(b"{}"))).status == 200
+    assert (await rig.relay(chat(), whole(ANSWER))).status == 200
     assert await first.is_closed()
     rig.advance(2)
     second = await rig.call()

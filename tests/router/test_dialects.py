@@ -4,16 +4,20 @@ import json
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from router.admission import controller
+from router.answers.answer import Presentation, cap_cached
+from router.answers.stream import StreamedAnswer
+from router.answers.whole import WholeAnswer
 from router.dialects.chat import CHAT
 from router.dialects.messages import MESSAGES
 from router.dialects.requests import BY_PATH
 from router.dialects.responses import RESPONSES
-from router.dialects.stream_parser import MAX_WITHHELD_BYTES, StreamedAnswer, WholeAnswer
+from router.memory import Budget, Claim
 from router.protocol import ModelSpec, Usage
 from tests.router.conftest import chat
-from tests.wire import END, STREAM_HEAD, Message, capture, chunk, events_of, whole
+from tests.wire import ANSWER, END, STREAM_HEAD, Message, as_relayed, capture, chunk, events_of, whole
 
 BODIES = {"responses": {"model": "m", "input": "Hi"}, "messages": chat(max_tokens=9)}
 
@@ -31,23 +35,38 @@ async def test_answers_arrive_byte_for_byte_and_are_counted(rig, name, tokens):
     client, call = await rig.send(BODIES[api] | {"stream": mode == "stream"}, path=f"/v1/{api}")
     assert (call.request.start.split()[1], "stream_options" in call.request.json) == (f"/v1/{api}", False)
     call.send(capture(name))
-    assert (await client.response()).body == (await Message.parse(capture(name))).body
+    assert (await client.response()).body == await as_relayed(capture(name))
     assert [(each.outcome, each.usage) for each in await rig.records()] == [("completed", Usage(33, 0, tokens))]
 
 
-@pytest.mark.parametrize(("name", "dialect", "first"), [("messages", MESSAGES, 1), ("responses", RESPONSES, 2)])
+@pytest.mark.parametrize(("name", "dialect", "first"), [("messages", MESSAGES, 2), ("responses", RESPONSES, 4)])
 async def test_the_opening_events_are_no_token_and_a_stream_that_is_left_is_estimated(name, dialect, first):
-    answer, events = StreamedAnswer(False, dialect), await events_in(f"{name}_stream")
-    passed = [answer.feed(each, last=False) for each in events[: 2 * first + 2]]
+    answer, events = StreamedAnswer(Presentation(dialect)), await events_in(f"{name}_stream")
+    passed = [answer.feed(each, last=False) for each in events[: first + 2]]
     assert passed[: first + 1] == [b""] * first + [b"".join(events[: first + 1])]
     assert answer.usage(33) == Usage(33, 0, 2, estimated=True)
 
 
-def test_anthropics_prompt_is_the_sum_of_three_figures_and_a_tools_input_is_not_usage():
+async def test_a_messages_stream_that_is_left_is_billed_for_its_chunks_and_not_by_its_opening():
+    answer, (opening, block, token, *_) = StreamedAnswer(Presentation(MESSAGES)), await events_in("messages_stream")
+    answer.feed(opening.replace(b'"output_tokens":0', b'"output_tokens":1') + block + token * 200, last=False)
+    assert answer.usage(0) == Usage(33, 0, 200, estimated=True)
+
+
+async def read_whole(presentation, api, body):
+    answer = WholeAnswer(presentation, BY_PATH[f"/v1/{api}".replace("chat", "chat/completions")], Claim(Budget()))
+    answer.feed(body, last=True)
+    seen, answer.whole = b"".join(await answer.checked()), True
+    return answer, seen
+
+
+async def test_anthropics_prompt_is_the_sum_of_three_figures_and_a_tools_input_is_not_usage():
     counts = {"input_tokens": 5, "output_tokens": 4, "cache_creation_input_tokens": 16, "cache_read_input_tokens": 64}
     forged = [{"type": "tool_use", "input": {"usage": {"cache_read_input_tokens": 999}}}]
     for told, expected in [(counts, Usage(85, 64, 4)), ({"input_tokens": 5, "output_tokens": 4}, Usage(5, 0, 4))]:
-        (answer := WholeAnswer(200, None, MESSAGES)).feed(json.dumps({"content": forged, "usage": told}).encode(), True)
+        answer, _ = await read_whole(
+            Presentation(MESSAGES), "messages", json.dumps({"content": forged, "usage": told}).encode()
+        )
         assert answer.usage(0) == expected
 
 
@@ -77,7 +96,7 @@ async def test_errors_have_anthropics_shape_on_its_routes(rig):
         await rig.relay(chat(), capture("error_messages_unknown_model"), path="/v1/messages"),
     ]
     assert {each.json["type"] for each in errors} == {"error"}
-    kinds = "not_found_error", "invalid_request_error", "invalid_request_error", "rate_limit_error", "NotFoundError"
+    kinds = "not_found_error", "invalid_request_error", "invalid_request_error", "rate_limit_error", "not_found_error"
     assert [(each.status, each.error["type"]) for each in errors] == list(
         zip((404, 400, 405, 429, 404), kinds, strict=True)
     )
@@ -130,7 +149,7 @@ async def test_an_engine_whose_core_has_died_is_left_for_another(rig):
     rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     client, first = await rig.send(chat())
     first.send(whole(b'{"error": {"message": "EngineCore encountered an issue", "code": 500}}', 500))
-    (second := await rig.call()).send(whole(b"{}"))
+    (second := await rig.call()).send(whole(ANSWER))
     assert ((await client.response()).status, second.engine != first.engine) == (200, True)
 
 
@@ -194,17 +213,56 @@ async def with_cache_hit(name):
 @pytest.mark.parametrize(("api", "dialect"), [("chat", CHAT), ("messages", MESSAGES), ("responses", RESPONSES)])
 async def test_the_client_and_the_bill_see_only_the_share_that_was_cached_before(api, dialect, mode, share, cached):
     sent = await with_cache_hit(f"{api}_{mode}".replace("chat_stream", "chat_stream_include_usage"))
-    parser, arguments = (StreamedAnswer, [True]) if mode == "stream" else (WholeAnswer, [200, None])
-    answer = parser(*arguments, dialect, cached_share=share)
-    seen = b"".join(answer.feed(sent[at : at + 50], at + 50 >= len(sent)) for at in range(0, len(sent), 50))
+    presentation = Presentation(dialect, restate=None if share is None else cap_cached(share))
+    if mode == "stream":
+        answer = StreamedAnswer(presentation)
+        seen = b"".join(answer.feed(sent[at : at + 50], at + 50 >= len(sent)) for at in range(0, len(sent), 50))
+    else:
+        answer, seen = await read_whole(presentation, api, sent)
     expected = sent.replace(b'tokens":32', b'tokens":%d' % cached)
     assert seen == expected.replace(b'"input_tokens":1,', b'"input_tokens":%d,' % (33 - cached))
     usage = answer.usage(0)
     assert (usage.prompt_tokens, usage.cached_tokens, answer.result().cached_tokens) == (33, cached, 32)
 
 
-async def test_a_long_capped_answer_is_sent_in_one_piece_and_an_estimate_is_capped_too():
-    answer = WholeAnswer(200, None, MESSAGES, cached_share=0.5)
+def test_an_estimate_is_capped_too():
+    answer = StreamedAnswer(Presentation(MESSAGES, restate=cap_cached(0.5)))
     assert answer.usage(100, 96) == Usage(100, 50, 0, estimated=True)
-    assert answer.feed(b" " * 2 * MAX_WITHHELD_BYTES, last=False) == b""
-    assert json.loads(answer.feed(await with_cache_hit("messages_nonstream"), last=True))["usage"]["input_tokens"] == 17
+
+
+async def test_an_item_reference_is_refused_with_the_fix_but_text_that_names_one_is_not(rig):
+    refused = await rig.ask({"model": "m", "input": [{"type": "item_reference", "id": "a"}]}, path="/v1/responses")
+    assert (refused.status, "store: false" in refused.error["message"]) == (400, True)
+    assert await rig.send({"model": "m", "input": '{"type": "item_reference"}'}, path="/v1/responses")
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b'{"results":[{"index":0,"relevance_score":0.5,"document":{"text":"a"}}]}',
+        b'[{"score":0.5,"document":"a","index":0}]',
+    ],
+    ids=["vLLM", "SGLang"],
+)
+async def test_rerank_has_one_form_for_all_of_coheres_clients_and_all_engines(rig, path, answer):
+    rig.serve(ModelSpec("m", "rerank", replicas=(rig.a,)))
+    client, call = await rig.send({"model": "m", "query": "q", "documents": [{"text": "a"}, "b"]}, path=path)
+    assert (call.request.start.split()[1], call.request.json["documents"]) == ("/v1/rerank", ["a", "b"])
+    call.send(whole(answer))
+    results = [{"index": 0, "relevance_score": 0.5, "document": {"text": "a"}}]
+    assert (await client.response()).json == {"results": results, "meta": {}}
+
+
+async def test_embeddings_as_raw_bytes_are_refused_by_name(rig):
+    refused = await rig.ask({"model": "m", "input": "a", "encoding_format": "bytes"}, path="/v1/embeddings")
+    assert (refused.status, refused.error["param"]) == (400, "encoding_format")
+
+
+async def test_an_engine_is_spared_the_fields_that_it_rejects(rig):
+    fussy = replace(rig.a, omitted_fields=("cache_salt",), takes_thinking_budget=False)
+    rig.serve(ModelSpec("m", replicas=(fussy,)))
+    _, call = await rig.send(
+        chat(cache_salt="a", thinking={"type": "enabled", "budget_tokens": 2000}), path="/v1/messages"
+    )
+    assert call.request.json == chat(model="served", thinking={"type": "adaptive"})

@@ -12,7 +12,7 @@ from tests.wire import capture, whole
 
 SCHEMA = Path(__file__).parents[3] / "shared/data/openrouter-provider-schema.json"
 PRICE = Price(120_000_000, 37_500_000, 10_000_000_000)
-ANSWER = whole(b'{"usage": {"prompt_tokens": 1, "completion_tokens": 1}}')
+ANSWER = whole(b'{"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}')
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from router.protocol import ModelSpec
 from tests.router.conftest import chat
-from tests.wire import whole
+from tests.wire import ANSWER, whole
 
 
 @pytest.mark.parametrize("path", ["org/name-1.5", "org%2Fname-1.5", "team/large"])
@@ -17,7 +17,7 @@ async def test_names_with_slashes_work_in_a_path_encoded_or_not(rig, path):
 async def test_a_name_or_an_alias_reaches_its_own_model(rig, name):
     rig.serve(ModelSpec("m", replicas=(rig.a,)), ModelSpec("org/name", aliases=("large",), replicas=(rig.b,)))
     client, call = await rig.send(b'{"model":"%b","messages":[]}' % name)
-    call.send(whole(b"{}"))
+    call.send(whole(ANSWER))
     headers = (await client.response()).headers
     assert (call.engine, headers["x-pool-replica"], headers["x-pool-tier"]) == ("b", "GPU-b", "standard")
     assert headers["x-request-id"] == call.request.headers["x-request-id"] == (await rig.records())[0].id

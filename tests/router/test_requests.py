@@ -1,13 +1,15 @@
 """What reaches an engine, and what the router rejects before sending anything."""
 
+import gzip
 import json
 
 import pytest
+import zstandard
 
 from router.body import reader
 from router.protocol import ModelSpec, ReplicaSpec
 from tests.router.conftest import chat
-from tests.wire import chunk, post, until, whole
+from tests.wire import ANSWER, chunk, post, until, whole
 
 MESSAGES = b'"messages":[{"role":"user","content":"Hi"}]'
 
@@ -29,7 +31,7 @@ async def test_a_caller_cannot_steer_the_engine_by_field_or_header(rig):
     headers = "x-vllm-priority: -9\r\nx-data-parallel-rank: 1\r\nauthorization: Bearer mine\r\nx-request-id: mine\r\n"
     _, call = await rig.send(body, headers=headers)
     assert call.request.json == chat(model="served")
-    assert set(call.request.headers) == {"host", "content-type", "content-length", "x-request-id"}
+    assert set(call.request.headers) == {"host", "content-type", "accept-encoding", "content-length", "x-request-id"}
     assert call.request.headers["x-request-id"] != "mine"
 
 
@@ -106,7 +108,7 @@ async def test_javas_offer_of_http2_is_declined_and_the_body_kept(rig):
     offer = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA\r\n"
     client, call = await rig.send(chat(), headers=offer)
     assert call.request.json == chat(model="served")
-    call.send(whole(b"{}"))
+    call.send(whole(ANSWER))
     assert (await client.response()).status == 200
 
 
@@ -136,7 +138,7 @@ async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkey
     refused = await rig.ask(chat("x" * 100_000))
     assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (429, "overloaded", "1")
     client, call = await rig.send(chat())
-    call.send(whole(b"{}"))
+    call.send(whole(ANSWER))
     assert (await client.response()).status == 200
     hog.leave()
     await rig.records(3)
@@ -147,6 +149,22 @@ async def test_a_body_is_released_at_the_first_token(rig):
     assert rig.router.state.body_budget.held_bytes == 0
 
 
-async def test_a_compressed_body_is_named_as_such(rig):
-    response = await rig.ask(b"\x1f\x8b", headers="content-encoding: gzip\r\n")
-    assert (response.status, response.error["code"]) == (415, "unsupported_encoding")
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("ZSTD", zstandard.compress)])
+async def test_a_compressed_body_is_read_within_the_limit(rig, monkeypatch, encoding, compress):
+    monkeypatch.setattr(reader, "MAX_BODY_BYTES", 4 << 20)
+    headers, packed = f"content-encoding: {encoding}\r\n", compress(json.dumps(chat()).encode())
+    client, call = await rig.send(packed, headers=headers)
+    assert call.request.json == chat(model="served")
+    client.leave()
+    bodies = compress(bytes(5 << 20)), packed[:-9], b"{}"
+    assert [(await rig.ask(body, headers=headers)).status for body in bodies] == [413, 400, 400]
+    await rig.records(4)
+
+
+async def test_another_encoding_is_refused_with_the_cure(rig):
+    response = await rig.ask(b"x", headers="content-encoding: br\r\n")
+    assert (response.status, "gzip or zstd" in response.error["message"]) == (415, True)
+
+
+async def test_a_websocket_is_declined_with_the_status_that_makes_codex_fall_back(rig):
+    assert (await rig.get("/v1/responses", headers="connection: Upgrade\r\nupgrade: websocket\r\n")).status == 426

@@ -45,12 +45,13 @@ function gpuTile({ sensors, ...gpu }, hue) {
   return node;
 }
 
-function remote({ url, model, ready, detail }, hue) {
-  return tile("URL", ready ? "ready" : "down", model, hue, [detail], el("p", "faint", url));
+function remote({ url, model, ready, detail, circuit }, hue) {
+  const state = { open: "failing", half_open: "on trial" }[circuit] ?? "ready";
+  return tile("URL", ready || circuit === "open" ? state : "down", model, hue, [detail], el("p", "faint", url));
 }
 
 function tile(label, state, model, hue, notes, readings) {
-  const tone = state === "down" ? "bad" : (TONES[state] ?? "warn");
+  const tone = ["down", "failing"].includes(state) ? "bad" : (TONES[state] ?? "warn");
   return el(
     "article",
     `panel tile ${hue} is-${tone}`,

@@ -9,6 +9,7 @@ import sys
 
 from aiohttp import web
 
+from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET
 from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.cache import BLOCK_TOKENS
@@ -31,6 +32,7 @@ def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
         calls_tools=flags.enable_auto_tool_choice,
         reasons=bool(flags.reasoning_parser),
         pooling=flags.runner == "pooling",
+        takes_thinking_budget=flags.reasoning_parser not in PARSERS_WITHOUT_BUDGET or bool(flags.reasoning_config),
     )
     engine = Engine(Scheduler(timing, limits), served.name)
     print(

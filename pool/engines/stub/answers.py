@@ -4,7 +4,7 @@ import json
 import random
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice, repeat
 from typing import Literal
 
@@ -13,6 +13,7 @@ from pool.engines.stub.requests import Chat, EngineError, Function, Generation, 
 from pool.engines.stub.script import Scripted
 
 MEDIA_TOKENS = 256
+OUTPUT_TOOL = "final_result"  # Pydantic AI ends a run by calling a tool whose name starts so
 
 Tokens = list[str | int]
 
@@ -28,6 +29,7 @@ class ServedModel:
     calls_tools: bool
     reasons: bool
     pooling: bool
+    takes_thinking_budget: bool = True
 
     def check_length(self, prompt_tokens: int, output_tokens: int | None = None) -> None:
         limit = self.context_length
@@ -69,6 +71,7 @@ class Answer:
     function: str | None = None  # the name of the tool called; the tokens are then its arguments
     call_id: str | None = None
     stop: str | None = None  # the caller's stop string that ended the answer
+    prompt_ids: list[int] = field(default_factory=list)
 
     @property
     def parts(self) -> list[Part]:
@@ -82,33 +85,42 @@ def chat_prompt(request: Chat, served: ServedModel) -> Tokens:
     functions = [
         [tool.function.name, tool.function.description, tool.function.parameters] for tool in request.tools or ()
     ]
+    if request.continue_final_message and request.add_generation_prompt:
+        raise EngineError("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
+    if request.kv_transfer_params and request.kv_transfer_params.prompt_token_ids:
+        return list(request.kv_transfer_params.prompt_token_ids)
     tokens = served.tokens(json.dumps(functions)) if functions else []
     for message in request.messages:
         tokens += [f"<{message.role}>", *_message_tokens(message, served), ""]
         served.check_length(len(tokens))
-    return [*tokens, "<assistant>"]
+    return tokens[:-1] if request.continue_final_message else [*tokens, "<assistant>"]
 
 
 def chat_answer(
-    request: Chat, served: ServedModel, scripted: Scripted | None, rng: random.Random, limit: int
+    request: Chat, served: ServedModel, scripted: Scripted | None, rng: random.Random, limit: int, begun: int
 ) -> Answer:
+    """Returns the answer without the first `begun` tokens of its text, which the prompt already ends in."""
+    if request.thinking_token_budget is not None and not served.takes_thinking_budget:
+        raise EngineError("thinking_token_budget is set but reasoning_config is not configured.")
     function = _function_to_call(request, served)
     if scripted and scripted.function:
         offered = (each.function for each in request.tools or () if each.function.name == scripted.function)
         return _call(request, next(offered, Function(scripted.function)), scripted.text, rng, limit)
     if function and not scripted:
         return _call(request, function, None, rng, limit)
-    words, padding = _words(request, scripted, rng)
+    words, padding = _words(request, scripted, rng, begun)
     thought = text.tokenize(text.THOUGHT) if served.includes_reasoning(request.reasoning_effort) else []
     # Under a small token limit the stub skips reasoning, although a real model might use up the limit on it.
-    if request.ignore_eos or len(thought) + max(len(words), request.min_tokens) >= limit:
+    if begun or request.ignore_eos or len(thought) + max(len(words), request.min_tokens) >= limit:
         thought = []
     answer = _cut(request, words, padding, limit - len(thought))
     return replace(answer, tokens=thought + answer.tokens, reasoning_tokens=len(thought))
 
 
-def completion_answer(request: Generation, scripted: Scripted | None, rng: random.Random, limit: int) -> Answer:
-    return _cut(request, *_words(request, scripted, rng), limit)
+def completion_answer(
+    request: Generation, scripted: Scripted | None, rng: random.Random, limit: int, begun: int
+) -> Answer:
+    return _cut(request, *_words(request, scripted, rng, begun), limit)
 
 
 def check_grammar(request: Chat) -> None:
@@ -126,10 +138,15 @@ def _call(request: Chat, function: Function, arguments: str | None, rng: random.
     return Answer(tokens[:limit], reason if len(tokens) <= limit else "length", 0, function.name, call_id)
 
 
-def _words(request: Generation, scripted: Scripted | None, rng: random.Random) -> tuple[list[str], Iterator[str]]:
+def _words(
+    request: Generation, scripted: Scripted | None, rng: random.Random, begun: int
+) -> tuple[list[str], Iterator[str]]:
     """Returns the answer's tokens, and padding for when more are required. Spaces as padding keep JSON valid."""
     fixed = scripted.text if scripted else _structured(request)
-    return (text.sentence(rng), text.filler(rng)) if fixed is None else (text.tokenize(fixed), repeat(" "))
+    if fixed is not None:
+        return text.tokenize(fixed), repeat(" ")
+    words = text.sentence(rng)
+    return words[begun:], islice(text.filler(rng), max(begun - len(words), 0), None)
 
 
 def _structured(request: Generation) -> str | None:
@@ -147,8 +164,7 @@ def _cut(request: Generation, words: list[str], padding: Iterator[str], limit: i
     length = limit if request.ignore_eos else max(len(words), request.min_tokens)
     tokens = list(islice(chain(words, padding), min(length, limit)))
     whole = "".join(tokens)
-    stops = [request.stop] if isinstance(request.stop, str) else request.stop or []
-    if stop := min((each for each in stops if each and each in whole), key=whole.index, default=None):
+    if stop := min((each for each in request.stops if each and each in whole), key=whole.index, default=None):
         return Answer([*text.tokenize(whole[: whole.index(stop)], limit - 1), ""], "stop", stop=stop)
     return Answer([*tokens, ""], "stop") if len(tokens) < limit else Answer(tokens, "length")
 
@@ -168,10 +184,14 @@ def _function_to_call(request: Chat, served: ServedModel) -> Function | None:
         return functions[choice.function.name]
     if choice == "auto" and request.follows_tool:
         return None  # answer in text after a tool result, or an agent's loop would never end
-    asked = request.last_user_text
-    return max(
-        functions.values(), key=lambda each: text.relevance(asked, f"{each.name.replace('_', ' ')} {each.description}")
-    )
+    asked, called = request.last_user_text, request.called_tools
+
+    def preference(function: Function) -> tuple[bool, bool, float]:
+        is_in_turn = function.name.startswith(OUTPUT_TOOL) == request.follows_tool
+        about = f"{function.name.replace('_', ' ')} {function.description}"
+        return is_in_turn, function.name not in called, text.relevance(asked, about)
+
+    return max(functions.values(), key=preference)
 
 
 def _message_tokens(message: Message, served: ServedModel) -> Tokens:

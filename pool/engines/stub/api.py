@@ -15,7 +15,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from pool.engines.stub import answers, choices, messages, requests, responses, text, wire
+from pool.engines.stub import answers, choices, messages, requests, responses, resuming, text, wire
 from pool.engines.stub.answers import Answer, ServedModel, Tokens
 from pool.engines.stub.cache import block_hashes
 from pool.engines.stub.engine import Engine, Job
@@ -27,6 +27,7 @@ from pool.engines.stub.wire import Formatter, Json, ResponseMeta
 MAX_BODY_BYTES = 64 << 20
 MAX_REQUEST_TOKENS = 4_000_000  # a limit is needed because a request's answers are all held in memory
 
+Compose = Callable[[Random, int, int], Answer]  # takes the limit on tokens, and how many of them the prompt ends in
 RequestT = TypeVar("RequestT", bound=requests.Request)
 
 
@@ -180,7 +181,7 @@ class Api:
         request: Generation,
         formatter: Formatter,
         prompts: list[Tokens],
-        compose: Callable[[Random, int], Answer],
+        compose: Compose,
     ) -> web.StreamResponse:
         if request.stream_options and not request.stream:
             raise EngineError("Stream options can only be defined when `stream=True`.", "stream_options")
@@ -196,7 +197,7 @@ class Api:
         return response
 
     def _plan(
-        self, request: Generation, prompts: list[Tokens], compose: Callable[[Random, int], Answer]
+        self, request: Generation, prompts: list[Tokens], compose: Compose
     ) -> tuple[list[Answer], list[Sequence]]:
         outputs: list[Answer] = []
         sequences, tokens = [], 0
@@ -205,16 +206,25 @@ class Api:
                 raise EngineError("The decoder prompt cannot be empty.", "prompt")
             self._served.check_length(len(prompt), request.max_tokens or 1)
             limit = request.max_tokens or self._served.context_length - len(prompt)
+            ids = [each if isinstance(each, int) else text.token_id(each) for each in prompt]
+            source, begun = self._source(request, prompt, ids)
             for index in range(request.n or 1):
-                answer = compose(text.seeded(prompt, request.seed, index), limit)
+                answer = replace(compose(text.seeded(source, request.seed, index), limit, begun), prompt_ids=ids)
                 tokens += len(prompt) + len(answer.tokens)
                 if tokens > MAX_REQUEST_TOKENS or len(outputs) == requests.MAX_SEQUENCES:
                     limits = f"{requests.MAX_SEQUENCES} sequences and {MAX_REQUEST_TOKENS} tokens"
                     raise EngineError(f"The stub takes at most {limits} in one request.", "n")
-                hashes = block_hashes([*prompt, *answer.tokens], request.cache_salt)
+                hashes = block_hashes([*ids, *map(text.token_id, answer.tokens)], request.cache_salt)
                 outputs.append(answer)
                 sequences.append(Sequence(len(prompt), len(answer.tokens), hashes))
         return outputs, sequences
+
+    def _source(self, request: Generation, prompt: Tokens, ids: list[int]) -> tuple[object, int]:
+        """Returns what decides the answer's words, and how many of them the prompt already ends in."""
+        if not self._served.name:  # `pool stub` is never asked to continue, and applications' tests hold its words
+            return prompt, 0
+        is_new_turn = isinstance(request, Chat) and request.add_generation_prompt and not request.kv_transfer_params
+        return (ids, 0) if is_new_turn else resuming.split_prompt(ids, request.seed)
 
 
 async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:

@@ -53,6 +53,7 @@ class ToolChoice(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: int | None = None
 
 
 class OutputConfig(Struct):
@@ -93,6 +94,7 @@ class Request(Conversation, kw_only=True):
             "stop": self.stop_sequences,
             "tool_choice": self.tool_choice and self.tool_choice.for_chat(),
             "reasoning_effort": self.thinking and ("none" if self.thinking.type == "disabled" else "medium"),
+            "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
             "response_format": requests.ResponseFormat("json_schema", form) if form else None,
         }
 

@@ -1,6 +1,7 @@
 """The request types that the stub accepts, and vLLM's errors for invalid requests."""
 
 import re
+from itertools import takewhile
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -70,6 +71,11 @@ class Generation(Request, kw_only=True):
     frequency_penalty: Penalty | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    return_token_ids: bool | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
 class Function(Struct):
@@ -99,12 +105,27 @@ class Message(Struct):
         return "\n".join(part["text"] for part in self.parts if isinstance(part.get("text"), str))
 
 
+class Transfer(Struct):
+    prompt_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+
+
 class Chat(Generation, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    kv_transfer_params: Transfer | None = None
+
+    @property
+    def called_tools(self) -> set[str]:
+        """The names of the tools that have been called since the last user message."""
+        turn = takewhile(lambda message: message.role != "user", reversed(self.messages))
+        calls = (call.get("function", call) for message in turn for call in message.tool_calls or ())
+        return {str(call.get("name")) for call in calls if isinstance(call, dict)}
 
     @property
     def last_user_text(self) -> str:

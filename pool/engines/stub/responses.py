@@ -47,6 +47,7 @@ class Item(Struct):
     name: str | None = None
     arguments: Any = None
     output: Any = None
+    status: str | None = None
 
 
 class Request(requests.Request, kw_only=True):
@@ -81,7 +82,12 @@ class Request(requests.Request, kw_only=True):
             forced: requests.ToolChoice | None = _tool(choice) if choice.get("type") == "function" else None
         else:
             forced = None if choice == "auto" else choice  # "auto" is valid here even without tools
+        is_unfinished = (
+            bool(items) and items[-1].type == "message" and items[-1].status in ("in_progress", "incomplete")
+        )
         return Chat(
+            continue_final_message=is_unfinished,
+            add_generation_prompt=not is_unfinished,
             model=self.model,
             cache_salt=self.cache_salt,
             messages=messages,
@@ -163,6 +169,8 @@ def _messages(item: Item) -> Iterator[Message]:
         if not item.role:
             raise EngineError("A message in the input has no role.", "input")
         yield Message(item.role, item.content)
+    elif item.type == "item_reference":
+        raise EngineError("Unsupported input item type: item_reference", "input")
     elif item.type.endswith("_call"):
         yield Message("assistant", tool_calls=[{"name": item.name, "arguments": item.arguments}])
     elif item.type.endswith("_call_output"):

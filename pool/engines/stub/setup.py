@@ -30,7 +30,14 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     parser.add_argument("--gpu-memory-utilization", type=float, default=DEFAULT_UTILIZATION)
     parser.add_argument(FLAG, type=KvTiers.parse, default=KvTiers(0), dest="tiers")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
-    for flag in ("--uds", "--served-model-name", "--runner", "--kv-cache-dtype", "--reasoning-parser"):
+    for flag in (
+        "--uds",
+        "--served-model-name",
+        "--runner",
+        "--kv-cache-dtype",
+        "--reasoning-parser",
+        "--reasoning-config",
+    ):
         parser.add_argument(flag)
     flags = parser.parse_known_args([arg.replace("_", "-") if arg.startswith("--") else arg for arg in args])[0]
     if min(flags.max_num_seqs, flags.max_num_batched_tokens) < 1:

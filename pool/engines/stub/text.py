@@ -1,5 +1,6 @@
 """The stub's tokens, words and vectors. The same input always gives the same output, in any process."""
 
+import functools
 import hashlib
 import math
 import random
@@ -25,6 +26,7 @@ def tokenize(text: str, limit: int | None = None) -> list[str]:
     return [match[0] for match in islice(_TOKEN.finditer(text), limit)]
 
 
+@functools.lru_cache(1 << 16)
 def token_id(token: str | int) -> int:
     return zlib.crc32(ascii(token).encode()) % VOCABULARY
 

@@ -7,7 +7,8 @@ import aiohttp
 import msgspec
 
 from pool.domain.deployment import Served
-from router.protocol import Task
+from router.answers.engine_errors import is_queue_full
+from router.protocol import Software, Task
 
 TIMEOUT_S = 5.0
 MAX_ANSWER_BYTES = 8 << 20
@@ -24,54 +25,107 @@ _PROBES: dict[Task, dict[str, dict[str, Any]]] = {
 # At least one of these moves with every step of the engine, also in the middle of a long prefill.
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
 _KV_TOKENS = re.compile(rb'kv_cache_size_tokens="([1-9][0-9]{0,11})"')
+_NO_SUCH_ROUTE = (404, 405, 501)
+_NEEDS_KEY = "it answers {}; set api_key_env to the variable that holds its key"
+_KNOWN = (Software.VLLM, Software.SGLANG, Software.LLAMA_CPP, Software.OLLAMA, Software.GPU_POOL)
+_READY_PATHS = {Software.SGLANG: "/ready"}  # SGLang's /health generates a token
 
 
 class _Listed(msgspec.Struct):
     id: str
+    owned_by: Any = None
+    aliases: Any = None
+    # vLLM and SGLang, gpu-pool and llama.cpp each have their own name for the context length.
     max_model_len: int | None = None
+    context_length: Any = None
+    meta: Any = None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, self.id.removesuffix(":latest"), *(self.aliases if isinstance(self.aliases, list) else ())]
+
+    @property
+    def context_tokens(self) -> int | None:
+        stated = self.max_model_len or self.context_length or (isinstance(self.meta, dict) and self.meta.get("n_ctx"))
+        return stated if type(stated) is int and 0 < stated <= MAX_CONTEXT_TOKENS else None
 
 
 class _Listing(msgspec.Struct):
-    data: list[_Listed]
+    data: list[_Listed] | None  # Ollama gives null if it has no model
 
 
 class NotAnsweringError(Exception):
     pass
 
 
+class UnwellError(NotAnsweringError):
+    """The engine takes connections, but reports trouble."""
+
+
+class SlowError(UnwellError):
+    """The engine takes connections, but did not answer in time."""
+
+
 class EngineClient:
     def __init__(self, address: str, api_key: str | None = None) -> None:
         on_socket = address.startswith("/")
         self._base = "http://localhost" if on_socket else address
+        self._health_path = "/health"
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(address) if on_socket else None,
             headers={"authorization": f"Bearer {api_key}"} if api_key else None,
         )
 
     async def check_health(self) -> None:
-        status, _ = await self._ask("/health")
+        status, _ = await self._ask(self._health_path)
+        if status in _NO_SUCH_ROUTE and self._health_path != "/v1/models":  # Ollama has no health route
+            status, _ = await self._ask("/v1/models")
+            if status == 200:
+                self._health_path = "/v1/models"
+        if status in (401, 403):
+            raise NotAnsweringError(_NEEDS_KEY.format(status))
         if status != 200:
-            raise NotAnsweringError(f"/health answers {status}")
+            raise UnwellError(f"{self._health_path} answers {status}")
 
     async def served(self, names: tuple[str, ...]) -> Served:
         """Returns the first of `names` that the engine lists, or else its only model, or else names[0]."""
         status, body = await self._ask("/v1/models")
         if status in (401, 403):
-            raise NotAnsweringError(f"it answers {status}; set api_key_env to the variable that holds its key")
+            raise NotAnsweringError(_NEEDS_KEY.format(status))
         try:
-            listed = {each.id: each for each in msgspec.json.decode(body, type=_Listing).data}
+            listed = msgspec.json.decode(body, type=_Listing).data
         except msgspec.DecodeError:
-            listed = {}
-        candidates = [name for name in names if name in listed] or (list(listed) if len(listed) == 1 else [])
-        if listed and not candidates:
-            raise NotAnsweringError(f"it lists {', '.join(list(listed)[:10]):.500}; set source to one of those")
-        if not candidates:
+            listed = []
+        if listed is None:
+            raise NotAnsweringError("it lists no model; load one into the engine")
+        if not listed:
             return Served(names[0])
+        named = [each for name in names for each in listed if name in each.names]
+        if not named and len(listed) > 1:
+            raise NotAnsweringError(
+                f"it lists {', '.join(it.id for it in listed[:10]):.500}; set source to one of those"
+            )
+        model = (named or listed)[0]
+        software = next((each for each in _KNOWN if each == model.owned_by), Software.UNKNOWN)
+        self._health_path = _READY_PATHS.get(software, self._health_path)
         cache = _KV_TOKENS.search(await self._metrics())
-        stated = listed[candidates[0]].max_model_len or 0
-        return Served(
-            candidates[0], stated if 0 < stated <= MAX_CONTEXT_TOKENS else None, int(cache[1]) if cache else None
-        )
+        return Served(model.id, model.context_tokens, int(cache[1]) if cache else None, software)
+
+    async def find_fault(self, model: str, task: Task) -> str:
+        """Sends a request that every engine can serve. Returns what is wrong with the answer, or "" if in doubt."""
+        fault = ""
+        for path, request in _PROBES[task].items():
+            try:
+                status, body = await self._ask(path, {"model": model, **request})
+            except NotAnsweringError:
+                return ""  # Silence and refused connections show in the other checks.
+            if status == 200 and body.lstrip().startswith((b"{", b"[", b"data:")):
+                return ""
+            if status in (401, 403) or (status >= 500 and not is_queue_full(status, body.decode(errors="replace"))):
+                fault = f"it answers {status} to a test request"
+            elif status == 200:
+                fault = "its answer to a test request is unreadable"
+        return fault
 
     async def probe(self, model: str, task: Task) -> bool:
         """Sends a real request, and returns whether any answer came. Even an error shows that nothing hangs."""
@@ -109,5 +163,7 @@ class EngineClient:
                     if len(answer) > MAX_ANSWER_BYTES:
                         raise NotAnsweringError(f"its answer to {path} is over {MAX_ANSWER_BYTES >> 20} MiB")
                 return response.status, bytes(answer)
+        except TimeoutError:
+            raise SlowError(f"no answer within {TIMEOUT_S:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise NotAnsweringError(str(error) or f"no answer within {TIMEOUT_S:g} s") from error
+            raise NotAnsweringError(str(error)) from error

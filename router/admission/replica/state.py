@@ -6,6 +6,7 @@ from collections.abc import Callable
 from router.admission import tuning
 from router.admission.estimate.statistics import GRACE_S
 from router.admission.profile import Profile
+from router.admission.replica.breaker import CircuitBreaker
 from router.admission.replica.flight import Flight
 from router.admission.replica.holds import Holds
 from router.admission.replica.kv_offload import TieredIndex
@@ -28,6 +29,7 @@ class ReplicaState:
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
         self.holds = Holds(profile, capacity)
+        self.breaker = CircuitBreaker()
         self.unmetered: set[Ticket] = set()
         self.solo: Flight | None = None  # the latest request, if it has had the replica to itself
         # These are sums over all the replica's requests, whether prefilling or decoding. A slice is not among them.
@@ -94,6 +96,7 @@ class ReplicaState:
     def take(self, flight: Flight, now: float) -> None:
         if self.tiers:
             self.tiers.book(flight.demand.blocks, flight.tokens, now)
+        self.breaker.note_request(now)
         self.progress.send(flight, now)
         self.solo = None if self.in_flight or self.progress.is_disturbed(now) else flight
         self.peak_context = self.context_with(flight)
@@ -111,6 +114,8 @@ class ReplicaState:
         self.progress.begin_slice(overrun_s, now)
 
     def first_token(self, flight: Flight, chunks: Callable[[], int | None], now: float) -> None:
+        if not flight.is_probe:
+            self.breaker.note_output(flight.sent_at)
         self.progress.first_token(flight, chunks, now)
         self._note_schema(flight)
 
@@ -125,6 +130,8 @@ class ReplicaState:
             self.prefixes.withdraw(flight.demand.blocks[flight.cached_blocks :])
         if completed:
             self._note_schema(flight)
+            if not flight.is_probe:
+                self.breaker.note_success(flight.sent_at)
         self._add(flight, -1)
         self.slots.note_end(self.streams)
         if not self.in_flight:

@@ -1,16 +1,33 @@
 """What a client gets for each thing that an engine can send."""
 
 import asyncio
+import gzip
+import json
 
 import pytest
 
-from router.dialects import stream_parser
-from router.dialects.stream_parser import StreamedAnswer, WholeAnswer
-from router.errors import ApiError
+from router.answers import stream
+from router.answers import whole as whole_answers
+from router.answers.answer import Presentation
+from router.answers.stream import StreamedAnswer
 from router.protocol import Usage
 from router.upstream.pump import Pump
 from tests.router.conftest import chat
-from tests.wire import DONE, END, STREAM_HEAD, Message, capture, chunk, delta, event, events_of, until, usage, whole
+from tests.wire import (
+    DONE,
+    END,
+    STREAM_HEAD,
+    Message,
+    as_relayed,
+    capture,
+    chunk,
+    delta,
+    event,
+    events_of,
+    until,
+    usage,
+    whole,
+)
 
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 ROLE = delta(role="assistant", content="")
@@ -27,7 +44,7 @@ async def relayed(rig, engine_sends, **fields):
 )
 async def test_vllms_streams_arrive_byte_for_byte(rig, name):
     response = await relayed(rig, capture(name), **WITH_USAGE)
-    assert response.body == (await Message.parse(capture(name))).body
+    assert response.body == await as_relayed(capture(name))
     assert response.headers["content-type"].startswith("text/event-stream")
     assert (await rig.records())[0].outcome == "completed"
 
@@ -38,7 +55,7 @@ async def test_a_stream_may_be_split_anywhere(newline):
     expected = b"".join(each + newline * 2 for each in sent.split(newline * 2)[:-1] if b'"usage"' not in each)
     splits = [[sent[:at], sent[at:]] for at in range(len(sent) + 1)] + [[bytes([byte]) for byte in sent]]
     for pieces in splits:
-        answer = StreamedAnswer(wants_usage=False)
+        answer = StreamedAnswer(Presentation(wants_usage=False))
         passed = [answer.feed(piece, last=False) for piece in pieces] + [answer.feed(b"", last=True)]
         assert b"".join(passed) == expected
         assert all(each.endswith(newline * 2) for each in passed if each)
@@ -51,7 +68,7 @@ async def test_an_engines_http_may_be_split_anywhere_too(rig):
     for at in range(0, len(sent), 7):
         call.send(sent[at : at + 7])
         await asyncio.sleep(0)
-    assert (await client.response()).body == (await Message.parse(sent)).body
+    assert (await client.response()).body == await as_relayed(sent)
 
 
 async def test_an_event_may_be_megabytes(rig):
@@ -61,9 +78,9 @@ async def test_an_event_may_be_megabytes(rig):
 
 
 def test_an_endless_event_is_cut_off(monkeypatch):
-    monkeypatch.setattr(stream_parser, "MAX_EVENT_BYTES", 1000)
-    with pytest.raises(ApiError):
-        StreamedAnswer(wants_usage=False).feed(b"data: " + b"x" * 1000, last=False)
+    monkeypatch.setattr(stream, "MAX_EVENT_BYTES", 1000)
+    (answer := StreamedAnswer(Presentation())).feed(b"data: " + b"x" * 1000, last=False)
+    assert "an event of over" in str(answer.error)
 
 
 async def test_streams_flow_without_epoll_too(rig, monkeypatch):
@@ -131,7 +148,7 @@ async def test_headers_wait_and_ttft_runs_until_a_real_token(rig, token):
     client, call = await rig.send(chat(stream=True))
     (exchange,) = rig.router.state.exchanges
     call.begin(b": keep-alive\n\n", ROLE, delta(content=""))
-    await until(lambda: exchange.streamed)
+    await until(lambda: exchange._status)
     rig.advance(20)
     assert not any(each.response.started for each in rig.router.listener.connections)
     call.finish(delta(**token))
@@ -145,18 +162,21 @@ async def test_an_unstreamed_answer_is_unchanged_and_its_ttft_is_the_engines(rig
     assert not {"stream", "stream_options"} & set(call.request.json)
     rig.advance(9)
     call.send(sent)
-    assert (await client.response()).body == (await Message.parse(sent)).body
+    assert (await client.response()).body == await as_relayed(sent)
     (record,) = await rig.records()
     assert (record.usage, record.ttft_s) == (Usage(33, 0, 2), pytest.approx(0.215))
 
 
-def test_usage_is_found_wherever_a_large_answer_is_split():
-    ending = b'],"usage":{"prompt_tokens":12345,"completion_tokens":678}}'
-    for at in range(len(ending)):
-        answer = WholeAnswer(200, None)
-        answer.feed(b'{"data":[' + b"0," * 200_000 + ending[:at], last=False)
-        answer.feed(ending[at:], last=True)
-        assert answer.usage(0) == Usage(12345, 0, 678)
+async def test_a_large_answer_is_counted_and_renamed_and_its_size_is_limited(rig, monkeypatch):
+    body = b'{"choices":[%b0],"model":"/srv/x","usage":{"prompt_tokens":12345,"completion_tokens":678}}' % (
+        b"0," * 900_000
+    )
+    assert (await relayed(rig, whole(body))).body == body.replace(b"/srv/x", b"m")
+    monkeypatch.setattr(whole_answers, "MAX_HELD_BYTES", 1 << 20)
+    assert (await relayed(rig, whole(body))).status == 429
+    monkeypatch.setattr(whole_answers, "MAX_ANSWER_BYTES", 1 << 19)
+    assert "Ask for less" in (await relayed(rig, whole(body))).error["message"]
+    assert [each.usage for each in await rig.records(3)] == [Usage(12345, 0, 678), None, None]
 
 
 async def test_keep_alive_comments_fill_a_long_silence_between_whole_events(rig):
@@ -170,7 +190,7 @@ async def test_keep_alive_comments_fill_a_long_silence_between_whole_events(rig)
     assert (await response.read_body()).body == b": keep-alive\n\n" + third + DONE
 
 
-@pytest.mark.parametrize("name", ["error_context_too_long_stream", "error_unknown_model"])
+@pytest.mark.parametrize("name", ["error_bad_cache_salt", "error_unknown_model"])
 async def test_the_engines_4xx_is_unchanged(rig, name):
     response, sent = await relayed(rig, capture(name), stream=True), await Message.parse(capture(name))
     assert (response.status, response.body) == (sent.status, sent.body)
@@ -244,16 +264,15 @@ async def test_a_killed_api_server_breaks_its_stream_visibly(rig):
     assert tokens and last["error"]["code"] == "engine_failed"
 
 
-async def test_a_small_answer_that_is_cut_short_is_a_502_and_a_large_one_is_cut_too(rig):
+@pytest.mark.parametrize("padding", [0, 1_000_000])
+@pytest.mark.parametrize("has_length", [True, False])
+async def test_an_unstreamed_answer_that_is_cut_short_fails_and_is_free(rig, padding, has_length):
+    body = b'{"choices":["%b"],"usage":{"prompt_tokens":5,"completion_tokens":1}}' % (b"x" * padding)
     client, call = await rig.send(chat())
-    call.send(whole(b'{"choices": []}')[:-3])
+    call.send((whole(body) if has_length else b"HTTP/1.1 200 OK\r\n\r\n" + body)[:-1])
     call.writer.close()
     assert (await client.response()).status == 502
-    client, call = await rig.send(chat())
-    call.send(whole(b"[" + bytes(1_000_000))[:-3])
-    call.writer.close()
-    with pytest.raises(asyncio.IncompleteReadError):
-        await client.response()
+    assert [(each.outcome, each.usage) for each in await rig.records()] == [("failed", None)]
 
 
 async def test_an_engine_that_marks_the_end_by_closing_is_understood(rig):
@@ -262,3 +281,104 @@ async def test_an_engine_that_marks_the_end_by_closing_is_understood(rig):
     call.send(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + said + DONE[:-1])
     call.writer.close()
     assert (await client.response()).body == said + DONE
+
+
+def compact(*events):
+    return b"".join(events).replace(b", ", b",").replace(b": ", b":").replace(b"data:", b"data: ")
+
+
+FINISH = event(choices=[{"index": 0, "delta": {}, "finish_reason": "stop"}])
+ZEROS = {"prompt_tokens": 0, "completion_tokens": 0}
+
+
+@pytest.mark.parametrize("style", [compact, lambda *events: b"".join(events)])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [usage(7, 2), FINISH, DONE],
+        [FINISH, usage(7, 2)],  # some servers send no [DONE]
+        [
+            event(choices=[{"delta": {}, "finish_reason": "stop"}], usage={"prompt_tokens": 7, "completion_tokens": 2}),
+            DONE,
+        ],
+        [event(choices=[{"delta": {}, "finish_reason": "stop"}], usage=ZEROS), usage(7, 2), DONE],
+    ],
+    ids=["usage first", "no end marker", "llama.cpp", "Ollama"],
+)
+async def test_usage_is_read_and_hidden_wherever_an_engine_puts_it(rig, style, ending):
+    _, call, response = await rig.streaming()
+    call.send(chunk(style(delta(content="b"), *ending)) + END)
+    body = (await response.read_body()).body
+    assert (b"usage" in body, b"stop" in body, body.endswith(DONE)) == (False, True, True)
+    assert [(each.outcome, each.usage) for each in await rig.records()] == [("completed", Usage(7, 0, 2))]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        event(error={"message": "boom", "code": 500}),
+        event(object="error", message="boom"),
+        event(choices=[{"delta": {}, "finish_reason": "abort"}]),
+        b"data: <html>\n\n",
+    ],
+)
+async def test_an_error_is_seen_whatever_follows_it_in_the_same_read(rig, error):
+    _, call, response = await rig.streaming()
+    call.send(chunk(compact(delta(content="b"), error, delta(content="c"), FINISH, DONE)) + END)
+    token, last = events_of((await response.read_body()).body)
+    assert (token["choices"][0]["delta"], set(last)) == ({"content": "b"}, {"error"})
+    assert [(each.outcome, each.usage) for each in await rig.records()] == [("failed", None)]
+
+
+async def test_sglangs_flat_error_gets_the_apis_shape(rig):
+    flat = {"object": "error", "message": "top_p is wrong", "type": "BadRequestError", "param": None, "code": 400}
+    response = await relayed(rig, whole(json.dumps(flat).encode(), 400))
+    assert (response.status, response.json) == (400, {"error": {name: flat[name] for name in list(flat)[1:]}})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "This model's maximum context length is 4096 tokens. However, your prompt contains at least 5031 input tokens",
+        "The input (5031 tokens) is longer than the model's context length (4096 tokens).",
+        "request (5031 tokens) exceeds the available context size (4096 tokens), try increasing it",
+    ],
+    ids=["vLLM", "SGLang", "llama.cpp"],
+)
+async def test_a_prompt_over_the_context_gets_the_error_by_which_agents_compact(rig, message):
+    sent = whole(json.dumps({"error": {"message": message, "type": "BadRequestError"}}).encode(), 400)
+    openai, anthropic = await rig.relay(chat(), sent), await rig.relay(chat(), sent, path="/v1/messages")
+    assert (openai.status, openai.error["code"], openai.error["message"]) == (400, "context_length_exceeded", message)
+    assert anthropic.error["type"] == openai.error["type"] == "invalid_request_error"
+    assert anthropic.error["message"].startswith("prompt is too long: 5031 tokens > 4096 maximum")
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"), [(b'{"choices":[]}', b"application/json"), (ROLE + FINISH + DONE, b"text/event-stream")]
+)
+async def test_a_gzip_answer_is_relayed_as_plain_text(rig, body, kind):
+    sent = whole(gzip.compress(body)).replace(b"application/json", kind + b"\r\ncontent-encoding: gzip")
+    assert (await relayed(rig, sent, stream=b"event" in kind)).body == body
+
+
+async def test_every_event_names_the_model_as_callers_do(rig):
+    token = compact(event(model="/srv/x", choices=[{"delta": {"content": "/srv/x"}, "finish_reason": None}]))
+    response = await relayed(rig, STREAM_HEAD + chunk(token) + chunk(token * 3 + DONE) + END, stream=True)
+    assert response.body == token.replace(b"/srv/x", b"m", 1) * 4 + DONE
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("succeeds", [True, False])
+async def test_a_caller_can_ask_to_be_kept_alive_before_the_first_token(rig, streamed, succeeds):
+    client, call = await rig.send(chat(stream=streamed), headers="x-pool-keep-alive-after: 30\r\n")
+    filler, body = (b": keep-alive\n\n", delta(content="x") + DONE) if streamed else (b"\n", b'{"choices":[]}')
+    for seconds in (29, 1, 15):
+        rig.advance(seconds)
+    if not succeeds:
+        call.send(whole(b'{"error":{"message":"no"}}', 400))
+        body = (b"data: %b\n\n" if streamed else b"%b") % b'{"error":{"message":"no"}}'
+    else:
+        call.send(STREAM_HEAD + chunk(body) + END if streamed else whole(body))
+    response = await client.response()
+    assert (response.status, response.body) == (200, 2 * filler + body)
+    assert (await rig.records())[0].outcome == ("completed" if succeeds else "invalid")

@@ -1,0 +1,41 @@
+"""Keeps a stream's events in case another replica must continue it. They are compressed, and read only then."""
+
+import zstandard
+
+from router.memory import Budget, Claim
+
+MAX_KEPT_BYTES = 512 << 20  # for all streams and their requests; a stream that finds no room cannot be continued
+PAGE_BYTES = 4 << 10
+
+_compress = zstandard.ZstdCompressor(level=1).compress
+
+
+class Transcript:
+    def __init__(self, budget: Budget) -> None:
+        self.is_kept = True
+        self._claim = Claim(budget)
+        self._pages: list[bytes] = []
+        self._page = bytearray()
+
+    def add(self, events: bytes) -> None:
+        if self.is_kept:
+            page = self._page
+            page += events
+            if len(page) >= PAGE_BYTES:
+                # The library's result keeps the room that incompressible input would need, and a copy does not.
+                self._pages.append(packed := bytes(memoryview(_compress(page))))
+                page.clear()
+                self.reserve(len(packed))
+
+    def reserve(self, count: int) -> None:
+        """Counts memory that a continuation would need, and drops the transcript if there is no room for it."""
+        if self.is_kept and self._claim.add(count) > MAX_KEPT_BYTES:
+            self.drop()
+
+    def events(self) -> bytes:
+        return b"".join([*map(zstandard.ZstdDecompressor().decompress, self._pages), self._page])
+
+    def drop(self) -> None:
+        self.is_kept, self._pages = False, []
+        self._page.clear()
+        self._claim.release()

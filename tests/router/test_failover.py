@@ -1,0 +1,149 @@
+"""What a failing replica costs its callers, and what a failing request costs the replicas."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from router import poison
+from router.protocol import ModelSpec
+from tests.router.conftest import chat
+from tests.wire import ANSWER, DONE, END, STREAM_HEAD, capture, chunk, delta, event, post, until, whole
+
+ERROR = b'{"error":{"message":"sk-secret is wrong"}}'
+GOOD_STREAM = STREAM_HEAD + chunk(delta(content="x") + DONE) + END
+BAD = {
+    **{str(status): whole(ERROR, status) for status in (401, 403, 404, 429, 500, 502, 503, 504)},
+    "a redirect": whole(b"", 302),
+    "a full queue": capture("error_queue_full"),
+    "a web page": whole(b"<html>Sign in</html>"),
+    "other JSON": whole(b'{"status":"ok"}'),
+    "an error with status 200": whole(ERROR),
+    "no HTTP": b"\x00\xffgarbage\r\n\r\n",
+    "garbage events": STREAM_HEAD + chunk(b"data: \xff\xfe\n\n" + DONE) + END,
+    "an empty stream": STREAM_HEAD + chunk(DONE) + END,
+    "an error event": STREAM_HEAD + chunk(event(error={"code": 500}) + DONE) + END,
+    "a closed connection": None,
+}
+
+
+@pytest.fixture
+def rig(rig):
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    return rig
+
+
+async def played(rig, answers, body=None, **options):
+    """Sends a request, and answers each attempt by its engine's name. Returns the response and the engines tried."""
+    body, tried = body or chat(), []
+    good = GOOD_STREAM if body.get("stream") else whole(ANSWER)
+
+    async def play():
+        while True:
+            tried.append((call := await rig.calls.get()).engine)
+            call.leave() if (answer := answers.get(call.engine, good)) is None else call.send(answer)
+
+    playing = asyncio.create_task(play())
+    try:
+        return await rig.ask(body, **options), tried
+    finally:
+        playing.cancel()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("fault", BAD)
+async def test_a_bad_replica_fails_no_request_is_shunned_and_gets_its_traffic_back(rig, fault, stream):
+    tries = []
+    for _ in range(60):
+        response, tried = await played(rig, {"a": BAD[fault]}, chat(stream=stream))
+        assert (response.status, response.headers["x-pool-replica"], b"error" in response.body) == (200, "GPU-b", False)
+        tries += set(tried)
+        rig.advance(1)
+    load = (await rig.report()).replicas["a"]
+    assert (tries.count("a") <= 9, load.circuit != "closed", load.faults) == (True, True, tries.count("a"))
+    assert (load.failing_s > 20) == (fault not in ("429", "a full queue"))  # a busy engine must not be restarted
+
+    rig.advance(16)
+    assert sorted([(await played(rig, {}, chat(stream=stream)))[1][0] for _ in range(4)]) == list("aabb")
+    assert {record.outcome for record in await rig.records(64)} == {"completed"}
+
+
+@pytest.mark.parametrize(
+    "answer", [BAD["500"], BAD["404"], BAD["429"], capture("error_context_too_long_stream")], ids=range(4)
+)
+async def test_a_request_that_fails_everywhere_harms_no_replicas_standing(rig, answer):
+    for _ in range(10):
+        assert (await played(rig, {"a": answer, "b": answer}))[0].status >= 400
+    assert rig.circuit("a") == rig.circuit("b") == "closed"
+    assert sorted([(await played(rig, {}))[1][0] for _ in range(12)]) == list("aaaaaabbbbbb")
+
+
+async def test_a_callers_error_is_not_tried_again(rig):
+    assert (await played(rig, dict.fromkeys("ab", whole(ERROR, 422))))[1] == ["a"]
+
+
+async def test_the_pools_own_credentials_are_never_the_callers_problem(rig):
+    response, _ = await played(rig, dict.fromkeys("ab", BAD["401"]))
+    assert (response.status, b"api_key_env" in response.body, b"sk-secret" in response.body) == (502, True, False)
+
+
+async def test_every_replica_is_tried_and_a_busy_one_makes_the_error_a_429(rig):
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b, await rig.engine("c"), await rig.engine("d"))))
+    answers = {"a": BAD["502"], "b": BAD["429"], "c": BAD["401"]}
+    assert (await played(rig, answers))[1] == list("abcd")
+    response, _ = await played(rig, answers | {"d": BAD["503"]})
+    assert (response.status, response.error["code"], response.headers["retry-after"]) == (429, "overloaded", "1")
+    assert [(each.retries, each.lost_replica) for each in await rig.records(2)] == [(3, "GPU-a")] * 2
+
+
+@pytest.mark.parametrize("go_down", [True, False])
+async def test_a_request_crashes_two_engines_at_most_however_often_it_is_sent(rig, go_down):
+    c, d = await rig.engine("c"), await rig.engine("d")
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b, c, d)))
+    response, tried = await played(rig, dict.fromkeys("abcd"), chat("poison"))
+    assert (response.status, response.headers["x-should-retry"], tried) == (502, "false", ["a", "b"])
+    if go_down:
+        rig.serve(ModelSpec("m", replicas=(c, d)))
+    assert (await played(rig, {}, chat("poison")))[0].status == (400 if go_down else 200)
+    assert (await played(rig, {}, chat("potion")))[0].status == 200
+    rig.advance(poison.REFUSED_FOR_S)
+    assert (await played(rig, {}, chat("poison")))[0].status == 200
+
+
+@pytest.mark.parametrize("fields", [{"stream": True}, {"max_tokens": 20}])
+async def test_a_request_leaves_a_replica_that_answers_nothing_but_not_the_last_one(rig, fields):
+    client, silent = await rig.send(chat(**fields))
+    rig.advance(4)
+    assert rig.calls.empty()
+    rig.advance(4)
+    second = await rig.call()
+    assert (await silent.is_closed(), second.engine) == (True, "b")
+    rig.advance(600)
+    second.send(GOOD_STREAM if "stream" in fields else whole(ANSWER))
+    assert (await client.response()).status == 200
+
+
+async def test_a_long_unstreamed_answer_stays_until_the_control_plane_finds_its_engine_stuck(rig):
+    client, first = await rig.send(chat())
+    rig.advance(600)
+    await rig.report()
+    assert rig.calls.empty()
+    rig.serve(ModelSpec("m", replicas=(replace(rig.a, routable=False, is_stuck=True), rig.b)))
+    rig.advance(1)
+    (await rig.call()).send(whole(ANSWER))
+    assert ((await client.response()).status, await first.is_closed()) == (200, True)
+
+
+async def test_a_later_turn_waits_out_an_engines_full_queue(rig):
+    rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
+    headers = "x-session-id: run\r\n"
+    first = await rig.relay(chat(stream=True), GOOD_STREAM, headers=headers)
+    client = await rig.connect(post(chat("more", stream=True), headers=headers))
+    for _ in range(3):
+        (await rig.call()).send(BAD["a full queue"])
+        await until(lambda: rig.admission.waiting)
+        rig.advance(0.5)
+        assert rig.admission.waiting
+        rig.advance(0.5)
+    (await rig.call()).send(GOOD_STREAM)
+    assert first.status == (await client.response()).status == 200
