@@ -80,8 +80,8 @@ class Request:
         fields = self.fields | {"model": Raw(msgspec.json.encode(replica.served_name or self.model))}
         if wants_token_ids:
             fields["return_token_ids"] = Raw(b"true")
-        if not replica.takes_thinking_budget and _BUDGETED_THINKING.search(fields.get("thinking", b"")):
-            fields["thinking"] = Raw(b'{"type":"adaptive"}')
+        if self.route.dialect is messages.MESSAGES:
+            _fit_message_limits(fields, replica)
         for name in replica.omitted_fields:
             fields.pop(name, None)
         return json_fields.join(fields)
@@ -229,6 +229,15 @@ async def _media_in(sent: Fields) -> Media:
 @functools.lru_cache(1024)
 def _engine_salt(salt: str) -> Raw:
     return Raw(b'"%b"' % hashlib.sha256(salt.encode()).hexdigest().encode())
+
+
+def _fit_message_limits(fields: Fields, replica: ReplicaSpec) -> None:
+    """Anthropic's clients ask for limits that suit Anthropic's models, and vLLM refuses those that it cannot apply."""
+    context = replica.context_length
+    if is_cut := bool(context and (count_in(fields, "max_tokens") or 0) > context):
+        fields["max_tokens"] = Raw(msgspec.json.encode(context))
+    if (is_cut or not replica.takes_thinking_budget) and _BUDGETED_THINKING.search(fields.get("thinking", b"")):
+        fields["thinking"] = Raw(b'{"type":"adaptive"}')
 
 
 def _refuse_stored_state(sent: Fields) -> None:

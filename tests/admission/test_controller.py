@@ -64,7 +64,7 @@ def test_an_idle_replica_takes_any_standard_request_and_load_never_makes_one_fle
     assert second.stage is Stage.REFUSED and second.refusal.retry_after_s >= 1
 
 
-def test_in_overload_a_retry_waits_as_long_as_a_new_request(learned):
+def test_overload_refuses_a_new_request_but_not_one_that_an_engine_lost(learned):
     admission = admission_of("a", learned)
     placed(admission, demand(9000, streams=600), count=2)
     now = 100  # The second request has been queued since 0, so this is overload.
@@ -72,7 +72,7 @@ def test_in_overload_a_retry_waits_as_long_as_a_new_request(learned):
     admission.tick(now + 0.1)
     assert (new.stage, retry.stage) == (Stage.WAITING, Stage.WAITING)
     admission.tick(now + 0.4)
-    assert (new.stage, retry.stage) == (Stage.REFUSED, Stage.REFUSED)
+    assert (new.stage, retry.stage) == (Stage.REFUSED, Stage.WAITING)
 
 
 def test_a_long_prompt_is_flex_or_refused_as_configured(learned):

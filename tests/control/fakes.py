@@ -46,7 +46,7 @@ class FakeDeployment(Deployment):
     def __init__(self, launcher, spec, gpus):
         super().__init__()
         self.spec, self.gpus, self.launched_at = spec, [gpu.id for gpu in gpus], now()
-        self.answers = False
+        self.answers, self.bad_answer = False, ""
         self._launcher, self._is_stopped = launcher, False
         self._timer = self._after(START_S, self._start)
 
@@ -71,7 +71,7 @@ class FakeDeployment(Deployment):
         self._launcher.running = [other for other in self._launcher.running if other is not self]
 
     def _start(self):
-        pid = next(self._launcher.pids)
+        pid, self.bad_answer = next(self._launcher.pids), ""
         self.instance = Instance(f"engine-{pid}", f"/{pid}.sock", engine_pid=pid)
         self._timer = self._after(LOAD_S, self._finish_loading)
 
@@ -131,6 +131,9 @@ class FakeClient:
     async def probe(self, model, task):
         return True
 
+    async def find_fault(self, model, task):
+        return next(it.bad_answer for it in self._launcher.running if it.instance.address == self._address)
+
     async def progress(self):
         return None
 
@@ -144,6 +147,7 @@ class FakeRouter:
     def __init__(self, launcher):
         self.models, self.replicas = (), {}
         self.in_flight = Counter()  # By the replica's label, which is its GPU's id.
+        self.loads = {}  # By the instance's id, in place of the load of a sound replica.
         self.watched, self.unserved, self.cut = set(), set(), []
         self._launcher = launcher
 
@@ -163,6 +167,8 @@ class FakeRouter:
         return [model.name for model in self.models if model.listed]
 
     def replica_load(self, instance_id, now):
+        if instance_id in self.loads:
+            return self.loads[instance_id]
         replica = self.replicas.get(instance_id)
         silent_s = 0 if replica and self._launcher.answers(replica.address) else 1000
         return replica and ReplicaLoad(self.in_flight[replica.label], silent_s, routable=replica.routable)

@@ -4,7 +4,7 @@ import asyncio
 
 from pool.control.health import EXTERNAL, MANAGED, Monitor
 from pool.domain.deployment import Health, Served
-from pool.engines.vllm.client import NotAnsweringError
+from pool.engines.vllm.client import NotAnsweringError, SlowError
 from router.protocol import ReplicaLoad
 
 
@@ -135,3 +135,16 @@ async def test_an_engine_whose_counters_stand_still_under_load_is_stalled_within
     engine.stepping = True
     await engine.run(1)
     assert not engine.monitor.stalled
+
+
+async def test_a_slow_health_check_counts_only_once_the_tokens_stop():
+    async def time_out():
+        raise SlowError("no answer within 5 s")
+
+    engine = Engine(EXTERNAL)
+    engine.in_flight, engine.streaming = 5, True
+    await engine.run(1)
+    engine.check_health = time_out
+    assert set(await engine.run(60)) == {Health.READY}
+    engine.stepping = False
+    assert (await engine.run(3))[-1] is Health.UNRESPONSIVE

@@ -15,6 +15,7 @@ from pool.domain.desired import DesiredReplica
 from pool.domain.replica import TRANSITIONS, Event, State
 from pool.errors import PoolError
 from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
+from router.protocol import ReplicaLoad
 from tests.control.fakes import FakeClient, gpu_id
 from tests.control.harness import catalog, eventually
 from tests.hub import CONFIG
@@ -216,3 +217,23 @@ async def test_the_pool_is_not_reported_ready_if_an_engine_exits_while_the_route
 
     pool.router.sync = slow_sync
     assert not await pool.plane.confirm_ready()
+
+
+@pytest.mark.parametrize(
+    ("bad_answer", "failing_s", "is_restarted"), [("it answers 500", 0, True), ("", 60, True), ("", 0, False)]
+)
+async def test_an_engine_that_stays_bad_is_restarted_but_not_for_a_callers_faults(
+    up, bad_answer, failing_s, is_restarted
+):
+    pool = await up(catalog(a=""), 2)
+    await asyncio.sleep(200)
+    before, engine = pool.pids(), pool.launcher.on(0)
+    engine.bad_answer, bad_id = bad_answer, engine.instance.id
+    pool.router.loads[bad_id] = ReplicaLoad(0, silent_s=9, faults=50, failing_s=failing_s)
+    await asyncio.sleep(15)
+    if bad_answer:
+        assert (pool.gpus(), pool.pids()) == (["checking", "a"], before)
+        assert "circuit open: it answers 500" in pool.details()[0] and not pool.router.replicas[bad_id].routable
+    await asyncio.sleep(30)
+    assert pool.gpus() == ["a", "a"]
+    assert [old != new for old, new in zip(before, pool.pids(), strict=True)] == [is_restarted, False]

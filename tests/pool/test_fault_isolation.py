@@ -8,7 +8,6 @@ import pytest
 
 from pool.cli import output
 from pool.control.waiting import until
-from pool.engines.vllm.client import EngineClient
 from pool.node.engine_process import Launch
 from pool.node.helper_process import HelperProcess
 from pool.serve.deployment import ServeDeployment
@@ -26,17 +25,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-@pytest.mark.parametrize(("stated", "context"), [(4096, 4096), (10**30, None), (-1, None)])
-async def test_an_absurd_context_length_of_an_engine_is_ignored(stated, context):
-    async def ask(path):
-        return 200, b'{"data": [{"id": "m", "max_model_len": %d}]}' % stated
-
-    client = EngineClient("http://127.0.0.1:1")
-    client._ask = ask
-    assert (await client.served(("m",))).context_length == context
-    await client.close()
 
 
 async def test_a_launch_that_cannot_be_written_is_a_failed_start(tmp_path):

@@ -17,6 +17,7 @@ def test_the_p99_is_of_recent_requests_and_refusals_stand_beside_it():
         Record("c", Outcome.INVALID),
         Record("d", Outcome.LIMITED, "m"),
         Record("e", Outcome.COMPLETED, "other", "GPU-2", fell_back_from="m"),
+        Record("f", Outcome.COMPLETED, "other", "GPU-2", fell_back_from="m", stayed_on_fallback=True),
     ]
     traffic.count(served + others, lost=0, now=HISTORY_S)
     model = traffic.models["m"]

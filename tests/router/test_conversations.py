@@ -114,6 +114,17 @@ async def test_a_slice_gives_way_to_a_short_prompt_and_is_not_billed_as_a_cache_
     assert (record.slices, record.usage.cached_tokens, record.flex) == (2, 0, True)
 
 
+async def test_a_client_that_leaves_between_slices_pays_for_what_they_have_cached(rig):
+    client, first = await rig.send(chat(LONG))
+    rig.advance(1)
+    assert (await rig.relay(chat(), whole(ANSWER))).status == 200
+    assert await first.is_closed()
+    client.leave()
+    _, record = await rig.records(2)
+    assert (record.outcome, record.usage.estimated, record.usage.completion_tokens) == ("abandoned", True, 0)
+    assert 0 < record.usage.prompt_tokens == record.cost_nano / 1000 < 40_000
+
+
 async def test_a_slice_that_the_engine_rejects_leaves_the_error_to_the_real_request(rig):
     client, call = await rig.send(chat(LONG))
     for message in ("slice", "real"):

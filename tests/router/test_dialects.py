@@ -266,3 +266,10 @@ async def test_an_engine_is_spared_the_fields_that_it_rejects(rig):
         chat(cache_salt="a", thinking={"type": "enabled", "budget_tokens": 2000}), path="/v1/messages"
     )
     assert call.request.json == chat(model="served", thinking={"type": "adaptive"})
+
+
+@pytest.mark.parametrize(("path", "sent"), [("/v1/messages", 4096), ("/v1/chat/completions", 128_000)])
+async def test_only_messages_have_their_required_limit_cut_to_the_context(rig, path, sent):
+    rig.serve(ModelSpec("m", replicas=(replace(rig.a, context_length=4096),)))
+    _, call = await rig.send(chat(max_tokens=128_000), path=path)
+    assert call.request.json["max_tokens"] == sent

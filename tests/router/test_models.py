@@ -23,6 +23,21 @@ async def test_a_name_or_an_alias_reaches_its_own_model(rig, name):
     assert headers["x-request-id"] == call.request.headers["x-request-id"] == (await rig.records())[0].id
 
 
+async def test_the_most_specific_pattern_wins_and_an_exact_name_beats_any(rig):
+    aliases = {"large": ("claude-*",), "small": ("claude-*haiku*",), "claude-x": ()}
+    rig.serve(*(ModelSpec(name, aliases=each) for name, each in aliases.items()))
+    for name in ("claude-opus-5", "claude-", "claude-3-haiku-1", "claude-x", "claud"):
+        await rig.ask(chat(model=name))
+    assert [record.model for record in await rig.records(5)] == ["large", "large", "small", "claude-x", None]
+
+
+async def test_aliases_are_listed_as_models_only_on_request(rig):
+    rig.serve(ModelSpec("m", aliases=("large", "claude-*"), context_length=64, replicas=(rig.a,)))
+    for query, names in (("", ["m"]), ("?aliases=true", ["m", "large"])):
+        listed = (await rig.get(f"/v1/models{query}")).json["data"]
+        assert [(each["id"], each["max_model_len"]) for each in listed] == [(name, 64) for name in names]
+
+
 async def test_an_unknown_model_gets_close_matches(rig):
     rig.serve(ModelSpec("llama-3.3-70b"), ModelSpec("gemma-3-27b"))
     response = await rig.ask(chat(model="Llama-3.3-70"))

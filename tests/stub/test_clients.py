@@ -61,6 +61,17 @@ async def test_responses_call_a_function_among_codexs_tools_and_answer_its_outpu
     assert (await openai.responses.create(model="smol", input=history, tools=tools)).output_text.startswith("This is")
 
 
+async def test_an_agent_that_must_call_a_tool_calls_its_own_tool_and_then_its_output_tool(openai):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("final_result", "get_weather")]
+    messages, called = user(LONG), []
+    for _ in range(2):
+        answer = await openai.chat.completions.create(**SMOL, messages=messages, tools=tools, tool_choice="required")
+        (call,) = (message := answer.choices[0].message).tool_calls
+        messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
+        called.append(call.function.name)
+    assert called == ["get_weather", "final_result"]
+
+
 async def test_a_streamed_message_adds_up_to_the_whole_one(anthropic):
     whole = await anthropic.messages.create(**SMOL, messages=user(LONG))
     async with anthropic.messages.stream(**SMOL, messages=user(LONG)) as stream:

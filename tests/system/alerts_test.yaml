@@ -14,11 +14,15 @@ tests:
       - { series: 'pool_requests_total{gen_ai_request_model="good",pool_outcome="completed"}', values: 0+99x30 }
       - { series: 'pool_requests_total{gen_ai_request_model="cold",pool_outcome="unavailable"}', values: 0+10x30 }
       - { series: 'pool_model_on_demand{gen_ai_request_model="cold"}', values: 1x30 }
+      - { series: 'pool_replica_circuit{gen_ai_request_model="bad",pool_state="open"}', values: 1x30 }
+      - { series: 'pool_replica_circuit{gen_ai_request_model="good",pool_state="open"}', values: 0x22 1 0x7 }
+      - { series: 'pool_replica_circuit{gen_ai_request_model="good",pool_state="closed"}', values: 1x22 0 1x7 }
     promql_expr_test:
       - expr: count by (alertname, gen_ai_request_model) (ALERTS{alertstate="firing"})
         eval_time: 25m
         exp_samples:
           - { labels: '{alertname="PoolPromiseBroken",gen_ai_request_model="bad"}', value: 1 }
+          - { labels: '{alertname="PoolReplicaFailing",gen_ai_request_model="bad"}', value: 1 }
           - { labels: '{alertname="PoolRefusing",gen_ai_request_model="bad"}', value: 1 }
           - { labels: '{alertname="PoolRequestsFailing",gen_ai_request_model="bad"}', value: 1 }
   # Twelve clients give up late, all within one minute.

@@ -6,7 +6,6 @@ import os
 import signal
 import stat
 
-import openai
 import psutil
 import pytest
 
@@ -59,12 +58,12 @@ def test_only_its_owner_can_reach_its_sockets_and_it_talks_only_to_this_host(poo
 
 
 @pytest.mark.parametrize("victim", ["engine_pid", "replica_pid"])
-def test_a_killed_engine_or_serve_replica_breaks_its_stream_visibly_and_is_replaced(pool, victim):
-    stream = stream_of(pool.client(), "m-32b-fp8", 10_000)
+def test_a_killed_engine_or_serve_replica_is_replaced_and_its_stream_goes_on(pool, victim):
+    stream = stream_of(pool.client(), "m-32b-fp8", 150)
     lost, other = sorted(pool.status()["gpus"], key=lambda gpu: gpu["id"] != stream.response.headers["x-pool-replica"])
     os.kill(lost[victim], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="engine failed"):
-        list(stream)
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert f"after {lost['id']} failed it" in pool.do("why", stream.response.headers["x-request-id"])
     until_replaced(pool, lost["engine_pid"])
     assert other["engine_pid"] in pool.gpus("engine_pid")
     assert pool.model("m-32b-fp8")["in_flight"] == 0

@@ -36,11 +36,10 @@ class ServedModel:
         if output_tokens and output_tokens > limit:
             message = f"max_tokens={output_tokens} cannot be greater than max_model_len={limit}."
             raise EngineError(f"{message} Please request fewer output tokens.", "max_tokens")
-        if prompt_tokens + (output_tokens or 0) > limit:
+        if prompt_tokens + bool(output_tokens) > limit:  # vLLM shortens an answer that would not fit
             raise EngineError(
                 f"This model's maximum context length is {limit} tokens. However, your prompt contains at least "
-                f"{prompt_tokens} input tokens, and you requested {output_tokens or 0} output tokens. "
-                "Please reduce the length of the input prompt.",
+                f"{prompt_tokens} input tokens. Please reduce the length of the input prompt.",
                 "input_tokens",
             )
 

@@ -205,7 +205,8 @@ class Api:
             if not prompt:
                 raise EngineError("The decoder prompt cannot be empty.", "prompt")
             self._served.check_length(len(prompt), request.max_tokens or 1)
-            limit = request.max_tokens or self._served.context_length - len(prompt)
+            room = self._served.context_length - len(prompt)
+            limit = min(request.max_tokens or room, room)
             ids = [each if isinstance(each, int) else text.token_id(each) for each in prompt]
             source, begun = self._source(request, prompt, ids)
             for index in range(request.n or 1):
