@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what relaying costs: gpu-pool beside vllm-router and nginx, each alone on one core.
 
-    .venv/bin/python scripts/bench_relay.py [--vllm-router PATH] [--nginx PATH] [--runs 3]
+    .venv/bin/python scripts/bench_relay.py [--vllm-router PATH] [--nginx PATH] [--baseline CHECKOUT] [--runs 3]
 
 firehose.c plays 30 engines and all clients on another core. gpu-pool runs as `pool up` with admission, a key,
 quotas, the ledger and metrics on. Its control plane shares the router's core and counts towards its CPU.
@@ -34,7 +34,7 @@ import psutil
 PORT, OPS_PORT, FIRST_ENGINE_PORT, ENGINES = 19000, 19001, 19100, 30
 URLS = [f"http://127.0.0.1:{FIRST_ENGINE_PORT + index}" for index in range(ENGINES)]
 TOKEN_MS = 28.8  # 4,653 tokens/s from one GPU's 128 streams
-OURS, VLLM_ROUTER, NGINX = "gpu-pool", "vllm-router", "nginx"
+OURS, BASELINE, VLLM_ROUTER, NGINX = "gpu-pool", "baseline", "vllm-router", "nginx"
 PEERS = VLLM_ROUTER, NGINX
 LARGE_PROMPT = b"some text " * 40_000
 CORES = sorted(os.sched_getaffinity(0))
@@ -99,17 +99,10 @@ def create_key(scratch: Path) -> str:
 
 
 def command_for(router: str, program: str, scratch: Path) -> list[str]:
-    if router == OURS:
+    if router in (OURS, BASELINE):
         (scratch / "models.toml").write_text(f"[models.m]\nurls = {json.dumps(URLS)}\nprice.input = 0.1\n")
-        return [
-            program,
-            "-m",
-            "pool",
-            "up",
-            f"--port={PORT}",
-            f"--ops-port={OPS_PORT}",
-            f"--config={scratch}/models.toml",
-        ]
+        up = ["up", f"--port={PORT}", f"--ops-port={OPS_PORT}", f"--config={scratch}/models.toml"]
+        return ["env", f"PYTHONPATH={program}", sys.executable, "-P", "-m", "pool", *up]
     if router == VLLM_ROUTER:
         quiet = ["--prometheus-host", "127.0.0.1", "--log-level", "error", "--policy", "round_robin"]
         return [program, "--host", "127.0.0.1", "--port", str(PORT), *quiet, "--worker-urls", *URLS]
@@ -245,6 +238,9 @@ def report(name: str, results: Results) -> bool:
                 router, *asdict(result).values()
             )
         )
+    if BASELINE in results:
+        ours, base = asdict(results[OURS]), asdict(results[BASELINE])
+        print("  Of the baseline:", ", ".join(f"{name} {ours[name] / base[name]:.0%}" for name in base if base[name]))
     verdicts = []
     for target, holds in {
         **TARGETS[name.removesuffix("+large")],
@@ -262,6 +258,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--vllm-router", default="vllm-router", help="its command, from an environment of its own")
     parser.add_argument("--nginx", default="nginx")
+    parser.add_argument("--baseline", type=os.path.abspath, help="another checkout of gpu-pool to compare with")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--runs", type=int, choices=range(1, 10), default=3)
     parser.add_argument("--seconds", type=int, choices=range(1, 61), metavar="1..60", default=10)
@@ -270,7 +267,8 @@ def main() -> None:
         sys.exit("The benchmark needs two cores.")
     os.sched_setaffinity(0, CORES[1:2])  # this script shares the clients' core
     programs = {
-        OURS: sys.executable,
+        OURS: str(Path(__file__).resolve().parent.parent),
+        BASELINE: options.baseline,
         VLLM_ROUTER: shutil.which(options.vllm_router),
         NGINX: shutil.which(options.nginx),
     }

@@ -7,6 +7,7 @@ token, so until then another replica can take over, or an error can set the resp
 import re
 
 import msgspec
+from stringzilla import contains, count  # five times as fast as the methods of bytes
 
 from router.answers import engine_errors
 from router.answers.answer import Answer, Presentation
@@ -45,7 +46,7 @@ class StreamedAnswer(Answer):
         if self._partial or not data.endswith(b"\n\n"):
             data = self._whole_events(data, last)
         if not (self._is_flowing and (passed := self._pass_plain_tokens(data))):
-            passed = b"".join([self._take(event) for event in sse.split(data)])
+            passed = b"".join(map(self._take, sse.split(data)))
         if last and not (self.whole or self.error):
             passed += self.break_off(EngineError(Fault.CRASH, "its stream ended early"), is_clean=True)
         return passed
@@ -60,17 +61,19 @@ class StreamedAnswer(Answer):
 
     def _pass_plain_tokens(self, events: bytes) -> bytes:
         """Returns the client's bytes if every event is a plain token, and otherwise nothing. This is the hot path."""
-        count = events.count(self._mark)
-        if not count or count != events.count(b"\n\n") or b'_tokens"' in events or b'"error"' in events:
+        tokens = count(events, self._mark)
+        if not tokens or tokens != count(events, b"\n\n"):
             return b""
-        self.chunks += count
+        if contains(events, b'_tokens"') or contains(events, b'"error"'):
+            return b""
+        self.chunks += tokens
         if self._transcript:
             self._transcript.add(events)
         if self.presentation.hides_token_ids:
             events = _OUTPUT_IDS.sub(b"", events)
         if self._renaming:
             events = events.replace(*self._renaming)
-        self.latest = events
+        self.latest = events[events.rfind(b"\n\n", 0, -2) + 1 :]
         return events
 
     def _whole_events(self, data: bytes, last: bool) -> bytes:

@@ -1,13 +1,11 @@
 """Keeps a stream's events in case another replica must continue it. They are compressed, and read only then."""
 
-import zstandard
+from lz4.block import compress, decompress
 
 from router.memory import Budget, Claim
 
 MAX_KEPT_BYTES = 512 << 20  # for all streams and their requests; a stream that finds no room cannot be continued
 PAGE_BYTES = 4 << 10
-
-_compress = zstandard.ZstdCompressor(level=1).compress
 
 
 class Transcript:
@@ -22,8 +20,7 @@ class Transcript:
             page = self._page
             page += events
             if len(page) >= PAGE_BYTES:
-                # The library's result keeps the room that incompressible input would need, and a copy does not.
-                self._pages.append(packed := bytes(memoryview(_compress(page))))
+                self._pages.append(packed := compress(page))
                 page.clear()
                 self.reserve(len(packed))
 
@@ -33,7 +30,7 @@ class Transcript:
             self.drop()
 
     def events(self) -> bytes:
-        return b"".join([*map(zstandard.ZstdDecompressor().decompress, self._pages), self._page])
+        return b"".join([*map(decompress, self._pages), self._page])
 
     def drop(self) -> None:
         self.is_kept, self._pages = False, []

@@ -14,6 +14,8 @@ from router.protocol import Usage
 Json = dict[str, Any]
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
+_PLAIN = {"role", "content"}
+
 
 class Kind(Enum):
     """What one event of a stream holds."""
@@ -48,7 +50,8 @@ class Chat:
         for choice in choices:
             delta = choice.get("delta") or {}
             text = delta.get("content") or choice.get("text") or ""
-            if others := {name for name, value in delta.items() if value and name not in ("role", "content")}:
+            others = not delta.keys() <= _PLAIN and {name for name in delta.keys() - _PLAIN if delta[name]}
+            if others:
                 kind = Kind.REASONING if others <= {"reasoning", "reasoning_content"} else Kind.OTHER_OUTPUT
             elif text:
                 kind = Kind.TEXT

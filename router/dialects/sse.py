@@ -2,19 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import msgspec
 
-_EVENT_END = re.compile(rb"\n\r?\n")
-
+split = re.compile(rb"[^\n]*\n(?:(?!\r?\n)[^\n]*\n)*+\r?\n").findall  # an event is its lines and a blank one
 decode = msgspec.json.Decoder(dict[str, Any]).decode
-
-
-def split(events: bytes) -> list[bytes]:
-    ends = [0, *(end.end() for end in _EVENT_END.finditer(events))]
-    return [events[start:end] for start, end in pairwise(ends)]
 
 
 def payload_of(event: bytes) -> bytes:
