@@ -20,6 +20,7 @@ from router.state import RouterState
 
 REPORT_S = 0.2
 DEADLINES_S = 1.0
+CHECKS_AT_ONCE = 128
 SAVE_S = 2.0
 MAX_UNSENT_RECORDS = 100_000
 
@@ -96,10 +97,7 @@ class Router:
 
     def tick(self, now: float) -> None:
         self.listener.tick(now)
-        for exchange in self.state.exchanges:
-            exchange.tick(now)
-        for delivery in self.state.deliveries:
-            delivery.watch(now)
+        _run_checks([*(each.tick for each in self.state.exchanges), *(it.watch for it in self.state.deliveries)], now)
         if not self._channel.unsent_bytes:
             self._report()
 
@@ -141,3 +139,11 @@ class Router:
         }
         self._channel.send(RouterReport(self._serial, self._records, self._lost_records, loads, replicas, costs_wanted))
         self._records, self._lost_records = [], 0
+
+
+def _run_checks(checks: list[Callable[[float], None]], now: float, start: int = 0) -> None:
+    """Runs a few checks in each turn of the event loop, so that thousands of streams do not hold up a new request."""
+    for check in checks[start : (end := start + CHECKS_AT_ONCE)]:
+        check(now)
+    if end < len(checks):
+        asyncio.get_running_loop().call_soon(_run_checks, checks, now, end)

@@ -73,7 +73,7 @@ class StreamedAnswer(Answer):
             events = _OUTPUT_IDS.sub(b"", events)
         if self._renaming:
             events = events.replace(*self._renaming)
-        self.latest = events[events.rfind(b"\n\n", 0, -2) + 1 :]
+        self.latest = events[events.rfind(b"\n\n", 0, -2) + 1 :]  # a whole read would take too much memory
         return events
 
     def _whole_events(self, data: bytes, last: bool) -> bytes:
