@@ -18,8 +18,10 @@ from rig import Call, Rig, Status, require
 from pool.node.child import is_running
 
 CATALOG = '[models."a-32b-fp8"]\n[models."b-32b-fp8"]\n'
-ENGINE_FAULTS = ("kill engine", "stop engine", "kill replica", "stop replica")
-LIMITS_S = dict.fromkeys(ENGINE_FAULTS, 15) | {"stop replica": 90, "kill controller": 60, "kill router": 5}
+ENGINE_FAULTS = ("kill engine", "stop engine", "kill replica")
+OTHER_FAULTS = ("stop replica", "kill controller", "kill router")
+# The engine of a stopped replica keeps serving while Serve waits for three health checks of 30 s, and 20 s for an exit.
+LIMITS_S = dict.fromkeys(ENGINE_FAULTS, 15) | {"stop replica": 110 + 15, "kill controller": 60, "kill router": 5}
 
 
 @dataclass
@@ -37,10 +39,10 @@ class Fault:
 
 
 async def drill(rig: Rig, count: int) -> None:
-    """Strikes engines and replicas `count` times, and the controller and the router a tenth as often each."""
+    """Injects `count` faults that end an engine, and a tenth as many of each other kind."""
     rig.write_catalog(CATALOG)
     kinds = list(itertools.islice(itertools.cycle(ENGINE_FAULTS), count))
-    kinds += ["kill controller", "kill router"] * math.ceil(count / 10)
+    kinds += OTHER_FAULTS * math.ceil(count / 10)
     random.shuffle(kinds)
     async with rig.up(4):
         async with rig.traffic(["a-32b-fp8", "b-32b-fp8"], rate=10) as calls:

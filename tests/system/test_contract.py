@@ -21,6 +21,7 @@ import psutil
 import pytest
 
 from pool.engines.vllm.client import EngineClient
+from router.dialects.requests import BY_PATH
 from tests.running import ROOT, Pool, eventually, survivors
 
 VLLM = os.environ.get("POOL_VLLM")
@@ -223,8 +224,6 @@ def test_a_message_is_the_same_streamed_or_not_and_its_tokens_can_be_counted(cli
         str(client.base_url.join("/tokenize")), body={"model": "chat", "messages": ASK}, cast_to=object
     )
     assert counted == tokenized["count"] == chat(client).usage.prompt_tokens
-    with pytest.raises(anthropic.BadRequestError):
-        messages.create(**fields | {"messages": [{"role": "user", "content": "word " * 9000}]})
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -241,6 +240,36 @@ def test_messages_call_a_tool_and_take_its_result(messages, stream):
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"}
     turns = [*ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
     assert messages.create(messages=turns, max_tokens=4, **fields).usage.output_tokens
+
+
+@pytest.mark.parametrize("recording", sorted(ROOT.glob("tests/clients/*.jsonl")), ids=lambda path: path.stem)
+def test_the_recorded_requests_of_real_clients_are_served(pool, client, recording):
+    for line in recording.read_text().splitlines():
+        path, body = (request := json.loads(line))["path"], request["body"]
+        if body["model"].startswith("claude-"):
+            body["model"] = "chat"
+        if (route := BY_PATH[path.partition("?")[0]]).task == "generate":  # a CPU is too slow for the whole answer
+            body[route.limits[-1]] = 80 if body.get("tool_choice") == "required" else 2
+        answer = client.post(str(client.base_url.join(path)), body=body, cast_to=str)
+        assert re.search(r'"usage":\{|\[DONE]', answer) and '"error":{' not in answer, answer
+
+
+def test_anthropics_limits_suit_a_small_model_that_cannot_think(messages):
+    fields = {"model": "chat", "max_tokens": 128_000, "thinking": {"type": "enabled", "budget_tokens": 2000}}
+    with messages.stream(messages=ASK, **fields) as stream:
+        assert next(stream.text_stream)
+    with messages.stream(messages=ASK, **fields | {"max_tokens": 4090}) as stream:  # with the prompt, it is too many
+        assert next(stream.text_stream)
+
+
+def test_a_prompt_over_the_context_gets_the_errors_by_which_agents_compact(client, messages):
+    long = [{"role": "user", "content": "word " * 9000}]
+    for ask in (lambda: chat(client, messages=long), lambda: client.responses.create(model="chat", input=long)):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            ask()
+        assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 4096 maximum"):
+        messages.create(model="chat", messages=long, max_tokens=8)
 
 
 def test_a_rag_flow_runs_through_langchain(pool, client):
@@ -338,3 +367,45 @@ def test_a_lost_process_of_vllm_leaves_no_orphan_and_the_replica_returns(pool, c
     eventually(lambda: server.pid not in pool.gpus("engine_pid"))
     assert pool.run("status", "--wait", "400").returncode == 0
     assert chat(client).choices[0].message.content
+
+
+STORY = [{"role": "user", "content": "Tell me a long story about a lighthouse keeper."}]
+
+
+def story_stream(api, client, messages):
+    """Returns a stream at temperature 0, and the function that gives the text of one of its events."""
+    limits = {"model": "chat", "stream": True, "extra_body": {"temperature": 0, "ignore_eos": True}}
+    usage = {"max_tokens": 60, "stream_options": {"include_usage": True}}
+    if api == "responses":
+        return client.responses.create(input=STORY, max_output_tokens=60, **limits), lambda it: getattr(it, "delta", "")
+    if api == "messages":
+        stream = messages.create(messages=STORY, max_tokens=60, **limits)
+        return stream, lambda it: it.delta.text if it.type == "content_block_delta" else ""
+    if api == "completions":
+        stream = client.completions.create(prompt="Once upon a time", **usage, **limits)
+        return stream, lambda it: it.choices and it.choices[0].text
+    stop = ["The End of it"] if api == "chat with a stop string" else None
+    stream = client.chat.completions.create(messages=STORY, stop=stop, **usage, **limits)
+    return stream, lambda it: it.choices and it.choices[0].delta.content
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("api", ["chat", "chat with a stop string", "completions", "responses", "messages"])
+def test_a_stream_whose_engine_is_killed_has_the_text_and_the_bill_of_an_undisturbed_one(pool, client, messages, api):
+    if api != "chat" and pool.status()["backend"] == "stub":
+        pytest.skip("the router's own tests cover the stub")
+    if len(pool.gpus("id")) == 3:
+        pool.do("add-gpu", "--model", "chat")
+    runs = []
+    for kills_after in (None, 10):
+        assert pool.run("status", "--wait", "400").returncode == 0
+        engines, texts = dict(pool.gpus("id", "engine_pid")), []
+        stream, text_of = story_stream(api, client, messages)
+        for text in filter(None, map(text_of, stream)):
+            texts.append(text)
+            if len(texts) == kills_after:
+                os.kill(engines[stream.response.headers["x-pool-replica"]], signal.SIGKILL)
+        row = json.loads(pool.do("why", stream.response.headers["x-request-id"], "--json"))
+        assert bool(row["lost_replica"]) == bool(kills_after)
+        runs.append(("".join(texts), row["outcome"], row["prompt_tokens"], row["completion_tokens"]))
+    assert runs[0] == runs[1]
