@@ -394,8 +394,8 @@ def story_stream(api, client, messages):
 def test_a_stream_whose_engine_is_killed_has_the_text_and_the_bill_of_an_undisturbed_one(pool, client, messages, api):
     if api != "chat" and pool.status()["backend"] == "stub":
         pytest.skip("the router's own tests cover the stub")
-    if len(pool.gpus("id")) == 3:
-        pool.do("add-gpu", "--model", "chat")
+    if pool.gpus("model")[2] != "chat":
+        pool.do("move", "2", "chat", "--force")
     runs = []
     for kills_after in (None, 10):
         assert pool.run("status", "--wait", "400").returncode == 0
