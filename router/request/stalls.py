@@ -51,8 +51,6 @@ def _has_stalled(attempt: Attempt, now: float, can_move_safely: bool) -> bool:
         # An engine may buffer a tool call. With token ids, vLLM sends an event for each token all the same.
         may_be_buffering = demand.has_tools and not exchange.answer.presentation.hides_token_ids
         due_at = math.inf if may_be_buffering else exchange.heard_at
-    elif spec.is_vllm:
-        due_at = math.inf  # a long prefill shows in its counters, so the control plane knows better
     else:
         due_at = max(exchange.heard_at, 2 * flight.due_at - flight.sent_at)
         if not demand.shows_first_token:

@@ -8,13 +8,15 @@ import tempfile
 from pathlib import Path
 
 import agents
+import bad_engines
 import changes
 import faults
 import ledger
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("drill", choices=["faults", "changes", "grow", "interrupted", "ledger", "agents", "slices"])
+names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices"
+parser.add_argument("drill", choices=names)
 parser.add_argument("--count", type=int, help="of engine faults (default 100), or of interruptions (default 8)")
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
@@ -25,6 +27,7 @@ drills = {
     "agents": lambda: agents.overload(rig),
     "slices": lambda: agents.slices(rig),
     "faults": lambda: faults.drill(rig, args.count or 100),
+    "bad-engines": lambda: bad_engines.drill(rig),
     "changes": lambda: changes.under_load(rig),
     "ledger": lambda: ledger.drill(rig),
     "grow": lambda: changes.grow(rig),

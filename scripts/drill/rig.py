@@ -64,7 +64,7 @@ class Rig:
     @contextlib.asynccontextmanager
     async def up(self, gpus: int, backend: str = "--stub") -> AsyncIterator[None]:
         with (self.folder / "up.log").open("a") as log:
-            self.process = await self.start("up", backend, str(gpus), stdout=log, stderr=log)
+            self.process = await self.start("up", *([backend, str(gpus)] if gpus else []), stdout=log, stderr=log)
         try:
             first = json.loads(await self.run("status", "--wait", "300", "--json"))
             self.url, self._ops_url, self._run = first["url"], first["ops_url"], (self.folder / "state/run").resolve()

@@ -110,8 +110,10 @@ async def test_a_request_crashes_two_engines_at_most_however_often_it_is_sent(ri
     assert (await played(rig, {}, chat("poison")))[0].status == 200
 
 
+@pytest.mark.parametrize("is_vllm", [False, True])
 @pytest.mark.parametrize("fields", [{"stream": True}, {"max_tokens": 20}])
-async def test_a_request_leaves_a_replica_that_answers_nothing_but_not_the_last_one(rig, fields):
+async def test_a_request_leaves_a_replica_that_answers_nothing_but_not_the_last_one(rig, fields, is_vllm):
+    rig.serve(ModelSpec("m", replicas=(replace(rig.a, is_vllm=is_vllm), rig.b)))
     client, silent = await rig.send(chat(**fields))
     rig.advance(4)
     assert rig.calls.empty()
