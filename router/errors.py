@@ -58,11 +58,12 @@ class Fault(Enum):
     """Why an attempt ended without an answer, when the caller is not to blame."""
 
     UNREACHABLE = auto()  # the engine never got the request
-    CRASH = auto()  # the engine broke off, answered 500 or fell silent; the request may have caused that
+    CRASH = auto()  # the engine broke off or answered 500; the request may have caused that
+    SILENT = auto()  # it sent nothing for too long, which the request may have caused too
     BAD_ANSWER = auto()  # it answered with another error of its own, or with something unreadable
     BUSY = auto()  # its queue is full
     MOVED = auto()  # the router took the request away from a replica that is draining or slow
-    DECLINED = auto()  # the engine did not continue an answer in the way that it was asked to
+    DECLINED = auto()  # the engine lacks the route, or did not continue an answer in the way that it was asked to
 
 
 class EngineError(Exception):

@@ -55,6 +55,7 @@ class ReplicaSpec(Struct, frozen=True):
     vocabulary: str = ""  # token ids mean the same on replicas that have the same vocabulary
     omitted_fields: tuple[str, ...] = ()  # request fields that the engine rejects, and so is never sent
     takes_thinking_budget: bool = True
+    continues_chats: bool = True  # false if its software could continue a final assistant message, but is set not to
     context_length: int | None = None
     is_stuck: bool = False  # the control plane sees no sign that the engine makes progress
 

@@ -69,6 +69,7 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
             vocabulary=spec.source,
             omitted_fields=tuple(state.config.models[replica.model].omit_fields),
             takes_thinking_budget=software is not Software.VLLM or spec.takes_thinking_budget(),
+            continues_chats=served.continues_chats,
             context_length=served.context_length,
             is_stuck=_looks_stuck(replica) or (not endpoint and replica.health is Health.UNRESPONSIVE),
         )

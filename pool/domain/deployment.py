@@ -63,6 +63,7 @@ class Served:
     context_length: int | None = None
     kv_tokens: int | None = None
     software: Software = Software.UNKNOWN
+    continues_chats: bool = True  # False if its software could continue a final assistant message, but is set not to.
 
 
 @dataclass

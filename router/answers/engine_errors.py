@@ -11,6 +11,7 @@ from router.errors import ApiError, EngineError, Fault
 
 MAX_ERROR_BYTES = 1 << 20
 MAX_RETRY_AFTER_S = 3600
+NO_SUCH_ROUTE = (404, 405, 501)
 
 _NOT_THE_CALLERS = (404, 405, 408, 410, 421, 426)
 _CREDENTIALS = (401, 402, 403, 407)
@@ -24,20 +25,21 @@ _PROMPT_TOKENS = re.compile(r"(\d{1,12}) (?:input )?tokens")
 _WRAPPED_STATUS = re.compile(r"validation errors? for ChatCompletionStreamResponse.*?'code': (\d{3})\}", re.DOTALL)
 
 
-def from_response(status: int, body: bytes, retry_after: bytes | None = None) -> ApiError | EngineError:
+def from_response(status: int, body: bytes, headers: dict[bytes, bytes]) -> ApiError | EngineError:
     """Returns an ApiError if the request was at fault, and an EngineError if another replica may do better."""
-    error = as_sent(status, body, retry_after)
+    error = as_sent(status, body, headers)
     message = str(error.fields.get("message"))
     if status in _CREDENTIALS:
         cause = f"it refused the pool's own credentials with {status}; the operator should check api_key_env"
         return EngineError(Fault.BAD_ANSWER, cause)
     if is_queue_full(status, message):
-        busy = errors.overloaded("the engine's queue is full", _wait_s(retry_after))
+        busy = errors.overloaded("the engine's queue is full", _wait_s(headers))
         return EngineError(Fault.BUSY, f"it answered {status}, as its queue is full", busy)
     if 400 <= status < 500 and status not in _NOT_THE_CALLERS:
         return _context_error(message, error.fields) or error
-    # vLLM answers 500 when its engine core has died.
-    return EngineError(Fault.CRASH if status == 500 else Fault.BAD_ANSWER, f"it answered {status}", error)
+    # vLLM answers 500 when its engine core has died, and another gpu-pool forbids a retry when its own engines have.
+    has_crashed = status == 500 or headers.get(b"x-should-retry") == b"false"
+    return EngineError(Fault.CRASH if has_crashed else Fault.BAD_ANSWER, f"it answered {status}", error)
 
 
 def from_event(document: Json) -> ApiError | EngineError:
@@ -48,7 +50,7 @@ def from_event(document: Json) -> ApiError | EngineError:
         code = int(wrapped[1])
     by_type = {"overloaded_error": 529, "rate_limit_error": 429, "invalid_request_error": 400}
     status = code if isinstance(code, int) and 400 <= code < 600 else by_type.get(str(fields.get("type")), 500)
-    return from_response(status, msgspec.json.encode({"error": fields}))
+    return from_response(status, msgspec.json.encode({"error": fields}), {})
 
 
 def is_queue_full(status: int, message: str) -> bool:
@@ -60,9 +62,9 @@ def unreadable(what: str) -> EngineError:
     return EngineError(Fault.BAD_ANSWER, cause, errors.api_error(502, "engine_error", f"The engine sent {what}."))
 
 
-def as_sent(status: int, body: bytes, retry_after: bytes | None) -> ApiError:
+def as_sent(status: int, body: bytes, sent_headers: dict[bytes, bytes]) -> ApiError:
     """Returns the engine's error with its own status and message."""
-    headers = errors.retry_headers(_wait_s(retry_after)) if status in (429, 503) else []
+    headers = errors.retry_headers(_wait_s(sent_headers)) if status in (429, 503) else []
     try:
         document = sse.decode(body)
         fields = _error_in(document)
@@ -99,6 +101,6 @@ def _context_error(message: str, fields: Json) -> ApiError | None:
     return errors.context_exceeded(message, fields.get("param") or "messages", tokens, limit)
 
 
-def _wait_s(retry_after: bytes | None) -> int:
-    is_number = retry_after and retry_after.isdigit() and len(retry_after) < 9
-    return min(int(retry_after), MAX_RETRY_AFTER_S) if retry_after and is_number else 1
+def _wait_s(headers: dict[bytes, bytes]) -> int:
+    stated = headers.get(b"retry-after", b"")
+    return min(int(stated), MAX_RETRY_AFTER_S) if stated.isdigit() and len(stated) < 9 else 1

@@ -5,7 +5,13 @@ from lz4.block import compress, decompress
 from router.memory import Budget, Claim
 
 MAX_KEPT_BYTES = 512 << 20  # for all streams and their requests; a stream that finds no room cannot be continued
+LARGE_BYTES = 1 << 20
 PAGE_BYTES = 4 << 10
+
+
+def finds_room(claim: Claim, count: int) -> bool:
+    """Adds to a claim, and returns whether it fits. Large claims get half the room, so a few cannot take it all."""
+    return claim.add(count) <= MAX_KEPT_BYTES // (2 if claim.size > LARGE_BYTES else 1)
 
 
 class Transcript:
@@ -26,7 +32,7 @@ class Transcript:
 
     def reserve(self, count: int) -> None:
         """Counts memory that a continuation would need, and drops the transcript if there is no room for it."""
-        if self.is_kept and self._claim.add(count) > MAX_KEPT_BYTES:
+        if self.is_kept and not finds_room(self._claim, count):
             self.drop()
 
     def events(self) -> bytes:

@@ -1,5 +1,7 @@
 """Reads an unstreamed answer. The client gets none of it until all of it has arrived and has been checked."""
 
+import re
+
 import msgspec
 from msgspec import Raw
 
@@ -19,6 +21,7 @@ MAX_HELD_BYTES = 2 << 30  # for all answers
 ALWAYS_TAKEN_BYTES = 256 << 10
 
 _READ = ("model", "usage", "metrics")
+_ABORTED = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 
 
 class WholeAnswer(Answer):
@@ -43,12 +46,13 @@ class WholeAnswer(Answer):
         try:
             is_list = is_rerank and self.body.startswith(b"[")
             fields = rerank.from_list(self.body) if is_list else await json_fields.split(self.body)
-            if self._route.result in fields:
+            has_failed = fields.get("status") == Raw(b'"failed"') or _ABORTED.search(fields.get("choices", b""))
+            if self._route.result in fields and not has_failed:
                 is_changed = self._edit(fields)
                 if is_rerank:
                     rerank.add_meta(fields, self.usage(0).prompt_tokens)
                 return json_fields.join(fields) if is_changed or is_rerank else [memoryview(self.body)]
-            document = msgspec.json.decode(self.body) if fields.keys() & {"error", "message"} else None
+            document = msgspec.json.decode(self.body) if has_failed or fields.keys() & {"error", "message"} else None
         except (*MALFORMED, ApiError):
             raise engine_errors.unreadable("a body that is not valid JSON of the API") from None
         if document:

@@ -23,12 +23,12 @@ class Seam:
     opening: bytes
     latest: bytes
     text: str
-    cached_tokens: int  # what the first replica was expected to have cached, which is what the caller pays for
+    cached_share: float  # of the prompt; the first replica never reported its own, so this is what was expected of it
 
 
 class ContinuedAnswer(StreamedAnswer):
     def __init__(self, presentation: Presentation, way: Way, seam: Seam, transcript: Transcript) -> None:
-        restate = _Restate(way.start.prompt_tokens, way.carried_tokens, seam.cached_tokens)
+        restate = _Restate(way.start.prompt_tokens, way.carried_tokens, seam.cached_share)
         super().__init__(replace(presentation, restate=restate), transcript=transcript)
         self.opening, self.latest = seam.opening, seam.latest
         self.texts = [seam.text]  # all the text that the client is given
@@ -114,15 +114,14 @@ class _Restate:
 
     prompt_tokens: int | None  # None if the first engine gave no ids; `carried_tokens` then only counts events
     carried_tokens: int
-    cached_tokens: int
+    cached_share: float
 
     def __call__(self, told: Usage) -> Usage:
         prompt_tokens = self.prompt_tokens or max(told.prompt_tokens - self.carried_tokens, 1)
         carried = self.carried_tokens if told.estimated else max(told.prompt_tokens - prompt_tokens, 0)
         is_estimate = told.estimated or (self.prompt_tokens is None and self.carried_tokens > 0)
-        return Usage(
-            prompt_tokens, min(self.cached_tokens, prompt_tokens), told.completion_tokens + carried, is_estimate
-        )
+        cached_tokens = round(self.cached_share * prompt_tokens)
+        return Usage(prompt_tokens, cached_tokens, told.completion_tokens + carried, is_estimate or cached_tokens > 0)
 
 
 def _declined(cause: str) -> EngineError:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from router.admission.ticket import Demand
 from router.answers.answer import Presentation
 from router.answers.stream import StreamedAnswer
-from router.answers.transcript import Transcript
+from router.answers.transcript import Transcript, finds_room
 from router.continuation import ways
 from router.continuation.draft import Draft, read_draft
 from router.continuation.splice import ContinuedAnswer, Seam
 from router.dialects.requests import Request
-from router.memory import Budget
+from router.memory import Budget, Claim
 from router.protocol import ReplicaSpec
 
 PIECE_BYTES = 128  # about what one token of a draft takes in memory
@@ -34,7 +34,8 @@ class ContinuableStream:
         self._leg: _Leg | None = None  # the one whose output the client got last
         self._trial: _Leg | None = None  # the one that has no output yet
         self._vocabulary = ""
-        self._cached_tokens = 0
+        self._cached_share = 0.0
+        self._body_claim = Claim(budget)
 
     def begin(self, presentation: Presentation) -> StreamedAnswer:
         """Returns the reader for an attempt from the start."""
@@ -50,26 +51,27 @@ class ContinuableStream:
         assert self._leg and draft
         before = self._leg.answer
         text = "".join(before.texts) if isinstance(before, ContinuedAnswer) else draft.text
-        seam = Seam(self._request.route.path == ways.CHAT, before.opening, before.latest, text, self._cached_tokens)
+        seam = Seam(self._request.route.path == ways.CHAT_PATH, before.opening, before.latest, text, self._cached_share)
         for way in ways.ways(self._request, draft, self._vocabulary, replica):
             leg = self._try(way)
             leg.answer = ContinuedAnswer(presentation, way, seam, leg.transcript)
             yield way.request, leg.answer
 
-    def adopt(self, vocabulary: str, cached_tokens: int) -> None:
-        """Records that the client has output from the latest attempt."""
+    def adopt(self, vocabulary: str, cached_share: float, body_bytes: int) -> None:
+        """Records that the client has output from the latest attempt. The request's fields keep all its body alive."""
         leg = self._trial
         assert leg
         if self._leg:
             self._leg.transcript.drop()
         else:
-            self._cached_tokens = cached_tokens
+            self._cached_share = cached_share
+            if not finds_room(self._body_claim, body_bytes):
+                self._body_claim.release()
+                self._request.fields.clear()
+                leg.transcript.drop()
         self._leg, self._trial, self._vocabulary = leg, None, vocabulary
-        leg.transcript.reserve(self._request.size)
         if leg.way:
             leg.transcript.reserve(leg.way.request.size + PIECE_BYTES * len(leg.way.start.pieces))
-        if not leg.transcript.is_kept:
-            self._request.fields.clear()
 
     def draft(self) -> Draft | None:
         """Returns what the client has, or None if that cannot be continued."""
@@ -98,6 +100,7 @@ class ContinuableStream:
         return draft is not None and all(ways.is_sure(self._request, draft, self._vocabulary, it) for it in replicas)
 
     def close(self) -> None:
+        self._body_claim.release()
         for leg in filter(None, (self._leg, self._trial)):
             leg.transcript.drop()
 

@@ -4,7 +4,7 @@
 2. By text. An engine that is not known to continue a text is given less of it, and must repeat the rest as proof.
 3. By generating the whole answer again, which works if the engine repeats the text, as it may at temperature 0.
 
-The client gets nothing from a way until the engine has passed its check, so a way that fails costs only time.
+The client gets nothing from a way until the engine has gone on with the text, so a way that fails costs only time.
 """
 
 import re
@@ -23,11 +23,16 @@ from router.protocol import ReplicaSpec, Software
 PROOF_CHARACTERS = 16
 DEFAULT_COMPLETION_TOKENS = 16
 
-CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH, MESSAGES_PATH = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+)
 _CONTINUES_TEXT = {
-    Software.VLLM: (CHAT, COMPLETIONS, RESPONSES),
-    Software.SGLANG: (CHAT, COMPLETIONS),
-    Software.LLAMA_CPP: (CHAT, COMPLETIONS, MESSAGES),
+    Software.VLLM: (CHAT_PATH, COMPLETIONS_PATH, RESPONSES_PATH),
+    Software.SGLANG: (CHAT_PATH, COMPLETIONS_PATH),
+    Software.LLAMA_CPP: (CHAT_PATH, COMPLETIONS_PATH, MESSAGES_PATH),
 }
 # A request that sets one of these has a grammar, or its events hold more than text.
 _NOT_PLAIN = frozenset(
@@ -83,9 +88,9 @@ def ways(request: Request, draft: Draft, vocabulary: str, replica: ReplicaSpec) 
     text = draft.text
     # At least one token must be left to generate, because only an engine can close the answer.
     longest = "".join(draft.pieces[: limit - 1] if limit else draft.pieces)
-    if path in _CONTINUES_TEXT.get(replica.software, ()):
+    if path in _CONTINUES_TEXT.get(replica.software, ()) and (replica.continues_chats or path == COMPLETIONS_PATH):
         yield from _by_text(request, draft, longest, limit)
-    if (replica.software, path) != (Software.VLLM, MESSAGES):  # vLLM closes a final assistant message there
+    if (replica.software, path) != (Software.VLLM, MESSAGES_PATH):  # vLLM closes a final assistant message there
         pieces = draft.cut(min(len(text) - PROOF_CHARACTERS, len(longest))).pieces[:-1]
         yield from _by_text(request, draft, "".join(pieces), limit)
     yield Way(request, draft.cut(0), text, 0)
@@ -103,12 +108,12 @@ def _by_ids(request: Request, draft: Draft, limit: int | None) -> Way | None:
         return None
     ids, carried, characters = draft.ids[: mark.ids], mark.ids - draft.prompt_tokens, mark.characters + lag
     fields = _with_fewer_tokens(request, limit, carried)
-    if request.route.path == CHAT and not draft.reasoning_tokens:
+    if request.route.path == CHAT_PATH and not draft.reasoning_tokens:
         continued = replace(request, fields=fields | _raw(kv_transfer_params={"prompt_token_ids": ids}))
     else:  # a new reasoning parser would misread text that starts in the middle, and this route has no parser
         fields = {name: value for name, value in fields.items() if name not in _CHAT_ONLY}
         fields |= _raw(prompt=ids, max_tokens=limit and limit - carried)
-        continued = replace(request, route=BY_PATH[COMPLETIONS], fields=fields)
+        continued = replace(request, route=BY_PATH[COMPLETIONS_PATH], fields=fields)
     return Way(continued, draft.cut(characters), text[characters:], carried, len(ids))
 
 
@@ -119,11 +124,11 @@ def _by_text(request: Request, draft: Draft, text: str, limit: int | None) -> It
     start, path = draft.cut(len(text)), request.route.path
     fields = _with_fewer_tokens(request, limit, len(start.pieces))
     message: dict[str, Any] = {"role": "assistant", "content": text}
-    if path == COMPLETIONS:
+    if path == COMPLETIONS_PATH:
         if json_type(fields["prompt"]) != "a string":
             return
         fields["prompt"] = Raw(bytes(fields["prompt"]).rstrip()[:-1] + msgspec.json.encode(text)[1:])
-    elif path == RESPONSES:
+    elif path == RESPONSES_PATH:
         if json_type(fields["input"]) == "a string":
             fields["input"] = Raw(b'[{"role":"user","content":%b}]' % bytes(fields["input"]))
         content = [{"type": "output_text", "text": text, "annotations": []}]
@@ -133,7 +138,7 @@ def _by_text(request: Request, draft: Draft, text: str, limit: int | None) -> It
         return
     else:
         fields["messages"] = _appended(fields["messages"], message)
-        if path == CHAT:
+        if path == CHAT_PATH:
             fields |= _raw(continue_final_message=True, add_generation_prompt=False)
     yield Way(replace(request, fields=fields), start, draft.text[len(text) :], len(start.pieces))
 
@@ -142,7 +147,10 @@ def _limit(request: Request, replica: ReplicaSpec, generated: int) -> int | None
     """Returns the most tokens that the whole answer may have."""
     if stated := next(filter(None, (count_in(request.fields, name) for name in reversed(request.route.limits))), None):
         return stated
-    has_default = request.route.path == COMPLETIONS and replica.software not in (Software.LLAMA_CPP, Software.OLLAMA)
+    has_default = request.route.path == COMPLETIONS_PATH and replica.software not in (
+        Software.LLAMA_CPP,
+        Software.OLLAMA,
+    )
     is_default = has_default and "max_tokens" not in request.fields and generated <= DEFAULT_COMPLETION_TOKENS
     return DEFAULT_COMPLETION_TOKENS if is_default else None
 

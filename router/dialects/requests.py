@@ -268,7 +268,8 @@ def count_in(sent: Fields, name: str) -> int | None:
 
 def _min_tokens(sent: Fields, max_tokens: int | None) -> int:
     """Returns the length to which the request forces each answer."""
-    return (max_tokens or MAX_COUNT) if is_true(sent, "ignore_eos") else count_in(sent, "min_tokens") or 0
+    least = count_in(sent, "min_tokens") or 0
+    return (max_tokens or MAX_COUNT) if is_true(sent, "ignore_eos") else least
 
 
 def _wants_prompt_logprobs(sent: Fields) -> bool:

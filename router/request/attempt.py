@@ -34,6 +34,7 @@ class Attempt:
         self.engine: Engine | None = None
         self.was_clean = False  # that replica had not been failing
         self.exchange: Exchange | None = None
+        self.sent_at = state.clock()
         self._state = state
         self._slice: tuple[Exchange, Flight | None] | None = None
         self._changed: asyncio.Event | None = None
@@ -78,11 +79,12 @@ class Attempt:
 
         def note_first_output(exchange: Exchange) -> None:
             exchange.heard_at = exchange.engine.last_output_at = now = state.clock()
+            exchange.engine.served_paths.add(request.route.engine_path)
             on_first_output(self)
             if ticket.demand.shows_first_token and ticket.flight:
                 self.model.admission.first_token(ticket, exchange.watch_chunks, now)
 
-        self.exchange = self._new_exchange(request, sink, answer, note_first_output)
+        self.exchange, self.sent_at = self._new_exchange(request, sink, answer, note_first_output), state.clock()
         await self._run(self.exchange)
 
     async def _send_slice(self, request: Request) -> None:

@@ -60,7 +60,7 @@ class Delivery:
                         return await self._make(attempt, request, tenant)
                     except EngineError as error:
                         request = self._after(attempt, request, error, arrived_at)
-                if self.answer:
+                if attempt.has_output:
                     arrived_at = state.clock()
         finally:
             state.deliveries.remove(self)
@@ -69,10 +69,14 @@ class Delivery:
 
     def watch(self, now: float) -> None:
         """Takes the request away from a replica that has stalled or turned slow, if another replica can serve it."""
-        if not self._attempt or (self._failover and self._failover.is_last_chance):
+        if not (self._attempt and (exchange := self._attempt.exchange)):
             return
-        if (reason := stalls.reason_to_move(self._attempt, self._stream, now)) and self._attempt.exchange:
-            self._attempt.exchange.fail(reason)
+        is_last_chance = self._failover is not None and self._failover.is_last_chance
+        try:
+            if reason := stalls.reason_to_move(self._attempt, self._stream, is_last_chance, now):
+                exchange.fail(reason)
+        except Exception as error:  # this reads the request and its answer, so an error must fail only this request
+            exchange.fail(error)
 
     def end_with_error(self, error: ApiError) -> None:
         """Ends a response that has output, so that the client sees that it is broken."""
@@ -122,18 +126,21 @@ class Delivery:
 
     async def _continue(self, attempt: Attempt) -> None:
         assert self._stream and attempt.engine
-        cause = "no other replica could continue it"
+        fault, cause = Fault.DECLINED, "no other replica could continue it"
         for request, answer in self._stream.continuations(self._presentation(attempt), attempt.engine.spec):
             try:
                 return await attempt.run(request, self._response, answer, self._on_first_output)
             except EngineError as error:
-                if error.fault is not Fault.DECLINED or attempt.has_output:
+                # An error status may be the answer to this one way, and the engine may still take the next.
+                is_refused = attempt.exchange and attempt.exchange.status >= 400 and error.fault is not Fault.BUSY
+                if attempt.has_output or not (is_refused or error.fault is Fault.DECLINED):
                     raise
-                cause = str(error)
+                if fault is Fault.DECLINED:
+                    fault, cause = error.fault, str(error)
             except ApiError as error:
                 if error.status >= 500 or attempt.has_output:
                     raise
-        raise EngineError(Fault.DECLINED, cause)
+        raise EngineError(fault, cause)
 
     def _presentation(self, attempt: Attempt) -> Presentation:
         assert attempt.engine
@@ -151,9 +158,9 @@ class Delivery:
         now, is_first, self.answer = self._state.clock(), self.answer is None, attempt.exchange.answer
         self._response.has_output = True
         if self._failover:
-            self._failover.note_output(now)
+            self._failover.note_output(attempt, now)
         if self._stream and isinstance(self.answer, StreamedAnswer):
-            self._stream.adopt(attempt.engine.spec.vocabulary, recording.expected_cached(attempt.ticket))
+            self._stream.adopt(attempt.engine.spec.vocabulary, recording.cached_share(attempt.ticket), self._body.size)
         else:
             self._request.fields.clear()  # no other attempt can need the body
         if is_first:
@@ -165,16 +172,16 @@ class Delivery:
     def _after(self, attempt: Attempt, request: Request, error: EngineError, arrived_at: float) -> Request:
         """Returns the request for the next attempt, or raises the caller's error if there can be none."""
         record, now = self._record, self._state.clock()
-        failover = self._failover = self._failover or Failover(record.id)
+        failover = self._failover = self._failover or Failover(record.id, arrived_at)
         failover.note_fault(attempt, error, now)
         if attempt.has_output:
             if not (self._stream and (draft := self._stream.draft())):
-                raise failover.final_error(error) from None
+                raise failover.give_up(error, now) from None
             request = replace(request, demand=self._stream.remaining_demand(draft))
         if not failover.prepare_retry(attempt, request.demand, error, now):
-            if len(failover.crashed) > 1 and not self.answer:
-                self._state.poison.note(request, failover.crashed, arrived_at, now)
-            raise failover.final_error(error) from None
+            if failover.is_dangerous:
+                self._state.poison.note(request, failover.crashed, failover.began_at, now)
+            raise failover.give_up(error, now) from None
         record.lost_replica = record.lost_replica or record.replica
         record.retries += self.answer is None
         return request

@@ -88,7 +88,13 @@ def _note_answer(
         record.on_pace = on_pace if is_whole else None if on_pace else False  # a broken stream can only show a miss
 
 
-def expected_cached(ticket: Ticket) -> int:
-    share = ticket.slicing.cached_share if ticket.slicing else None
+def cached_share(ticket: Ticket) -> float:
+    """Returns the part of the prompt that the replica was expected to have cached before the request came."""
     assert ticket.flight
-    return round(ticket.flight.cached if share is None else share * ticket.tokens)
+    if ticket.slicing and ticket.slicing.cached_share is not None:
+        return ticket.slicing.cached_share
+    return min(ticket.flight.cached / max(ticket.tokens, 1), 1)
+
+
+def expected_cached(ticket: Ticket) -> int:
+    return round(cached_share(ticket) * ticket.tokens)

@@ -10,14 +10,16 @@ from router.request.attempt import Attempt
 # A silence counts from the last token, or from the time at which output was due. Both limits grow with a TTFT target
 # of over 2 s.
 SILENT_ENGINE_S = 5.0  # if the engine has been silent towards every request
-LOST_REQUEST_S = 30.0  # if it serves others, or if another replica might not be able to continue the stream
+LOST_REQUEST_S = 30.0  # if it serves others, or if the request might not survive the move
 SLOWEST_TOKEN_S = 0.1
 
 # These run few requests at once, so one long unstreamed answer can make them look stuck.
 _FEW_SLOTS = (Software.OLLAMA, Software.LLAMA_CPP)
 
 
-def reason_to_move(attempt: Attempt, stream: ContinuableStream | None, now: float) -> EngineError | None:
+def reason_to_move(
+    attempt: Attempt, stream: ContinuableStream | None, is_last_chance: bool, now: float
+) -> EngineError | None:
     """Returns the error with which to end the attempt, or None if the request is better off where it is."""
     exchange, ticket, admission = attempt.exchange, attempt.ticket, attempt.model.admission
     if not (exchange and ticket.flight and ticket.replica) or (exchange.has_output and not stream):
@@ -31,13 +33,13 @@ def reason_to_move(attempt: Attempt, stream: ContinuableStream | None, now: floa
         return None
 
     others = [fleet.spec_of(each.replica) for each in fleet.others(ticket.demand.avoided | {ticket.replica.name})]
-    if not others or not _has_stalled(attempt, now, can_move_safely=True):
+    if not others or not _has_stalled(attempt, now, can_move_safely=not is_last_chance):
         return None
     if stream and exchange.has_output:
         is_hopeless = _has_stalled(attempt, now, can_move_safely=False)
         if not (stream.draft() if is_hopeless else stream.is_sure_on(others)):
             return None
-    return EngineError(Fault.CRASH, "it fell silent")
+    return EngineError(Fault.SILENT, "it fell silent")
 
 
 def _has_stalled(attempt: Attempt, now: float, can_move_safely: bool) -> bool:

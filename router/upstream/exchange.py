@@ -9,7 +9,7 @@ from router.answers.answer import Answer
 from router.answers.stream import MAX_EVENT_BYTES, StreamedAnswer
 from router.answers.whole import WholeAnswer
 from router.dialects.requests import Request
-from router.errors import EngineError, Fault
+from router.errors import ApiError, EngineError, Fault
 from router.http.response import EVENT_STREAM, JSON
 from router.memory import Claim
 from router.protocol import Software
@@ -31,6 +31,7 @@ class Exchange:
     ) -> None:
         self.engine = engine
         self.answer = answer
+        self.status = 0  # of the engine's response, once that has begun
         self.has_output = False  # some of this answer has gone to the sink
         self.heard_at = 0.0  # the last tick by which a token had arrived, or the client had held the stream up
         self._request = request
@@ -40,8 +41,8 @@ class Exchange:
         self._connection: Connection | None = None
         self._ended: asyncio.Future[None] = asyncio.Future()
         self._error: Exception | None = None
-        self._status, self._heard_chunks = 0, 0
-        self._retry_after: bytes | None = None
+        self._heard_chunks = 0
+        self._error_headers: dict[bytes, bytes] = {}
         self._inflater: zlib._Decompress | None = None
         self._count_is_unreliable = self._is_counted = False
 
@@ -81,7 +82,9 @@ class Exchange:
             self.heard_at = now
 
     def on_head(self, status: int, headers: dict[bytes, bytes]) -> None:
-        self._status, self._retry_after = status, headers.get(b"retry-after")
+        self.status = status
+        if status != 200:
+            self._error_headers = headers
         if headers.get(b"content-encoding", b"").lower() in (b"gzip", b"deflate"):
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
         is_stream = headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
@@ -152,10 +155,8 @@ class Exchange:
 
     async def _relay_whole(self, answer: WholeAnswer) -> None:
         sink = self._sink
-        if self._status != 200:
-            is_scripted = self.engine.spec.software is Software.SCRIPTED_STUB
-            read = engine_errors.as_sent if is_scripted else engine_errors.from_response
-            raise read(self._status, bytes(answer.body[: engine_errors.MAX_ERROR_BYTES]), self._retry_after)
+        if self.status != 200:
+            raise self._error_in(bytes(answer.body[: engine_errors.MAX_ERROR_BYTES]))
         if sink.started and self._request.is_streamed:
             raise engine_errors.unreadable("an answer that is not a stream")
         pieces = await answer.checked()
@@ -170,6 +171,14 @@ class Exchange:
                 await sink.drained()
             sink.write(bytes(part), last=part is parts[-1])
         answer.whole = True
+
+    def _error_in(self, body: bytes) -> ApiError | EngineError:
+        status, headers, served = self.status, self._error_headers, self.engine.served_paths
+        if self.engine.spec.software is Software.SCRIPTED_STUB:
+            return engine_errors.as_sent(status, body, headers)
+        if status in engine_errors.NO_SUCH_ROUTE and served and self._request.route.engine_path not in served:
+            return EngineError(Fault.DECLINED, "it lacks this route", engine_errors.as_sent(status, body, headers))
+        return engine_errors.from_response(status, body, headers)
 
     def _apply_backpressure(self) -> None:
         """Pauses reading from the engine while the client is behind, so that no data piles up in the router."""

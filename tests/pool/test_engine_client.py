@@ -50,7 +50,7 @@ def listing(*models):
     ],
 )
 async def test_the_model_its_context_and_the_software_are_read_from_the_listing(model, served):
-    async with engine(listing({"id": "other"}, model)) as client:
+    async with engine(listing({"id": "other"}, model) | {"/apply-template": {"prompt": "Hi Well"}}) as client:
         assert await client.served(("m",)) == served
 
 
@@ -68,6 +68,12 @@ async def test_sglang_is_not_made_to_generate_for_each_health_check():
         await client.served(("m",))
         with pytest.raises(UnwellError, match="/ready answers 503"):
             await client.check_health()
+
+
+async def test_a_llama_cpp_that_closes_a_final_message_is_not_trusted_to_continue_one():
+    routes = listing({"id": "m", "owned_by": "llamacpp"}) | {"/apply-template": {"prompt": "Hi Well<|im_end|>"}}
+    async with engine(routes) as client:
+        assert not (await client.served(("m",))).continues_chats
 
 
 async def test_an_ollama_with_no_model_is_not_ready():

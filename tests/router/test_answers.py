@@ -148,7 +148,7 @@ async def test_headers_wait_and_ttft_runs_until_a_real_token(rig, token):
     client, call = await rig.send(chat(stream=True))
     (exchange,) = rig.router.state.exchanges
     call.begin(b": keep-alive\n\n", ROLE, delta(content=""))
-    await until(lambda: exchange._status)
+    await until(lambda: exchange.status)
     rig.advance(20)
     assert not any(each.response.started for each in rig.router.listener.connections)
     call.finish(delta(**token))

@@ -21,6 +21,7 @@ from router.memory import Budget
 from router.protocol import ModelSpec, Software, Usage
 from tests.router.conftest import chat
 from tests.wire import END, chunk, delta, event, events_of, post, until, usage
+from tests.wire import whole as whole_response
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 WITH_USAGE = {"stream_options": {"include_usage": True}}
@@ -233,6 +234,19 @@ def pair(rig):
     return rig
 
 
+async def test_a_moved_stream_is_billed_for_the_cached_share_of_its_real_prompt(pair):
+    pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), ttft_s=2)
+    for is_lost in (False, True):
+        _, call, response = await pair.streaming(content="word " * 1000)
+        call.writer.close() if is_lost else call.finish(FINISH)
+        if is_lost:
+            (call := await pair.call()).begin(delta(content=" second"))
+            call.finish(FINISH, usage(3001, 1))
+        await response.read_body()
+    billed = (await pair.records(2))[1].usage
+    assert (billed.prompt_tokens, billed.cached_tokens > 2800, billed.estimated) == (3000, True, True)
+
+
 async def test_a_drain_that_reaches_its_deadline_moves_its_streams(pair):
     _, call, response = await pair.streaming()
     pair.serve(ModelSpec("m", replicas=(replace(pair.a, routable=False), pair.b)))
@@ -284,13 +298,61 @@ async def test_a_moved_stream_waits_for_room_and_goes_ahead_of_newcomers(pair):
     assert await lost.is_closed()
 
 
+async def test_a_moved_stream_waits_for_busy_engines_only_so_long(pair):
+    pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), flex_wait_s=10)
+    _, call, response = await pair.streaming()
+    call.writer.close()
+    while pair.router.state.deliveries and pair.now < 1060:
+        await until(lambda: pair.admission.waiting or not pair.calls.empty() or not pair.router.state.deliveries)
+        pair.advance(1) if pair.calls.empty() else pair.calls.get_nowait().send(whole_response(b"{}", 429))
+    assert events_of((await response.read_body()).body)[-1]["error"]["code"] == "overloaded"
+
+
+async def test_an_engine_that_fails_one_way_of_continuing_is_asked_in_the_next(pair):
+    _, call, response = await pair.streaming()
+    call.writer.close()
+    (await pair.call()).send(whole_response(b"no prefill", 500))
+    (call := await pair.call()).begin(delta(content="first second"))
+    call.finish(FINISH)
+    assert text_of((await response.read_body()).body) == " second"
+
+
+async def test_a_request_that_crashes_engines_in_mid_stream_is_refused_next_time(pair):
+    _, call, response = await pair.streaming()
+    call.writer.close()
+    (await pair.call()).writer.close()
+    await response.read_body()
+    pair.serve(ModelSpec("m", replicas=(await pair.engine("c"),)))
+    assert (await pair.ask(chat(stream=True))).error["code"] == "request_crashes_engine"
+
+
+async def test_a_field_that_cannot_be_read_for_a_move_fails_only_its_own_request(pair):
+    pair.serve(ModelSpec("m", replicas=tuple(replace(it, is_vllm=True) for it in (pair.a, pair.b))))
+    client, call = await pair.send(b'{"model":"m","messages":[],"stream":true,"stop":[1e999]}')
+    call.begin(event(choices=[{"delta": {"content": "first"}, "token_ids": [2]}], prompt_token_ids=[1]))
+    response = await client.head()
+    for seconds in (0, 5):
+        pair.advance(seconds)
+    assert "error" in events_of((await response.read_body()).body)[-1]
+
+
+async def test_a_kept_body_counts_whole_and_large_ones_leave_room_for_others(pair, monkeypatch):
+    monkeypatch.setattr(transcript, "MAX_KEPT_BYTES", 4 << 20)
+    for _ in range(2):
+        client, call = await pair.send(chat(stream=True, priority="x" * (3 << 19)))  # this field is never forwarded
+        call.begin(delta(content="first"))
+        await client.head()
+    assert pair.router.state.transcript_budget.held_bytes // (1 << 19) == 3
+
+
 async def test_a_stream_that_finds_no_memory_is_served_but_cannot_move(pair, monkeypatch):
     monkeypatch.setattr(transcript, "MAX_KEPT_BYTES", 50_000)
     _, call, response = await pair.streaming(content="x" * 40_000)
     budget, noise = pair.router.state.transcript_budget, random.Random(0)
-    assert 40_000 < budget.held_bytes < 41_000
     call.emit(*[delta(content=noise.randbytes(1000).hex()) for _ in range(20)])
-    await until(lambda: not budget.held_bytes)
+    (exchange,) = pair.router.state.exchanges
+    await until(lambda: exchange.answer.chunks == 21)
+    assert 40_000 < budget.held_bytes < 41_000
     call.writer.close()
     *tokens, last = events_of((await response.read_body()).body)
     assert (len(tokens), last["error"]["code"]) == (20, "engine_failed")

@@ -19,6 +19,7 @@ BAD = {
     "a web page": whole(b"<html>Sign in</html>"),
     "other JSON": whole(b'{"status":"ok"}'),
     "an error with status 200": whole(ERROR),
+    "an aborted answer": whole(b'{"choices":[{"finish_reason":"abort"}]}'),
     "no HTTP": b"\x00\xffgarbage\r\n\r\n",
     "garbage events": STREAM_HEAD + chunk(b"data: \xff\xfe\n\n" + DONE) + END,
     "an empty stream": STREAM_HEAD + chunk(DONE) + END,
@@ -149,3 +150,72 @@ async def test_a_later_turn_waits_out_an_engines_full_queue(rig):
         rig.advance(0.5)
     (await rig.call()).send(GOOD_STREAM)
     assert first.status == (await client.response()).status == 200
+
+
+async def test_a_failed_response_with_status_200_is_tried_again(rig):
+    answers = {"a": whole(b'{"status":"failed","error":{"message":"x"},"output":[]}'), "b": whole(b'{"output":[]}')}
+    assert (await played(rig, answers, {"model": "m", "input": "Hi"}, path="/v1/responses"))[1] == ["a", "b"]
+
+
+async def test_a_replica_that_breaks_streams_which_cannot_move_is_shunned_but_never_restarted(rig):
+    broken, tries = STREAM_HEAD + chunk(delta(content="x")) + END, []
+    for _ in range(60):
+        tries += (await played(rig, {"a": broken}, chat(stream=True, logprobs=True)))[1]
+        rig.advance(1)
+    load = (await rig.report()).replicas["a"]
+    assert (tries.count("a") <= 9, load.circuit != "closed", load.failing_s) == (True, True, 0)
+    rig.advance(16)
+    _, trial, response = await rig.streaming()
+    assert (trial.engine, rig.circuit("a")) == ("a", "open")
+    trial.finish()
+    await response.read_body()
+    assert rig.circuit("a") == "closed"
+
+
+async def test_an_engine_that_lacks_one_route_keeps_its_standing_for_the_others(rig):
+    assert (await played(rig, {}))[1] == ["a"]
+    answers, body = {"a": BAD["404"], "b": whole(b'{"output":[]}')}, {"model": "m", "input": "Hi"}
+    for _ in range(10):
+        assert (await played(rig, answers, body, path="/v1/responses"))[0].status == 200
+    assert rig.circuit("a") == "closed"
+
+
+@pytest.mark.parametrize(("second_takes_s", "circuit"), [(0, "open"), (9, "closed")])
+async def test_a_silence_is_blamed_only_if_another_replica_is_quicker(rig, second_takes_s, circuit):
+    clients = [await rig.connect(post(chat(stream=True))) for _ in range(6)]
+    calls = [await rig.call() for _ in clients]
+    for call in (it for it in calls if it.engine == "b"):
+        call.send(GOOD_STREAM)
+    await until(lambda: len(rig.router.state.exchanges) == 3)
+    rig.advance(8)
+    retries = [await rig.call() for _ in range(3)]
+    rig.advance(second_takes_s)
+    for call in retries:
+        call.send(GOOD_STREAM)
+    await rig.records(6)
+    assert rig.circuit("a") == circuit
+
+
+@pytest.mark.parametrize("went_down", [False, True])
+async def test_a_silence_after_a_crash_moves_the_request_unless_that_engine_really_went_down(rig, went_down):
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b, c := await rig.engine("c"))))
+    client, first = await rig.send(chat(stream=True))
+    first.send(BAD["500"])
+    silent = await rig.call()
+    if went_down:
+        rig.serve(ModelSpec("m", replicas=(rig.b, c)))
+    rig.advance(20)
+    await rig.report()
+    assert rig.calls.empty()
+    rig.advance(20)
+    assert await silent.is_closed()
+    if not went_down:
+        (await rig.call()).send(GOOD_STREAM)
+    assert (await client.response()).status == (502 if went_down else 200)
+
+
+async def test_a_request_that_crashed_the_engines_of_other_pools_goes_no_further(rig):
+    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b, await rig.engine("c"))))
+    crashed = BAD["502"].replace(b"\r\n", b"\r\nx-should-retry: false\r\n", 1)
+    response, tried = await played(rig, dict.fromkeys("abc", crashed))
+    assert (tried, response.headers["x-should-retry"]) == (["a", "b"], "false")

@@ -7,7 +7,7 @@ import aiohttp
 import msgspec
 
 from pool.domain.deployment import Served
-from router.answers.engine_errors import is_queue_full
+from router.answers.engine_errors import NO_SUCH_ROUTE, is_queue_full
 from router.protocol import Software, Task
 
 TIMEOUT_S = 5.0
@@ -25,7 +25,6 @@ _PROBES: dict[Task, dict[str, dict[str, Any]]] = {
 # At least one of these moves with every step of the engine, also in the middle of a long prefill.
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
 _KV_TOKENS = re.compile(rb'kv_cache_size_tokens="([1-9][0-9]{0,11})"')
-_NO_SUCH_ROUTE = (404, 405, 501)
 _NEEDS_KEY = "it answers {}; set api_key_env to the variable that holds its key"
 _KNOWN = (Software.VLLM, Software.SGLANG, Software.LLAMA_CPP, Software.OLLAMA, Software.GPU_POOL)
 _READY_PATHS = {Software.SGLANG: "/ready"}  # SGLang's /health generates a token
@@ -78,7 +77,7 @@ class EngineClient:
 
     async def check_health(self) -> None:
         status, _ = await self._ask(self._health_path)
-        if status in _NO_SUCH_ROUTE and self._health_path != "/v1/models":  # Ollama has no health route
+        if status in NO_SUCH_ROUTE and self._health_path != "/v1/models":  # Ollama has no health route
             status, _ = await self._ask("/v1/models")
             if status == 200:
                 self._health_path = "/v1/models"
@@ -109,7 +108,8 @@ class EngineClient:
         software = next((each for each in _KNOWN if each == model.owned_by), Software.UNKNOWN)
         self._health_path = _READY_PATHS.get(software, self._health_path)
         cache = _KV_TOKENS.search(await self._metrics())
-        return Served(model.id, model.context_tokens, int(cache[1]) if cache else None, software)
+        continues_chats = software is not Software.LLAMA_CPP or await self._leaves_a_final_message_open(model.id)
+        return Served(model.id, model.context_tokens, int(cache[1]) if cache else None, software, continues_chats)
 
     async def find_fault(self, model: str, task: Task) -> str:
         """Sends a request that every engine can serve. Returns what is wrong with the answer, or "" if in doubt."""
@@ -144,6 +144,12 @@ class EngineClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+    async def _leaves_a_final_message_open(self, model: str) -> bool:
+        """llama.cpp continues a final assistant message, unless it was started with --no-prefill-assistant."""
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+        _, body = await self._ask("/apply-template", {"model": model, "messages": messages})
+        return b'Well"' in body
 
     async def _metrics(self) -> bytes:
         try:

@@ -1,7 +1,8 @@
 """A replica's circuit breaker.
 
-A failed attempt counts against a replica only once another replica has served the same request, so no caller can open
-a circuit. An open circuit lets one trial request through after a wait that doubles with each failed trial.
+A failed attempt counts against a replica once another replica has served the same request, or if it broke a stream
+that no replica could continue. Any complete answer clears the count, so a caller's bad requests cannot shut out a
+replica that serves others. An open circuit lets one trial request through after a wait that doubles with each failure.
 """
 
 import math
@@ -14,9 +15,10 @@ class CircuitBreaker:
     def __init__(self) -> None:
         self.faults = 0  # every failed attempt, whoever was to blame
         self.last_fault = ""
-        self.failing_s = 0.0  # from the circuit's opening to its latest failure; a full queue is no failure here
+        self.failing_s = 0.0  # from the circuit's opening to its latest failure that a restart may cure
         self.is_closed = True
         self._failures = 0  # in a row
+        self._breaks_streams = False  # its first token then proves nothing
         self._wait_s = 0.0
         self._opened_at = self._trial_at = -math.inf
 
@@ -37,12 +39,15 @@ class CircuitBreaker:
     def note_fault(self, cause: str) -> None:
         self.faults, self.last_fault = self.faults + 1, cause
 
-    def note_failure(self, now: float, *, is_certain: bool = False, is_busy: bool = False) -> None:
+    def note_failure(
+        self, now: float, *, is_certain: bool = False, needs_restart: bool = True, had_output: bool = False
+    ) -> None:
         """Counts a fault that was the replica's own. A certain failure, such as a refused connection, opens at once."""
         self._failures = max(self._failures + 1, tuning.FAILURES_TO_OPEN * is_certain)
+        self._breaks_streams = had_output
         if self._failures < tuning.FAILURES_TO_OPEN:
             return
-        if is_busy or not self._wait_s:
+        if not needs_restart or not self._wait_s:
             self._opened_at = now
         # Requests that fail together double the wait only once.
         if self.is_closed or now >= self._trial_at - tuning.FIRST_OPEN_S:
@@ -56,7 +61,7 @@ class CircuitBreaker:
 
     def note_output(self, sent_at: float) -> None:
         """Closes the circuit, unless the request is older than its opening. One more failure would open it again."""
-        self.is_closed |= sent_at >= self._opened_at
+        self.is_closed |= sent_at >= self._opened_at and not self._breaks_streams
 
     def note_success(self, sent_at: float) -> None:
         if self._failures and sent_at >= self._opened_at:
