@@ -54,24 +54,30 @@ async def drill(rig: Rig, count: int) -> None:
     print(f"\n{len(faults)} faults, {len(calls)} requests. No orphan, and no slot held at the end.\n")
     print("| Fault | Times | Back, median | Back, worst | Streams on it | Longest pause | Requests failed |")
     print("|---|--:|--:|--:|--:|--:|--:|")
+    failures = Counter(_last_fault(faults, call).kind for call in calls if call.failure)
     for kind in (kind for kind in LIMITS_S if kind in kinds):
         own = [fault for fault in faults if fault.kind == kind]
         times, met = [fault.back_s for fault in own], [call for fault in own for call in fault.met(calls)]
         pauses = [call.longest_pause_s for call in met if call.body.get("stream")]
         print(
             f"| {kind} | {len(own)} | {statistics.median(times):.1f} s | {max(times):.1f} s | {len(pauses)} "
-            f"| {max(pauses, default=0):.2f} s | {sum(bool(call.failure) for call in met)} |"
+            f"| {max(pauses, default=0):.2f} s | {failures[kind]} |"
         )
     print(f"The longest pause of any stream was {max(call.longest_pause_s for call in calls):.2f} s.")
     print(f"Of {len(disturbed)} disturbed requests that were sent again, {changed} got another text or usage.")
     excused = {id(call) for fault in faults if fault.kind == "kill router" for call in fault.met(calls)}
     failed = [call for call in calls if call.failure and id(call) not in excused]
     for call in failed:
-        fault = max((each for each in faults if each.at <= call.ended_at), key=lambda each: each.at, default=faults[0])
+        fault = _last_fault(faults, call)
         print(f"{call.failure} on {call.replica}, sent {call.started_at - fault.at:+.2f} s from {fault}")
     require(not failed, f"requests failed: {dict(Counter(call.failure for call in failed))}")
     require(not changed, "a continued answer differs from an undisturbed one")
     require(all(fault.back_s <= LIMITS_S[fault.kind] for fault in faults), "a recovery was too slow")
+
+
+def _last_fault(faults: list[Fault], call: Call) -> Fault:
+    """Returns the last fault before the request ended. A long request can meet several."""
+    return next((fault for fault in reversed(faults) if fault.at <= call.ended_at), faults[0])
 
 
 async def _count_changed(rig: Rig, calls: list[Call]) -> int:
