@@ -18,6 +18,7 @@ from rig import Rig, require
 REQUESTS = 10_000
 USERS = 24
 KILL_EVERY_S = 5
+LEAVING_SHARE = 0.15
 CATALOG = """
 [models.chat-7b-fp4]
 min_gpus = 3
@@ -32,9 +33,15 @@ NANO_A_TOKEN = {"chat-7b-fp4": (120, Fraction(75, 2), 300), "embed-1b": (20, 20,
 @dataclass
 class Told:
     key: str
+    path: str
+    body: dict[str, Any]
     id: str | None = None  # unknown if the client left before the headers
+    replica: str | None = None  # the one on which the answer began
     usage: tuple[int, int, int] | None = None
     left: bool = False
+
+    def has_moved(self, rows: dict[str, Any]) -> bool:
+        return bool(self.id and self.usage and rows[self.id]["replica"] != self.replica)
 
 
 async def drill(rig: Rig) -> None:
@@ -45,8 +52,8 @@ async def drill(rig: Rig) -> None:
 
     async def user() -> None:
         while len(calls) < REQUESTS:
-            calls.append(told := Told(random.choice("abc")))
-            await _call(rig, told, keys[told.key])
+            calls.append(told := Told(random.choice("abc"), *_request()))
+            await _call(rig, told, keys[told.key], LEAVING_SHARE)
 
     async with rig.up(4):
         users, kills = asyncio.gather(*(user() for _ in range(USERS))), 0
@@ -63,6 +70,18 @@ async def drill(rig: Rig) -> None:
     outcomes = dict(Counter(row["outcome"] for row in rows.values()))
     exact = sum(told.usage is not None for told in calls)
     print(f"{len(rows):,} rows after {kills} kills: {outcomes}. All {exact:,} usages that were told agree.")
+    moved = [told for told in calls if told.has_moved(rows)]
+    async with rig.up(4):
+        for told in moved:
+            await _compare_with_undisturbed(rig, told, keys["a"])
+    estimates = sum(rows[told.id]["estimated"] for told in moved)
+    print(f"All {len(moved)} continued streams have an undisturbed run's counts; {estimates} are marked as estimates.")
+
+
+async def _compare_with_undisturbed(rig: Rig, told: Told, key: str) -> None:
+    """Compares the prompt and output tokens. The cached part differs from run to run."""
+    await _call(rig, again := Told("a", told.path, told.body), key, leaving_share=0)
+    require(told.usage and again.usage and told.usage[::2] == again.usage[::2], f"{told} differs from {again.usage}")
 
 
 def _audit(calls: list[Told], rows: dict[str, Any], totals: list[dict[str, Any]]) -> None:
@@ -72,7 +91,9 @@ def _audit(calls: list[Told], rows: dict[str, Any], totals: list[dict[str, Any]]
         row = rows[told.id]
         usage = row["prompt_tokens"], row["cached_tokens"], row["completion_tokens"]
         if told.usage:
-            require((usage, row["estimated"], row["key"]) == (told.usage, 0, told.key), f"{told} has {dict(row)}")
+            require((usage, row["key"]) == (told.usage, told.key), f"{told} has {dict(row)}")
+            # An engine that dies in mid-stream never reports its cached tokens.
+            require(not row["estimated"] or told.has_moved(rows), f"{told} has only an estimate: {dict(row)}")
         elif not told.left:
             require(not any(usage) and not row["cost_nano_usd"], f"{told} was billed: {dict(row)}")
         if any(usage):
@@ -86,21 +107,21 @@ def _audit(calls: list[Told], rows: dict[str, Any], totals: list[dict[str, Any]]
             require(total[column] == sum(row[column] for row in own), f"{total} is not the sum of its {column}")
 
 
-async def _call(rig: Rig, told: Told, key: str) -> None:
-    path, body = _request()
+async def _call(rig: Rig, told: Told, key: str, leaving_share: float) -> None:
     patience = asyncio.timeout(None)
 
     async def upload() -> AsyncIterator[bytes]:
-        yield json.dumps(body).encode()
-        if random.random() < 0.15:  # only from here, or it might leave before the pool has heard of it
+        yield json.dumps(told.body).encode()
+        if random.random() < leaving_share:  # only from here, or it might leave before the pool has heard of it
             patience.reschedule(asyncio.get_running_loop().time() + random.uniform(0.001, 0.15))
 
     try:
         async with (
             patience,
-            rig.session.post(f"{rig.url}/v1/{path}", data=upload(), headers={"x-api-key": key}) as response,
+            rig.session.post(f"{rig.url}/v1/{told.path}", data=upload(), headers={"x-api-key": key}) as response,
         ):
             told.id, text = response.headers["x-request-id"], await response.text()
+            told.replica = response.headers.get("x-pool-replica")
     except TimeoutError:
         told.left = True
         return
