@@ -1,5 +1,5 @@
-"""The data plane: one process that admits requests and relays tokens. It stores nothing.
+"""The data plane: workers take the clients' connections and relay tokens, and one authority admits their requests.
 
-request/handler.py follows one request from start to end. An overload 429 is decided in admission/controller.py, and a
-quota 429 in tenants/tenant.py. errors.py words both.
+request/handler.py follows one request through a worker, and authority/request.py follows it through the authority.
+messages.py has what the two say to each other. The router stores nothing.
 """

@@ -20,6 +20,7 @@ _LOGGABLE_CODES = {
     "engine_failed",
     "request_crashes_engine",
     "shutting_down",
+    "router_unavailable",
 }
 _OUTCOMES: dict[str | int, Outcome] = {
     "invalid_api_key": Outcome.UNAUTHORIZED,
@@ -108,6 +109,16 @@ def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> 
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
 
+def router_overloaded() -> ApiError:
+    """Returns the 429 of a router that is itself the bottleneck. lag.py decides when it is."""
+    error = overloaded("its router cannot carry another request in time")
+    return error.because("The router had no CPU time to spare for it. More router_workers are the cure.")
+
+
+def unknown_key() -> ApiError:
+    return unauthorized("This API key is unknown, or was revoked. Ask the pool's operator for a new one.")
+
+
 def unauthorized(message: str) -> ApiError:
     error = api_error(401, "invalid_api_key", message)
     error.headers.append((b"www-authenticate", b"Bearer"))
@@ -115,7 +126,7 @@ def unauthorized(message: str) -> ApiError:
 
 
 def over_quota(limit: str, retry_after_s: float) -> ApiError:
-    """Returns the 429 for a key that is over its own limit. tenants/tenant.py decides these."""
+    """Returns the 429 for a key that is over its own limit. tenants/quota.py decides these."""
     message = f"This API key is limited to {limit}. Retry in {math.ceil(retry_after_s)} s."
     return api_error(429, "rate_limit_exceeded", message, retry_after_s=retry_after_s)
 
@@ -176,6 +187,10 @@ def engine_failed(cause: str) -> ApiError:
 
 def shutting_down() -> ApiError:
     return api_error(503, "shutting_down", "gpu-pool is shutting down.", retry_after_s=5)
+
+
+def no_authority() -> ApiError:
+    return api_error(503, "router_unavailable", "gpu-pool's router is restarting.", retry_after_s=5)
 
 
 def internal() -> ApiError:

@@ -6,6 +6,7 @@ class Budget:
 
     def __init__(self) -> None:
         self.held_bytes = 0
+        self.elsewhere_bytes = 0  # what the other workers held at their last pulses
 
 
 class Claim:
@@ -19,7 +20,7 @@ class Claim:
         """Claims more bytes, and returns how many all holders now have."""
         self.size += count
         self._budget.held_bytes += count
-        return self._budget.held_bytes
+        return self._budget.held_bytes + self._budget.elsewhere_bytes
 
     def release(self) -> None:
         self._budget.held_bytes -= self.size

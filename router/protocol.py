@@ -1,4 +1,8 @@
-"""The messages between the control plane, which owns all state, and the router."""
+"""The messages between the control plane, which owns all state, and the router's processes.
+
+After an upgrade the new control plane talks to the old processes until they have left, so a message may only gain
+fields that have defaults. See PROTOCOL in messages.py.
+"""
 
 from enum import StrEnum
 from typing import Literal
@@ -121,6 +125,12 @@ class KeySpec(Struct, frozen=True):
     flex: bool = False
     always_usage: bool = False
 
+    def may_use(self, model: ModelSpec) -> bool:
+        return not self.models or model.name in self.models or any(alias in self.models for alias in model.aliases)
+
+
+ANYONE = KeySpec("", "")  # the key of requests that need none
+
 
 class Access(Struct, frozen=True):
     keys: tuple[KeySpec, ...] | None = None  # None means that no key is required
@@ -139,6 +149,13 @@ class Snapshot(Struct, frozen=True, tag=True):
     catch_all: dict[Task, str] = {}  # for each task, the model that takes unknown names; only `pool stub` sets this
     access: Access = Access()
     sampled_share: float | None = None  # the share of new traces to sample; None if tracing is off
+    created: int = 0  # the Unix time that the model list gives for every model
+
+
+class Expect(Struct, frozen=True, tag=True):
+    """Precedes a new authority's first snapshot, and names the workers that may hold running requests."""
+
+    worker_pids: list[int]
 
 
 class Sync(Struct, frozen=True, tag=True):
@@ -148,9 +165,13 @@ class Sync(Struct, frozen=True, tag=True):
 
 
 class Stop(Struct, frozen=True, tag=True):
-    """Tells the router to refuse new requests, let running ones finish for up to `grace_s`, and exit."""
+    """Tells a worker to take no new requests, let running ones finish for up to `grace_s`, and exit.
+
+    The authority exits at once.
+    """
 
     grace_s: float
+    has_successor: bool = False  # other workers go on, so this one passes its connections to them, and refuses nothing
 
 
 class BilledCosts(Struct, frozen=True, tag=True):
@@ -158,9 +179,11 @@ class BilledCosts(Struct, frozen=True, tag=True):
 
     serial: int  # the serial of the CostsWanted that this answers
     nano: dict[str, int] | None  # by request id; None if the ledger cannot be read
+    is_busy: bool = False  # too many earlier questions are still being answered
 
 
-Command = Snapshot | Sync | Stop | BilledCosts
+AuthorityCommand = Expect | Snapshot | Sync | Stop
+WorkerCommand = Sync | Stop | BilledCosts
 
 
 class Outcome(StrEnum):
@@ -272,10 +295,25 @@ class ModelLoad(Struct, frozen=True):
     conversations: int = 0  # the live conversations for which its replicas hold room
 
 
-class RouterReport(Struct, frozen=True):
+class AuthorityReport(Struct, frozen=True):
+    serial: int  # the serial of the last Sync received
+    records: list[Record]  # the requests that were lost with a worker
+    models: dict[str, ModelLoad]
+    replicas: dict[str, ReplicaLoad]
+    busy: float = 0.0  # the share of a core that the process has used lately
+
+
+class WorkerLoad(Struct, frozen=True):
+    busy: float = 0.0
+    lag_s: float = 0.0  # the time that the router now adds to a first token
+    token_delay_s: float = 0.0  # the time for which a later token waits to be relayed
+    shed_share: float = 0.0  # the share of new requests that the worker refuses, because of those two delays
+    connections: int = 0
+
+
+class WorkerReport(Struct, frozen=True):
     serial: int  # the serial of the last Sync received
     records: list[Record]  # the requests that ended since the last report
     lost_records: int  # records dropped since the last report, because the control plane was not reading
-    models: dict[str, ModelLoad]
-    replicas: dict[str, ReplicaLoad]
+    load: WorkerLoad = WorkerLoad()
     costs_wanted: CostsWanted | None = None

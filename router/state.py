@@ -1,34 +1,34 @@
-"""The state that all requests share."""
+"""The state that all of a worker's requests share."""
 
 import time
 from collections.abc import Callable
-from typing import Protocol
 
+from router.catalog import Catalog
+from router.lag import LagMeter
+from router.link import AuthorityLink
 from router.memory import Budget
-from router.models import Catalog
-from router.poison import PoisonList
+from router.messages import Pool
 from router.protocol import Record
 from router.tenants.auth import Authenticator
 from router.upstream.exchange import Exchange
 
 
-class Watched(Protocol):
-    def watch(self, now: float) -> None: ...
-
-
-class RouterState:
-    def __init__(self, catalog: Catalog, clock: Callable[[], float], on_record: Callable[[Record], None]) -> None:
-        self.catalog = catalog
+class WorkerState:
+    def __init__(
+        self, link: AuthorityLink, lag: LagMeter, clock: Callable[[], float], on_record: Callable[[Record], None]
+    ) -> None:
+        self.link = link
+        self.lag = lag
         self.clock = clock
         # Wall-clock time, for key expiry and the ledger; durations use `clock`.
         self.date: Callable[[], float] = time.time
         self.on_record = on_record
+        self.catalog = Catalog(clock)
+        self.pool = Pool()
         self.auth = Authenticator()
         self.body_budget = Budget()
         self.answer_budget = Budget()
         self.transcript_budget = Budget()
-        self.poison = PoisonList()
-        self.deliveries: set[Watched] = set()
         self.exchanges: set[Exchange] = set()
         self.sampled_share: float | None = None
         self.closing = False

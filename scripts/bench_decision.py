@@ -11,7 +11,7 @@ import time
 from collections import deque
 
 from router.admission.controller import Admission
-from router.admission.estimate.tokens import Text
+from router.admission.estimate.text import Text
 from router.admission.ticket import Demand, Result, Stage, Ticket
 from router.protocol import ReplicaSpec, Sla
 

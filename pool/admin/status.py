@@ -39,7 +39,7 @@ class StatusReporter:
             url=pool.ports.api_url,
             ops_url=pool.ports.ops_url,
             pid=os.getpid(),
-            router_pid=pool.router.pid,
+            router_pid=pool.router.authority.pid,
             lost_records=pool.recorder.traffic.lost_records,
             gpus=[self._gpu_status(index, gpu, now) for index, gpu in enumerate(state.gpus.values())],
             urls=[
@@ -75,7 +75,8 @@ class StatusReporter:
                 )
                 for it in replicas
             ],
-            router_pids=[pool.router.pid] if pool.router.pid else [],
+            router_pids=pool.router.pids,
+            router=pool.router.status(),
         )
 
     def view(self) -> View:

@@ -4,7 +4,7 @@ import random
 
 from pool.bench.agents import Turn
 from pool.bench.workload import PART_TOKENS, RequestSpec
-from router.request.probes import WORDS
+from router.admission.probes import WORDS
 
 Message = dict[str, str]
 

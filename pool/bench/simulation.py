@@ -20,7 +20,7 @@ from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
 from router.admission import tuning
 from router.admission.controller import Admission
-from router.admission.estimate.tokens import Text
+from router.admission.estimate.text import Text
 from router.admission.probes import Probe
 from router.admission.replica import prefixes
 from router.admission.replica.flight import Flight

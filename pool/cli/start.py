@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from pool.config import models_file
 from pool.config.schema import Locations
 from pool.control import ports, resolver
 from pool.control.main import RunningPool
+from pool.control.router.processes import Wiring
 from pool.control.startup import initial_state, previous_placement
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog
@@ -51,8 +53,9 @@ def start(locations: Locations, flags: dict[str, Any], options: HostOptions) -> 
             say(f"`pool add-gpu` has grown these {options.stub} simulated GPUs to {len(state.gpus)}.")
         if catalog.config.managed:
             _refuse_what_cannot_work(state, locations.sysfs)
-        with folder.running(), output_in_background():
-            asyncio.run(_run(partial(RunningPool, state, host, read, folder, sockets)))
+        with folder.running(), output_in_background(), ExitStack() as stack:
+            wiring = Wiring.create(sockets.api, folder.run, stack)
+            asyncio.run(_run(partial(RunningPool, state, host, read, folder, sockets, wiring)))
     say("Stopped.")
 
 

@@ -224,6 +224,7 @@ class PoolTable(Table):
     allow_anonymous: bool = False
     vllm: Command = "vllm"
     drain_s: Amount = 30
+    router_workers: Annotated[int, Field(ge=1, le=64)] | None = None
     parallel_loads: Annotated[int, Field(ge=1, le=1000)] = 4
     strict_fabric: bool = False
     skip_checks: Annotated[list[Annotated[Check, AnyCase]], NoDecode, Words] = []

@@ -9,19 +9,21 @@ from functools import partial
 from pool.control.cost_saver import CostSaver
 from pool.control.plane import STEP_S, ControlPlane, Environment
 from pool.control.ports import Ports
-from pool.control.router_process import RouterProcess
-from pool.control.waiting import until
+from pool.control.router.processes import Wiring
+from pool.control.router.router import Router
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_gpu
 from pool.domain.host_budget import HostBudget
 from pool.domain.pool_state import PoolState
 from pool.node import host_budget, logs
+from pool.node.child import cores
 from pool.node.hardware.host import Host
 from pool.node.kv_cleaner import KvCleaner
 from pool.node.kv_files import KvFiles
 from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Report
+from pool.scheduling.router_workers import wanted_workers
 from pool.serve.launcher import ServeLauncher
 from pool.store.desired_state import StateFile
 from pool.store.folder import StateFolder
@@ -30,14 +32,18 @@ from pool.store.ledger_writer import LedgerWriter
 from pool.telemetry.recorder import Recorder
 from pool.telemetry.sensors import SensorReader
 
-ROUTER_EXIT_S = 3.0
-
 log = logging.getLogger(__name__)
 
 
 class RunningPool:
     def __init__(
-        self, state: PoolState, host: Host, read_catalog: Callable[[], Catalog], folder: StateFolder, ports: Ports
+        self,
+        state: PoolState,
+        host: Host,
+        read_catalog: Callable[[], Catalog],
+        folder: StateFolder,
+        ports: Ports,
+        wiring: Wiring,
     ) -> None:
         self.state, self.folder, self.ports = state, folder, ports
         self.clock = clock = asyncio.get_running_loop().time
@@ -46,8 +52,8 @@ class RunningPool:
         self.sensors = SensorReader(state, host)
         self.ledger_writer = LedgerWriter(folder.ledger)
         self.key_watcher = KeyWatcher(folder.keys, self.ledger_writer)
-        self.router = RouterProcess(
-            ports.api,
+        self.router = Router(
+            wiring,
             folder.log("router"),
             lambda: self.key_watcher.access(state.config.pool, clock()),
             self.ledger_writer,
@@ -67,7 +73,8 @@ class RunningPool:
     @property
     def problems(self) -> list[str]:
         parts = (self.router, self._launcher.cluster, self.ledger_writer, self.key_watcher)
-        return [*filter(None, (part.problem for part in parts)), *self.plane.supervisor.problems.values()]
+        problems = (*(part.problem for part in parts), self.router.bottleneck, *self.plane.supervisor.problems.values())
+        return list(filter(None, problems))
 
     async def run(self, on_preflight: OnProgress, on_started: Callable[[Report | None], None]) -> None:
         """Serves until `stop` is called. Only a failure of the start itself raises."""
@@ -86,7 +93,7 @@ class RunningPool:
                 await stopping
             starting.cancel()
             await self.plane.stop_changing()
-            await until(lambda: not self.router.child, self.state.config.pool.drain_s + ROUTER_EXIT_S)
+            await self.router.stopped(self.state.config.pool.drain_s)
         finally:
             await self._shut_down()
 
@@ -99,7 +106,8 @@ class RunningPool:
 
     def _start_loops(self) -> None:
         state, every, cluster = self.state, self.plane.supervisor.every, self._launcher.cluster
-        every(1, "The router", lambda _: self.router.run())
+        self.router.start()
+        every(STEP_S, "Starting router workers", lambda _: self.router.resize(wanted_workers(state.desired, cores())))
         every(STEP_S, "Ray's head", lambda _: state.has_managed_models and cluster.head.run())
         every(STEP_S, "Ray's driver", lambda _: state.has_managed_models and cluster.driver.run())
         every(STEP_S / 2, "Starting engines through Ray", self._launcher.publish)
@@ -122,6 +130,7 @@ class RunningPool:
             self.plane.stop,
             self._launcher.close,
             self.plane.supervisor.stop,
+            self.router.close,
             self.ledger_writer.close,
             self.recorder.close,
         ]

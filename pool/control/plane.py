@@ -42,7 +42,7 @@ DOWNLOAD_AGAIN_S = 30.0
 
 
 class Router(Protocol):
-    """The control plane's view of the router. RouterProcess is the real one."""
+    """The control plane's view of the router. The real one is in control/router/."""
 
     def route(self, models: tuple[ModelSpec, ...]) -> None: ...
     def replica_load(self, instance_id: str, now: float) -> ReplicaLoad | None: ...

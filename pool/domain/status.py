@@ -1,12 +1,14 @@
 """What `pool status` reports. These fields are its JSON, and programs rely on them."""
 
 from enum import StrEnum
+from typing import Self
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from pool.domain.gpu import Sensors
 from pool.domain.machine import Machine
-from router.protocol import Circuit
+from router.protocol import Circuit, WorkerLoad
 
 PACE_DROPPED = "one stream alone is slower than tokens_per_s, so the SLA covers only TTFT"
 
@@ -110,13 +112,34 @@ class ModelStatus(Struct, frozen=True):
     conversations: int = 0  # Live conversations.
 
 
+class WorkerStatus(Struct, frozen=True):
+    """One router worker. WorkerLoad explains the figures."""
+
+    pid: int
+    retiring: bool  # It takes no new requests, and exits when its streams have ended.
+    busy: float
+    lag_s: float
+    token_delay_s: float
+    shed_share: float
+    connections: int
+
+    @classmethod
+    def of(cls, pid: int, retiring: bool, load: WorkerLoad) -> Self:
+        return cls(pid, retiring, *astuple(load))
+
+
+class RouterStatus(Struct, frozen=True):
+    authority_busy: float = 0.0  # The share of a core that the authority has used lately.
+    workers: list[WorkerStatus] = []
+
+
 class Status(Struct, frozen=True):
     ready: bool  # Every assigned GPU and every `urls` engine serves.
     backend: str
     url: str
     ops_url: str
     pid: int
-    router_pid: int | None
+    router_pid: int | None  # The authority's.
     lost_records: int
     gpus: list[GpuStatus]
     urls: list[UrlStatus]
@@ -129,6 +152,7 @@ class Status(Struct, frozen=True):
     bmc_problem: str = ""
     replicas: list[ReplicaStatus] = []
     router_pids: list[int] = []
+    router: RouterStatus = RouterStatus()
 
     @property
     def readiness(self) -> str:

@@ -23,6 +23,11 @@ LAST_OUTPUT_S = 1.0  # How long to wait for the end of the output, which a stray
 _LIFELINE = """{ (trap '' HUP INT TERM; read -r _ <&9; kill -s KILL 0) >/dev/null 2>&1 & } 9<&0; exec "$@" </dev/null"""
 
 
+def cores() -> int:
+    """Returns how many cores a child may run on. macOS does not bind processes to cores."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def is_running(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -1,4 +1,4 @@
-"""Keeps a helper process running: the router, Ray's head or Ray's driver.
+"""Keeps a helper process running: one of the router's, Ray's head or Ray's driver.
 
 A helper stores nothing. When it exits or falls silent, a new one is started and is sent the last published message.
 """
@@ -54,14 +54,19 @@ class HelperProcess(Generic[Sent, Received]):
     def publish(self, message: Sent | None) -> None:
         """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
         if message is not None and message != self._published:
-            self.send(message)
+            (self.send_first if self._published is None else self.send)(message)
         self._published = message
 
     def send(self, message: Sent) -> None:
         if self._channel:
             self._channel.send(message)
 
-    def on_start(self, published: Sent) -> None:
+    def kill(self) -> None:
+        if self.child:
+            self.child.signal(signal.SIGKILL)
+
+    def send_first(self, published: Sent) -> None:
+        """Sends a process its first configuration."""
         self.send(published)
 
     def on_message(self, message: Received) -> None:
@@ -73,7 +78,12 @@ class HelperProcess(Generic[Sent, Received]):
     async def run(self) -> None:
         failures = 0
         while not self.stopping:
-            status = await self._run_once()
+            try:
+                status = await self._run_once()
+            except OSError as error:  # The host is out of processes or descriptors.
+                self.problem = f"The {self._name} process could not be started: {error}. It is being tried again."
+                await asyncio.sleep(FIRST_DELAY_S * 5)
+                continue
             if self.stopping:
                 break
             failures = 0 if self._messages else failures + 1
@@ -95,7 +105,7 @@ class HelperProcess(Generic[Sent, Received]):
                 child = Child(command, self._log, self._env, self._cwd, fds, heading=f"starting {self._name}")
             self.child, self._channel, self._messages = child, channel, 0
             if self._published is not None:
-                self.on_start(self._published)
+                self.send_first(self._published)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._listen(channel))
                 watchdog = tasks.create_task(self._kill_when_silent(child))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import signal
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -64,8 +63,8 @@ class Cluster:
 
     def publish(self, names: frozenset[str]) -> None:
         """Sets the applications that should run. A driver that was connected to an earlier head is replaced."""
-        if self._driver_address not in (None, self.head.address) and self.driver.child:
-            self.driver.child.signal(signal.SIGKILL)
+        if self._driver_address not in (None, self.head.address):
+            self.driver.kill()
         self._driver_address = self.head.address
         self.driver.publish(Applications(self.head.address, names) if self.head.address else None)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import get_args
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
@@ -16,21 +18,24 @@ from pool.engines.stub.script import Script
 from pool.engines.stub.timing import Timing, Work
 from pool.errors import PoolError
 from pool.sizing.shape import from_name
-from router.channel import Channel
+from router.authority.server import Authority
+from router.channel import Channel, channel_pair
 from router.http.listener import raise_file_limit
 from router.protocol import (
+    AuthorityCommand,
+    AuthorityReport,
     BilledCosts,
-    Command,
     ModelSpec,
     ReplicaSpec,
-    RouterReport,
     Sla,
     Snapshot,
     Software,
     Stop,
     Task,
+    WorkerCommand,
+    WorkerReport,
 )
-from router.server import Router
+from router.worker.server import Worker
 
 HOST = "127.0.0.1"
 BACKLOG = 2048
@@ -74,24 +79,40 @@ async def _engines(script: Script) -> AsyncIterator[Snapshot]:
 
 @asynccontextmanager
 async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator[None]:
-    ours, theirs = socket.socketpair()
-    control: Channel[Command, RouterReport] = await Channel.over(ours, RouterReport)
-    channel: Channel[RouterReport, Command] = await Channel.over(theirs, Command)
-    router = Router(listening, channel)
-    router.handle(snapshot)
+    """Runs the authority and one worker on this event loop."""
+
+    async def dial() -> socket.socket:
+        ours, theirs = socket.socketpair()
+        await authority.attach(theirs)
+        return ours
+
+    to_authority, of_authority = await channel_pair(AuthorityReport, AuthorityCommand)
+    to_worker, of_worker = await channel_pair(WorkerReport, WorkerCommand)
+    authority, worker = Authority(None, of_authority), Worker(listening, of_worker, dial)
+    authority.handle(replace(snapshot, created=int(time.time())))
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(router.run()).add_done_callback(lambda _: channel.close())
-        tasks.create_task(_read_reports(control))
+        serving = tasks.create_task(worker.run())
+        for work in (authority.run(), _discard(to_authority), _answer_cost_queries(to_worker)):
+            tasks.create_task(work)
+        await worker.is_configured.wait()
         yield
-        control.send(Stop(grace_s=0))
+        worker.handle(Stop(grace_s=0))
+        await serving
+        for channel in (to_authority, to_worker):
+            channel.close()
 
 
-async def _read_reports(control: Channel[Command, RouterReport]) -> None:
-    """Drains the router's reports, which would otherwise pile up. There is no ledger, so cost queries find nothing."""
-    async for report in control:
+async def _discard(reports: Channel[AuthorityCommand, AuthorityReport]) -> None:
+    """Reports would pile up if nobody read them."""
+    async for _ in reports:
+        pass
+
+
+async def _answer_cost_queries(reports: Channel[WorkerCommand, WorkerReport]) -> None:
+    """There is no ledger, so a query finds nothing."""
+    async for report in reports:
         if report.costs_wanted:
-            control.send(BilledCosts(report.costs_wanted.serial, {}))
-    control.close()
+            reports.send(BilledCosts(report.costs_wanted.serial, {}))
 
 
 def _listen(port: int) -> socket.socket:

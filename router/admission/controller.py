@@ -1,7 +1,7 @@
 """The admission controller of one model: it takes each request from its arrival to its end.
 
 `submit` finds the request's conversation, decides its terms, and hands it to the dispatcher, which starts it when the
-rule allows. `tick` refuses the requests whose wait has run out. `Model.refusal` (router/models.py) words the error.
+rule allows. `tick` refuses the requests whose wait has run out. router/authority/models.py words the error.
 
 Whoever submits a ticket must call `end` on it exactly once, whatever happens to the ticket or its replica.
 """
@@ -19,10 +19,10 @@ from router.admission.fleet import Fleet
 from router.admission.mover import Mover
 from router.admission.probes import Probe, ProbeScheduler
 from router.admission.profile import Profile
-from router.admission.queues.retry_after import RetrySlots
+from router.admission.queues.retry_after import SOONEST_S, RetrySlots
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
-from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
+from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Shed, Stage, Terms, Ticket
 from router.protocol import ReplicaSpec, Sla
 
 MAX_UNMETERED = 128  # the most unmetered requests open on one replica
@@ -70,7 +70,12 @@ class Admission:
                 self.dispatcher.flex.release(replica)
 
     def submit(
-        self, demand: Demand, now: float, arrived_at: float | None = None, on_change: OnChange | None = None
+        self,
+        demand: Demand,
+        now: float,
+        arrived_at: float | None = None,
+        on_change: OnChange | None = None,
+        shed: Shed = Shed.NO,
     ) -> Ticket:
         """Places, queues or refuses a request, and returns its ticket. The model must have a replica."""
         profile, candidates = self.profile, self.fleet.usable(now, demand.avoided)
@@ -85,6 +90,11 @@ class Admission:
         is_overdrawn = bool(demand.history[1:]) and self._budget.is_overdrawn(demand.caller, replicas, now)
         turn = self.conversations.begin_turn(demand, tokens, is_overdrawn, now)
         own, homes = terms.decide(profile, demand, tokens, turn, candidates, arrived_at, now), None
+        is_shed = shed is Shed.ANY_KEY or (shed and not self._shares.is_under_share(demand.caller))
+        if is_shed and own.line is not Line.TURNS:
+            ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn)
+            ticket.refuse(Refusal("", SOONEST_S, is_shed=True))
+            return ticket
         if turn and turn.number == 1 and turn.is_likely_followed:
             homes = self._budget.homes(turn.conversation.outlook, replicas, now, is_arrival=True)
             if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
@@ -117,6 +127,23 @@ class Admission:
             ticket.move(Stage.PLACED, replica)
         else:
             ticket.move(Stage.REFUSED)
+        return ticket
+
+    def adopt(self, demand: Demand, replica_name: str, flex: bool, due_at: float, now: float) -> Ticket:
+        """Returns the ticket of a request that an earlier authority placed, and that is still running."""
+        self._open_tickets += 1
+        candidate, tokens = self.fleet.candidates[replica_name], self._tokens(demand)
+        turn = self.conversations.begin_turn(demand, tokens, False, now)
+        ticket = Ticket(demand, now, tokens, Terms(Line.FLEX if flex else Line.STANDARD, flex), turn=turn)
+        flight = replace(candidate.replica.plan(ticket, 0, now), prefill_s=max(due_at - now, 0), is_delayed=True)
+        self.dispatcher.start(ticket, candidate, flight, now)
+        return ticket
+
+    def adopt_unmetered(self, demand: Demand, replica_name: str, now: float) -> Ticket:
+        self._open_tickets += 1
+        ticket, replica = Ticket(demand, now, 0, Terms(Line.NONE)), self.fleet.candidates[replica_name].replica
+        replica.unmetered.add(ticket)
+        ticket.move(Stage.PLACED, replica)
         return ticket
 
     def start_probe(
@@ -190,6 +217,10 @@ class Admission:
         for ticket in self.dispatcher.tick(now):
             self._refuse(ticket, now)
         return list(self.prober.due(now, bool(self.dispatcher.waiting)))
+
+    def heavy_callers(self) -> list[str]:
+        """Returns the names of the keys that ask for their fair share or more."""
+        return [caller.name for caller in self._shares.heavy() if caller]
 
     def refuse_all(self, now: float) -> None:
         for ticket in (*self.dispatcher.tickets(), *self._first_turns):

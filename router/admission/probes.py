@@ -1,4 +1,4 @@
-"""Decides when the router sends a probe, which is a request of its own. router/request/probes.py sends them.
+"""Decides when the router sends a probe, which is a request of its own. A worker sends them.
 
 Probes calibrate a new replica, show when a slow replica with no traffic is fast again, and recheck the limit on prompt
 length. They find out whether an engine is stuck or has only lost one request. They also provide a sentinel stream on a
@@ -30,6 +30,13 @@ RECHECK = Probe(64, 16)
 LIMIT_CHECK = Probe(2048, 2)
 OVERTAKER = Probe(4, 1)  # if it is answered before an overdue request, that request is not a backlog
 SENTINEL = Probe(4, 2048)
+
+_COMMON = (  # each word is one token in most vocabularies
+    "the of and to in that for with was this from have they one had word but not what all were when your can said "
+    "there use each which she how their will other about out many then them these some her would make like him into "
+    "time has look two more write see number way could people than first water been call who now find long down day"
+)
+WORDS = _COMMON.split()
 
 
 class _Running(NamedTuple):

@@ -8,10 +8,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from router.admission.estimate.tokens import Text
+from msgspec import Struct
+
+from router.admission.estimate.text import Text
 
 if TYPE_CHECKING:
     from router.admission.conversations.tracker import Turn
@@ -25,8 +27,7 @@ class Caller(NamedTuple):
     weight: float = 1
 
 
-@dataclass(slots=True)
-class Demand:
+class Demand(Struct, array_like=True, gc=False):
     """What admission knows about a request before it runs."""
 
     text: Text
@@ -47,6 +48,7 @@ class Demand:
     conversation_id: str | None = None  # as the caller sent it
     has_tools: bool = False
     min_tokens: int = 0  # the length to which the caller forces each answer
+    lag_s: float = 0.0  # the time that the router itself will add to the first token
 
     @property
     def is_owed(self) -> bool:
@@ -59,14 +61,21 @@ class Demand:
         return uncached, uncached * (cached + uncached / 2) / self.text.inputs
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+class Result(Struct, frozen=True, array_like=True, gc=False):
     """The engine's counts for a request that it completed."""
 
     prompt_tokens: int  # 0 if the engine gave no count
     completion_tokens: int
     cached_tokens: int | None = None
     ttft_s: float | None = None  # by the engine's own clock
+
+
+class Shed(IntEnum):
+    """Whether an overloaded router refuses a request. It never refuses a protected one."""
+
+    NO = 0
+    HEAVY_KEY = 1  # if its key asks for its fair share or more
+    ANY_KEY = 2
 
 
 class Line(Enum):
@@ -104,6 +113,7 @@ class Refusal(NamedTuple):
     reason: str  # for the operator
     retry_after_s: float
     has_no_home: bool = False  # no replica had room for the conversation that it would have begun
+    is_shed: bool = False  # the router was the bottleneck, and no replica was tried
 
 
 OnChange = Callable[["Ticket"], object]
@@ -143,6 +153,9 @@ class Ticket:
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = refusal
         self.move(Stage.REFUSED)
+
+    def mute(self) -> None:
+        self.on_change = None
 
     def end(self) -> None:
         self.stage, self.replica, self.on_change = Stage.ENDED, None, None

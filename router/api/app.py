@@ -17,9 +17,9 @@ from router.dialects.messages import MESSAGES
 from router.dialects.requests import ROUTES
 from router.errors import ApiError
 from router.http import cors
+from router.protocol import ANYONE, KeySpec
 from router.request.handler import Endpoint
-from router.state import RouterState
-from router.tenants.tenant import Tenant
+from router.state import WorkerState
 
 _READ_PATHS = ("/v1/models", "/openrouter/models", "/health", "/ready")
 _ROUTE_LIST = ", ".join(
@@ -27,7 +27,7 @@ _ROUTE_LIST = ", ".join(
 )
 
 
-def build_app(state: RouterState, billing: Billing) -> ASGIApp:
+def build_app(state: WorkerState, billing: Billing) -> ASGIApp:
     """Returns the ASGI app. Inference requests bypass FastAPI, which would add a tenth to a short request's cost."""
     endpoints = {route.path: Endpoint(state, route) for route in ROUTES}
     fastapi_app = _fastapi(state, endpoints)
@@ -45,7 +45,7 @@ def build_app(state: RouterState, billing: Billing) -> ASGIApp:
     return app
 
 
-def _fastapi(state: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
+def _fastapi(state: WorkerState, endpoints: dict[str, Endpoint]) -> FastAPI:
     app = FastAPI(
         openapi_url=None,
         redirect_slashes=False,
@@ -63,28 +63,28 @@ def _fastapi(state: RouterState, endpoints: dict[str, Endpoint]) -> FastAPI:
     async def ready() -> dict[str, str]:
         if state.closing:
             raise errors.shutting_down()
-        if not any(model.admission.has_replica for model in state.catalog.models.values()):
+        if not state.pool.is_ready:
             raise errors.api_error(503, "model_unavailable", "No model has a ready replica.", retry_after_s=5)
         return {"status": "ready"}
 
     return app
 
 
-def _add_catalog_routes(app: FastAPI, state: RouterState, billing: Billing) -> None:
+def _add_catalog_routes(app: FastAPI, state: WorkerState, billing: Billing) -> None:
     catalog, auth = state.catalog, state.auth
 
-    def authenticate(request: Request) -> Tenant:
+    def authenticate(request: Request) -> KeySpec:
         try:
             return auth.identify(request.scope["headers"], state.date())
         except ApiError:
             if auth.access.public_catalog:
-                return auth.anyone
+                return ANYONE
             raise
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        tenant = authenticate(request)
-        models = (model for model in catalog.open_to(tenant) if catalog.is_listed(model, tenant))
+        key = authenticate(request)
+        models = (model for model in catalog.open_to(key) if catalog.is_listed(model, key))
         entries = list(map(model_list.for_clients, models))
         if auth.access.list_aliases or request.query_params.get("aliases") == "true":
             entries += model_list.of_aliases(entries)
@@ -92,20 +92,20 @@ def _add_catalog_routes(app: FastAPI, state: RouterState, billing: Billing) -> N
 
     @app.get("/v1/models/{name:path}")
     async def show_model(request: Request, name: str) -> dict[str, Any]:
-        model = catalog.find(name, tenant := authenticate(request))
-        if not catalog.is_listed(model, tenant):
+        model = catalog.find(name, key := authenticate(request))
+        if not catalog.is_listed(model, key):
             raise errors.model_unavailable(model.spec.name, model.spec.unavailable_reason)
         return model_list.for_clients(model) | ({} if name in (model.spec.name, *model.spec.aliases) else {"id": name})
 
     @app.get("/openrouter/models")
     async def feed(request: Request) -> dict[str, Any]:
-        tenant = authenticate(request)
-        models = (model for model in catalog.open_to(tenant) if model.spec.placed or catalog.is_listed(model, tenant))
+        key = authenticate(request)
+        models = (model for model in catalog.open_to(key) if model.spec.placed or catalog.is_listed(model, key))
         return {"data": list(map(model_list.for_openrouter, models))}
 
     @app.post("/v1/billing")
     async def bill(request: Request) -> Response:
-        key = auth.identify(request.scope["headers"], state.date()).spec.name
+        key = auth.identify(request.scope["headers"], state.date()).name
         with Body(state.body_budget) as body:
             answer = await billing.answer(key, await body.read(request.scope, request.receive))
         return Response(msgspec.json.encode(answer), media_type="application/json")

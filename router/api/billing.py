@@ -12,7 +12,6 @@ from router.protocol import BilledCosts, CostsWanted
 
 MAX_IDS = 10_000
 MAX_BODY_BYTES = 2 << 20
-MAX_PENDING = 32
 ANSWER_TIMEOUT_S = 20.0
 
 
@@ -24,21 +23,21 @@ class Billing:
     def __init__(self, ask: Callable[[CostsWanted], None]) -> None:
         self._ask = ask
         self._serials = itertools.count()
-        self._pending: dict[int, tuple[str, asyncio.Future[BilledCosts]]] = {}
+        self._pending: dict[int, asyncio.Future[BilledCosts]] = {}
 
     async def answer(self, key: str, body: bytearray) -> dict[str, Any]:
-        if len(self._pending) >= MAX_PENDING or sum(asker == key for asker, _ in self._pending.values()) >= 2:
-            raise errors.overloaded("earlier billing requests are still being answered")
         ids, serial, future = _ids_in(body), next(self._serials), asyncio.Future[BilledCosts]()
-        self._pending[serial] = key, future
+        self._pending[serial] = future
         try:
             self._ask(CostsWanted(serial, key, ids))
-            costs = (await asyncio.wait_for(future, ANSWER_TIMEOUT_S)).nano
+            answer = await asyncio.wait_for(future, ANSWER_TIMEOUT_S)
         except TimeoutError:
-            costs = None
+            answer = BilledCosts(serial, None)
         finally:
             del self._pending[serial]
-        if costs is None:
+        if answer.is_busy:
+            raise errors.overloaded("earlier billing requests are still being answered")
+        if (costs := answer.nano) is None:
             raise errors.api_error(503, "ledger_unavailable", "The ledger cannot be read now.", retry_after_s=30)
         return {
             "requests": [
@@ -47,7 +46,7 @@ class Billing:
         }
 
     def on_costs(self, costs: BilledCosts) -> None:
-        if costs.serial in self._pending and not (future := self._pending[costs.serial][1]).done():
+        if (future := self._pending.get(costs.serial)) and not future.done():
             future.set_result(costs)
 
 

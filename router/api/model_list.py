@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from router.models import Model
+from router.catalog import Model
 from router.protocol import ModelSpec
 
 Json = dict[str, Any]

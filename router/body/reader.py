@@ -36,6 +36,10 @@ class Body(Claim):
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    @staticmethod
+    def is_plain(scope: Scope) -> bool:
+        return b"content-encoding" not in dict(scope["headers"])
+
     async def read(self, scope: Scope, receive: Receive) -> bytearray:
         encoding = b""
         for name, value in scope["headers"]:

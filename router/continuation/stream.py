@@ -1,7 +1,8 @@
 """What the router keeps of one client's stream, so that it can continue the stream on another replica."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from router.admission.ticket import Demand
 from router.answers.answer import Presentation

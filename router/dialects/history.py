@@ -7,10 +7,12 @@ answers.
 
 import asyncio
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 
 import msgspec
 from msgspec import Raw
+from stringzilla import contains, count
 
 from router.body.scan import SLICE_BYTES
 from router.dialects.media import Span
@@ -23,6 +25,7 @@ MESSAGES_AT_ONCE = 512
 MAX_ID_BYTES = 128
 
 _INSTRUCTING_ROLES = ("system", "developer")  # a handoff between agents replaces these messages
+_INSTRUCTION = re.compile(rb'"role": ?"(?:system|developer)"')
 _ID_HEADERS = (b"x-claude-code-session-id", b"thread-id", b"session-id", b"session_id", b"x-session-id")  # best first
 _AGENT_HEADER = b"x-claude-code-agent-id"
 
@@ -56,12 +59,20 @@ async def read_history(value: Raw, media: Sequence[Span], salt: str) -> Sequence
         found = _decode(prompt)
         for index, message in enumerate([_Item("user", text=found)] if isinstance(found, str) else found, 1):
             if message.role not in _INSTRUCTING_ROLES and message.type != "reasoning":
-                hashes.append(running := hash((running, message.role, _text_of(message))))
+                hashes.append(running := hash((running, message.role or "", _text_of(message))))
             if not index % MESSAGES_AT_ONCE:
                 await asyncio.sleep(0)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
         return ()
     return hashes[-MAX_BOUNDARIES:]
+
+
+def may_extend_a_prompt(body: bytearray) -> bool:
+    """Returns False only if the body is sure to have a single message besides its instructions. It parses nothing."""
+    roles: int = count(body, b'"role"')
+    return bool(contains(body, b'call_id"')) or (
+        roles > 1 and roles - len(_INSTRUCTION.findall(body, 0, SLICE_BYTES)) > 1
+    )
 
 
 def conversation_id(headers: Iterable[tuple[bytes, bytes]]) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Raw
 
-from router.admission.estimate.tokens import Text
+from router.admission.estimate.text import Text
 from router.admission.replica.prefixes import BLOCK_BYTES, MAX_PROMPT_BLOCKS
 from router.body.scan import SLICE_BYTES
 from router.dialects.media import Span

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from router import errors
-from router.admission.estimate.tokens import Text
+from router.admission.estimate.text import Text
 from router.admission.ticket import Demand
 from router.body import fields as json_fields
 from router.body.fields import Fields, Piece, json_type, read
@@ -63,6 +63,12 @@ class Request:
     @property
     def size(self) -> int:
         return sum(map(len, self.fields.values()))
+
+    def fingerprint(self) -> tuple[int, bytes]:
+        digest = hashlib.sha256()
+        for value in self.fields.values():
+            digest.update(value)
+        return self.size, digest.digest()
 
     def as_slice(self) -> "Request":
         """Returns a request with the same prompt that asks for one token.
@@ -216,6 +222,11 @@ ROUTES = (
     Route("/tokenize", "tokens", None, {"prompt": ("a string",)}, alternative="messages"),
 )
 BY_PATH = {route.path: route for route in ROUTES}
+PROBE_ROUTES = {  # these need no chat template
+    "generate": BY_PATH["/v1/completions"],
+    "embed": BY_PATH["/v1/embeddings"],
+    "rerank": BY_PATH["/v1/rerank"],
+}
 
 
 async def _media_in(sent: Fields) -> Media:

@@ -29,15 +29,22 @@ class _PipelineFullError(Exception):
 
 
 class ClientConnection(HttpToolsProtocol):
-    def __init__(self, config: Config, state: ServerState, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        state: ServerState,
+        clock: Callable[[], float],
+        after_response: Callable[["ClientConnection"], None],
+    ) -> None:
         super().__init__(config, state, {})
+        self._after_response = after_response
         self.response: Response | None = None  # the response to the request being served
         self.active_at = clock()
         self._clock = clock
         self._read_by = self.active_at + REQUEST_TIMEOUT_S
         self._write_by = self._idle_by = math.inf
         self._unparsed_bytes = 0
-        self._ignore_input = False
+        self._ignore_input = self._is_receiving = False
 
     @property
     def serving(self) -> bool:
@@ -47,6 +54,12 @@ class ClientConnection(HttpToolsProtocol):
         """
         cycle = self.cycle
         return bool(self.pipeline) or (cycle is not None and not cycle.more_body and not cycle.response_complete)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no request is under way, so that another process could take the connection over."""
+        is_busy = self._is_receiving or self._ignore_input or self.serving or self.transport.get_write_buffer_size()
+        return not (is_busy or self.transport.is_closing())
 
     def enforce_deadlines(self, now: float) -> None:
         if self.response:
@@ -94,7 +107,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.active_at = self._clock()
+        self.active_at, self._is_receiving = self._clock(), True
         self._read_by, self._idle_by = self.active_at + REQUEST_TIMEOUT_S, math.inf
 
     def on_headers_complete(self) -> None:
@@ -123,7 +136,7 @@ class ClientConnection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if not self.parser.should_upgrade():
-            self._read_by = math.inf
+            self._read_by, self._is_receiving = math.inf, False
             super().on_message_complete()
             self.flow.resume_reading()  # uvicorn pauses after a large body, and would not notice if the client left
 
@@ -135,6 +148,7 @@ class ClientConnection(HttpToolsProtocol):
                 self._start_asgi_task(*self.pipeline.pop())
             elif self._read_by == math.inf:  # otherwise the next request is already arriving
                 self._idle_by = self._clock() + IDLE_TIMEOUT_S
+                self._after_response(self)
 
     def pause_writing(self) -> None:
         super().pause_writing()

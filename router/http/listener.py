@@ -1,12 +1,18 @@
-"""Accepts clients' connections and keeps their number within what the process can hold."""
+"""Accepts clients' connections, keeps their number within its limit, and spreads them evenly over the workers.
+
+All workers accept from one socket. A worker that has more than its share lets the others accept first, and passes a
+connection to them when it is between two requests. A retiring worker passes on all its connections in that way, so a
+client never finds its connection closed.
+"""
 
 import asyncio
 import contextlib
 import heapq
+import math
 import resource
 import socket
 from collections.abc import Callable
-from typing import cast
+from typing import NamedTuple, cast
 
 from starlette.types import ASGIApp
 from uvicorn import Config
@@ -17,6 +23,15 @@ from router.http.connection import ClientConnection
 MAX_CONNECTIONS = 16384
 ACCEPT_BATCH = 32  # uvloop's own server accepts one connection per loop iteration, so a burst would wait for seconds
 UNSENT_BYTES = 128 << 10  # what the kernel may buffer for a client that is not reading
+CROWDED = 1.1  # a worker's share is this many times the mean, and one more
+YIELD_S = 0.005
+
+
+class Handoff(NamedTuple):
+    """The two ends of the datagram socket pair over which workers pass connections to each other."""
+
+    taking: socket.socket
+    passing: socket.socket
 
 
 def raise_file_limit() -> None:
@@ -28,8 +43,18 @@ def raise_file_limit() -> None:
 
 
 class Listener:
-    def __init__(self, sock: socket.socket, app: ASGIApp, clock: Callable[[], float]) -> None:
-        self._socket = sock
+    """It begins to accept at its first tick."""
+
+    def __init__(
+        self, sock: socket.socket, app: ASGIApp, clock: Callable[[], float], handoff: Handoff | None = None
+    ) -> None:
+        self.is_retiring = False
+        self._sources: dict[socket.socket, Callable[[], socket.socket]] = {sock: lambda: sock.accept()[0]}
+        if handoff:
+            self._sources[handoff.taking] = lambda: socket.socket(fileno=socket.recv_fds(handoff.taking, 1, 1)[1][0])
+        self._handoff = handoff
+        self._share = math.inf
+        self._elsewhere = 0
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._config = Config(
@@ -46,31 +71,69 @@ class Listener:
         self.connections = cast(set[ClientConnection], self._state.connections)
         # A request takes two descriptors: the client's and the engine's.
         self.limit = min(MAX_CONNECTIONS, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64) // 2)
-        sock.setblocking(False)
+        for each in (sock, *(handoff or ())):
+            each.setblocking(False)
         with contextlib.suppress(OSError, AttributeError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
-        self._loop.add_reader(sock.fileno(), self._accept)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._count
 
     def tick(self, now: float) -> None:
         for connection in list(self.connections):
             connection.enforce_deadlines(now)
-        self._loop.add_reader(self._socket.fileno(), self._accept)
+            if self.is_retiring:
+                self._offer(connection)
+        for source in self._sources:
+            self._watch(source)
+
+    def share_with(self, workers: int, connections: int) -> None:
+        """Takes note of the other workers, and of the connections that they have together."""
+        self._elsewhere = connections
+        self._share = CROWDED * (connections + self._count) / (workers + 1) + 1 if workers else math.inf
+
+    def retire(self) -> None:
+        self._stop_accepting()
+        self.is_retiring = True
+        for connection in list(self.connections):
+            self._offer(connection)
 
     def close(self) -> None:
         self._stop_accepting()
+        self._sources = {}
         for connection in list(self.connections):
             connection.transport.close()
 
-    def _accept(self) -> None:
-        room = self.limit - len(self.connections) - len(self._opening)
+    @property
+    def _count(self) -> int:
+        return len(self.connections) + len(self._opening)
+
+    def _watch(self, source: socket.socket) -> None:
+        if not self.is_retiring:
+            self._loop.add_reader(source.fileno(), self._on_readable, source)
+
+    def _on_readable(self, source: socket.socket) -> None:
+        if self._count < self._share:
+            return self._accept(source, min(self._share - self._count, ACCEPT_BATCH))
+        self._loop.remove_reader(source.fileno())
+        self._loop.call_later(YIELD_S, self._after_yielding, source)
+
+    def _after_yielding(self, source: socket.socket) -> None:
+        if source in self._sources and not self.is_retiring:
+            self._watch(source)
+            self._accept(source, ACCEPT_BATCH)
+
+    def _accept(self, source: socket.socket, most: float) -> None:
+        room = min(self.limit, MAX_CONNECTIONS - self._elsewhere) - self._count
         if room <= 0:
             return self._make_room()
-        for _ in range(min(room, ACCEPT_BATCH)):
+        for _ in range(math.ceil(min(room, most))):
             try:
-                sock, _ = self._socket.accept()
+                sock = self._sources[source]()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            except OSError:  # out of descriptors
+            except (OSError, IndexError):  # out of descriptors
                 return self._make_room()
             task = self._loop.create_task(self._open(sock))
             self._opening.add(task)
@@ -79,8 +142,16 @@ class Listener:
     async def _open(self, sock: socket.socket) -> None:
         with contextlib.suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: ClientConnection(self._config, self._state, self._clock), sock
+                lambda: ClientConnection(self._config, self._state, self._clock, self._offer), sock
             )
+
+    def _offer(self, connection: ClientConnection) -> None:
+        """Passes a connection to the other workers, if this one should and can."""
+        if (self.is_retiring or self._count > self._share) and self._handoff and connection.is_idle:
+            with contextlib.suppress(OSError):  # the queue is full, so the connection stays for now
+                socket.send_fds(self._handoff.passing, [b"c"], [connection.transport.get_extra_info("socket").fileno()])
+                connection.transport.abort()  # this closes only this process's descriptor
+                self.connections.discard(connection)
 
     def _make_room(self) -> None:
         """Closes the connections that have been idle or sending the longest.
@@ -95,4 +166,5 @@ class Listener:
             self._stop_accepting()
 
     def _stop_accepting(self) -> None:
-        self._loop.remove_reader(self._socket.fileno())
+        for source in self._sources:
+            self._loop.remove_reader(source.fileno())

@@ -56,6 +56,10 @@ class Response:
         return self._cycle.response_started
 
     @property
+    def has_whole_request(self) -> bool:
+        return not self._cycle.more_body
+
+    @property
     def congested(self) -> bool:
         return self._cycle.flow.write_paused
 

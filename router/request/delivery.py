@@ -1,82 +1,78 @@
 """Gets one model's answer to a client, in as many attempts as that takes. All of them write to the one response.
 
 While the client has no output, a failed attempt is simply made again on another replica. Once it has some, the next
-attempt must continue that output.
+attempt must continue that output. The authority decides whether there is a next attempt, and where.
 """
 
-from dataclasses import replace
-from functools import partial
+import math
 
 from router import errors
+from router.admission.ticket import Shed
 from router.answers.answer import Answer, Presentation, cap_cached
 from router.answers.stream import StreamedAnswer
 from router.body.reader import Body
+from router.catalog import Model
 from router.continuation import ways
 from router.continuation.stream import ContinuableStream
 from router.dialects.chat import CHAT
 from router.dialects.requests import Request
 from router.errors import ApiError, EngineError, Fault
 from router.http.response import Response
-from router.models import Model
-from router.protocol import Record
-from router.request import recording, stalls
+from router.messages import Error
+from router.protocol import Record, ReplicaSpec
+from router.request import recording
 from router.request.attempt import Attempt
-from router.request.failover import Failover
-from router.state import RouterState
-from router.tenants.tenant import Tenant
+from router.session import Session
+from router.state import WorkerState
 
 _PLACEMENT_HEADERS = b"x-pool-replica: %b\r\nx-pool-tier: %b\r\nx-pool-model: %b\r\n"
 
 
 class Delivery:
     def __init__(
-        self, state: RouterState, model: Model, request: Request, body: Body, response: Response, record: Record
+        self,
+        state: WorkerState,
+        session: Session,
+        model: Model,
+        request: Request,
+        body: Body,
+        response: Response,
+        record: Record,
     ) -> None:
         self.model = model
         self.answer: Answer | None = None  # the latest answer of which the client has output
+        self.attempt: Attempt | None = None  # the latest attempt
         self.placement_headers = b""
         self._state = state
+        self._session = session
         self._request = request
         self._body = body
         self._response = response
         self._record = record
-        self._attempt: Attempt | None = None
-        self._failover: Failover | None = None
         self._stream: ContinuableStream | None = None
         self._first_token_at = 0.0
+        self._has_failed = False
 
-    async def run(self, tenant: Tenant, arrived_at: float) -> None:
-        state, model, request = self._state, self.model, self._request
-        request.demand.avoided = frozenset()
+    async def run(self, arrived_at: float, shed: Shed) -> None:
+        state, request = self._state, self._request
+        if state.closing:
+            raise errors.shutting_down()
+        self.model.check(request)
+        is_suspect = state.pool.poison_sizes and request.size in state.pool.poison_sizes
+        fingerprint = request.fingerprint() if is_suspect else None
+        self._session.submit(self.model.spec.name, request.demand, arrived_at, fingerprint, shed)
         if ways.can_be_continued(request):
             self._stream = ContinuableStream(request, state.transcript_budget)
-        state.deliveries.add(self)
         try:
             while True:
-                if state.closing and not self.answer:
-                    raise errors.shutting_down()
-                with Attempt(state, model, partial(model.submit, request, state.clock(), arrived_at)) as attempt:
+                with Attempt(state, self._session, self._stream) as self.attempt:
                     try:
-                        return await self._make(attempt, request, tenant)
+                        return await self._make(self.attempt, arrived_at)
                     except EngineError as error:
-                        request = self._after(attempt, request, error, arrived_at)
-                if attempt.has_output:
-                    arrived_at = state.clock()
+                        self._report_failure(self.attempt, error)
         finally:
-            state.deliveries.remove(self)
             if self._stream:
                 self._stream.close()
-
-    def watch(self, now: float) -> None:
-        """Takes the request away from a replica that has stalled or turned slow, if another replica can serve it."""
-        if not (self._attempt and (exchange := self._attempt.exchange)):
-            return
-        is_last_chance = self._failover is not None and self._failover.is_last_chance
-        try:
-            if reason := stalls.reason_to_move(self._attempt, self._stream, is_last_chance, now):
-                exchange.fail(reason)
-        except Exception as error:  # this reads the request and its answer, so an error must fail only this request
-            exchange.fail(error)
 
     def end_with_error(self, error: ApiError) -> None:
         """Ends a response that has output, so that the client sees that it is broken."""
@@ -85,37 +81,37 @@ class Delivery:
         else:
             self._response.abort()
 
-    async def _make(self, attempt: Attempt, request: Request, tenant: Tenant) -> None:
-        record, ticket, model, is_first = self._record, attempt.ticket, self.model, self.answer is None
-        if is_first:
-            recording.note_terms(record, ticket)
-            record.usage = None
+    async def _make(self, attempt: Attempt, arrived_at: float) -> None:
+        record, model, is_first = self._record, self.model, self.answer is None
         try:
-            await attempt.admitted(request)
-            record.replica = attempt.find_engine().spec.label
-            if is_first:
-                recording.note_placement(record, ticket)
-                tier = b"flex" if ticket.flex else b"standard"
-                self.placement_headers = _PLACEMENT_HEADERS % (record.replica.encode(), tier, model.quoted_name)
-                self._response.lines = self.placement_headers + tenant.header_lines()
-            self._attempt = attempt
-            model.in_flight += 1
-            model.flex_in_flight += ticket.flex
-            await (self._begin(attempt, request) if is_first else self._continue(attempt))
+            placed = await attempt.admitted(self._request)
+        except ApiError:
+            if is_first and (standing := self._session.standing):
+                recording.note_unplaced(record, standing)
+            raise
+        if self._has_failed:
+            record.lost_replica = record.lost_replica or record.replica
+            record.retries += is_first
+        spec = attempt.engine.spec
+        record.replica = spec.label
+        try:
+            if not is_first:
+                return await self._continue(attempt, spec)
+            recording.note_placement(record, placed, arrived_at, self._request.demand.lag_s)
+            tier = b"flex" if record.flex else b"standard"
+            self.placement_headers = _PLACEMENT_HEADERS % (spec.label.encode(), tier, model.quoted_name)
+            self._response.lines = self.placement_headers + placed.limit_lines
+            await self._begin(attempt, spec)
         finally:
-            if self._attempt:
-                model.in_flight -= 1
-                model.flex_in_flight -= ticket.flex
-            self._attempt, answer, now = None, self.answer if attempt.has_output else None, self._state.clock()
-            if is_first:
-                recording.note_end(record, ticket, answer, now)
-            elif answer:
-                recording.note_continuation(record, ticket, answer, now - self._first_token_at)
+            if attempt.has_output and is_first:
+                recording.note_answer(record, attempt, model.spec.sla, arrived_at, self._state.clock())
+            elif attempt.has_output:
+                recording.note_continuation(record, attempt, model.spec.sla, self._state.clock() - self._first_token_at)
 
-    async def _begin(self, attempt: Attempt, request: Request) -> None:
-        presentation, slicing = self._presentation(attempt), attempt.ticket.slicing
-        if slicing and slicing.cached_share is not None:
-            presentation.restate = cap_cached(slicing.cached_share)
+    async def _begin(self, attempt: Attempt, replica: ReplicaSpec) -> None:
+        presentation, request, placed = self._presentation(replica), self._request, attempt.placed
+        if placed and placed.standing.slices:
+            presentation.restate = cap_cached(placed.cached_share)
         if self._stream:
             answer: Answer = self._stream.begin(presentation)
         elif request.is_streamed:
@@ -124,10 +120,10 @@ class Delivery:
             answer = Answer(presentation)
         await attempt.run(request, self._response, answer, self._on_first_output)
 
-    async def _continue(self, attempt: Attempt) -> None:
-        assert self._stream and attempt.engine
+    async def _continue(self, attempt: Attempt, replica: ReplicaSpec) -> None:
+        assert self._stream
         fault, cause = Fault.DECLINED, "no other replica could continue it"
-        for request, answer in self._stream.continuations(self._presentation(attempt), attempt.engine.spec):
+        for request, answer in self._stream.continuations(self._presentation(replica), replica):
             try:
                 return await attempt.run(request, self._response, answer, self._on_first_output)
             except EngineError as error:
@@ -142,46 +138,43 @@ class Delivery:
                     raise
         raise EngineError(fault, cause)
 
-    def _presentation(self, attempt: Attempt) -> Presentation:
-        assert attempt.engine
-        request, spec = self._request, attempt.engine.spec
-        gives_ids = spec.is_vllm and request.route.dialect is CHAT and not request.demand.text.media
+    def _presentation(self, replica: ReplicaSpec) -> Presentation:
+        request = self._request
+        gives_ids = replica.is_vllm and request.route.dialect is CHAT and not request.demand.text.media
         return Presentation(
             request.route.dialect,
             request.wants_usage,
-            self.model.spec.name if spec.served_name else "",
-            hides_token_ids=gives_ids and self._stream is not None and "return_token_ids" not in spec.omitted_fields,
+            self.model.spec.name if replica.served_name else "",
+            hides_token_ids=gives_ids and self._stream is not None and "return_token_ids" not in replica.omitted_fields,
         )
 
     def _on_first_output(self, attempt: Attempt) -> None:
-        assert attempt.exchange and attempt.engine
-        now, is_first, self.answer = self._state.clock(), self.answer is None, attempt.exchange.answer
+        assert attempt.exchange and attempt.placed
+        is_first, self.answer = self.answer is None, attempt.exchange.answer
         self._response.has_output = True
-        if self._failover:
-            self._failover.note_output(attempt, now)
         if self._stream and isinstance(self.answer, StreamedAnswer):
-            self._stream.adopt(attempt.engine.spec.vocabulary, recording.cached_share(attempt.ticket), self._body.size)
+            self._stream.adopt(attempt.exchange.engine.spec.vocabulary, attempt.placed.cached_share, self._body.size)
         else:
             self._request.fields.clear()  # no other attempt can need the body
         if is_first:
-            self._first_token_at = now
+            self._first_token_at = attempt.first_at
             self._body.release()
         else:
             self._record.moves += 1
 
-    def _after(self, attempt: Attempt, request: Request, error: EngineError, arrived_at: float) -> Request:
-        """Returns the request for the next attempt, or raises the caller's error if there can be none."""
-        record, now = self._record, self._state.clock()
-        failover = self._failover = self._failover or Failover(record.id, arrived_at)
-        failover.note_fault(attempt, error, now)
-        if attempt.has_output:
-            if not (self._stream and (draft := self._stream.draft())):
-                raise failover.give_up(error, now) from None
-            request = replace(request, demand=self._stream.remaining_demand(draft))
-        if not failover.prepare_retry(attempt, request.demand, error, now):
-            if failover.is_dangerous:
-                self._state.poison.note(request, failover.crashed, failover.began_at, now)
-            raise failover.give_up(error, now) from None
-        record.lost_replica = record.lost_replica or record.replica
-        record.retries += self.answer is None
-        return request
+    def _report_failure(self, attempt: Attempt, error: EngineError) -> None:
+        """Asks the authority for the next attempt, or raises the caller's error if there can be none."""
+        state, stream, rest = self._state, self._stream, None
+        if state.closing and not self.answer:
+            raise errors.shutting_down() from None
+        if attempt.has_output and stream and (draft := stream.draft()):
+            rest = stream.remaining_demand(draft)
+        can_retry, engine = rest is not None or not attempt.has_output, state.catalog.engines.get(attempt.replica)
+        down_at = engine.down_at if engine and engine.down_at > -math.inf else None
+        # Only a request that has failed before can be found to crash engines.
+        fingerprint = self._request.fingerprint() if self._has_failed and can_retry else None
+        self._session.fail(attempt.replica, error, down_at, fingerprint, can_retry, rest)
+        self._has_failed = True
+        self._request.demand.is_retry |= error.fault is not Fault.BUSY  # for a fallback model
+        if not can_retry:
+            raise Error.of(error.for_caller).exception() from None  # the original would make a reference cycle

@@ -4,24 +4,29 @@ Each step releases what it took in a `with` block or in `_finish`, so a request 
 """
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from router import errors
+from router.admission.ticket import Caller, Shed
+from router.body import fields
 from router.body.reader import Body
-from router.dialects.history import conversation_id
+from router.catalog import Model
+from router.dialects.history import conversation_id, may_extend_a_prompt
 from router.dialects.requests import Request, Route
-from router.errors import ApiError
+from router.errors import ApiError, Headers
 from router.http.response import Response
-from router.models import Model
-from router.protocol import Outcome, Record
+from router.messages import Close
+from router.protocol import KeySpec, Outcome, Record
 from router.request import recording
 from router.request.delivery import Delivery
 from router.request.tracing import continue_trace
-from router.state import RouterState
-from router.tenants.tenant import Permit
+from router.session import Session
+from router.state import WorkerState
 
 _BILLED = (Outcome.COMPLETED, Outcome.ABANDONED)
 _UNANSWERED = (Outcome.ABANDONED, Outcome.FAILED, Outcome.UNAVAILABLE)
@@ -33,7 +38,7 @@ log = logging.getLogger(__name__)
 class Endpoint:
     """One inference route, as a bare ASGI application."""
 
-    def __init__(self, state: RouterState, route: Route) -> None:
+    def __init__(self, state: WorkerState, route: Route) -> None:
         self._state = state
         self._route = route
 
@@ -45,73 +50,97 @@ class Endpoint:
 
 
 class RequestHandler:
-    def __init__(self, state: RouterState, route: Route, response: Response) -> None:
+    def __init__(self, state: WorkerState, route: Route, response: Response) -> None:
         self._record = Record(response.id, route=route.path)
         self._state = state
         self._route = route
         self._response = response
-        self._tenant = state.auth.anyone
+        self._session: Session | None = None
         self._delivery: Delivery | None = None
         self._is_streamed = False
-        self._began_at = self._received_at = state.clock()
+        self._shed = state.lag.draw()
+        # The request has already waited for the event loop, and its client counts that time too.
+        self._unseen_s = state.lag.unseen_s
+        self._began_at = self._received_at = state.clock() - self._unseen_s
 
     async def run(self, scope: Scope, receive: Receive) -> None:
-        state, record, permit = self._state, self._record, None
+        state, record = self._state, self._record
         try:
-            self._tenant = state.auth.identify(scope["headers"], date := state.date())
-            record.key = self._tenant.spec.name
+            key = state.auth.identify(scope["headers"], state.date())
+            record.key = key.name
             continue_trace(record, scope["headers"], state.sampled_share)
-            permit = Permit(self._tenant, state.auth.access.month_ends_at - date, self._began_at)
-            await self._serve(permit, scope, receive)
+            self._session = state.link.begin(record.id, key.digest, record.route)
+            await self._serve(self._session, key, scope, receive)
         except asyncio.CancelledError:
             record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.ABANDONED
+            await self._note_unseen_work()
         except ApiError as error:
-            return self._finish(permit, error)
+            return self._finish(error)
         except Exception:
             log.exception("the request failed", extra={"request_id": record.id})
-            return self._finish(permit, errors.internal())
-        self._finish(permit, None)
+            return self._finish(errors.internal())
+        self._finish(None)
 
     @property
     def _is_answered(self) -> bool:
         """Whether the client has the whole answer. SDKs disconnect at [DONE], which can precede the last HTTP byte."""
         return bool(self._delivery and self._delivery.answer and self._delivery.answer.whole)
 
-    async def _serve(self, permit: Permit, scope: Scope, receive: Receive) -> None:
-        state, tenant = self._state, self._tenant
-        with Body(state.body_budget) as body:
-            request = await self._route.parse(await self._receive(body, scope, receive), tenant.spec.digest)
-            request.traceparent = self._record.traceparent
-            request.demand.conversation_id = conversation_id(scope["headers"])
-            tenant.adopt(request)
-            choices = state.catalog.choices(request, tenant)
-            self._record.model = choices[0].spec.name
-            self._is_streamed = request.is_streamed
-            self._keep_alive(request, scope["headers"])
-            if state.poison:
-                state.poison.check(request, state.clock())
-            if tenant.tokens:
-                permit.take_tokens(choices[0].expected_tokens(request), state.clock())
-            if len(choices) > 1:
-                await self._serve_any(choices, request, body)
-            else:
-                await self._serve_model(choices[0], request, body)
+    async def _serve(self, session: Session, key: KeySpec, scope: Scope, receive: Receive) -> None:
+        with Body(self._state.body_budget) as body:
+            try:
+                # A key that is over its limits must not cost an upload. A body that is already here costs little.
+                if not (self._response.has_whole_request and body.is_plain(scope)):
+                    await session.open()
+                request, choices = await self._read(key, await self._receive(body, scope, receive), scope["headers"])
+                if len(choices) > 1:
+                    await self._serve_any(session, choices, request, body)
+                else:
+                    await self._serve_model(session, choices[0], request, body)
+            except ApiError as error:
+                if error.outcome is Outcome.INVALID:  # it counts against the key's limits, and their 429 comes first
+                    await session.open()
+                raise
 
-    async def _serve_any(self, choices: Sequence[Model], request: Request, body: Body) -> None:
+    async def _read(self, key: KeySpec, data: bytearray, headers: Headers) -> tuple[Request, list[Model]]:
+        state, named = self._state, conversation_id(headers)
+        if self._shed and not (named or may_extend_a_prompt(data)):
+            await self._shed_early(key, data)
+        request = await self._route.parse(data, key.digest)
+        request.traceparent, demand = self._record.traceparent, request.demand
+        request.wants_usage |= key.always_usage
+        demand.flex |= key.flex
+        demand.caller = Caller(key.name, key.weight) if key.digest else None
+        demand.conversation_id, demand.lag_s = named, state.lag.lag_s
+        choices = state.catalog.choices(request, key)
+        self._record.model, self._is_streamed = choices[0].spec.name, request.is_streamed
+        self._keep_alive(request, headers)
+        return request, choices
+
+    async def _shed_early(self, key: KeySpec, data: bytearray) -> None:
+        """Refuses a first turn that the authority would refuse too, at a fraction of the cost."""
+        state = self._state
+        if self._shed is Shed.ANY_KEY or not key.digest or key.name in state.pool.heavy_keys:
+            name = fields.read(await fields.split(data), "model", str, "a string")
+            if name and (spec := state.catalog.find(name, key, self._route.task).spec).sla.enforce:
+                self._record.model = spec.name
+                raise errors.router_overloaded()
+
+    async def _serve_any(self, session: Session, choices: Sequence[Model], request: Request, body: Body) -> None:
         """Serves the request on the model that it asks for, which is the first choice, or on one of its fallbacks.
 
         A conversation's own model is tried first, because it has the hold and the prefix. The errors of the other
         fallbacks are hidden, because a request that they reject (say, as too long) may suit the first choice.
         """
-        record, asked = self._record, choices[0]
-        home = max(choices, key=lambda model: model.admission.conversations.closeness(request.demand))
+        record, asked, names = self._record, choices[0], [model.spec.name for model in choices]
+        home = choices[names.index(await session.find_home(names, request.demand))]
         models, failures = [home, *(model for model in choices if model is not home)], {}
         for model in models:
-            request.demand.can_fall_back = model is not models[-1]
+            request.demand = replace(request.demand, can_fall_back=model is not models[-1])
             record.fell_back_from = None if model is asked else asked.spec.name
             record.stayed_on_fallback = model is home and model is not asked
             try:
-                return await self._serve_model(model, request, body)
+                return await self._serve_model(session, model, request, body)
             except ApiError as error:
                 if self._response.has_output or (model is asked and error.outcome not in _NO_ROOM):
                     raise
@@ -122,12 +151,13 @@ class RequestHandler:
         raise failures.pop(blamed)
 
     async def _receive(self, body: Body, scope: Scope, receive: Receive) -> bytearray:
-        data = await body.read(scope, receive)
-        self._received_at = self._state.clock()
-        self._record.upload_s = self._received_at - self._began_at
+        was_here, data = self._response.has_whole_request, await body.read(scope, receive)
+        if not was_here:
+            self._received_at = self._state.clock() - self._unseen_s
+            self._record.upload_s = self._received_at - self._began_at
         return data
 
-    def _keep_alive(self, request: Request, headers: Iterable[tuple[bytes, bytes]]) -> None:
+    def _keep_alive(self, request: Request, headers: Headers) -> None:
         after_s = self._state.auth.access.keep_alive_after_s
         for name, value in headers:
             if name == b"x-pool-keep-alive-after":
@@ -137,17 +167,27 @@ class RequestHandler:
         if after_s is not None:
             self._response.keep_alive_from(self._received_at + after_s, request.is_streamed)
 
-    async def _serve_model(self, model: Model, request: Request, body: Body) -> None:
+    async def _serve_model(self, session: Session, model: Model, request: Request, body: Body) -> None:
         record = self._record
         record.model, record.replica = model.spec.name, None
-        self._delivery = Delivery(self._state, model, request, body, self._response, record)
-        await self._delivery.run(self._tenant, self._received_at)
+        self._delivery = Delivery(self._state, session, model, request, body, self._response, record)
+        await self._delivery.run(self._received_at, self._shed)
         record.outcome = Outcome.COMPLETED
 
-    def _finish(self, permit: Permit | None, error: ApiError | None) -> None:
-        """Records the request, releases its quota, and sends the error if there is one."""
-        state, record, response = self._state, self._record, self._response
-        now, model = state.clock(), self._delivery.model if self._delivery else None
+    async def _note_unseen_work(self) -> None:
+        """Asks what was done for a client that left with no output: slices, or a part of an unstreamed answer."""
+        session, delivery, record = self._session, self._delivery, self._record
+        if session and delivery and not self._response.has_output:
+            with contextlib.suppress(ApiError, asyncio.CancelledError):
+                done = await session.abandon()
+                record.usage = done.usage
+                if done.standing and not (delivery.attempt and delivery.attempt.placed):
+                    recording.note_unplaced(record, done.standing)
+
+    def _finish(self, error: ApiError | None) -> None:
+        """Records the request, has the authority release what it held, and sends the error if there is one."""
+        state, record, response, delivery = self._state, self._record, self._response, self._delivery
+        now, model = state.clock(), delivery.model if delivery else None
         record.ended_at, record.duration_s = state.date(), now - self._began_at
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
@@ -158,8 +198,9 @@ class RequestHandler:
             recording.note_silence(record, model.spec.sla, now - self._received_at)
         if record.usage and model and (price := model.spec.price):
             record.cost_nano = price.cost_nano(record.usage)
-        if permit:
-            permit.settle(record, now)
+        if session := self._session:
+            result, chunks = delivery.attempt.summary() if delivery and delivery.attempt else (None, None)
+            session.close(Close(session.number, result, chunks, record.outcome, record.cost_nano, _used_tokens(record)))
         state.on_record(record)
         if error:
             self._send_error(error)
@@ -174,5 +215,12 @@ class RequestHandler:
             )
         else:
             placement = delivery.placement_headers if delivery and self._record.replica else b""
-            response.lines = placement + self._tenant.header_lines()
+            response.lines = placement + (self._session.limit_lines if self._session else b"")
             response.write_error(error.status, error.headers, dialect.error_body(error))
+
+
+def _used_tokens(record: Record) -> int | None:
+    """Returns None if the client left before any usage was known. The engine still worked, so the estimate stays."""
+    if usage := record.usage:
+        return usage.prompt_tokens + usage.completion_tokens
+    return None if record.outcome is Outcome.ABANDONED and (record.replica or record.slices) else 0

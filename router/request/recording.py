@@ -3,55 +3,66 @@
 import math
 
 from router.admission.estimate.statistics import GRACE_S
-from router.admission.replica.flight import Flight
-from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Line, Stage, Ticket
-from router.answers.answer import Answer
-from router.protocol import FlexReason, Record, Sla, Usage
+from router.messages import Placed, Standing
+from router.protocol import Record, Sla
+from router.request.attempt import Attempt
 
 
-def note_terms(record: Record, ticket: Ticket) -> None:
-    record.flex = ticket.flex
-    record.protected = ticket.terms.line is Line.TURNS and ticket.turn is not None and ticket.turn.number > 1
-    record.flex_because = (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None
-    record.conversation, record.turn = (ticket.turn.conversation.id, ticket.turn.number) if ticket.turn else (None, 0)
+def note_unplaced(record: Record, standing: Standing) -> None:
+    """Records a request that admission refused, or whose client left before it was placed."""
+    _note_standing(record, standing)
+    record.refused_work_s += standing.work_s * (record.fell_back_from is None)
 
 
-def note_placement(record: Record, ticket: Ticket) -> None:
-    record.queue_s, record.work_s = 0, ticket.work_s
-    if (flight := ticket.flight) and ticket.replica:
-        record.queue_s = flight.sent_at - ticket.arrived_at
-        record.choice, record.beside = flight.choice, ticket.replica.in_flight - 1
-        record.predicted_ttft_s = flight.due_at - ticket.arrived_at
-        record.predicted_cached_tokens = expected_cached(ticket)
+def note_placement(record: Record, placed: Placed, arrived_at: float, lag_s: float) -> None:
+    _note_standing(record, placed.standing)
+    record.queue_s, record.work_s = 0, placed.standing.work_s
+    if placed.is_metered:
+        record.queue_s, record.choice, record.beside = placed.sent_at - arrived_at, placed.choice, placed.beside
+        record.predicted_ttft_s = placed.due_at - arrived_at + lag_s
+        record.predicted_cached_tokens = round(placed.cached_share * placed.tokens)
 
 
-def note_end(record: Record, ticket: Ticket, answer: Answer | None, now: float) -> None:
-    """Records what an attempt did. `answer` is None if the client was sent nothing."""
-    replica, flight = ticket.replica, ticket.flight
-    record.slices = ticket.slicing.count if ticket.slicing else 0
-    if ticket.stage is not Stage.PLACED:
-        record.refused_work_s += ticket.work_s * (record.fell_back_from is None)
-        if (slicing := ticket.slicing) and slicing.needed_s:  # a resend will find this part cached
-            cached, done = slicing.cached_share or 0, 1 - slicing.left_s / slicing.needed_s
-            tokens = round(ticket.tokens * (cached + (1 - cached) * done))
-            record.usage = Usage(tokens, round(ticket.tokens * cached), 0, estimated=True) if done else None
-    elif replica and flight and answer:
-        _note_answer(record, ticket, replica, flight, answer, now)
-    elif replica and flight and (generated := replica.generated(flight)):  # an unstreamed answer that was cut short
-        record.usage = Usage(round(ticket.tokens), expected_cached(ticket), round(generated), estimated=True)
-
-
-def note_continuation(record: Record, ticket: Ticket, answer: Answer, decode_s: float) -> None:
-    """Updates the record of a stream that went on from another replica. Its pause counts against its pace."""
-    assert ticket.replica
-    record.usage = usage = answer.usage(round(ticket.tokens))
-    record.work_s += ticket.work_s
-    gaps, profile = usage.completion_tokens - 1, ticket.replica.profile
-    if answer.whole and gaps > 0:
+def note_answer(record: Record, attempt: Attempt, sla: Sla, arrived_at: float, now: float) -> None:
+    """Records the attempt that gave the client its first output."""
+    placed, exchange, first_at = attempt.placed, attempt.exchange, attempt.first_at
+    assert placed and exchange
+    if not placed.is_metered:
+        return
+    answer, demand = exchange.answer, exchange.request.demand
+    record.usage = usage = answer.usage(round(placed.tokens), record.predicted_cached_tokens)
+    gaps = usage.completion_tokens / max(demand.streams, 1) - 1
+    if not demand.shows_first_token:
+        record.ttft_estimated = answer.engine_ttft_s is None
+        if answer.engine_ttft_s is not None:
+            first_at = exchange.sent_at + answer.engine_ttft_s
+        else:  # the time that decoding cannot explain is put down to the first token, so that a miss always shows
+            token_s = 1 / sla.tokens_per_s if placed.has_pace else 2 * placed.solo_token_s or math.inf
+            first_at = max(min(placed.due_at, now), now - max(gaps, 1) * token_s - GRACE_S)
+    record.ttft_s = first_at - arrived_at
+    record.in_time = None if record.flex else record.ttft_s <= sla.ttft_s
+    if record.ttft_estimated or not demand.streams:
+        return
+    decode_s, is_whole = max(now - first_at, 0), answer.whole and gaps > 0
+    if is_whole:
         record.token_s = decode_s / gaps
-        if not record.flex and profile.tpot_target_s < math.inf:
-            record.on_pace = decode_s <= gaps / profile.sla.tokens_per_s + GRACE_S
+    client_lagged = demand.shows_first_token and exchange.timely_chunks is None
+    if placed.has_pace and not (record.flex or client_lagged):
+        tokens = gaps * placed.tokens_per_step if usage.estimated else gaps  # an estimate counts chunks
+        on_pace = decode_s <= tokens / sla.tokens_per_s + GRACE_S
+        record.on_pace = on_pace if is_whole else None if on_pace else False  # a broken stream can only show a miss
+
+
+def note_continuation(record: Record, attempt: Attempt, sla: Sla, decode_s: float) -> None:
+    """Updates the record of a stream that went on from another replica. Its pause counts against its pace."""
+    placed, exchange = attempt.placed, attempt.exchange
+    assert placed and exchange
+    record.usage = usage = exchange.answer.usage(round(placed.tokens))
+    record.work_s += placed.standing.work_s
+    if exchange.answer.whole and (gaps := usage.completion_tokens - 1) > 0:
+        record.token_s = decode_s / gaps
+        if placed.has_pace and not record.flex:
+            record.on_pace = decode_s <= gaps / sla.tokens_per_s + GRACE_S
 
 
 def note_silence(record: Record, sla: Sla, waited_s: float) -> None:
@@ -60,41 +71,6 @@ def note_silence(record: Record, sla: Sla, waited_s: float) -> None:
         record.ttft_s, record.in_time, record.never_started = waited_s, False, True
 
 
-def _note_answer(
-    record: Record, ticket: Ticket, replica: ReplicaState, flight: Flight, answer: Answer, now: float
-) -> None:
-    profile, first_at = replica.profile, flight.first_at
-    sla, has_pace = profile.sla, profile.tpot_target_s < math.inf
-    record.usage = usage = answer.usage(round(ticket.tokens), expected_cached(ticket))
-    gaps = usage.completion_tokens / max(flight.streams, 1) - 1
-    if not ticket.demand.shows_first_token:
-        record.ttft_estimated = answer.engine_ttft_s is None
-        if answer.engine_ttft_s is not None:
-            first_at = flight.sent_at + answer.engine_ttft_s
-        else:  # the time that decoding cannot explain is put down to the first token, so that a miss always shows
-            token_s = 1 / sla.tokens_per_s if has_pace else 2 * profile.stats.solo_token_s or math.inf
-            first_at = max(first_at if flight.is_decoding else now, now - max(gaps, 1) * token_s - GRACE_S)
-    record.ttft_s = first_at - ticket.arrived_at
-    record.in_time = None if ticket.flex else record.ttft_s <= sla.ttft_s
-    if record.ttft_estimated or not flight.streams:
-        return
-    decode_s, is_whole = max(now - first_at, 0), answer.whole and gaps > 0
-    if is_whole:
-        record.token_s = decode_s / gaps
-    client_lagged = flight.chunks and flight.chunks() is None
-    if flight.is_paced and has_pace and not client_lagged:
-        tokens = gaps * profile.stats.tokens_per_step if usage.estimated else gaps  # an estimate counts chunks
-        on_pace = decode_s <= tokens / sla.tokens_per_s + GRACE_S
-        record.on_pace = on_pace if is_whole else None if on_pace else False  # a broken stream can only show a miss
-
-
-def cached_share(ticket: Ticket) -> float:
-    """Returns the part of the prompt that the replica was expected to have cached before the request came."""
-    assert ticket.flight
-    if ticket.slicing and ticket.slicing.cached_share is not None:
-        return ticket.slicing.cached_share
-    return min(ticket.flight.cached / max(ticket.tokens, 1), 1)
-
-
-def expected_cached(ticket: Ticket) -> int:
-    return round(cached_share(ticket) * ticket.tokens)
+def _note_standing(record: Record, standing: Standing) -> None:
+    record.flex, record.flex_because, record.protected = standing.is_flex, standing.flex_because, standing.protected
+    record.conversation, record.turn, record.slices = standing.conversation, standing.turn, standing.slices

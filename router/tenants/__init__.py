@@ -1,1 +1,1 @@
-"""API keys: auth.py checks a request's key, and tenant.py enforces that key's rate limits and budget."""
+"""API keys: a worker checks a request's key in auth.py, and the authority enforces that key's limits in quota.py."""

@@ -22,5 +22,6 @@ class Bucket:
         refilled = min(self._level + (now - self._refilled_at) * self.per_minute / 60, self.per_minute)
         self._level, self._refilled_at = min(refilled - used, self.per_minute), now
 
-    def header_lines(self) -> bytes:
-        return self._header_template % (max(self._level, 0), 60 * (1 - self._level / self.per_minute))
+    def header_lines(self, refund: float) -> bytes:
+        level = min(self._level + refund, self.per_minute)
+        return self._header_template % (max(level, 0), 60 * (1 - level / self.per_minute))

@@ -45,9 +45,8 @@ class Engine:
         self.spec = spec
         self.pump = pump
         self.clock = clock
-        self.last_output_at = clock()
-        self.down_at = -math.inf  # when it last refused a connection, or left the routing
-        self.served_paths: set[str] = set()
+        self.last_output_at = -math.inf
+        self.down_at = -math.inf  # when it last refused a connection
         self._dialer = Dialer(spec.address)
         self.idle: list[Connection] = []
         self._url = None if spec.address.startswith("/") else urlsplit(spec.address)

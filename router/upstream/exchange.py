@@ -34,7 +34,10 @@ class Exchange:
         self.status = 0  # of the engine's response, once that has begun
         self.has_output = False  # some of this answer has gone to the sink
         self.heard_at = 0.0  # the last tick by which a token had arrived, or the client had held the stream up
-        self._request = request
+        self.sent_at = engine.clock()
+        self.may_lack_route = False  # the engine has served other routes, but never this one
+        self.on_silence: Callable[[], None] | None = None
+        self.request = request
         self._sink = sink
         self._claim = claim
         self._on_first_output = on_first_output
@@ -44,19 +47,19 @@ class Exchange:
         self._heard_chunks = 0
         self._error_headers: dict[bytes, bytes] = {}
         self._inflater: zlib._Decompress | None = None
-        self._count_is_unreliable = self._is_counted = False
+        self._count_is_unreliable = False
+        self._on_chunks: Callable[[int | None], None] | None = None
 
-    def watch_chunks(self) -> int | None:
-        """Returns how many chunks have arrived, or None if a slow client has delayed them.
+    @property
+    def timely_chunks(self) -> int | None:
+        """The chunks that have arrived, or None if a slow client has delayed them."""
+        return None if self._count_is_unreliable else self.answer.chunks
 
-        From the first call on, this stream is read immediately instead of in batches, so that the count is current.
-        """
-        if self._count_is_unreliable:
-            return None
-        if not self._is_counted:
-            self._is_counted = True
-            self._apply_backpressure()
-        return self.answer.chunks
+    def watch_chunks(self, on_chunks: Callable[[int | None], None]) -> None:
+        """From now on, reads this stream immediately instead of in batches, and passes on its `timely_chunks`."""
+        self._on_chunks = on_chunks
+        self._apply_backpressure()
+        on_chunks(self.timely_chunks)
 
     async def run(self) -> None:
         """Relays the whole answer to the sink. However this ends, the engine is left with no work for the request."""
@@ -70,7 +73,7 @@ class Exchange:
             if isinstance(self.answer, WholeAnswer):
                 await self._relay_whole(self.answer)
         finally:  # each of these would otherwise form a reference cycle
-            self._sink.on_congestion = self._error = self.answer.error = None
+            self._sink.on_congestion = self._error = self.answer.error = self.on_silence = self._on_chunks = None
             del self._on_first_output
             self._claim.release()
 
@@ -89,7 +92,7 @@ class Exchange:
             self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
         is_stream = headers.get(b"content-type", b"").lower().startswith(b"text/event-stream")
         if not (status == 200 and is_stream and isinstance(self.answer, StreamedAnswer)):
-            self.answer = WholeAnswer(self.answer.presentation, self._request.route, self._claim)
+            self.answer = WholeAnswer(self.answer.presentation, self.request.route, self._claim)
 
     def on_data(self, data: bytes, last: bool) -> None:
         if last:
@@ -102,6 +105,8 @@ class Exchange:
                 self._sink.write(data, last and answer.whole)
             else:
                 self._begin_stream(data, last and answer.whole)
+        if self._on_chunks:
+            self._on_chunks(self.timely_chunks)
         if last or answer.error:
             self._end(answer.error)
 
@@ -130,7 +135,7 @@ class Exchange:
             self._close_connection()
 
     def _send(self, connection: Connection) -> None:
-        request, wants_ids = self._request, self.answer.presentation.hides_token_ids
+        request, wants_ids = self.request, self.answer.presentation.hides_token_ids
         body = request.body_for(self.engine.spec, wants_ids)
         head = self.engine.head(request.route.engine_path, self._sink.id, request.traceparent, sum(map(len, body)))
         connection.send([head + body[0], *body[1:]], self)
@@ -157,7 +162,7 @@ class Exchange:
         sink = self._sink
         if self.status != 200:
             raise self._error_in(bytes(answer.body[: engine_errors.MAX_ERROR_BYTES]))
-        if sink.started and self._request.is_streamed:
+        if sink.started and self.request.is_streamed:
             raise engine_errors.unreadable("an answer that is not a stream")
         pieces = await answer.checked()
         self.has_output = self._count_is_unreliable = True  # an unstreamed answer has no chunks to count
@@ -173,10 +178,10 @@ class Exchange:
         answer.whole = True
 
     def _error_in(self, body: bytes) -> ApiError | EngineError:
-        status, headers, served = self.status, self._error_headers, self.engine.served_paths
+        status, headers = self.status, self._error_headers
         if self.engine.spec.software is Software.SCRIPTED_STUB:
             return engine_errors.as_sent(status, body, headers)
-        if status in engine_errors.NO_SUCH_ROUTE and served and self._request.route.engine_path not in served:
+        if status in engine_errors.NO_SUCH_ROUTE and self.may_lack_route:
             return EngineError(Fault.DECLINED, "it lacks this route", engine_errors.as_sent(status, body, headers))
         return engine_errors.from_response(status, body, headers)
 
@@ -186,8 +191,10 @@ class Exchange:
             if self._sink.congested:
                 self._count_is_unreliable = True
                 self._connection.pause()
+                if self._on_chunks:
+                    self._on_chunks(None)
             else:
-                self._connection.resume(batched=not self._is_counted)
+                self._connection.resume(batched=not self._on_chunks)
 
     def _end(self, error: Exception | None) -> None:
         self._close_connection()

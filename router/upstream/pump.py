@@ -12,6 +12,7 @@ from time import perf_counter
 BATCH = 16
 BURST_S = 0.001  # the longest that the pump occupies the loop
 REST_S = 0.001
+BURSTS_IN_A_ROW = 4  # while tokens wait; so they wait long only in a worker that is three quarters busy
 SWEEP_S = 0.18  # the pump skips its rests while it cannot read every stream once in this time
 
 
@@ -23,14 +24,21 @@ class Pump:
         self._readers: dict[int, Callable[[], None]] = {}
         self._running = False
         self._due_at = 0.0  # when the next batch must be read to finish a sweep within SWEEP_S
+        self._swept_at = self._sweep_s = 0.0
+        self._reads = self._bursts = 0  # the reads of the present sweep, and the bursts since the last rest
         if self.available:
             self._epoll = select.epoll()
+
+    @property
+    def delay_s(self) -> float:
+        """The time for which a token waits to be read, which is the time that one sweep over the streams takes."""
+        return max(self._sweep_s, perf_counter() - self._swept_at) if self._running else 0
 
     def add_reader(self, fd: int, read: Callable[[], None]) -> None:
         self._readers[fd] = read
         self._epoll.register(fd, select.EPOLLIN)
         if not self._running:
-            self._running = True
+            self._running, self._swept_at = True, perf_counter()
             self._loop.call_soon(self._burst)
 
     def remove_reader(self, fd: int) -> None:
@@ -50,10 +58,18 @@ class Pump:
                     if read := self._readers.get(fd):
                         read()
                 now = perf_counter()
+                self._reads += BATCH
+                if len(ready) < BATCH or self._reads >= len(self._readers):
+                    self._sweep_s, self._swept_at, self._reads = now - self._swept_at, now, 0
                 if len(ready) < BATCH:
-                    self._due_at = now + REST_S  # nothing is left to read
+                    self._due_at, self._bursts = now + REST_S, BURSTS_IN_A_ROW  # nothing is left to read
                     break
                 batch_s = SWEEP_S * BATCH / max(len(self._readers), BATCH)
                 self._due_at = min(max(self._due_at + batch_s, now - SWEEP_S), now + REST_S)
         finally:
-            self._loop.call_later(REST_S if self._due_at > now else 0, self._burst)
+            self._bursts += 1
+            if self._due_at > now and self._bursts >= BURSTS_IN_A_ROW:
+                self._bursts = 0
+                self._loop.call_later(REST_S, self._burst)
+            else:
+                self._loop.call_soon(self._burst)

@@ -12,7 +12,7 @@ import openai
 from rig import Rig, require
 
 from router.admission import tuning
-from router.request.probes import WORDS
+from router.admission.probes import WORDS
 
 LOOPS, TURNS, ANSWER_TOKENS = 30, 6, 80
 CATALOG = '[models.m]\nsource = "amd/Llama-3.3-70B-Instruct-FP8-KV"\nvllm_args = ["--kv-cache-dtype", "fp8"]\n'

@@ -7,7 +7,7 @@ from pool.bench.results import summarize
 from pool.bench.simulation import Engine, Simulation
 from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub import setup
-from router.admission.estimate.tokens import Text
+from router.admission.estimate.text import Text
 from router.admission.ticket import Demand
 from router.protocol import Sla
 

@@ -8,7 +8,8 @@ import pytest
 from pool.bench.workload import RequestSpec
 from router.admission import probes
 from router.admission.controller import Admission
-from router.admission.estimate.tokens import Text, TokenCounter
+from router.admission.estimate.text import Text
+from router.admission.estimate.tokens import TokenCounter
 from router.admission.queues.retry_after import RetrySlots
 from router.admission.replica import prefixes
 from router.admission.ticket import Caller, Demand, Result, Stage

@@ -14,6 +14,7 @@ from router.admission.slices import Slicing
 from router.admission.ticket import Ticket
 
 ROUTER = Path(admission.__file__).parent.parent
+NOT_RECORDS = ("self", "record", "_record", "demand", "attempt", "probe", "request", "submit")
 TREES = {
     path.name if "admission" in path.parts else str(path): ast.parse(path.read_text()) for path in ROUTER.rglob("*.py")
 }
@@ -30,7 +31,7 @@ def test_a_record_has_one_writer(record, writer):
         for name, tree in TREES.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
-        if ast.unparse(node.value).split(".")[-1] not in ("self", "record", "_record", "demand")
+        if ast.unparse(node.value).split(".")[-1] not in NOT_RECORDS
     }
     assert writers <= {writer}
 

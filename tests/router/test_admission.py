@@ -15,8 +15,8 @@ PROMPT = "word " * 5000
 
 
 @pytest.fixture
-def rig(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
+async def rig(rig):
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
     return rig
 
 
@@ -30,7 +30,7 @@ async def waiting(rig, body):
 async def test_a_request_with_no_room_waits_a_moment_and_is_told_when_to_retry_and_of_flex(rig):
     await rig.send(chat(PROMPT, stream=True))
     client = await waiting(rig, chat("other " + PROMPT, stream=True))
-    rig.advance(1.9)
+    await rig.advance(1.9)
     refused = await client.response()
     assert (refused.status, refused.error["code"], refused.headers["retry-after-ms"]) == (429, "overloaded", "1000")
     assert '"service_tier": "flex"' in refused.error["message"]
@@ -38,11 +38,11 @@ async def test_a_request_with_no_room_waits_a_moment_and_is_told_when_to_retry_a
 
 
 async def test_a_request_that_lost_its_deadline_on_a_dead_replica_is_served_by_a_busy_one_and_counts_as_late(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)), ttft_s=2, tokens_per_s=0)
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)), ttft_s=2, tokens_per_s=0)
     _, running, _ = await rig.streaming()
     client, lost = await rig.send(chat("other", stream=True))
     assert lost.engine != running.engine
-    rig.advance(3)
+    await rig.advance(3)
     lost.leave()
     retry = await rig.call()
     retry.begin()
@@ -55,14 +55,14 @@ async def test_a_request_that_lost_its_deadline_on_a_dead_replica_is_served_by_a
 
 async def test_a_retry_keeps_its_new_deadline_on_a_fallback_model(rig):
     spare = ModelSpec("spare", replicas=(await rig.engine("c"),))
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b), fallbacks=("spare",)), spare, ttft_s=2, tokens_per_s=0)
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b), fallbacks=("spare",)), spare, ttft_s=2, tokens_per_s=0)
     await rig.streaming(model="spare")
     client, lost = await rig.send(chat(stream=True))
-    rig.advance(3)
+    await rig.advance(3)
     await rig.send(chat(PROMPT, stream=True))
     lost.leave()
     await until(lambda: rig.admission.waiting)
-    rig.advance(1)
+    await rig.advance(1)
     retry = await rig.call()
     retry.begin(delta(content="x"))
     assert (await client.head()).headers["x-pool-model"] == "spare"
@@ -73,10 +73,10 @@ def with_one_slot(replica):
 
 
 async def test_a_flex_request_waits_for_room_and_its_wait_is_in_its_ttft(rig):
-    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
     _, call, first = await rig.streaming()
     second = await waiting(rig, chat(stream=True, service_tier="flex"))
-    rig.advance(50)
+    await rig.advance(50)
     call.finish()
     assert first.headers["x-pool-tier"] == "standard"
     call = await rig.call()
@@ -89,23 +89,23 @@ async def test_a_flex_request_waits_for_room_and_its_wait_is_in_its_ttft(rig):
 
 async def test_a_flex_request_that_falls_back_waits_only_once(rig):
     spare = ModelSpec("spare", replicas=(with_one_slot(rig.b),))
-    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),), fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),), fallbacks=("spare",)), spare, ttft_s=2)
     await rig.streaming()
     await rig.streaming(model="spare")
     client = await waiting(rig, chat(service_tier="flex"))
-    rig.advance(121)
+    await rig.advance(121)
     assert (await client.response()).status == 429
 
 
 @pytest.mark.parametrize(("ending", "status"), [("waits too long", 429), ("loses its replica", 503), ("leaves", None)])
 async def test_a_waiting_flex_request_always_ends(rig, ending, status):
-    rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2)
     first, _, _ = await rig.streaming()
     client = await waiting(rig, chat(service_tier="flex"))
     if ending == "loses its replica":
-        rig.serve(ModelSpec("m"), ttft_s=2)
+        await rig.serve(ModelSpec("m"), ttft_s=2)
     if status:
-        rig.advance(121)
+        await rig.advance(121)
         assert (await client.response()).status == status
     client.leave()
     await until(lambda: not rig.admission.waiting)
@@ -115,13 +115,13 @@ async def test_a_waiting_flex_request_always_ends(rig, ending, status):
 
 
 async def test_a_long_prompt_can_be_refused_with_the_limit(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,)), refuse_long_prompts=True)
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)), refuse_long_prompts=True)
     client, call = await rig.send(chat(PROMPT, stream=True))
-    rig.advance(1)
+    await rig.advance(1)
     call.begin()
     call.finish(delta(content="x"), usage(6000, 1))
     await client.response()
-    rig.advance(1)
+    await rig.advance(1)
     refused = await rig.ask(chat("other " * 30_000))
     assert (refused.status, refused.error["code"]) == (400, "prompt_too_long")
     assert f"at most about {rig.admission.profile.longest_prompt():,} uncached" in refused.error["message"]
@@ -129,7 +129,7 @@ async def test_a_long_prompt_can_be_refused_with_the_limit(rig):
 
 async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(rig):
     client, call = await rig.send(chat(PROMPT))
-    rig.advance(9)
+    await rig.advance(9)
     call.send(whole(ANSWER))
     await client.response()
     (record,) = await rig.records()
@@ -137,11 +137,11 @@ async def test_an_unstreamed_ttft_that_no_engine_gave_is_marked_as_an_estimate(r
 
 
 async def test_calibration_comes_before_traffic_and_leaves_no_record(rig):
-    rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True, calibrate=True),)), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True, calibrate=True),)), ttft_s=2)
     assert (await rig.ask(chat())).status == 503
     probes = 0
     while (await rig.report()).replicas["b"].calibrating:
-        rig.advance(0.01)
+        await rig.advance(0.01)
         while not rig.calls.empty():
             call, probes = rig.calls.get_nowait(), probes + 1
             call.begin()
@@ -151,10 +151,12 @@ async def test_calibration_comes_before_traffic_and_leaves_no_record(rig):
 
 
 async def test_only_vllm_gets_a_sentinel_stream_and_only_while_it_is_needed(rig):
-    rig.serve(ModelSpec("m", replicas=(replace(rig.b, is_vllm=True),)), ModelSpec("u", replicas=(rig.a,)), ttft_s=2)
+    await rig.serve(
+        ModelSpec("m", replicas=(replace(rig.b, is_vllm=True),)), ModelSpec("u", replicas=(rig.a,)), ttft_s=2
+    )
     clients = [await rig.connect(post(chat(model=model, max_tokens=9))) for model in "mu" for _ in range(4)]
     calls = [await rig.call() for _ in range(8)]
-    rig.advance(1)
+    await rig.advance(1)
     calls.append(await rig.call())
     (sentinel,) = (call for call in calls if call.request.json.get("stream"))  # it may overtake the last requests
     assert sentinel.engine == "b"
@@ -163,7 +165,7 @@ async def test_only_vllm_gets_a_sentinel_stream_and_only_while_it_is_needed(rig)
             call.send(whole(ANSWER))
     for client in clients:
         await client.response()
-    rig.advance(1)
+    await rig.advance(1)
     assert await sentinel.is_closed() and rig.calls.empty()
     await rig.records(8)
 

@@ -146,11 +146,11 @@ async def test_a_client_that_hangs_up_at_done_was_served(rig):
 )
 async def test_headers_wait_and_ttft_runs_until_a_real_token(rig, token):
     client, call = await rig.send(chat(stream=True))
-    (exchange,) = rig.router.state.exchanges
+    (exchange,) = rig.worker.state.exchanges
     call.begin(b": keep-alive\n\n", ROLE, delta(content=""))
     await until(lambda: exchange.status)
-    rig.advance(20)
-    assert not any(each.response.started for each in rig.router.listener.connections)
+    await rig.advance(20)
+    assert not any(each.response.started for each in rig.worker.listener.connections)
     call.finish(delta(**token))
     assert (await client.response()).body == ROLE + delta(content="") + delta(**token) + DONE
     assert (await rig.records())[0].ttft_s == 20
@@ -160,7 +160,7 @@ async def test_an_unstreamed_answer_is_unchanged_and_its_ttft_is_the_engines(rig
     sent = capture("flags_per_request_metrics_nonstream")
     client, call = await rig.send(chat(stream_options={"include_usage": True}))
     assert not {"stream", "stream_options"} & set(call.request.json)
-    rig.advance(9)
+    await rig.advance(9)
     call.send(sent)
     assert (await client.response()).body == await as_relayed(sent)
     (record,) = await rig.records()
@@ -185,7 +185,7 @@ async def test_keep_alive_comments_fill_a_long_silence_between_whole_events(rig)
     call.emit(second + third[:20])
     assert await response.read_chunk() == second
     for seconds in (1, 14, 1):
-        rig.advance(seconds)
+        await rig.advance(seconds)
     call.finish(third[20:])
     assert (await response.read_body()).body == b": keep-alive\n\n" + third + DONE
 
@@ -373,7 +373,7 @@ async def test_a_caller_can_ask_to_be_kept_alive_before_the_first_token(rig, str
     client, call = await rig.send(chat(stream=streamed), headers="x-pool-keep-alive-after: 30\r\n")
     filler, body = (b": keep-alive\n\n", delta(content="x") + DONE) if streamed else (b"\n", b'{"choices":[]}')
     for seconds in (29, 1, 15):
-        rig.advance(seconds)
+        await rig.advance(seconds)
     if not succeeds:
         call.send(whole(b'{"error":{"message":"no"}}', 400))
         body = (b"data: %b\n\n" if streamed else b"%b") % b'{"error":{"message":"no"}}'

@@ -11,10 +11,10 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from router import server
 from router.http import connection as limits
 from router.protocol import ModelSpec, ReplicaSpec, Stop
 from router.upstream import dialer
+from router.worker import server
 from tests.router.conftest import chat
 from tests.wire import ANSWER, DONE, capture, delta, events_of, post, until, whole
 
@@ -26,7 +26,7 @@ async def answered(rig, sent=None):
 
 
 def congested(rig):
-    return any(each.flow.write_paused for each in rig.router.listener.connections)
+    return any(each.flow.write_paused for each in rig.worker.listener.connections)
 
 
 async def fill(rig, call):
@@ -50,7 +50,7 @@ async def test_a_client_that_leaves_frees_the_engine_at_once(rig, stage):
         await client.head()
     elif stage == "pipelined":
         client.send(post(chat()))
-        await until(lambda: any(each.pipeline for each in rig.router.listener.connections))
+        await until(lambda: any(each.pipeline for each in rig.worker.listener.connections))
     elif stage.endswith("B"):
         client.send(post(chat("x" * (100_000 if stage == "100 kB" else 5_000_000))))
         client.writer.write_eof()
@@ -67,10 +67,10 @@ async def test_a_client_that_never_reads_costs_bounded_memory_and_time_and_slows
     _, other_call, other = await rig.streaming()
     other_call.finish()
     assert (await other.read_body()).body == DONE
-    assert sum(each.transport.get_write_buffer_size() for each in rig.router.listener.connections) < 256 << 10
+    assert sum(each.transport.get_write_buffer_size() for each in rig.worker.listener.connections) < 256 << 10
     assert call.writer.transport.get_write_buffer_size() > 1 << 20
 
-    rig.advance(limits.WRITE_TIMEOUT_S + 1)
+    await rig.advance(limits.WRITE_TIMEOUT_S + 1)
     assert await call.is_closed()
     assert sorted(record.outcome for record in await rig.records(2)) == ["abandoned", "completed"]
 
@@ -78,7 +78,7 @@ async def test_a_client_that_never_reads_costs_bounded_memory_and_time_and_slows
 async def test_a_slow_reader_loses_nothing(rig):
     _, call, response = await rig.streaming()
     count = await fill(rig, call)
-    rig.advance(limits.WRITE_TIMEOUT_S - 1)
+    await rig.advance(limits.WRITE_TIMEOUT_S - 1)
     call.finish()
     assert (await response.read_body()).body == delta(content="x" * 60_000) * count + DONE
 
@@ -86,12 +86,12 @@ async def test_a_slow_reader_loses_nothing(rig):
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/chat/completions HTTP/1.1\r\nhost", post(chat())[:-5]])
 async def test_a_request_that_arrives_too_slowly_is_ended(rig, sent):
     client = await rig.connect(sent)
-    await until(lambda: rig.router.listener.connections)
+    await until(lambda: rig.worker.listener.connections)
     assert (await rig.get("/health")).status == 200
-    rig.advance(limits.REQUEST_TIMEOUT_S - 1)
+    await rig.advance(limits.REQUEST_TIMEOUT_S - 1)
     client.send(b"a" if sent else b"\r\n")
     assert (await rig.get("/health")).status == 200
-    rig.advance(2)
+    await rig.advance(2)
     response = await client.response()
     assert (response.status, response.error["code"]) == (408, "request_timeout")
     await rig.records(1 if b"{" in sent else 0)
@@ -100,8 +100,8 @@ async def test_a_request_that_arrives_too_slowly_is_ended(rig, sent):
 async def test_a_large_upload_earns_the_time_that_it_needs(rig):
     request = post(chat("x" * (20 * limits.MIN_BYTES_PER_S)))
     client = await rig.connect(request[:-1])
-    await until(lambda: rig.router.state.body_budget.held_bytes > 20 * limits.MIN_BYTES_PER_S)
-    rig.advance(limits.REQUEST_TIMEOUT_S + 19)
+    await until(lambda: rig.worker.state.body_budget.held_bytes > 20 * limits.MIN_BYTES_PER_S)
+    await rig.advance(limits.REQUEST_TIMEOUT_S + 19)
     client.send(request[-1:])
     assert (await rig.call()).request.json["model"] == "served"
 
@@ -111,11 +111,11 @@ async def test_neither_a_long_wait_nor_an_idle_spell_closes_a_clients_connection
     for _ in range(2):
         client.send(post(chat()))
         call = await rig.call()
-        rig.advance(3600)
+        await rig.advance(3600)
         call.send(whole(ANSWER))
         assert (await client.response()).status == 200
-        rig.advance(600)
-    rig.advance(limits.IDLE_TIMEOUT_S)
+        await rig.advance(600)
+    await rig.advance(limits.IDLE_TIMEOUT_S)
     assert await client.is_closed()
 
 
@@ -159,11 +159,11 @@ async def test_pipelined_requests_are_answered_in_order_up_to_a_limit(rig):
 
 
 async def test_at_the_connection_limit_the_idle_make_way_and_the_served_stay(rig):
-    rig.router.listener.limit = 3
+    rig.worker.listener.limit = 3
     _, call, response = await rig.streaming()
     oldest = await rig.connect()
-    await until(lambda: len(rig.router.listener.connections) == 2)
-    rig.advance(1)
+    await until(lambda: len(rig.worker.listener.connections) == 2)
+    await rig.advance(1)
     await rig.connect()
     assert (await rig.get("/health")).status == 200
     assert await oldest.is_closed()
@@ -172,7 +172,7 @@ async def test_at_the_connection_limit_the_idle_make_way_and_the_served_stay(rig
 
 
 async def test_no_connection_pool_limits_requests(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     streams = [await rig.streaming() for _ in range(150)]
     assert (await rig.report()).replicas["a"].in_flight == 75
     for _, call, response in streams:
@@ -194,7 +194,7 @@ async def test_an_engine_that_closes_an_idle_connection_as_it_is_reused_costs_no
 async def test_an_idle_connection_that_the_engine_closed_is_dropped(rig):
     call, _ = await answered(rig)
     call.writer.close()
-    await until(lambda: not rig.router.catalog.engines["a"].idle)
+    await until(lambda: not rig.worker.state.catalog.engines["a"].idle)
     assert (await answered(rig))[1].status == 200
 
 
@@ -202,9 +202,9 @@ async def test_an_unreachable_replica_costs_no_request_while_another_serves(rig)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         dead = ReplicaSpec("dead", "GPU-dead", f"http://127.0.0.1:{unused.getsockname()[1]}", "served")
-        rig.serve(ModelSpec("m", replicas=(dead, rig.a)))
+        await rig.serve(ModelSpec("m", replicas=(dead, rig.a)))
         assert [(await answered(rig))[1].headers["x-pool-replica"] for _ in range(3)] == ["GPU-a"] * 3
-        rig.serve(ModelSpec("m", replicas=(dead,)))
+        await rig.serve(ModelSpec("m", replicas=(dead,)))
         assert (await rig.ask(chat())).error["code"] == "engine_failed"
     await rig.records(4)
 
@@ -212,7 +212,7 @@ async def test_an_unreachable_replica_costs_no_request_while_another_serves(rig)
 async def test_a_reused_connection_that_drops_long_after_it_took_a_request_is_a_lost_attempt(rig):
     await answered(rig)
     client, call = await rig.send(chat())
-    rig.advance(120)
+    await rig.advance(120)
     call.leave()
     assert ((await client.response()).status, rig.calls.empty()) == (502, True)
 
@@ -221,28 +221,28 @@ async def test_an_engine_that_stalls_its_handshakes_delays_no_other(rig):
     with socket.create_server(("127.0.0.1", 0), backlog=128) as stalling:
         stalled = ReplicaSpec("s", "url-1", f"https://localhost:{stalling.getsockname()[1]}", "served")
         named = replace(rig.a, address=rig.a.address.replace("127.0.0.1", "localhost"))
-        rig.serve(ModelSpec("m", replicas=(named,)), ModelSpec("stalled", replicas=(stalled,)))
+        await rig.serve(ModelSpec("m", replicas=(named,)), ModelSpec("stalled", replicas=(stalled,)))
         for _ in range(64):
             await rig.connect(post(chat(model="stalled")))
-        await until(lambda: len(rig.router.state.exchanges) == 64)
+        await until(lambda: len(rig.worker.state.exchanges) == 64)
         assert (await answered(rig))[1].status == 200
-        assert len(rig.router.state.exchanges) == 64
+        assert len(rig.worker.state.exchanges) == 64
 
 
 async def test_the_control_plane_hears_how_long_a_replica_has_been_silent(rig):
     _, call, response = await rig.streaming()
-    rig.advance(0)
-    rig.advance(12)
+    await rig.advance(0)
+    await rig.advance(12)
     assert (await rig.report()).replicas["a"].silent_s == 12
     call.emit(delta(content="x"))
     await response.read_chunk()
-    rig.advance(1)
+    await rig.advance(1)
     assert (await rig.report()).replicas["a"].silent_s == 0
 
 
 async def test_a_replica_that_is_not_routable_finishes_its_streams(rig):
     _, call, response = await rig.streaming()
-    rig.serve(ModelSpec("m", replicas=(replace(rig.a, routable=False), rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(replace(rig.a, routable=False), rig.b)))
     assert (await answered(rig))[0].engine == "b"
     call.finish()
     assert (await response.read_body()).body == DONE
@@ -252,7 +252,7 @@ async def test_a_replica_that_is_not_routable_finishes_its_streams(rig):
 async def test_a_replica_that_leaves_ends_the_streams_that_cannot_move_and_hands_on_the_unstarted(rig):
     _, started, response = await rig.streaming(n=2)
     waiting, _ = await rig.send(chat())
-    rig.serve(ModelSpec("m", replicas=(rig.b,)))
+    await rig.serve(ModelSpec("m", replicas=(rig.b,)))
     assert events_of((await response.read_body()).body)[0]["error"]["code"] == "engine_failed"
     assert await started.is_closed()
     (await rig.call()).send(whole(ANSWER))
@@ -268,7 +268,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
     await asyncio.to_thread(subprocess.run, [*command.split(), "-keyout", pem, "-out", pem], capture_output=True)
     server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     server.load_cert_chain(pem)
-    rig.serve(ModelSpec("m", replicas=(await rig.engine("tls", ssl=server),)))
+    await rig.serve(ModelSpec("m", replicas=(await rig.engine("tls", ssl=server),)))
     assert "certificate" in (await rig.ask(chat())).error["message"]
 
     monkeypatch.setattr(dialer, "_tls", lambda: ssl.create_default_context(cafile=pem))
@@ -280,7 +280,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
 async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig, monkeypatch):
     monkeypatch.setattr(server, "REPORT_S", 0)  # skips the real pause before the router exits
     _, call, response = await rig.streaming()
-    rig.router.handle(Stop(grace_s=30))
+    rig.worker.handle(Stop(grace_s=30))
     assert (await rig.ask(chat())).status == (await rig.get("/ready")).status == 503
     call.finish()
     assert (await response.read_body()).body == DONE
@@ -289,7 +289,7 @@ async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig, monkeypat
 
 async def test_a_stream_that_outlasts_the_grace_is_told_so(rig):
     _, _, response = await rig.streaming()
-    rig.router.handle(Stop(grace_s=30))
+    rig.worker.handle(Stop(grace_s=30))
     rig.now += 31
     assert events_of((await response.read_body()).body)[0]["error"]["code"] == "shutting_down"
     await rig.running
@@ -308,7 +308,7 @@ async def test_records_that_cannot_be_sent_are_bounded_and_counted(rig, monkeypa
     monkeypatch.setattr(type(rig.control), "unsent_bytes", 1)
     for _ in range(5):
         await rig.ask(b"")
-    report = await rig.report()
+    report = await rig.report(rig.control)
     assert (len(report.records), report.lost_records) == (2, 3)
 
 
@@ -317,8 +317,8 @@ async def play_at_random(rig, rng, count):
     clients, calls, started = [], [], set()
     for turn in range(count):
         clients.append(await rig.connect(post(chat("word " * rng.choice([1, 900, 5000]), stream=rng.random() < 0.7))))
-        await until(lambda: any(each.response for each in rig.router.listener.connections if each.active_at == rig.now))
-        rig.advance(0.1)
+        await until(lambda: any(each.response for each in rig.worker.listener.connections if each.active_at == rig.now))
+        await rig.advance(0.1)
         while not rig.calls.empty():
             calls.append(rig.calls.get_nowait())
         call = rng.choice(calls) if calls else None
@@ -326,7 +326,7 @@ async def play_at_random(rig, rng, count):
             case 0:
                 rng.choice(clients).leave()
             case 1:
-                rig.serve(ModelSpec("m", replicas=(replace(rig.a, id=f"a{turn}"), rig.b)))
+                await rig.serve(ModelSpec("m", replicas=(replace(rig.a, id=f"a{turn}"), rig.b)))
             case _ if not call or call.writer.is_closing():
                 pass
             case 2:
@@ -355,7 +355,7 @@ async def test_requests_leave_no_reference_cycles(rig, caplog):
     gc.set_debug(gc.DEBUG_SAVEALL)
     try:
         await play_at_random(rig, random.Random(0), 120)
-        await until(lambda: not rig.router.listener.connections)
+        await until(lambda: not rig.worker.listener.connections)
         gc.collect()
         leaked = {type(each) for each in gc.garbage if type(each).__module__.startswith(("router.", "uvicorn."))}
     finally:

@@ -43,10 +43,10 @@ class Player:
         self.rig, self._stubs, self._serials = rig, stubs, count()
         self.engines, self.requests, self.ended = [rig.a, rig.b], [], 0
 
-    def serve(self, **traits):
+    async def serve(self, **traits):
         """Gives the model new replicas, which have no failures on their record."""
         serial, traits = next(self._serials), traits or {"is_vllm": True, "software": Software.VLLM}
-        self.rig.serve(
+        await self.rig.serve(
             ModelSpec("m", replicas=tuple(replace(it, id=f"{it.id}{serial}", **traits) for it in self.engines))
         )
 
@@ -92,7 +92,7 @@ async def player(rig):
     async with TestClient(TestServer(apps[0])) as plain, TestClient(TestServer(apps[1])) as reasoning:
         player = Player(rig, [plain, reasoning])
         player.engines.append(await rig.engine("c"))
-        player.serve()
+        await player.serve()
         yield player
     running.cancel()
 
@@ -131,7 +131,7 @@ async def test_however_an_answer_is_cut_or_broken_off_the_bytes_the_outcome_and_
         limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": rng.choice([2, 9, 30, 99])}
         body = BODIES[path] | limit | {"stream": stream, "seed": seed}
         traits = rng.choice([{}, {}, {"software": Software.VLLM}, {"software": Software.UNKNOWN}])
-        player.serve(**traits)
+        await player.serve(**traits)
         expected, whole = await player.run(path, body)
 
         def anywhere(sent, rng=rng):
@@ -150,7 +150,7 @@ async def test_a_stream_outlives_two_engines_but_not_three(player, path):
     expected, whole = await player.run(path, body)
     got, record = await player.run(path, body, [after(" stub"), after(" real")])
     assert (got, counts(record), record.moves) == (expected, counts(whole), 2)
-    player.serve()
+    await player.serve()
     got, record = await player.run(path, body, [after(" stub"), after(" real"), after(" Then")])
     assert (b"engine_failed" in got, record.outcome, record.usage) == (True, "failed", None)
 
@@ -207,7 +207,7 @@ async def test_where_no_continuation_can_be_valid_the_client_gets_an_error_event
 
 
 async def test_an_engine_that_starts_another_answer_is_never_spliced_on(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     _, call, response = await rig.streaming()
     call.emit(*[delta(content=" and more")] * 5)
     call.writer.close()
@@ -228,14 +228,14 @@ async def moved(rig, response):
 
 
 @pytest.fixture
-def pair(rig):
+async def pair(rig):
     rig.a, rig.b = (replace(it, software=Software.SGLANG) for it in (rig.a, rig.b))
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     return rig
 
 
 async def test_a_moved_stream_is_billed_for_the_cached_share_of_its_real_prompt(pair):
-    pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), ttft_s=2)
+    await pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), ttft_s=2)
     for is_lost in (False, True):
         _, call, response = await pair.streaming(content="word " * 1000)
         call.writer.close() if is_lost else call.finish(FINISH)
@@ -249,8 +249,8 @@ async def test_a_moved_stream_is_billed_for_the_cached_share_of_its_real_prompt(
 
 async def test_a_drain_that_reaches_its_deadline_moves_its_streams(pair):
     _, call, response = await pair.streaming()
-    pair.serve(ModelSpec("m", replicas=(replace(pair.a, routable=False), pair.b)))
-    pair.serve(ModelSpec("m", replicas=(pair.b,)))
+    await pair.serve(ModelSpec("m", replicas=(replace(pair.a, routable=False), pair.b)))
+    await pair.serve(ModelSpec("m", replicas=(pair.b,)))
     await moved(pair, response)
     (record,) = await pair.records()
     assert (record.usage, record.replica, record.lost_replica) == (Usage(10, 0, 2, estimated=True), "GPU-b", "GPU-a")
@@ -260,21 +260,21 @@ async def test_a_drain_that_reaches_its_deadline_moves_its_streams(pair):
 async def test_a_stream_leaves_an_engine_that_hangs(pair):
     _, _, response = await pair.streaming()
     for seconds in (0, 4):
-        pair.advance(seconds)
+        await pair.advance(seconds)
     await pair.report()
     assert pair.calls.empty()
-    pair.advance(1)
+    await pair.advance(1)
     await moved(pair, response)
 
 
 async def test_a_stream_leaves_a_replica_that_has_turned_slow(pair):
-    pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), ttft_s=2)
+    await pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), ttft_s=2)
     _, call, _ = await pair.streaming()
-    (exchange,) = pair.router.state.exchanges
+    (exchange,) = pair.worker.state.exchanges
     for sent in range(2, 60):
         call.emit(delta(content=" x"))
         await until(lambda sent=sent: exchange.answer.chunks == sent)
-        pair.advance(0.5)
+        await pair.advance(0.5)
         if exchange._ended.done():
             break
     assert (await pair.call()).engine == "b"
@@ -283,14 +283,14 @@ async def test_a_stream_leaves_a_replica_that_has_turned_slow(pair):
 
 async def test_a_moved_stream_waits_for_room_and_goes_ahead_of_newcomers(pair):
     small = [replace(it, id=f"small-{it.id}", capacity=replace(it.capacity, streams=1)) for it in (pair.a, pair.b)]
-    pair.serve(ModelSpec("m", replicas=tuple(small)), ttft_s=2)
+    await pair.serve(ModelSpec("m", replicas=tuple(small)), ttft_s=2)
     _, lost, response = await pair.streaming()
     _, other, _ = await pair.streaming(n=1, logprobs=True)
-    pair.serve(ModelSpec("m", replicas=(small[1],)), ttft_s=2)
+    await pair.serve(ModelSpec("m", replicas=(small[1],)), ttft_s=2)
     await until(lambda: pair.admission.waiting)
     for _ in range(10):
         other.emit(delta(content="x"))
-        pair.advance(1)
+        await pair.advance(1)
     await pair.connect(post(chat("new", stream=True)))
     await until(lambda: pair.admission.waiting == 2)
     other.finish()
@@ -299,12 +299,12 @@ async def test_a_moved_stream_waits_for_room_and_goes_ahead_of_newcomers(pair):
 
 
 async def test_a_moved_stream_waits_for_busy_engines_only_so_long(pair):
-    pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), flex_wait_s=10)
+    await pair.serve(ModelSpec("m", replicas=(pair.a, pair.b)), flex_wait_s=10)
     _, call, response = await pair.streaming()
     call.writer.close()
-    while pair.router.state.deliveries and pair.now < 1060:
-        await until(lambda: pair.admission.waiting or not pair.calls.empty() or not pair.router.state.deliveries)
-        pair.advance(1) if pair.calls.empty() else pair.calls.get_nowait().send(whole_response(b"{}", 429))
+    while pair.worker.link.sessions and pair.now < 1060:
+        await until(lambda: pair.admission.waiting or not pair.calls.empty() or not pair.worker.link.sessions)
+        await pair.advance(1) if pair.calls.empty() else pair.calls.get_nowait().send(whole_response(b"{}", 429))
     assert events_of((await response.read_body()).body)[-1]["error"]["code"] == "overloaded"
 
 
@@ -322,17 +322,17 @@ async def test_a_request_that_crashes_engines_in_mid_stream_is_refused_next_time
     call.writer.close()
     (await pair.call()).writer.close()
     await response.read_body()
-    pair.serve(ModelSpec("m", replicas=(await pair.engine("c"),)))
+    await pair.serve(ModelSpec("m", replicas=(await pair.engine("c"),)))
     assert (await pair.ask(chat(stream=True))).error["code"] == "request_crashes_engine"
 
 
 async def test_a_field_that_cannot_be_read_for_a_move_fails_only_its_own_request(pair):
-    pair.serve(ModelSpec("m", replicas=tuple(replace(it, is_vllm=True) for it in (pair.a, pair.b))))
+    await pair.serve(ModelSpec("m", replicas=tuple(replace(it, is_vllm=True) for it in (pair.a, pair.b))))
     client, call = await pair.send(b'{"model":"m","messages":[],"stream":true,"stop":[1e999]}')
     call.begin(event(choices=[{"delta": {"content": "first"}, "token_ids": [2]}], prompt_token_ids=[1]))
     response = await client.head()
     for seconds in (0, 5):
-        pair.advance(seconds)
+        await pair.advance(seconds)
     assert "error" in events_of((await response.read_body()).body)[-1]
 
 
@@ -342,15 +342,15 @@ async def test_a_kept_body_counts_whole_and_large_ones_leave_room_for_others(pai
         client, call = await pair.send(chat(stream=True, priority="x" * (3 << 19)))  # this field is never forwarded
         call.begin(delta(content="first"))
         await client.head()
-    assert pair.router.state.transcript_budget.held_bytes // (1 << 19) == 3
+    assert pair.worker.state.transcript_budget.held_bytes // (1 << 19) == 3
 
 
 async def test_a_stream_that_finds_no_memory_is_served_but_cannot_move(pair, monkeypatch):
     monkeypatch.setattr(transcript, "MAX_KEPT_BYTES", 50_000)
     _, call, response = await pair.streaming(content="x" * 40_000)
-    budget, noise = pair.router.state.transcript_budget, random.Random(0)
+    budget, noise = pair.worker.state.transcript_budget, random.Random(0)
     call.emit(*[delta(content=noise.randbytes(1000).hex()) for _ in range(20)])
-    (exchange,) = pair.router.state.exchanges
+    (exchange,) = pair.worker.state.exchanges
     await until(lambda: exchange.answer.chunks == 21)
     assert 40_000 < budget.held_bytes < 41_000
     call.writer.close()

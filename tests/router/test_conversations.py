@@ -16,9 +16,9 @@ NEXT = [ASKED, ANSWERED, {"role": "user", "content": "More"}]
 
 
 @pytest.fixture
-def rig(rig):
+async def rig(rig):
     rig.sliced = replace(rig.a, id="sliced", capacity=Capacity(step_tokens=1024))
-    rig.serve(ModelSpec("m", replicas=(rig.sliced,), price=Price(10**9, 0, 10**9)), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(rig.sliced,), price=Price(10**9, 0, 10**9)), ttft_s=2)
     return rig
 
 
@@ -42,7 +42,7 @@ async def test_a_later_turn_is_served_while_a_newcomer_is_refused(rig, path, fir
     newcomer = await rig.connect(post(chat("other " * 5000)))
     turn = await rig.connect(post({"model": "m", **second}, path=path, headers=headers))
     await until(lambda: rig.admission.waiting + rig.calls.qsize() == 2)
-    rig.advance(1.9)
+    await rig.advance(1.9)
     assert (await newcomer.response()).status == 429
     (await rig.call()).send(whole(ANSWER))
     assert (await turn.response()).status == 200
@@ -53,16 +53,16 @@ async def test_a_later_turn_is_served_while_a_newcomer_is_refused(rig, path, fir
 
 async def test_a_conversation_stays_on_the_fallback_model_that_began_it(rig):
     spare = ModelSpec("spare", replicas=(rig.b,))
-    rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
     await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
-    rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
     answers = [await rig.relay(body, whole(ANSWER)) for body in ({"model": "m", "messages": NEXT}, chat("new"))]
     assert [answer.headers["x-pool-model"] for answer in answers] == ["spare", "m"]
 
 
 @pytest.mark.parametrize(("status", "heard"), [(400, (400, "spare")), (429, (503, "m"))])
 async def test_a_conversations_fallback_is_tried_once_and_its_rejection_reaches_the_caller(rig, status, heard):
-    rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.b,)), ttft_s=2)
+    await rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.b,)), ttft_s=2)
     await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
     answer = await rig.relay({"model": "m", "messages": NEXT}, whole(b"{}", status=status))
     _, record = await rig.records(2)
@@ -72,11 +72,11 @@ async def test_a_conversations_fallback_is_tried_once_and_its_rejection_reaches_
 @pytest.mark.parametrize(("turns", "headers"), [(2, ""), (1, "x-session-id: 1\r\n")])
 async def test_a_run_stays_on_its_fallback_when_another_run_begins_with_the_same_message(rig, turns, headers):
     spare, messages = ModelSpec("spare", replicas=(rig.b,)), [ASKED]
-    rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.serve(ModelSpec("m", fallbacks=("spare",)), spare, ttft_s=2)
     for _ in range(turns):
         await rig.relay({"model": "m", "messages": messages}, whole(ANSWER), headers=headers)
         messages = [*messages, *NEXT[1:]]
-    rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), fallbacks=("spare",)), spare, ttft_s=2)
     other = await rig.relay({"model": "m", "messages": [ASKED]}, whole(ANSWER))
     own = await rig.relay({"model": "m", "messages": messages}, whole(ANSWER), headers=headers)
     assert (other.headers["x-pool-model"], own.headers["x-pool-model"]) == ("m", "spare")
@@ -101,7 +101,7 @@ async def test_a_slice_gives_way_to_a_short_prompt_and_is_not_billed_as_a_cache_
     assert (await rig.report()).replicas["sliced"].in_flight == 1  # a drain must wait for it
     assert (await rig.relay(chat(), whole(ANSWER))).status == 200
     assert await first.is_closed()
-    rig.advance(2)
+    await rig.advance(2)
     second = await rig.call()
     second.begin()
     second.finish(delta(content="x"), counted(40_000, 20_000))
@@ -116,7 +116,7 @@ async def test_a_slice_gives_way_to_a_short_prompt_and_is_not_billed_as_a_cache_
 
 async def test_a_client_that_leaves_between_slices_pays_for_what_they_have_cached(rig):
     client, first = await rig.send(chat(LONG))
-    rig.advance(1)
+    await rig.advance(1)
     assert (await rig.relay(chat(), whole(ANSWER))).status == 200
     assert await first.is_closed()
     client.leave()
@@ -135,7 +135,7 @@ async def test_a_slice_that_the_engine_rejects_leaves_the_error_to_the_real_requ
 
 
 async def test_a_slice_ends_with_its_client_and_is_retried_if_its_replica_dies(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.sliced, replace(rig.b, capacity=rig.sliced.capacity))), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(rig.sliced, replace(rig.b, capacity=rig.sliced.capacity))), ttft_s=2)
     client, lost = await rig.send(chat(LONG))
     lost.leave()
     retry = await rig.call()
@@ -146,7 +146,7 @@ async def test_a_slice_ends_with_its_client_and_is_retried_if_its_replica_dies(r
 
 
 async def test_a_prompt_that_is_abandoned_during_its_slices_counts_against_the_quota(rig):
-    rig.allow(key("fickle", tpm=50_000))
+    await rig.allow(key("fickle", tpm=50_000))
     client, _ = await rig.send(chat(LONG), headers=bearer("fickle"))
     client.leave()
     await rig.records()
@@ -157,7 +157,7 @@ async def test_a_prompt_that_is_abandoned_during_its_slices_counts_against_the_q
 @pytest.mark.parametrize(("waited_s", "in_time"), [(1, None), (5, False)])
 async def test_a_client_that_gives_up_after_the_target_is_a_miss(rig, stream, waited_s, in_time):
     client, _ = await rig.send(chat(stream=stream))
-    rig.advance(waited_s)
+    await rig.advance(waited_s)
     client.leave()
     (record,) = await rig.records()
     assert (record.outcome, record.in_time, record.never_started) == (Outcome.ABANDONED, in_time, in_time is False)
@@ -165,7 +165,7 @@ async def test_a_client_that_gives_up_after_the_target_is_a_miss(rig, stream, wa
 
 async def test_a_stream_that_is_abandoned_behind_the_pace_is_a_miss(rig):
     client, _, _ = await rig.streaming()
-    rig.advance(0.4)
+    await rig.advance(0.4)
     rig.now += 5
     client.leave()
     (record,) = await rig.records()
@@ -173,12 +173,12 @@ async def test_a_stream_that_is_abandoned_behind_the_pace_is_a_miss(rig):
 
 
 async def test_an_abandoned_unstreamed_answer_counts_against_quota_and_budget(rig):
-    rig.allow(key("hog", tpm=1000, budget_nano=10**12))
+    await rig.allow(key("hog", tpm=1000, budget_nano=10**12))
     client, _ = await rig.send(chat(n=128, ignore_eos=True, max_tokens=100_000), headers=bearer("hog"))
     for _ in range(45):
-        rig.advance(1)
+        await rig.advance(1)
     client.leave()
     (record,) = await rig.records()
     assert record.usage.estimated and record.usage.completion_tokens > 128 * 300 and record.cost_nano > 0
-    rig.advance(600)
+    await rig.advance(600)
     assert (await rig.ask(chat(), headers=bearer("hog"))).error["code"] == "rate_limit_exceeded"

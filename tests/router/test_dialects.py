@@ -146,7 +146,7 @@ async def test_counting_tokens_is_free_bounded_and_teaches_admission_nothing(rig
 
 
 async def test_an_engine_whose_core_has_died_is_left_for_another(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     client, first = await rig.send(chat())
     first.send(whole(b'{"error": {"message": "EngineCore encountered an issue", "code": 500}}', 500))
     (second := await rig.call()).send(whole(ANSWER))
@@ -246,7 +246,7 @@ async def test_an_item_reference_is_refused_with_the_fix_but_text_that_names_one
     ids=["vLLM", "SGLang"],
 )
 async def test_rerank_has_one_form_for_all_of_coheres_clients_and_all_engines(rig, path, answer):
-    rig.serve(ModelSpec("m", "rerank", replicas=(rig.a,)))
+    await rig.serve(ModelSpec("m", "rerank", replicas=(rig.a,)))
     client, call = await rig.send({"model": "m", "query": "q", "documents": [{"text": "a"}, "b"]}, path=path)
     assert (call.request.start.split()[1], call.request.json["documents"]) == ("/v1/rerank", ["a", "b"])
     call.send(whole(answer))
@@ -261,7 +261,7 @@ async def test_embeddings_as_raw_bytes_are_refused_by_name(rig):
 
 async def test_an_engine_is_spared_the_fields_that_it_rejects(rig):
     fussy = replace(rig.a, omitted_fields=("cache_salt",), takes_thinking_budget=False)
-    rig.serve(ModelSpec("m", replicas=(fussy,)))
+    await rig.serve(ModelSpec("m", replicas=(fussy,)))
     _, call = await rig.send(
         chat(cache_salt="a", thinking={"type": "enabled", "budget_tokens": 2000}), path="/v1/messages"
     )
@@ -270,6 +270,6 @@ async def test_an_engine_is_spared_the_fields_that_it_rejects(rig):
 
 @pytest.mark.parametrize(("path", "sent"), [("/v1/messages", 4096), ("/v1/chat/completions", 128_000)])
 async def test_only_messages_have_their_required_limit_cut_to_the_context(rig, path, sent):
-    rig.serve(ModelSpec("m", replicas=(replace(rig.a, context_length=4096),)))
+    await rig.serve(ModelSpec("m", replicas=(replace(rig.a, context_length=4096),)))
     _, call = await rig.send(chat(max_tokens=128_000), path=path)
     assert call.request.json["max_tokens"] == sent

@@ -25,9 +25,9 @@ def with_media(url):
 
 
 @pytest.fixture
-def rig(rig):
+async def rig(rig):
     models = (("m", "generate", rig.a), ("r", "rerank", rig.b))
-    rig.serve(*(ModelSpec(name, task, replicas=(it,), media_domains=("ok.test",)) for name, task, it in models))
+    await rig.serve(*(ModelSpec(name, task, replicas=(it,), media_domains=("ok.test",)) for name, task, it in models))
     return rig
 
 
@@ -63,7 +63,7 @@ async def test_escapes_and_repeated_keys_hide_nothing(rig, part):
 
 async def test_a_url_that_is_only_talked_about_passes(rig):
     link = {"url": "https://no.test", "image_url": "https://no.test", "uuid": "1"}
-    rig.allow(key("a"))
+    await rig.allow(key("a"))
     body = chat(
         [{"type": "text", "text": json.dumps(link)}, {"type": "tool_use", "input": link}, {"citations": [link]}]
     )
@@ -73,7 +73,7 @@ async def test_a_url_that_is_only_talked_about_passes(rig):
 
 
 async def test_a_key_cannot_name_cached_media(rig):
-    rig.allow(key("a"))
+    await rig.allow(key("a"))
     refused = await rig.ask(chat([{"type": "image_url", "image_url": None, "uuid": "theirs"}]), headers=bearer("a"))
     assert (refused.status, "'uuid'" in refused.error["message"]) == (400, True)
 

@@ -17,13 +17,13 @@ ANSWER = whole(b'{"choices": [], "usage": {"prompt_tokens": 1, "completion_token
 
 @pytest.fixture
 async def feed(rig):
-    rig.serve(
+    await rig.serve(
         ModelSpec("m", context_length=8192, price=PRICE, hub_id="org/m", tools=True),
         ModelSpec("loading", listed=False, placed=True),
         ModelSpec("waits", listed=False),
         *(ModelSpec(task, task, price=Price(0, 0, 0)) for task in ("embed", "rerank")),
     )
-    rig.allow(key("a"), public_catalog=True)
+    await rig.allow(key("a"), public_catalog=True)
     return (await rig.get("/openrouter/models")).json["data"]
 
 
@@ -45,13 +45,13 @@ def test_the_feed_validates_against_openrouters_schema(feed):
 
 
 async def test_the_next_model_that_the_key_may_use_answers_at_its_own_price(rig):
-    rig.serve(
+    await rig.serve(
         ModelSpec("m", fallbacks=("barred", "full", "spare"), price=Price(1, 1, 1)),
         ModelSpec("barred"),
         ModelSpec("full", replicas=(rig.a,)),
         ModelSpec("größe", aliases=("spare",), replicas=(rig.b,), price=PRICE),
     )
-    rig.allow(key("a", models=("m", "full", "spare")))
+    await rig.allow(key("a", models=("m", "full", "spare")))
     client, call = await rig.send(chat(), headers=bearer("a"))
     call.send(capture("error_queue_full"))
     (await rig.call()).send(ANSWER)
@@ -67,7 +67,7 @@ async def test_the_next_model_that_the_key_may_use_answers_at_its_own_price(rig)
 
 
 async def test_where_all_refuse_the_caller_hears_the_first_refusal_and_a_bad_request_does_not_fall_back(rig):
-    rig.serve(
+    await rig.serve(
         ModelSpec("m", fallbacks=("n",)),
         ModelSpec("n", replicas=(rig.a,), fallbacks=("o",)),
         ModelSpec("o", replicas=(rig.b,)),

@@ -9,13 +9,13 @@ from tests.wire import ANSWER, whole
 
 @pytest.mark.parametrize("path", ["org/name-1.5", "org%2Fname-1.5", "team/large"])
 async def test_names_with_slashes_work_in_a_path_encoded_or_not(rig, path):
-    rig.serve(ModelSpec("org/name-1.5", aliases=("team/large",), replicas=(rig.a,)))
+    await rig.serve(ModelSpec("org/name-1.5", aliases=("team/large",), replicas=(rig.a,)))
     assert (await rig.get(f"/v1/models/{path}")).json["id"] == "org/name-1.5"
 
 
 @pytest.mark.parametrize("name", [b"org/name", b"org\\/name", b"large"])
 async def test_a_name_or_an_alias_reaches_its_own_model(rig, name):
-    rig.serve(ModelSpec("m", replicas=(rig.a,)), ModelSpec("org/name", aliases=("large",), replicas=(rig.b,)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)), ModelSpec("org/name", aliases=("large",), replicas=(rig.b,)))
     client, call = await rig.send(b'{"model":"%b","messages":[]}' % name)
     call.send(whole(ANSWER))
     headers = (await client.response()).headers
@@ -25,21 +25,21 @@ async def test_a_name_or_an_alias_reaches_its_own_model(rig, name):
 
 async def test_the_most_specific_pattern_wins_and_an_exact_name_beats_any(rig):
     aliases = {"large": ("claude-*",), "small": ("claude-*haiku*",), "claude-x": ()}
-    rig.serve(*(ModelSpec(name, aliases=each) for name, each in aliases.items()))
+    await rig.serve(*(ModelSpec(name, aliases=each) for name, each in aliases.items()))
     for name in ("claude-opus-5", "claude-", "claude-3-haiku-1", "claude-x", "claud"):
         await rig.ask(chat(model=name))
     assert [record.model for record in await rig.records(5)] == ["large", "large", "small", "claude-x", None]
 
 
 async def test_aliases_are_listed_as_models_only_on_request(rig):
-    rig.serve(ModelSpec("m", aliases=("large", "claude-*"), context_length=64, replicas=(rig.a,)))
+    await rig.serve(ModelSpec("m", aliases=("large", "claude-*"), context_length=64, replicas=(rig.a,)))
     for query, names in (("", ["m"]), ("?aliases=true", ["m", "large"])):
         listed = (await rig.get(f"/v1/models{query}")).json["data"]
         assert [(each["id"], each["max_model_len"]) for each in listed] == [(name, 64) for name in names]
 
 
 async def test_an_unknown_model_gets_close_matches(rig):
-    rig.serve(ModelSpec("llama-3.3-70b"), ModelSpec("gemma-3-27b"))
+    await rig.serve(ModelSpec("llama-3.3-70b"), ModelSpec("gemma-3-27b"))
     response = await rig.ask(chat(model="Llama-3.3-70"))
     assert (response.status, response.error["code"]) == (404, "model_not_found")
     assert "'llama-3.3-70b'" in response.error["message"]
@@ -47,7 +47,7 @@ async def test_an_unknown_model_gets_close_matches(rig):
 
 
 async def test_a_model_without_a_replica_is_unlisted_and_says_why(rig):
-    rig.serve(ModelSpec("m", listed=False, unavailable_reason="it waits for `pool add-gpu`"))
+    await rig.serve(ModelSpec("m", listed=False, unavailable_reason="it waits for `pool add-gpu`"))
     response = await rig.ask(chat())
     assert (response.status, response.error["code"], response.headers["retry-after"]) == (503, "model_unavailable", "5")
     assert "pool add-gpu" in response.error["message"]
@@ -81,6 +81,6 @@ async def test_a_wrong_method_is_told_the_right_one(rig):
 
 
 async def test_a_bug_in_the_router_is_an_api_error_too(rig, monkeypatch):
-    monkeypatch.setattr(rig.router.catalog, "find", lambda name: 1 / 0)
+    monkeypatch.setattr(rig.worker.state.catalog, "find", lambda name: 1 / 0)
     for response in (await rig.ask(chat()), await rig.get("/v1/models/m")):
         assert (response.status, response.error["code"]) == (500, "internal_error")

@@ -21,14 +21,14 @@ async def test_with_tracing_off_only_a_valid_context_is_passed_on(rig):
 
 @pytest.mark.parametrize(("share", "flags"), [(0, "00"), (1, "01")])
 async def test_with_tracing_on_the_engine_is_a_child_of_our_span_and_the_caller_decides_on_sampling(rig, share, flags):
-    rig.router.state.sampled_share = share
+    rig.worker.state.sampled_share = share
     _, trace_id, span_id, kept = (await traceparent_for(rig, CALLER)).split("-")
     assert (trace_id, kept) == ("a" * 32, "01") and span_id != "b" * 16
     assert (await traceparent_for(rig, "")).endswith(flags)
 
 
 async def test_a_returning_prompt_is_placed_by_its_prefix(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
     for _ in range(2):
         await rig.relay(chat("word " * 1000, stream=True), ANSWER)
     first, second = await rig.records(2)
@@ -49,11 +49,11 @@ async def test_a_request_is_judged_by_both_targets(rig, late_s, slow_s, kept):
 
 
 async def test_a_refusal_names_its_reason_to_the_operator_only_and_a_bad_request_is_not_quoted(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2)
     first, _ = await rig.send(chat("word " * 5000, stream=True))
     second = await rig.connect(post(chat("more " * 5000)))
     await until(lambda: rig.admission.waiting)
-    rig.advance(3)
+    await rig.advance(3)
     assert "replica" not in (await second.response()).error["message"]
     await rig.ask(chat(stream="sesame"))
     first.leave()

@@ -42,7 +42,7 @@ async def test_a_callers_cache_salt_still_separates_caches_but_is_not_the_engine
 
 
 async def test_a_urls_engine_gets_its_own_key_and_path(rig):
-    rig.serve(ModelSpec("m", replicas=(ReplicaSpec("u", "url-1", f"{rig.a.address}/team", "served", "secret"),)))
+    await rig.serve(ModelSpec("m", replicas=(ReplicaSpec("u", "url-1", f"{rig.a.address}/team", "served", "secret"),)))
     _, call = await rig.send(chat())
     assert call.request.start == "POST /team/v1/chat/completions HTTP/1.1"
     assert call.request.headers["authorization"] == "Bearer secret"
@@ -134,7 +134,7 @@ async def test_a_client_that_sends_all_of_an_oversized_body_first_still_gets_the
 async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkeypatch):
     monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1 << 20)
     hog = await rig.connect(post(bytes((1 << 20) + 1))[:-1])
-    await until(lambda: rig.router.state.body_budget.held_bytes == 1 << 20)
+    await until(lambda: rig.worker.state.body_budget.held_bytes == 1 << 20)
     refused = await rig.ask(chat("x" * 100_000))
     assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (429, "overloaded", "1")
     client, call = await rig.send(chat())
@@ -146,7 +146,7 @@ async def test_held_bodies_are_bounded_but_lock_no_small_request_out(rig, monkey
 
 async def test_a_body_is_released_at_the_first_token(rig):
     await rig.streaming(content="x" * 1_000_000)
-    assert rig.router.state.body_budget.held_bytes == 0
+    assert rig.worker.state.body_budget.held_bytes == 0
 
 
 @pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("ZSTD", zstandard.compress)])

@@ -25,7 +25,7 @@ async def served(rig, name="a", **counts):
     "headers", [bearer("a"), "x-api-key: a\r\n", "authorization: bearer   a \r\n", bearer("stale") + "x-api-key: a\r\n"]
 )
 async def test_a_key_is_taken_from_either_header_and_never_reaches_the_engine(rig, headers):
-    rig.allow(key("a"))
+    await rig.allow(key("a"))
     _, call = await rig.send(chat(), headers=headers)
     assert not {"authorization", "x-api-key"} & set(call.request.headers)
 
@@ -34,7 +34,7 @@ async def test_a_key_is_taken_from_either_header_and_never_reaches_the_engine(ri
     ("headers", "cause"), [("", "needs an API"), (bearer("x"), "unknown"), (bearer("old"), "expired")]
 )
 async def test_without_a_valid_key_only_health_answers(rig, headers, cause):
-    rig.allow(key("a"), key("old", expires_at=1))
+    await rig.allow(key("a"), key("old", expires_at=1))
     refusals = [await rig.ask(chat(), headers=headers), await rig.ask({}, path="/v1/billing", headers=headers)]
     refusals += [await rig.get(path, headers=headers) for path in ("/v1/models", "/v1/models/m", "/openrouter/models")]
     assert {(it.status, it.error["code"], cause in it.error["message"]) for it in refusals} == {
@@ -44,17 +44,17 @@ async def test_without_a_valid_key_only_health_answers(rig, headers, cause):
 
 
 async def test_revoking_the_last_key_closes_the_pool_and_lets_its_request_finish(rig):
-    rig.allow(key("a"))
+    await rig.allow(key("a"))
     client, call = await rig.send(chat(), headers=bearer("a"))
-    rig.allow()
+    await rig.allow()
     assert [(await rig.ask(chat(), headers=each)).status for each in (bearer("a"), "")] == [401, 401]
     call.send(answer())
     assert (await client.response()).status == 200
 
 
 async def test_a_key_sees_and_uses_only_its_models(rig):
-    rig.serve(ModelSpec("m", aliases=("best",), replicas=(rig.a,)), ModelSpec("secret", replicas=(rig.b,)))
-    rig.allow(key("a", models=("best",)))
+    await rig.serve(ModelSpec("m", aliases=("best",), replicas=(rig.a,)), ModelSpec("secret", replicas=(rig.b,)))
+    await rig.allow(key("a", models=("best",)))
     assert (await served(rig)).status == 200
     assert [each["id"] for each in (await rig.get("/v1/models", headers=bearer("a"))).json["data"]] == ["m"]
     assert (await rig.ask(chat(model="secret"), headers=bearer("a"))).status == 403
@@ -62,9 +62,9 @@ async def test_a_key_sees_and_uses_only_its_models(rig):
 
 
 async def test_requests_a_minute_refill_evenly_and_survive_a_change_of_other_keys(rig):
-    rig.allow(key("a", rpm=2))
+    await rig.allow(key("a", rpm=2))
     assert [(await served(rig)).headers["x-ratelimit-remaining-requests"] for _ in range(2)] == ["1", "0"]
-    rig.allow(key("a", rpm=2), key("b"))
+    await rig.allow(key("a", rpm=2), key("b"))
     refused = await rig.ask(chat(), headers=bearer("a"))
     assert (refused.status, refused.error["code"], refused.headers["retry-after"]) == (429, "rate_limit_exceeded", "30")
     assert (refused.headers["x-ratelimit-limit-requests"], refused.headers["x-ratelimit-reset-requests"]) == (
@@ -72,25 +72,25 @@ async def test_requests_a_minute_refill_evenly_and_survive_a_change_of_other_key
         "60.000s",
     )
     assert (await served(rig, "b")).status == 200
-    rig.advance(30)
+    await rig.advance(30)
     assert (await served(rig)).status == 200
 
 
 async def test_tokens_are_reserved_at_once_and_settled_by_the_engines_count(rig):
-    rig.allow(key("a", tpm=1000))
+    await rig.allow(key("a", tpm=1000))
     client, call = await rig.send(chat("word " * 500), headers=bearer("a"))
     assert "1,000 tokens a minute" in (await rig.ask(chat("word " * 500), headers=bearer("a"))).error["message"]
     call.send(answer(prompt=1490))
     await client.response()
     refused = await rig.ask(chat(max_tokens=1), headers=bearer("a"))
     assert 30 < int(refused.headers["retry-after"]) < 34
-    rig.advance(34)
+    await rig.advance(34)
     assert (await served(rig)).status == 200
 
 
 async def test_a_request_that_the_pool_refuses_costs_no_quota(rig):
-    rig.serve(ModelSpec("m"))
-    rig.allow(key("a", rpm=1, tpm=50, concurrency=1))
+    await rig.serve(ModelSpec("m"))
+    await rig.allow(key("a", rpm=1, tpm=50, concurrency=1))
     for _ in range(3):
         headers = (refused := await rig.ask(chat(), headers=bearer("a"))).headers
         left = headers["x-ratelimit-remaining-requests"], headers["x-ratelimit-remaining-tokens"]
@@ -98,8 +98,8 @@ async def test_a_request_that_the_pool_refuses_costs_no_quota(rig):
 
 
 async def test_a_client_that_leaves_frees_its_slot_and_pays_for_what_it_got(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
-    rig.allow(key("a", concurrency=1))
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
+    await rig.allow(key("a", concurrency=1))
     client, call = await rig.send(chat(stream=True), headers=bearer("a"))
     call.begin(*[delta(content="x")] * 3)
     await client.head()
@@ -113,7 +113,7 @@ async def test_a_client_that_leaves_frees_its_slot_and_pays_for_what_it_got(rig)
 
 
 async def test_the_price_is_that_of_the_cached_and_uncached_tokens_and_a_failure_is_free(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
     await rig.relay(chat(), answer(prompt=1000, cached=801, completion=7))
     await rig.relay(chat(stream=True), STREAM_HEAD + chunk(delta(content="x")) + END)
     paid, failed = await rig.records(2)
@@ -122,23 +122,23 @@ async def test_the_price_is_that_of_the_cached_and_uncached_tokens_and_a_failure
 
 
 async def test_a_budget_stops_the_next_request_until_the_month_turns(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
-    rig.router.state.date = lambda: 400
-    rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE))
+    rig.authority.state.date = lambda: 400
+    await rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})
     assert (await served(rig)).status == 200
-    rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})  # the ledger lags
+    await rig.allow(key("a", budget_nano=20_000), month_ends_at=1000, spent_nano={"a": 5000})  # the ledger lags
     refused = await rig.ask(chat(), headers=bearer("a"))
     assert (refused.status, refused.headers["retry-after"], refused.headers["x-should-retry"]) == (429, "600", "false")
     assert "$0.00002 " in refused.error["message"]
-    rig.allow(key("a", budget_nano=20_000), month_ends_at=500)  # the clock was set back
+    await rig.allow(key("a", budget_nano=20_000), month_ends_at=500)  # the clock was set back
     assert (await rig.ask(chat(), headers=bearer("a"))).status == 429
-    rig.allow(key("a", budget_nano=20_000), month_ends_at=2000)
+    await rig.allow(key("a", budget_nano=20_000), month_ends_at=2000)
     assert (await served(rig)).status == 200
 
 
 async def test_keys_share_no_cache_whatever_salt_they_send(rig):
-    rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
-    rig.allow(key("a"), key("b"))
+    await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b)))
+    await rig.allow(key("a"), key("b"))
     prompt = "word " * 1000
     own = (await rig.send(chat(prompt), headers=bearer("a")))[1].request.json["cache_salt"]
     for stolen in (None, own, key("a").digest):
@@ -152,7 +152,7 @@ async def test_keys_share_no_cache_whatever_salt_they_send(rig):
 
 
 async def test_a_key_sets_the_tier_and_usage_whatever_the_body_says(rig):
-    rig.allow(key("a", flex=True, always_usage=True))
+    await rig.allow(key("a", flex=True, always_usage=True))
     sent = delta(content="x") + usage(5, 1) + DONE
     body = chat(stream=True, service_tier="priority")
     response = await rig.relay(body, STREAM_HEAD + chunk(sent) + END, headers=bearer("a"))
@@ -160,7 +160,7 @@ async def test_a_key_sets_the_tier_and_usage_whatever_the_body_says(rig):
 
 
 async def test_billing_asks_the_ledger_in_the_keys_own_name(rig):
-    rig.allow(key("a"))
+    await rig.allow(key("a"))
     client = await rig.connect(post({"requestIds": ["1", "2", "1"]}, "/v1/billing", bearer("a")))
     while not (wanted := (await rig.control.receive()).costs_wanted):
         pass
@@ -174,7 +174,7 @@ async def test_billing_asks_the_ledger_in_the_keys_own_name(rig):
 async def test_cors_is_off_until_an_origin_is_named_and_then_covers_errors_and_answers(rig):
     page = "origin: https://app.example\r\naccess-control-request-headers: authorization, x-stainless-os\r\n"
     assert "access-control-allow-origin" not in (await rig.get("/v1/chat/completions", "OPTIONS", page)).headers
-    rig.allow(key("a"), cors_origins=("https://app.example",))
+    await rig.allow(key("a"), cors_origins=("https://app.example",))
     preflight = await (await rig.connect(f"OPTIONS /v1/messages HTTP/1.1\r\nhost: x\r\n{page}\r\n".encode())).head()
     assert (preflight.status, preflight.headers["access-control-allow-headers"]) == (
         204,

@@ -132,7 +132,7 @@ def test_urls_engines_need_no_gpu_and_no_ray_and_may_come_late(tmp_path):
             assert pool.run("status", "--wait", "60").returncode == 0
             raw = pool.client().chat.completions.with_raw_response.create(model="legacy", messages=HELLO)
             assert raw.headers["x-pool-replica"] == "url-1"
-            assert len(pool.descendants()) == 2  # the router and its lifeline
+            assert len(pool.descendants()) == 4  # the authority and one worker, each with its lifeline
         finally:
             engine.signal(9)
         eventually(lambda: pool.model("legacy")["ready_replicas"] == 0)

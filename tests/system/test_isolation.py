@@ -73,7 +73,7 @@ def test_idle_connections_to_the_ops_port_harm_neither_it_nor_the_api(pool):
 
 def test_a_frozen_router_is_named_in_the_status_and_replaced_although_its_log_is_full(pool):
     os.kill(frozen := pool.status()["router_pid"], signal.SIGSTOP)
-    assert "router process does not answer" in eventually(lambda: pool.status()["problems"])[0]
+    assert "router authority process does not answer" in eventually(lambda: pool.status()["problems"])[0]
     eventually(lambda: not survivors([frozen]))
     assert answers(pool)
     eventually(lambda: not pool.status()["problems"])

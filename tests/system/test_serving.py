@@ -40,7 +40,8 @@ def test_status_lists_each_replica_and_the_ops_port_shows_the_same(pool):
     status = pool.status()
     replicas = sorted((it["gpus"], it["model"], it["state"], it["engine_pid"]) for it in status["replicas"])
     assert replicas == [([gpu["id"]], gpu["model"], "ready", gpu["engine_pid"]) for gpu in status["gpus"]]
-    assert status["router_pids"] == [status["router_pid"]]
+    assert status["router_pids"] == [status["router_pid"], *(it["pid"] for it in status["router"]["workers"])]
+    assert len(status["router_pids"]) == 2
     for path, accept in (("/status", "*/*"), ("/", "application/json")):
         with urllib.request.urlopen(urllib.request.Request(status["ops_url"] + path, headers={"accept": accept})) as it:
             assert json.load(it)["replicas"] == status["replicas"]

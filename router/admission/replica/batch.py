@@ -66,6 +66,8 @@ class Batch:
     def watch(self, flight: Flight) -> None:
         if flight.streams == 1:  # with n > 1 the answers end at different steps, so chunks do not count steps
             self._sentinels[flight] = None
+            if flight.chunks and len(self._sentinels) <= tuning.SENTINELS:
+                flight.chunks()  # a count is kept current only from its first reading on
 
     def leave(self, flight: Flight) -> None:
         del self.flights[flight]

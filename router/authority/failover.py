@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from router.admission.replica.breaker import CircuitBreaker
 from router.admission.ticket import Demand, Line
+from router.authority.attempt import Attempt
+from router.authority.models import Engine
 from router.errors import ApiError, EngineError, Fault
-from router.request.attempt import Attempt
-from router.upstream.connection import Engine
 
 MAX_REPLICAS = 8  # that may fail one request
 # The request may be what crashed its engines, so it stops after this many crashes in a row with no output between

@@ -1,0 +1,225 @@
+"""Runs the authority and as many workers as the pool wants. It sends them snapshots, and receives their reports."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pool.control.router.processes import AuthorityProcess, Wiring, WorkerProcess
+from pool.control.supervisor import Clock
+from pool.control.waiting import until
+from pool.domain.desired import DEFAULT_DRAIN_S
+from pool.domain.status import PACE_DROPPED, RouterStatus, WorkerStatus
+from pool.store.ledger_writer import LedgerWriter
+from pool.telemetry.recorder import Recorder
+from router.protocol import (
+    Access,
+    AuthorityReport,
+    BilledCosts,
+    CostsWanted,
+    ModelLoad,
+    ModelSpec,
+    Record,
+    ReplicaLoad,
+    Snapshot,
+    Stop,
+    Sync,
+    WorkerReport,
+)
+
+SYNC_TIMEOUT_S = 2.0
+EXIT_S = 3.0
+RETIRE_S = DEFAULT_DRAIN_S  # A retiring worker's streams get this long to finish.
+BOTTLENECK_SHOWN_S = 60.0
+FULL_CORE = 0.9
+MAX_COST_QUERIES, MAX_COST_QUERIES_OF_A_KEY = 32, 2
+
+log = logging.getLogger(__name__)
+
+
+class Router:
+    def __init__(
+        self,
+        wiring: Wiring,
+        log_file: Path,
+        access: Callable[[], Access],
+        ledger_writer: LedgerWriter,
+        recorder: Recorder,
+        clock: Clock,
+    ) -> None:
+        self.learned: dict[str, dict[str, bytes]] = {}  # For the next authority: by model, then by kind of replica.
+        self.workers: list[WorkerProcess] = []
+        self._wiring, self._log = wiring, log_file
+        self._access, self._ledger_writer, self._recorder, self._clock = access, ledger_writer, recorder, clock
+        self._created = int(time.time())
+        self._report = AuthorityReport(0, [], {}, {})
+        self._reported_at, self._shed_at = 0.0, -math.inf
+        self._was_authority_full = self._is_stopping = False
+        self._serial = 0
+        self._reported = asyncio.Event()
+        self._cost_queries: Counter[str] = Counter()  # By key.
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.authority = self._new_authority()
+
+    @property
+    def problem(self) -> str:
+        return next(filter(None, (each.problem for each in self._processes)), "")
+
+    @property
+    def bottleneck(self) -> str:
+        """What to tell the operator if the router has lately refused requests for its own sake, or else ""."""
+        if self._clock() >= self._shed_at + BOTTLENECK_SHOWN_S:
+            return ""
+        lead = "The router is the bottleneck, and has refused requests in the last minute."
+        if self._was_authority_full:
+            return f"{lead} Its authority used a whole core, so more workers would not help. Run a second pool."
+        return (
+            f"{lead} More workers are the cure: set router_workers above {len(self._active)} in [pool], and run "
+            "`pool apply`. Each worker needs a core of its own."
+        )
+
+    @property
+    def pids(self) -> list[int]:
+        return [each.pid for each in self._processes if each.pid]
+
+    def status(self) -> RouterStatus:
+        workers = [WorkerStatus.of(it.pid, it.stopping, it.report.load) for it in self.workers if it.pid and it.report]
+        return RouterStatus(self._report.busy, workers)
+
+    def start(self) -> None:
+        self._spawn(self.authority.run())
+
+    def resize(self, count: int) -> None:
+        """Starts or retires workers until there are this many."""
+        if not self._is_stopping:
+            for _ in range(count - len(self._active)):
+                self._spawn(self._keep(WorkerProcess(self._wiring, self._log, self._on_worker_report)))
+            for worker in self._active[count:]:
+                worker.stop(Stop(RETIRE_S, has_successor=True))
+
+    def route(self, models: tuple[ModelSpec, ...]) -> None:
+        share = self._recorder.sampled_share
+        self.authority.publish(Snapshot(models, access=self._access(), sampled_share=share, created=self._created))
+
+    def replica_load(self, instance_id: str, now: float) -> ReplicaLoad | None:
+        load = self._report.replicas.get(instance_id)
+        return load and replace(load, silent_s=load.silent_s + now - self._reported_at)
+
+    def model_load(self, name: str) -> ModelLoad:
+        return self._report.models.get(name) or ModelLoad()
+
+    async def sync(self) -> bool:
+        """Returns True once the router has applied everything published, and has reported all that it has done."""
+        serial = self._serial = self.authority.asked = self._serial + 1
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SYNC_TIMEOUT_S):
+                self.authority.send(Sync(serial))  # Its answer shows that it has passed the snapshot on to the workers.
+                await self._until(lambda: self.authority.answered >= serial and any(it.report for it in self.workers))
+                for worker in (asked := [each for each in self.workers if each.report]):
+                    worker.send(Sync(self._serial))
+                pids = [worker.pid for worker in asked]
+                await self._until(
+                    lambda: all(
+                        it.pid != pid or not it.report or it.report.serial >= serial
+                        for it, pid in zip(asked, pids, strict=True)
+                    )
+                )
+                return True
+        return False
+
+    def stop(self, grace_s: float) -> None:
+        self._is_stopping = True
+        for worker in self.workers:
+            worker.stop(Stop(grace_s))
+
+    async def stopped(self, grace_s: float) -> None:
+        """Waits for the workers to finish, and then ends the authority, whose last report has what it learned."""
+        await until(lambda: not self.workers, grace_s + EXIT_S)
+        await self._stop_authority(self.authority)
+
+    async def close(self) -> None:
+        """Kills the processes that are left."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @property
+    def _processes(self) -> list[AuthorityProcess | WorkerProcess]:
+        return [self.authority, *self.workers]
+
+    @property
+    def _active(self) -> list[WorkerProcess]:
+        return [worker for worker in self.workers if not worker.stopping]
+
+    def _new_authority(self) -> AuthorityProcess:
+        def worker_pids() -> list[int]:
+            return [worker.pid for worker in self.workers if worker.pid and worker.report]
+
+        return AuthorityProcess(self._wiring, self._log, self.learned, worker_pids, self._on_authority_report)
+
+    @staticmethod
+    async def _stop_authority(authority: AuthorityProcess) -> None:
+        authority.stopping = True
+        authority.send(Stop(0))
+        if not await until(lambda: not authority.child, EXIT_S):
+            authority.kill()
+
+    def _keep(self, worker: WorkerProcess) -> Coroutine[None, None, None]:
+        async def run() -> None:
+            try:
+                await worker.run()
+            finally:
+                self.workers.remove(worker)
+                self._reported.set()
+
+        self.workers.append(worker)
+        return run()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._reported.clear()
+            await self._reported.wait()
+
+    def _on_authority_report(self, authority: AuthorityProcess, report: AuthorityReport) -> None:
+        for name, load in report.models.items():
+            if load.learned:
+                self.learned[name] = load.learned
+            if load.pace_dropped and not self.model_load(name).pace_dropped:
+                log.warning("%s: %s.", name, PACE_DROPPED)
+        if authority is self.authority and report.models:
+            self._report, self._reported_at = report, self._clock()
+        self._note(report.records, 0)
+
+    def _on_worker_report(self, worker: WorkerProcess, report: WorkerReport) -> None:
+        if report.load.shed_share:
+            self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
+        self._note(report.records, report.lost_records)
+        if report.costs_wanted:
+            self._spawn(self._answer(worker, report.costs_wanted))
+
+    def _note(self, records: list[Record], lost: int) -> None:
+        self._reported.set()
+        self._ledger_writer.note(records)
+        self._recorder.note(records, lost, self._clock())
+
+    async def _answer(self, worker: WorkerProcess, wanted: CostsWanted) -> None:
+        asker, queries = worker.pid, self._cost_queries
+        if queries.total() >= MAX_COST_QUERIES or queries[wanted.key] >= MAX_COST_QUERIES_OF_A_KEY:
+            return worker.send(BilledCosts(wanted.serial, None, is_busy=True))
+        queries[wanted.key] += 1
+        try:
+            costs = await self._ledger_writer.costs(wanted)
+        finally:
+            queries[wanted.key] -= 1
+        if worker.pid == asker:  # A new worker numbers its questions from the start again.
+            worker.send(costs)

@@ -1,0 +1,240 @@
+"""The authority's main loop: it applies the control plane's commands, serves the workers, and drives admission."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import socket
+import time
+from collections.abc import Callable
+
+from msgspec.structs import astuple, replace
+
+from router.admission import tuning
+from router.authority import stalls
+from router.authority.probes import start_probe
+from router.authority.state import AuthorityState
+from router.authority.worker_link import WorkerLink
+from router.channel import Channel
+from router.lag import BusyMeter
+from router.messages import Configure, Load, Ping, Pool, ToAuthority
+from router.protocol import AuthorityCommand, AuthorityReport, Expect, Record, Snapshot, Stop, Sync
+
+REPORT_S = 0.2
+CHECK_S = 1.0
+SAVE_S = 2.0
+REJOIN_S = 2.0  # how long a new authority waits for the workers that hold running requests
+
+
+class Authority:
+    def __init__(
+        self,
+        listening: socket.socket | None,
+        channel: Channel[AuthorityReport, AuthorityCommand],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.state = AuthorityState(clock())
+        self.workers: list[WorkerLink] = []
+        self._listening = listening
+        self._is_configured = asyncio.Event()
+        self._channel = channel
+        self._clock = clock
+        self._busy = BusyMeter()
+        self._configuration: Configure | None = None
+        self._records: list[Record] = []
+        self._serial = 0
+        self._save_at = -math.inf
+        self._is_stopping = self._has_news = False
+        self._probe_numbers = itertools.count(-1, -1)
+        self._heavy_keys: frozenset[str] = frozenset()
+        self._poison_sizes = self.state.poison.sizes
+        # Until every expected worker has said what it runs, the limits are not known, so new requests wait.
+        self._expected: set[int] = set()
+        self._expected_by = -math.inf
+        self._early: list[tuple[WorkerLink, list[ToAuthority]]] = []
+        self._after_pongs: list[Callable[[], None]] = []
+        self._after_next_pongs: list[Callable[[], None]] = []
+
+    async def run(self) -> None:
+        """Serves until told to stop, or until the control plane has gone."""
+        self._channel.send(AuthorityReport(self._serial, [], {}, {}))  # this says that the process has started
+        async with asyncio.TaskGroup() as tasks:
+            loops = [tasks.create_task(self._handle_commands()), tasks.create_task(self._accept())]
+            next_check = next_report = self._clock()
+            while not self._is_stopping:
+                self.admit()
+                if (now := self.state.now) >= next_check:
+                    self.check()
+                    next_check, self._has_news = now + CHECK_S, True
+                if now >= next_report and self._has_news and not self._channel.unsent_bytes:
+                    self._report()
+                    next_report = now + REPORT_S
+                await asyncio.sleep(tuning.TICK_S)
+            for loop in loops:
+                loop.cancel()
+        self._save_at = -math.inf
+        self._report()
+        await self._channel.drained()
+        for worker in self.workers:
+            worker.channel.close()
+
+    async def attach(self, sock: socket.socket) -> None:
+        worker = WorkerLink(self)
+        await worker.channel.connect(sock)
+
+    def handle(self, command: AuthorityCommand) -> None:
+        now = self.state.now = self._clock()
+        match command:
+            case Expect():
+                self._expected, self._expected_by = set(command.worker_pids), now + REJOIN_S
+            case Snapshot():
+                self.state.quotas.apply(command.access, now)
+                self.state.models.apply(command, now)
+                self._configure_workers(command)
+            case Sync():
+                self._serial = command.serial
+                self._tell_workers()
+                self._report()
+            case Stop():
+                self._is_stopping = True
+
+    def admit(self) -> None:
+        state = self.state
+        now = state.now = self._clock()
+        if self._expected and now >= self._expected_by:
+            self._stop_expecting()
+        if self._expected or not self.workers:
+            return
+        for model in state.models.by_name.values():
+            calibrating = len(model.admission.fleet.calibrating)
+            for replica, probe in model.admission.tick(now):
+                worker = min(self.workers, key=lambda each: (each.is_retiring, each.load.connections))
+                for number in itertools.islice(self._probe_numbers, probe.copies):
+                    worker.probes[number] = start_probe(state, model, replica, probe, worker.send, number)
+            if len(model.admission.fleet.calibrating) < calibrating:
+                self._save_at = now
+                self._tell_workers()
+                self._report()
+
+    def check(self) -> None:
+        """Looks for requests that should move, and for the keys that an overloaded worker should refuse first."""
+        now, streams = self.state.now, []
+        for request in [each for worker in self.workers for each in worker.requests.values()]:
+            if (attempt := request.attempt) and attempt.can_move:
+                streams.append(attempt)
+            elif attempt and attempt.is_running and not attempt.has_output:
+                stalls.check_start(attempt, request.is_last_chance, now)
+        stalls.move_from_slow_replicas(streams, now)
+        admissions = (model.admission for model in self.state.models.by_name.values())
+        self._heavy_keys = frozenset(key for admission in admissions for key in admission.heavy_callers())
+
+    def on_batch(self, worker: WorkerLink, batch: list[ToAuthority] | None) -> None:
+        self.state.now, self._has_news = self._clock(), True
+        if self._is_stopping:  # the workers will tell the next authority what they still need
+            return
+        if batch is None:
+            self._detach(worker)
+        elif worker.pid is None:
+            self._greet(worker, batch)
+        elif self._expected:
+            self._early.append((worker, batch))
+        else:
+            worker.handle(batch)
+        if self._after_pongs and not any(each.owes_pong for each in self.workers):
+            self._pass_barrier()
+        if self._poison_sizes != self.state.poison.sizes:
+            self._poison_sizes = self.state.poison.sizes
+            self._tell_workers()
+        for each in self.workers:
+            each.outbox.flush()
+
+    def on_pulse(self, worker: WorkerLink) -> None:
+        worker.send(self._pool_for(worker, answers_pulse=True))
+
+    def after_all_ends(self, then: Callable[[], None]) -> None:
+        """Calls `then` once every worker has reported the requests that have ended by now."""
+        if self._after_pongs:
+            return self._after_next_pongs.append(then)
+        self._after_pongs.append(then)
+        self._ping()
+
+    async def _handle_commands(self) -> None:
+        async for command in self._channel:
+            self.handle(command)
+        self._is_stopping = True
+
+    async def _accept(self) -> None:
+        await self._is_configured.wait()
+        while self._listening:
+            sock, _ = await asyncio.get_running_loop().sock_accept(self._listening)
+            with contextlib.suppress(OSError):
+                await self.attach(sock)
+
+    def _greet(self, worker: WorkerLink, batch: list[ToAuthority]) -> None:
+        self.workers.append(worker)
+        if self._configuration:
+            worker.send(self._configuration)
+        worker.send(self._pool_for(worker))
+        worker.handle(batch)
+        if self._expected and self._expected <= {each.pid for each in self.workers}:
+            self._stop_expecting()
+
+    def _stop_expecting(self) -> None:
+        early, self._early, self._expected = self._early, [], set()
+        for worker, batch in early:
+            worker.handle(batch)
+        self._report()
+
+    def _detach(self, worker: WorkerLink) -> None:
+        if worker in self.workers:
+            self.workers.remove(worker)
+            for _, batch in [each for each in self._early if each[0] is worker]:
+                worker.handle(batch)
+            self._early = [each for each in self._early if each[0] is not worker]
+            self._records += worker.lose_all()
+
+    def _ping(self) -> None:
+        for worker in self.workers:
+            worker.owes_pong = True
+            worker.send(Ping())
+
+    def _pass_barrier(self) -> None:
+        due, self._after_pongs, self._after_next_pongs = self._after_pongs, self._after_next_pongs, []
+        if self._after_pongs:
+            self._ping()
+        for then in due:
+            then()
+
+    def _configure_workers(self, snapshot: Snapshot) -> None:
+        """Snapshots reach the workers from here, so a worker knows a replica before a request is placed on it."""
+        models = tuple(replace(model, learned={}) for model in snapshot.models)
+        access = replace(snapshot.access, spent_nano={})
+        if (configuration := Configure(replace(snapshot, models=models, access=access))) != self._configuration:
+            self._configuration = configuration
+            self._is_configured.set()
+            for worker in self.workers:
+                worker.send(configuration)
+            self._tell_workers()
+
+    def _tell_workers(self) -> None:
+        for worker in self.workers:
+            worker.send(self._pool_for(worker))
+            worker.outbox.flush()
+
+    def _pool_for(self, worker: WorkerLink, answers_pulse: bool = False) -> Pool:
+        others = [each for each in self.workers if each is not worker]
+        is_ready = any(model.admission.has_replica for model in self.state.models.by_name.values())
+        load = Load(*map(sum, zip(*(astuple(each.load) for each in others), strict=True)))
+        active = sum(not each.is_retiring for each in others)
+        return Pool(load, active, is_ready, self._poison_sizes, self._heavy_keys, answers_pulse)
+
+    def _report(self) -> None:
+        if self._expected:  # a draining replica would seem idle, and be stopped
+            return
+        now, models = self._clock(), self.state.models
+        if saving := now >= self._save_at:
+            self._save_at = now + SAVE_S
+        loads = {name: model.load(saving) for name, model in models.by_name.items()}
+        busy = self._busy.read()
+        self._channel.send(AuthorityReport(self._serial, self._records, loads, models.replica_loads(now), busy))
+        self._records, self._has_news = [], False

@@ -1,0 +1,64 @@
+"""Decides when a running request should leave its replica, because that has fallen silent or turned slow."""
+
+import math
+from collections.abc import Iterable
+
+from router.authority.attempt import Attempt
+from router.errors import Fault
+from router.messages import SILENT_S, Move, Silent
+from router.protocol import Software
+
+# A silence counts from the last token, or from the time at which output was due. Both limits grow with a TTFT target
+# of over 2 s.
+SILENT_ENGINE_S = SILENT_S  # if the engine has been silent towards every request
+LOST_REQUEST_S = 30.0  # if it serves others, or if the request might not survive the move
+SLOWEST_TOKEN_S = 0.1
+
+# These run few requests at once, so one long unstreamed answer can make them look stuck.
+_FEW_SLOTS = (Software.OLLAMA, Software.LLAMA_CPP)
+
+
+def check_start(attempt: Attempt, is_last_chance: bool, now: float) -> None:
+    """Moves a request whose output is long overdue."""
+    flight, replica = attempt.ticket.flight, attempt.replica
+    if flight and replica and now >= flight.sent_at + SILENT_ENGINE_S:
+        due_at = 2 * flight.due_at - flight.sent_at
+        if not flight.demand.shows_first_token:
+            due_at += (flight.demand.max_tokens or math.inf) * max(SLOWEST_TOKEN_S, 3 * replica.progress.step_s())
+        if _others(attempt) and _has_stalled(attempt, flight.sent_at, due_at, not is_last_chance, now):
+            attempt.send(Move(attempt.request, attempt.number, Fault.SILENT, "it fell silent", False, []))
+
+
+def check_stream(attempt: Attempt, silence: Silent, is_last_chance: bool, now: float) -> None:
+    """Moves a stream whose tokens have stopped. Until there is no hope, every other replica must be sure to go on."""
+    heard_at, due_at = silence.heard_at, math.inf if silence.may_be_buffering else silence.heard_at
+    if (others := _others(attempt)) and _has_stalled(attempt, heard_at, due_at, not is_last_chance, now):
+        homes = [] if _has_stalled(attempt, heard_at, due_at, False, now) else others
+        attempt.send(Move(attempt.request, attempt.number, Fault.SILENT, "it fell silent", True, homes))
+
+
+def move_from_slow_replicas(streams: Iterable[Attempt], now: float) -> None:
+    """Moves a few streams to faster replicas. Those that their workers did not move last time go to the back."""
+    slow = [it for it in streams if it.model.admission.mover.is_on_slow_replica(it.ticket)]
+    for attempt in sorted(slow, key=lambda it: it.asked_to_move_at):
+        mover = attempt.model.admission.mover
+        if home := mover.faster_home(attempt.ticket, now):
+            mover.note_move(now)
+            attempt.asked_to_move_at = now
+            attempt.send(Move(attempt.request, attempt.number, Fault.MOVED, "it has turned slow", True, [home.name]))
+
+
+def _others(attempt: Attempt) -> list[str]:
+    assert attempt.replica
+    avoided = attempt.ticket.demand.avoided | {attempt.replica.name}
+    return [each.replica.name for each in attempt.model.admission.fleet.others(avoided)]
+
+
+def _has_stalled(attempt: Attempt, heard_at: float, due_at: float, can_move_safely: bool, now: float) -> bool:
+    if not (engine := attempt.engine):
+        return False
+    scale = max(attempt.model.spec.sla.ttft_s / 2, 1)
+    if engine.spec.is_stuck and (attempt.ticket.demand.shows_first_token or engine.spec.software not in _FEW_SLOTS):
+        return now >= heard_at + scale * SILENT_ENGINE_S
+    is_engine_silent = now >= engine.last_output_at + scale * SILENT_ENGINE_S
+    return now >= due_at + scale * (SILENT_ENGINE_S if is_engine_silent and can_move_safely else LOST_REQUEST_S)

@@ -1,0 +1,25 @@
+"""What the router's processes share: their log format, their event loop, and sockets named on the command line."""
+
+import json
+import logging
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+
+import uvloop
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {"at": record.created, "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(fields | {"request_id": getattr(record, "request_id", None), "pid": record.process})
+
+
+def inherited(fd: str) -> socket.socket:
+    return socket.socket(fileno=int(fd))
+
+
+def run(serve: Callable[..., Coroutine[None, None, None]]) -> None:
+    (handler := logging.StreamHandler()).setFormatter(JsonLines())
+    logging.basicConfig(handlers=[handler])
+    uvloop.run(serve(*sys.argv[1:]))
