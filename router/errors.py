@@ -110,7 +110,7 @@ def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> 
 
 
 def router_overloaded() -> ApiError:
-    """Returns the 429 of a router that is itself the bottleneck. lag.py decides when it is."""
+    """Returns the 429 of a router that is itself the bottleneck. gate.py decides when it is."""
     error = overloaded("its router cannot carry another request in time")
     return error.because("The router had no CPU time to spare for it. More router_workers are the cure.")
 

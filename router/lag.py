@@ -1,8 +1,6 @@
-"""Measures the delays that the router itself adds, and decides which share of new requests a worker must shed.
+"""Measures the time that the router itself adds to a first token, and how busy its processes are.
 
-A worker has two delays. Its lag is what a new request loses on its way through the event loop and the authority. Its
-token delay is how long a later token waits for the pump. A passing stall is no overload, so each delay counts only as
-the least of its last few samples.
+A passing stall says nothing about the next request, so each figure is the least of its last few samples.
 """
 
 import asyncio
@@ -10,16 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from router.admission.ticket import Shed
-from router.protocol import WorkerLoad
-
-# Shedding begins at either delay, and is complete at two and a half times as much.
-SHED_LAG_S, SHED_TOKEN_DELAY_S = 0.2, 0.35
-MODEST_KEYS_MARGIN = 0.5  # keys under their fair share are shed only this much further on
 SAMPLES = 3
 ROUND_TRIPS = 2  # a request crosses the event loop about twice as often as a pulse does
 BUSY_WINDOW_S = 1.0
-_GOLDEN = 0.6180339887
 
 
 class BusyMeter:
@@ -37,13 +28,11 @@ class BusyMeter:
 
 class LagMeter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.unseen_s = 0.0  # how long a request has usually waited by the time that the event loop reads it
-        self.lag_s = self.token_delay_s = 0.0
+        self.unseen_s = 0.0  # how long a request has waited by the time that the event loop reads it
+        self.lag_s = 0.0  # what a request then loses on its way through the event loop and the authority
         self._clock = clock
-        self._busy = BusyMeter()
-        self._turns, self._round_trips, self._delays = (deque([0.0] * SAMPLES, SAMPLES) for _ in range(3))
+        self._turns, self._round_trips = (deque([0.0] * SAMPLES, SAMPLES) for _ in range(2))
         self._sent_at: float | None = None
-        self._excess = self._draw = 0.0
 
     async def sleep(self, seconds: float) -> None:
         """Sleeps, and takes the time by which it wakes late as a sample of the event loop's turn."""
@@ -52,35 +41,15 @@ class LagMeter:
         self._turns.append(max(self._clock() - due_at, 0))
         self.unseen_s = min(self._turns)
 
-    def begin_round_trip(self, token_delay_s: float) -> bool:
-        """Takes a sample of the token delay. Returns True if a pulse should be sent, as none is on its way."""
-        self._delays.append(token_delay_s)
-        self._update()
+    def begin_round_trip(self) -> bool:
+        """Returns True if a pulse should be sent, as none is on its way."""
         is_due, self._sent_at = self._sent_at is None, self._sent_at or self._clock()
         return is_due
 
     def end_round_trip(self) -> None:
         if self._sent_at is not None:
             self._round_trips.append(self._clock() - self._sent_at)
-            self._sent_at = None
-            self._update()
+            self._sent_at, self.lag_s = None, ROUND_TRIPS * min(self._round_trips)
 
     def forget_round_trip(self) -> None:
         self._sent_at = None
-
-    def draw(self) -> Shed:
-        """Returns whether to shed the next request. Multiples of the golden ratio spread the shed requests evenly."""
-        if self._excess <= 0:
-            return Shed.NO
-        self._draw = (self._draw + _GOLDEN) % 1
-        if self._draw < self._excess - MODEST_KEYS_MARGIN:
-            return Shed.ANY_KEY
-        return Shed.HEAVY_KEY if self._draw < self._excess else Shed.NO
-
-    def load(self, connections: int) -> WorkerLoad:
-        delays = round(self.lag_s, 4), round(self.token_delay_s, 4)
-        return WorkerLoad(self._busy.read(), *delays, round(min(max(self._excess, 0), 1), 2), connections)
-
-    def _update(self) -> None:
-        self.lag_s, self.token_delay_s = ROUND_TRIPS * min(self._round_trips), min(self._delays)
-        self._excess = max(self.lag_s / SHED_LAG_S, self.token_delay_s / SHED_TOKEN_DELAY_S) - 1

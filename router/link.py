@@ -15,6 +15,7 @@ from router import errors
 from router.channel import Channel, Outbox
 from router.errors import ApiError
 from router.messages import Configure, Hello, Open, Ping, Pong, Pool, Progress, SendProbe, ToAuthority, ToWorker
+from router.protocol import KeySpec
 from router.session import Session
 
 PROGRESS_S = 0.01  # the longest that a watched stream's chunk count waits for a batch; well under one engine step
@@ -58,11 +59,14 @@ class AuthorityLink:
                 session.ask_again()
             await self._lost.wait()
 
-    def begin(self, request_id: str, digest: str, route: str) -> Session:
+    def begin(self, request_id: str, key: KeySpec, route: str) -> Session:
         """Returns a new request's session, which has not yet sent anything."""
-        if self._give_up_at != math.inf and self._clock() >= self._give_up_at:
+        self.require_authority()
+        return Session(self, Open(next(self._numbers), request_id, key.digest, route), key)
+
+    def require_authority(self) -> None:
+        if not self.is_up and self._clock() >= self._give_up_at:
             raise errors.no_authority()
-        return Session(self, Open(next(self._numbers), request_id, digest, route))
 
     def note_chunks(self, request: int, chunks: int | None) -> None:
         if not self._chunks:

@@ -16,9 +16,10 @@ from typing import Self
 
 from msgspec import Struct
 
-from router.admission.ticket import Demand, Result, Shed
+from router.admission.ticket import Demand, Result
 from router.errors import ApiError, Fault, Headers
 from router.protocol import Choice, FlexReason, Outcome, Snapshot, Task, Usage
+from router.tenants.headers import Levels
 
 PROTOCOL = 1
 SILENT_S = 5.0
@@ -72,7 +73,7 @@ class Standing(_Compact):
         return self.flex_because is not None
 
 
-class Load(_Compact, frozen=True):
+class Load(Struct, array_like=True, frozen=True):
     """What one worker holds, or what all the others hold together."""
 
     connections: int = 0
@@ -112,7 +113,7 @@ class Submit(AttemptMessage):
     demand: Demand
     arrived_at: float
     fingerprint: Fingerprint | None = None  # only for a request of a size that `Pool.poison_sizes` lists
-    shed: Shed = Shed.NO
+    is_shed: bool = False  # it has waited too long at the worker's gate
 
 
 class Resume(RequestMessage):
@@ -204,7 +205,6 @@ class Pool(_Message):
     other_workers: int = 0  # those that take connections
     is_ready: bool = False
     poison_sizes: frozenset[int] = frozenset()
-    heavy_keys: frozenset[str] = frozenset()  # the keys that ask for their fair share or more
     answers_pulse: bool = False
 
 
@@ -213,8 +213,12 @@ class Ping(_Message):
 
 
 class Opened(RequestMessage):
-    limit_lines: bytes  # the x-ratelimit headers
+    levels: Levels
     refusal: Error | None = None
+
+
+class Noted(RequestMessage):
+    """Says that the authority has read the request, which has to wait for its answer."""
 
 
 class Home(RequestMessage):
@@ -223,7 +227,7 @@ class Home(RequestMessage):
 
 class Placed(AttemptMessage):
     replica: str
-    limit_lines: bytes
+    levels: Levels
     standing: Standing
     sent_at: float
     due_at: float  # the forecast for the first token
@@ -240,7 +244,7 @@ class Placed(AttemptMessage):
 
 class Refused(AttemptMessage):
     error: Error
-    limit_lines: bytes
+    levels: Levels
     standing: Standing | None = None
 
 
@@ -283,5 +287,5 @@ class DismissProbe(RequestMessage):
 
 AboutRequest = Open | FindHome | Submit | Resume | SliceDone | FirstOutput | Silent | Fail | Abandon | Close
 ToAuthority = Hello | Progress | Pulse | Heard | Pong | AboutRequest
-ToSession = Opened | Home | Placed | Refused | Slice | Watch | Move | Abandoned | DismissProbe
+ToSession = Opened | Noted | Home | Placed | Refused | Slice | Watch | Move | Abandoned | DismissProbe
 ToWorker = Configure | Pool | Ping | SendProbe | ToSession

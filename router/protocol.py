@@ -307,7 +307,7 @@ class WorkerLoad(Struct, frozen=True):
     busy: float = 0.0
     lag_s: float = 0.0  # the time that the router now adds to a first token
     token_delay_s: float = 0.0  # the time for which a later token waits to be relayed
-    shed_share: float = 0.0  # the share of new requests that the worker refuses, because of those two delays
+    shed: int = 0  # the requests that have waited too long for this worker, since its start
     connections: int = 0
 
 

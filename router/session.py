@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from router.admission.ticket import Demand, Shed
+from router.admission.ticket import Demand
 from router.errors import ApiError, EngineError
 from router.messages import (
     Abandon,
@@ -19,6 +19,7 @@ from router.messages import (
     Fingerprint,
     Home,
     Move,
+    Noted,
     Open,
     Opened,
     Placed,
@@ -31,6 +32,8 @@ from router.messages import (
     ToSession,
     Watch,
 )
+from router.protocol import ANYONE, KeySpec
+from router.tenants.headers import Levels, limit_lines
 
 
 class Link(Protocol):
@@ -51,12 +54,14 @@ class Running(Protocol):
 
 
 class Session:
-    def __init__(self, link: Link, opening: Open) -> None:
+    def __init__(self, link: Link, opening: Open, key: KeySpec = ANYONE) -> None:
+        self._key = key
         self.link = link
         self.number, self.attempt = opening.request, 0
-        self.limit_lines = b""  # the x-ratelimit headers, as the authority last gave them
+        self._levels: Levels = None, None
         self.standing: Standing | None = None
         self.running: Running | None = None
+        self.on_answer: Callable[[], None] | None = None  # called whenever the authority speaks of the request
         self.is_dismissed = False  # only a probe can be
         self._opening = opening
         self._is_granted = False
@@ -69,6 +74,11 @@ class Session:
     @property
     def is_open(self) -> bool:
         return self.link.sessions.get(self.number) is self
+
+    @property
+    def limit_lines(self) -> bytes:
+        """The x-ratelimit headers, by the authority's last answer."""
+        return limit_lines(self._key, self._levels)
 
     async def open(self) -> None:
         """Takes a share of the key's limits, or raises the 429. A question does so too, with no wait of its own."""
@@ -83,10 +93,10 @@ class Session:
         return home.model
 
     def submit(
-        self, model: str, demand: Demand, arrived_at: float, fingerprint: Fingerprint | None, shed: Shed
+        self, model: str, demand: Demand, arrived_at: float, fingerprint: Fingerprint | None, is_shed: bool
     ) -> None:
         self.attempt, self.standing = self.attempt + 1, None
-        self._submit = Submit(self.number, self.attempt, model, demand, arrived_at, fingerprint, shed)
+        self._submit = Submit(self.number, self.attempt, model, demand, arrived_at, fingerprint, is_shed)
         self._ask(self._submit)
 
     async def next_step(self) -> Placed | Slice:
@@ -113,7 +123,7 @@ class Session:
         details = error.fault, str(error), Error.of(error.for_caller), down_at, fingerprint, can_retry, rest
         self.link.send(Fail(self.number, self.attempt, replica, *details))
         demand = replace(rest or self._submit.demand, is_retry=True, avoided=frozenset([replica]))
-        self._question = self._submit = replace(self._submit, attempt=self.attempt, demand=demand, shed=Shed.NO)
+        self._question = self._submit = replace(self._submit, attempt=self.attempt, demand=demand, is_shed=False)
 
     async def abandon(self) -> Abandoned:
         """Tells the authority that the client has left, and returns what had been done for the request."""
@@ -132,7 +142,11 @@ class Session:
     def receive(self, message: ToSession) -> None:
         if isinstance(message, (Placed, Refused, Slice, Watch, Move)) and message.attempt != self.attempt:
             return
+        if self.on_answer:
+            self.on_answer()
         match message:
+            case Noted():
+                return
             case Watch():
                 return self.running.watch() if self.running else None
             case Move():
@@ -140,9 +154,9 @@ class Session:
             case DismissProbe():
                 return self._dismiss()
             case Placed() | Refused():
-                self.limit_lines, self.standing, self._question = message.limit_lines, message.standing, None
+                self._levels, self.standing, self._question = message.levels, message.standing, None
             case Opened():
-                self.limit_lines = message.limit_lines
+                self._levels = message.levels
                 self._denial = message.refusal.exception() if message.refusal else None
             case Home() | Abandoned():
                 self._question = None

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from router.catalog import Catalog
+from router.gate import Gate
 from router.lag import LagMeter
 from router.link import AuthorityLink
 from router.memory import Budget
@@ -24,6 +25,7 @@ class WorkerState:
         self.date: Callable[[], float] = time.time
         self.on_record = on_record
         self.catalog = Catalog(clock)
+        self.gate = Gate(clock, lambda: self.catalog.pump.delay_s, lambda: link.is_up)
         self.pool = Pool()
         self.auth = Authenticator()
         self.body_budget = Budget()

@@ -120,7 +120,7 @@ class WorkerStatus(Struct, frozen=True):
     busy: float
     lag_s: float
     token_delay_s: float
-    shed_share: float
+    shed: int
     connections: int
 
     @classmethod

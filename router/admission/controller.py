@@ -8,9 +8,10 @@ Whoever submits a ticket must call `end` on it exactly once, whatever happens to
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
-from router.admission import learning, rule, terms, tuning
+from msgspec.structs import replace
+
+from router.admission import learning, routing, rule, terms, tuning
 from router.admission.conversations import budget
 from router.admission.conversations.tracker import Conversations
 from router.admission.dispatch import Dispatcher
@@ -22,7 +23,7 @@ from router.admission.profile import Profile
 from router.admission.queues.retry_after import SOONEST_S, RetrySlots
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
-from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Shed, Stage, Terms, Ticket
+from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
 from router.protocol import ReplicaSpec, Sla
 
 MAX_UNMETERED = 128  # the most unmetered requests open on one replica
@@ -75,9 +76,12 @@ class Admission:
         now: float,
         arrived_at: float | None = None,
         on_change: OnChange | None = None,
-        shed: Shed = Shed.NO,
+        is_shed: bool = False,
     ) -> Ticket:
-        """Places, queues or refuses a request, and returns its ticket. The model must have a replica."""
+        """Places, queues or refuses a request, and returns its ticket. The model must have a replica.
+
+        A shed request has waited too long for the router itself. It is refused, unless its terms let it wait longer.
+        """
         profile, candidates = self.profile, self.fleet.usable(now, demand.avoided)
         arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
         self._open_tickets += 1
@@ -86,20 +90,23 @@ class Admission:
             self.dispatcher.start_anyway(ticket, candidates, now)
             return ticket
 
-        replicas = [each.replica for each in candidates]
-        is_overdrawn = bool(demand.history[1:]) and self._budget.is_overdrawn(demand.caller, replicas, now)
+        is_overdrawn = len(demand.history) > 1 and self._budget.is_overdrawn(demand.caller, candidates, now)
         turn = self.conversations.begin_turn(demand, tokens, is_overdrawn, now)
-        own, homes = terms.decide(profile, demand, tokens, turn, candidates, arrived_at, now), None
-        is_shed = shed is Shed.ANY_KEY or (shed and not self._shares.is_under_share(demand.caller))
-        if is_shed and own.line is not Line.TURNS:
+        matches = routing.matches(demand, candidates)
+        own, homes = terms.decide(profile, demand, tokens, turn, candidates, matches, arrived_at, now), None
+        if is_shed and (own.line is Line.STANDARD or (own.line is Line.FLEX and now >= own.give_up_at)):
             ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn)
             ticket.refuse(Refusal("", SOONEST_S, is_shed=True))
             return ticket
         if turn and turn.number == 1 and turn.is_likely_followed:
+            replicas = [each.replica for each in candidates]
             homes = self._budget.homes(turn.conversation.outlook, replicas, now, is_arrival=True)
             if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
                 roomy = [each for each in candidates if each.replica in homes]
-                own = terms.decide(profile, demand, tokens, turn, roomy, arrived_at, now)._replace(flex=own.flex)
+                there = terms.decide(
+                    profile, demand, tokens, turn, roomy, routing.matches(demand, roomy), arrived_at, now
+                )
+                own = replace(there, flex=own.flex)
         is_sliced = own.is_long and demand.blocks and all(each.replica.capacity.step_tokens for each in candidates)
         ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn, Slicing() if is_sliced else None)
 
@@ -108,7 +115,9 @@ class Admission:
             ticket.move(Stage.TOO_LONG)
             self.prober.want_limit_check()
         elif homes != [] or demand.is_owed:
+            ticket.note_matches((candidates, matches))
             self._dispatch(ticket, homes, now)
+            ticket.note_matches(None)
         elif own.line is Line.FLEX:
             self._first_turns.add(ticket)
         else:
@@ -179,7 +188,8 @@ class Admission:
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:
         """Releases all that the ticket holds and learns from it. `result` is None unless the engine completed it."""
-        self._dequeue(ticket, now)
+        if ticket.stage is not Stage.PLACED:
+            self._dequeue(ticket, now)
         replica, flight, output_tokens = ticket.replica, ticket.flight, None
         prefill_s = ticket.slicing.spent_s if ticket.slicing else 0
         if replica and flight:
@@ -218,10 +228,6 @@ class Admission:
             self._refuse(ticket, now)
         return list(self.prober.due(now, bool(self.dispatcher.waiting)))
 
-    def heavy_callers(self) -> list[str]:
-        """Returns the names of the keys that ask for their fair share or more."""
-        return [caller.name for caller in self._shares.heavy() if caller]
-
     def refuse_all(self, now: float) -> None:
         for ticket in (*self.dispatcher.tickets(), *self._first_turns):
             self._refuse(ticket, now)
@@ -255,8 +261,8 @@ class Admission:
 
     def _changed(self, replica: ReplicaState, now: float) -> None:
         if (candidate := self.fleet.candidates.get(replica.name)) and candidate.replica is replica:
-            candidate.note_change(now)
-            if not replica.in_flight:  # a busy replica has enough work to last until the next tick
+            self.fleet.changed[candidate] = None
+            if not replica.in_flight and self.dispatcher.waiting:  # a busy replica has work until the next tick
                 self.dispatcher.serve(now)
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:

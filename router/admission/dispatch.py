@@ -52,7 +52,7 @@ class Dispatcher:
     def remove(self, ticket: Ticket, now: float) -> None:
         if ticket.stage is Stage.SLICING:
             self._cut_slice(ticket, now)
-        if (queue := self._queues.get(ticket.terms.line)) and ticket in queue:
+        if (queue := self._queues.get(ticket.terms.line)) is not None and ticket in queue:
             queue.remove(ticket)
 
     def tick(self, now: float) -> list[Ticket]:
@@ -62,6 +62,7 @@ class Dispatcher:
         for replica, ticket in list(self._slices.items()):
             if not fleet.is_routable(replica) or slices.must_end(replica, self._is_urgent(ticket, now), now):
                 self._cut_slice(ticket, now)
+        fleet.changed.clear()
         for candidate in fleet.candidates.values():
             (candidate.refresh if self.waiting else candidate.note_change)(now)
         self.serve(now)

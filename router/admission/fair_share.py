@@ -53,9 +53,6 @@ class FairShares:
         asked = (share.work + share.refused_work) / share.weight if share else 0
         return asked * self._work < (1 - ROUNDING) * self._ranked_work
 
-    def heavy(self) -> list[Caller | None]:
-        return [caller for caller in self._shares if not self.is_under_share(caller)]
-
     def keeping_place(self, now: float) -> list[Caller | None]:
         """Returns the callers that were just refused, and so count as still waiting."""
         self._place_kept_until = {caller: until for caller, until in self._place_kept_until.items() if now < until}

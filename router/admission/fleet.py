@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Collection, Container, Mapping, Sequence
+from operator import attrgetter
 
 from router.admission import learning, tuning
 from router.admission.profile import Profile
+from router.admission.replica.breaker import CircuitBreaker
 from router.admission.replica.state import ReplicaState
 from router.admission.routing import Candidate
 from router.protocol import ReplicaSpec, Sla
+
+_is_closed = attrgetter("is_closed")
 
 
 class Fleet:
@@ -18,7 +22,11 @@ class Fleet:
         self.profiles = {kind: Profile(saved) for kind, saved in learned.items()}
         # The kind that prefills fastest. A request's tier and size are judged by it.
         self.profile = next(iter(self.profiles.values()), Profile())
+        self.changed: dict[
+            Candidate, None
+        ] = {}  # their scores are out of date, which matters only at the next decision
         self._specs: dict[str, ReplicaSpec] = {}
+        self._breakers: list[CircuitBreaker] = []  # those of the routable replicas
         self._fit_at = -math.inf
 
     @property
@@ -57,8 +65,12 @@ class Fleet:
 
     def usable(self, now: float, avoided: Collection[str] = ()) -> list[Candidate]:
         """Returns the replicas whose circuits let a request through. If there is none, a failing one is tried."""
+        while self.changed:
+            self.changed.popitem()[0].note_change(now)
         candidates = (avoided and self.others(avoided)) or self.routable
-        return [it for it in candidates if it.breaker.is_closed or it.breaker.allows(now)] or candidates
+        if all(map(_is_closed, self._breakers)):
+            return candidates
+        return [it for it in candidates if it.breaker.allows(now)] or candidates
 
     def observe(self, now: float) -> None:
         """Updates each replica's progress and refits the costs, at once while little is known yet."""
@@ -95,6 +107,7 @@ class Fleet:
             for candidate in self.candidates.values()
             if self.is_enabled(candidate.replica) and candidate.replica not in self.calibrating
         ]
+        self._breakers = [candidate.breaker for candidate in self.routable]
         self._choose_profile()
 
     def _choose_profile(self) -> None:

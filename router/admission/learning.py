@@ -130,7 +130,7 @@ def _from_unstreamed(replica: ReplicaState, flight: Flight, tokens: float, ttft_
     estimated = replica.batch.steps - flight.first_step
     if flight.is_delayed or after.estimated_steps - before.estimated_steps < estimated / 2:
         return
-    work = after.work.since(before.work)
+    work = after.work_since(before)
     more = max(tokens - 1, 0) / replica.profile.stats.tokens_per_step - estimated
     if work.steps >= 1:
         work = work.with_steps(work.steps + more)

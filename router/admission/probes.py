@@ -7,9 +7,10 @@ replica that runs only unstreamed requests.
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from router.admission import tuning
 from router.admission.fleet import Fleet

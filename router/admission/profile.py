@@ -54,9 +54,8 @@ class Profile:
     @property
     def tpot_target_s(self) -> float:
         """The longest engine step that meets the TPOT target, or infinity if no target applies."""
-        if not self.sla.tokens_per_s or self.tpot_unreachable:
-            return math.inf
-        return self.stats.fewest_tokens_per_step / self.sla.tokens_per_s
+        stats, pace = self.stats, self.sla.tokens_per_s
+        return stats.fewest_tokens_per_step / pace if pace and stats.solo_token_s * pace <= 1 else math.inf
 
     def length(self, demand: Demand, is_turn: bool) -> float:
         """Returns the answer length to plan for."""

@@ -59,11 +59,11 @@ def matches(demand: Demand, candidates: list[Candidate]) -> list[int]:
         return [0] * len(candidates)
     usual = candidates[0].replica.prefixes.match(blocks)
     last, following = blocks[usual - 1], blocks[usual] if usual < len(blocks) else None
+    if not usual:
+        return [each.replica.prefixes.match(blocks) if following in each.blocks else 0 for each in candidates]
     return [
-        usual
-        if following not in candidate.blocks and (not usual or last in candidate.blocks)
-        else candidate.replica.prefixes.match(blocks)
-        for candidate in candidates
+        usual if following not in each.blocks and last in each.blocks else each.replica.prefixes.match(blocks)
+        for each in candidates
     ]
 
 
@@ -71,9 +71,10 @@ def ranked(
     profile: Profile, ticket: Ticket, candidates: list[Candidate], now: float, needs_room: bool = True
 ) -> Iterator[tuple[Candidate, Flight]]:
     """Yields the best replicas in order, each with the flight that the request would have there."""
-    demand, held = ticket.demand, matches(ticket.demand, candidates)
+    demand, known = ticket.demand, ticket.matches
+    held = known[1] if known and known[0] is candidates else matches(demand, candidates)
     prefills = {
-        blocks: profile.prefill_s(demand, ticket.tokens, profile.cached(demand, ticket.tokens, blocks))
+        blocks: profile.prefill_s(demand, ticket.tokens, profile.cached(demand, ticket.tokens, blocks) if blocks else 0)
         for blocks in set(held)
     }
     weight = 1.0
@@ -85,12 +86,17 @@ def ranked(
         if needs_room and uses <= tuning.PRIVATE_USES and now < ticket.arrived_at + wait_s:
             most_s = prefills[longest] + tuning.WORTH_WAITING_S
             prefills = {blocks: cost_s if cost_s <= most_s else math.inf for blocks, cost_s in prefills.items()}
-    scores = [
-        candidate.load_s + weight * prefill_s * candidate.slowdown
-        if (prefill_s := prefills[blocks]) <= candidate.room_s or not needs_room
-        else math.inf
-        for candidate, blocks in zip(candidates, held, strict=True)
-    ]
+    if len(prefills) == 1:  # the usual case, and the costliest line of a decision
+        prefill_s = prefills[held[0]]
+        least_room_s = prefill_s if needs_room else -math.inf
+        scores = [it.load_s + prefill_s * it.slowdown if least_room_s <= it.room_s else math.inf for it in candidates]
+    else:
+        scores = [
+            candidate.load_s + weight * prefill_s * candidate.slowdown
+            if (prefill_s := prefills[blocks]) <= candidate.room_s or not needs_room
+            else math.inf
+            for candidate, blocks in zip(candidates, held, strict=True)
+        ]
     for _ in range(MAX_TRIES):
         if (best := min(scores, default=math.inf)) == math.inf:
             return

@@ -2,7 +2,7 @@
 
 import math
 
-from router.admission import routing, tuning
+from router.admission import tuning
 from router.admission.conversations.tracker import Turn
 from router.admission.profile import Profile
 from router.admission.routing import Candidate
@@ -15,11 +15,12 @@ def decide(
     tokens: float,
     turn: Turn | None,
     candidates: list[Candidate],
+    matches: list[int],
     arrived_at: float,
     now: float,
 ) -> Terms:
+    """`matches` has the number of the prompt's blocks that each candidate holds."""
     sla, is_protected = profile.sla, demand.is_owed or (turn is not None and turn.number > 1)
-    matches = routing.matches(demand, candidates)
     cached = profile.cached(demand, tokens, blocks := max(matches))
     prefill_s = profile.prefill_s(demand, tokens, cached)
     needed_s, is_long = profile.idle_ttft_s(prefill_s), profile.is_long(demand, tokens, cached)

@@ -70,15 +70,7 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     ttft_s: float | None = None  # by the engine's own clock
 
 
-class Shed(IntEnum):
-    """Whether an overloaded router refuses a request. It never refuses a protected one."""
-
-    NO = 0
-    HEAVY_KEY = 1  # if its key asks for its fair share or more
-    ANY_KEY = 2
-
-
-class Line(Enum):
+class Line(IntEnum):
     """The queues in which a request can wait, in the order in which they are served."""
 
     TURNS = auto()  # later turns of live conversations and requests that an engine lost, which load never refuses
@@ -87,7 +79,7 @@ class Line(Enum):
     NONE = auto()  # probes and token counts, which never wait
 
 
-class Terms(NamedTuple):
+class Terms(Struct, frozen=True, gc=False):
     """What a request is promised. terms.py decides this once, at the request's arrival."""
 
     line: Line
@@ -135,6 +127,8 @@ class Ticket:
     flight: "Flight | None" = None  # its stay on that replica; a token count has none
     refusal: Refusal | None = None
     work_s: float = 0.0  # the replica time that the request takes, or would have taken
+    # Some candidates, and the blocks that each holds. This saves a second lookup, and is kept only during the arrival.
+    matches: tuple[Sequence[object], list[int]] | None = None
 
     @property
     def flex(self) -> bool:
@@ -159,6 +153,9 @@ class Ticket:
 
     def end(self) -> None:
         self.stage, self.replica, self.on_change = Stage.ENDED, None, None
+
+    def note_matches(self, matches: tuple[Sequence[object], list[int]] | None) -> None:
+        self.matches = matches
 
     def confine(self, homes: Sequence["ReplicaState"]) -> None:
         self.homes = homes

@@ -10,6 +10,7 @@ from router.authority.state import AuthorityState
 from router.dialects.requests import Route
 from router.messages import Error, Placed, Refused, Slice, Standing, ToWorker, Watch
 from router.protocol import FlexReason, Usage
+from router.tenants.headers import Levels
 from router.tenants.quota import Permit
 
 Send = Callable[[ToWorker], None]
@@ -42,7 +43,7 @@ class Attempt:
         """Tells the worker of the ticket's new stage."""
         if ticket.stage is Stage.PLACED:
             self._run_on(ticket)
-            self.send(self._placement(ticket, permit.limit_lines()))
+            self.send(self._placement(ticket, permit.quota.levels()))
         elif ticket.stage is Stage.SLICING or ticket.stage is Stage.WAITING:
             assert ticket.slicing
             if ticket.replica:
@@ -51,8 +52,8 @@ class Attempt:
             self.send(Slice(self.request, self.number, replica, ticket.slicing.count))
         else:
             error = self.model.refusal(ticket).because(ticket.refusal.reason if ticket.refusal else "")
-            lines = permit.limit_lines(after_refund=True)
-            self.send(Refused(self.request, self.number, Error.of(error), lines, standing(ticket)))
+            levels = permit.levels_after_refund()
+            self.send(Refused(self.request, self.number, Error.of(error), levels, standing(ticket)))
 
     def adopt(self, ticket: Ticket, chunks: int | None) -> None:
         """Takes the ticket of an attempt that an earlier authority admitted."""
@@ -105,7 +106,7 @@ class Attempt:
         self.replica, self.engine = replica, self._state.models.engines.get(replica.name)
         self.was_clean = replica.breaker.is_clean and self.engine is not None and not self.engine.spec.is_stuck
 
-    def _placement(self, ticket: Ticket, limit_lines: bytes) -> Placed:
+    def _placement(self, ticket: Ticket, levels: Levels) -> Placed:
         replica, flight, served = ticket.replica, ticket.flight, self.engine.served_paths if self.engine else ()
         assert replica
         stats = replica.profile.stats
@@ -113,7 +114,7 @@ class Attempt:
             self.request,
             self.number,
             replica.name,
-            limit_lines,
+            levels,
             standing(ticket),
             self.sent_at,
             flight.due_at if flight else self.sent_at,

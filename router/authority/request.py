@@ -3,7 +3,7 @@
 from functools import partial
 
 from router import errors
-from router.admission.ticket import Demand, Result, Shed
+from router.admission.ticket import Demand, Result, Stage
 from router.authority import stalls
 from router.authority.attempt import Attempt, Send, standing
 from router.authority.failover import Failover
@@ -20,6 +20,7 @@ from router.messages import (
     FindHome,
     FirstOutput,
     Home,
+    Noted,
     Open,
     Refused,
     Resume,
@@ -66,7 +67,7 @@ class OpenRequest:
                 state.poison.check(submit.fingerprint, state.now)
             if self._permit.needs_tokens and self._route.task:
                 self._permit.take_tokens(model.expected_tokens(demand), state.now)
-            self._begin(model, demand, submit.arrived_at, submit.attempt, submit.shed)
+            self._begin(model, demand, submit.arrived_at, submit.attempt, submit.is_shed)
         except ApiError as error:
             self._refuse(submit.attempt, error)
 
@@ -108,7 +109,7 @@ class OpenRequest:
             submit.demand, submit.arrived_at, failure.rest.caller = failure.rest, now, self._permit.caller
         if not (attempt and attempt.replica and attempt.replica.name == failure.replica):
             # The request had already left that replica, or the replica left the pool while no authority ran.
-            submit.attempt, submit.demand.is_retry, submit.shed = failure.attempt, True, Shed.NO
+            submit.attempt, submit.demand.is_retry, submit.is_shed = failure.attempt, True, False
             return self.submit(submit) if failure.can_retry else None
         if attempt.engine and failure.down_at:
             attempt.engine.down_at = max(attempt.engine.down_at, failure.down_at)
@@ -121,7 +122,7 @@ class OpenRequest:
                 if failover.is_dangerous and failure.fingerprint:
                     self._state.poison.note(failure.fingerprint, failover.crashed, failover.began_at, now)
                 raise failover.give_up(error, now)
-            self._begin(attempt.model, submit.demand, submit.arrived_at, failure.attempt, Shed.NO)
+            self._begin(attempt.model, submit.demand, submit.arrived_at, failure.attempt, is_shed=False)
         except ApiError as refusal:
             self._refuse(failure.attempt, refusal)
 
@@ -150,24 +151,25 @@ class OpenRequest:
         self.close(Close(opening.request, outcome=Outcome.FAILED))
         return record
 
-    def _begin(self, model: Model, demand: Demand, arrived_at: float, number: int, shed: Shed) -> None:
+    def _begin(self, model: Model, demand: Demand, arrived_at: float, number: int, is_shed: bool) -> None:
         admission, now = model.admission, self._state.now
         if not admission.has_replica:
             raise model.unavailable()
         attempt = self._new_attempt(model, number)
         if self._route.task:
-            attempt.ticket = admission.submit(demand, now, arrived_at, partial(attempt.follow, self._permit), shed)
+            attempt.ticket = admission.submit(demand, now, arrived_at, partial(attempt.follow, self._permit), is_shed)
         else:
             attempt.ticket = admission.submit_unmetered(demand, now)
             attempt.follow(self._permit, attempt.ticket)
         self.attempt = attempt
+        if attempt.ticket.stage is Stage.WAITING:
+            self._send(Noted(attempt.request))
 
     def _new_attempt(self, model: Model, number: int) -> Attempt:
         return Attempt(self._state, model, self._send, self._opening.request, number, self._route)
 
     def _refuse(self, attempt: int, error: ApiError) -> None:
-        lines = self._permit.limit_lines(after_refund=True)
-        self._send(Refused(self._opening.request, attempt, Error.of(error), lines))
+        self._send(Refused(self._opening.request, attempt, Error.of(error), self._permit.levels_after_refund()))
 
     def _end_attempt(self, result: Result | None = None) -> None:
         if attempt := self.attempt:

@@ -12,12 +12,13 @@ from msgspec.structs import astuple, replace
 
 from router.admission import tuning
 from router.authority import stalls
+from router.authority.barrier import Barrier
 from router.authority.probes import start_probe
 from router.authority.state import AuthorityState
 from router.authority.worker_link import WorkerLink
 from router.channel import Channel
 from router.lag import BusyMeter
-from router.messages import Configure, Load, Ping, Pool, ToAuthority
+from router.messages import Configure, Load, Pool, ToAuthority
 from router.protocol import AuthorityCommand, AuthorityReport, Expect, Record, Snapshot, Stop, Sync
 
 REPORT_S = 0.2
@@ -35,6 +36,7 @@ class Authority:
     ) -> None:
         self.state = AuthorityState(clock())
         self.workers: list[WorkerLink] = []
+        self.barrier = Barrier(self.workers)
         self._listening = listening
         self._is_configured = asyncio.Event()
         self._channel = channel
@@ -46,14 +48,11 @@ class Authority:
         self._save_at = -math.inf
         self._is_stopping = self._has_news = False
         self._probe_numbers = itertools.count(-1, -1)
-        self._heavy_keys: frozenset[str] = frozenset()
         self._poison_sizes = self.state.poison.sizes
         # Until every expected worker has said what it runs, the limits are not known, so new requests wait.
         self._expected: set[int] = set()
         self._expected_by = -math.inf
         self._early: list[tuple[WorkerLink, list[ToAuthority]]] = []
-        self._after_pongs: list[Callable[[], None]] = []
-        self._after_next_pongs: list[Callable[[], None]] = []
 
     async def run(self) -> None:
         """Serves until told to stop, or until the control plane has gone."""
@@ -117,7 +116,7 @@ class Authority:
                 self._report()
 
     def check(self) -> None:
-        """Looks for requests that should move, and for the keys that an overloaded worker should refuse first."""
+        """Looks for requests that should move to another replica."""
         now, streams = self.state.now, []
         for request in [each for worker in self.workers for each in worker.requests.values()]:
             if (attempt := request.attempt) and attempt.can_move:
@@ -125,8 +124,6 @@ class Authority:
             elif attempt and attempt.is_running and not attempt.has_output:
                 stalls.check_start(attempt, request.is_last_chance, now)
         stalls.move_from_slow_replicas(streams, now)
-        admissions = (model.admission for model in self.state.models.by_name.values())
-        self._heavy_keys = frozenset(key for admission in admissions for key in admission.heavy_callers())
 
     def on_batch(self, worker: WorkerLink, batch: list[ToAuthority] | None) -> None:
         self.state.now, self._has_news = self._clock(), True
@@ -140,8 +137,7 @@ class Authority:
             self._early.append((worker, batch))
         else:
             worker.handle(batch)
-        if self._after_pongs and not any(each.owes_pong for each in self.workers):
-            self._pass_barrier()
+        self.barrier.step(self.state.now)
         if self._poison_sizes != self.state.poison.sizes:
             self._poison_sizes = self.state.poison.sizes
             self._tell_workers()
@@ -150,13 +146,6 @@ class Authority:
 
     def on_pulse(self, worker: WorkerLink) -> None:
         worker.send(self._pool_for(worker, answers_pulse=True))
-
-    def after_all_ends(self, then: Callable[[], None]) -> None:
-        """Calls `then` once every worker has reported the requests that have ended by now."""
-        if self._after_pongs:
-            return self._after_next_pongs.append(then)
-        self._after_pongs.append(then)
-        self._ping()
 
     async def _handle_commands(self) -> None:
         async for command in self._channel:
@@ -188,22 +177,11 @@ class Authority:
     def _detach(self, worker: WorkerLink) -> None:
         if worker in self.workers:
             self.workers.remove(worker)
+            self.barrier.note_answer(worker)
             for _, batch in [each for each in self._early if each[0] is worker]:
                 worker.handle(batch)
             self._early = [each for each in self._early if each[0] is not worker]
             self._records += worker.lose_all()
-
-    def _ping(self) -> None:
-        for worker in self.workers:
-            worker.owes_pong = True
-            worker.send(Ping())
-
-    def _pass_barrier(self) -> None:
-        due, self._after_pongs, self._after_next_pongs = self._after_pongs, self._after_next_pongs, []
-        if self._after_pongs:
-            self._ping()
-        for then in due:
-            then()
 
     def _configure_workers(self, snapshot: Snapshot) -> None:
         """Snapshots reach the workers from here, so a worker knows a replica before a request is placed on it."""
@@ -226,7 +204,7 @@ class Authority:
         is_ready = any(model.admission.has_replica for model in self.state.models.by_name.values())
         load = Load(*map(sum, zip(*(astuple(each.load) for each in others), strict=True)))
         active = sum(not each.is_retiring for each in others)
-        return Pool(load, active, is_ready, self._poison_sizes, self._heavy_keys, answers_pulse)
+        return Pool(load, active, is_ready, self._poison_sizes, answers_pulse)
 
     def _report(self) -> None:
         if self._expected:  # a draining replica would seem idle, and be stopped

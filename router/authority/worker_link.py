@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from router import errors
 from router.authority.attempt import Attempt
+from router.authority.barrier import Barrier
 from router.authority.request import OpenRequest
 from router.authority.state import AuthorityState
 from router.channel import Channel, Outbox
@@ -21,11 +22,13 @@ from router.messages import (
     Heard,
     Hello,
     Load,
+    Noted,
     Open,
     Opened,
     Pong,
     Progress,
     Pulse,
+    RequestMessage,
     Resume,
     Silent,
     SliceDone,
@@ -55,17 +58,17 @@ class Hub(Protocol):
     """What a link needs from the authority as a whole."""
 
     state: AuthorityState
+    barrier: Barrier
 
     def on_batch(self, worker: "WorkerLink", batch: list[ToAuthority] | None) -> None: ...
     def on_pulse(self, worker: "WorkerLink") -> None: ...
-    def after_all_ends(self, then: Callable[[], None]) -> None: ...
 
 
 class WorkerLink:
     def __init__(self, hub: Hub) -> None:
         self.pid: int | None = None
         self.load = Load()
-        self.owes_pong = self.is_retiring = False
+        self.is_retiring = False
         self.requests: dict[int, OpenRequest] = {}
         self.probes: dict[int, Attempt] = {}
         self.channel: Channel[list[ToWorker], list[ToAuthority]] = Channel(
@@ -78,20 +81,10 @@ class WorkerLink:
 
     def handle(self, batch: list[ToAuthority]) -> None:
         for message in batch:
-            match message:
-                case Progress():
-                    self._note_progress(message)
-                case Pulse():
-                    self.load, self.is_retiring = message.load, message.is_retiring
-                    self._hub.on_pulse(self)
-                case Heard():
-                    self._note_output(message)
-                case Pong():
-                    self.owes_pong = False
-                case Hello():
-                    self.pid = message.pid
-                case _:
-                    self._deliver(message)
+            if isinstance(message, RequestMessage):
+                self._deliver(message)
+            else:
+                self._note(message)
 
     def lose_all(self) -> list[Record]:
         """Ends everything that the worker held when it went, and returns the records that it can no longer write."""
@@ -100,6 +93,20 @@ class WorkerLink:
         records = [request.lose() for request in self.requests.values()]
         self.requests, self.probes, self._held = {}, {}, {}
         return records
+
+    def _note(self, message: Hello | Progress | Pulse | Heard | Pong) -> None:
+        match message:
+            case Progress():
+                self._note_progress(message)
+            case Pulse():
+                self.load, self.is_retiring = message.load, message.is_retiring
+                self._hub.on_pulse(self)
+            case Heard():
+                self._note_output(message)
+            case Pong():
+                self._hub.barrier.note_answer(self)
+            case Hello():
+                self.pid = message.pid
 
     def _deliver(self, message: AboutRequest, may_hold: bool = True) -> None:
         number = message.request
@@ -116,26 +123,26 @@ class WorkerLink:
                 self._follow_probe(probe, message)
         except Exception:  # a fault here must fail only this request
             log.exception("the authority failed on a %s message", type(message).__name__)
-            self.send(Opened(number, b"", Error.of(errors.internal())))
+            self.send(Opened(number, (None, None), Error.of(errors.internal())))
 
     def _open(self, opening: Open, may_hold: bool) -> None:
         state, number = self._state, opening.request
         quota = state.quotas.find(opening.digest)
         if quota and quota.is_full and may_hold and not opening.was_granted:
-            # The client may have sent this as soon as its last request ended, and that news may still be on its way.
             self._held[number] = [opening]
-            return self._hub.after_all_ends(lambda: self._release(number))
+            self.send(Noted(number))
+            return self._hub.barrier.wait(lambda: self._release(number))
         try:
             if not opening.was_granted:
                 if quota is None:
                     raise errors.unknown_key()
                 quota.take_request(state.quotas.access.month_ends_at - state.date(), state.now)
         except ApiError as error:
-            return self.send(Opened(number, quota.limit_lines() if quota else b"", Error.of(error)))
+            return self.send(Opened(number, quota.levels() if quota else (None, None), Error.of(error)))
         permit = Permit(quota or state.quotas.anyone)
         self.requests[number] = OpenRequest(state, self.send, opening, permit)
         if opening.needs_answer:
-            self.send(Opened(number, permit.limit_lines()))
+            self.send(Opened(number, permit.quota.levels()))
 
     def _release(self, number: int) -> None:
         for message in self._held.pop(number, ()):

@@ -21,7 +21,9 @@ from uvicorn.server import ServerState
 from router.http.connection import ClientConnection
 
 MAX_CONNECTIONS = 16384
-ACCEPT_BATCH = 32  # uvloop's own server accepts one connection per loop iteration, so a burst would wait for seconds
+# uvloop's own server accepts one connection in each turn of the loop, so a burst would wait for seconds, unseen. The
+# batch here doubles for as long as it leaves connections waiting.
+FIRST_BATCH, LARGEST_BATCH = 32, 1024
 UNSENT_BYTES = 128 << 10  # what the kernel may buffer for a client that is not reading
 CROWDED = 1.1  # a worker's share is this many times the mean, and one more
 YIELD_S = 0.005
@@ -54,7 +56,7 @@ class Listener:
             self._sources[handoff.taking] = lambda: socket.socket(fileno=socket.recv_fds(handoff.taking, 1, 1)[1][0])
         self._handoff = handoff
         self._share = math.inf
-        self._elsewhere = 0
+        self._elsewhere, self._batch = 0, FIRST_BATCH
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._config = Config(
@@ -115,23 +117,25 @@ class Listener:
 
     def _on_readable(self, source: socket.socket) -> None:
         if self._count < self._share:
-            return self._accept(source, min(self._share - self._count, ACCEPT_BATCH))
+            return self._accept(source, self._share - self._count)
         self._loop.remove_reader(source.fileno())
         self._loop.call_later(YIELD_S, self._after_yielding, source)
 
     def _after_yielding(self, source: socket.socket) -> None:
         if source in self._sources and not self.is_retiring:
             self._watch(source)
-            self._accept(source, ACCEPT_BATCH)
+            self._accept(source, math.inf)
 
     def _accept(self, source: socket.socket, most: float) -> None:
         room = min(self.limit, MAX_CONNECTIONS - self._elsewhere) - self._count
         if room <= 0:
             return self._make_room()
-        for _ in range(math.ceil(min(room, most))):
+        batch, self._batch = self._batch, min(2 * self._batch, LARGEST_BATCH)
+        for _ in range(math.ceil(min(room, most, batch))):
             try:
                 sock = self._sources[source]()
             except (BlockingIOError, ConnectionAbortedError):
+                self._batch = FIRST_BATCH
                 return
             except (OSError, IndexError):  # out of descriptors
                 return self._make_room()

@@ -7,7 +7,6 @@ attempt must continue that output. The authority decides whether there is a next
 import math
 
 from router import errors
-from router.admission.ticket import Shed
 from router.answers.answer import Answer, Presentation, cap_cached
 from router.answers.stream import StreamedAnswer
 from router.body.reader import Body
@@ -53,14 +52,15 @@ class Delivery:
         self._first_token_at = 0.0
         self._has_failed = False
 
-    async def run(self, arrived_at: float, shed: Shed) -> None:
+    async def run(self, arrived_at: float, is_shed: bool) -> None:
         state, request = self._state, self._request
         if state.closing:
             raise errors.shutting_down()
+        state.link.require_authority()
         self.model.check(request)
         is_suspect = state.pool.poison_sizes and request.size in state.pool.poison_sizes
         fingerprint = request.fingerprint() if is_suspect else None
-        self._session.submit(self.model.spec.name, request.demand, arrived_at, fingerprint, shed)
+        self._session.submit(self.model.spec.name, request.demand, arrived_at, fingerprint, is_shed)
         if ways.can_be_continued(request):
             self._stream = ContinuableStream(request, state.transcript_budget)
         try:
@@ -100,7 +100,7 @@ class Delivery:
             recording.note_placement(record, placed, arrived_at, self._request.demand.lag_s)
             tier = b"flex" if record.flex else b"standard"
             self.placement_headers = _PLACEMENT_HEADERS % (spec.label.encode(), tier, model.quoted_name)
-            self._response.lines = self.placement_headers + placed.limit_lines
+            self._response.lines = self.placement_headers + self._session.limit_lines
             await self._begin(attempt, spec)
         finally:
             if attempt.has_output and is_first:

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from router import errors
-from router.admission.ticket import Caller, Shed
+from router.admission.ticket import Caller
 from router.body import fields
 from router.body.reader import Body
 from router.catalog import Model
 from router.dialects.history import conversation_id, may_extend_a_prompt
 from router.dialects.requests import Request, Route
 from router.errors import ApiError, Headers
+from router.gate import Entry
 from router.http.response import Response
 from router.messages import Close
 from router.protocol import KeySpec, Outcome, Record
@@ -58,7 +59,7 @@ class RequestHandler:
         self._session: Session | None = None
         self._delivery: Delivery | None = None
         self._is_streamed = False
-        self._shed = state.lag.draw()
+        self._entry = Entry(state.gate)
         # The request has already waited for the event loop, and its client counts that time too.
         self._unseen_s = state.lag.unseen_s
         self._began_at = self._received_at = state.clock() - self._unseen_s
@@ -69,7 +70,8 @@ class RequestHandler:
             key = state.auth.identify(scope["headers"], state.date())
             record.key = key.name
             continue_trace(record, scope["headers"], state.sampled_share)
-            self._session = state.link.begin(record.id, key.digest, record.route)
+            self._session = state.link.begin(record.id, key, record.route)
+            self._session.on_answer = self._entry.leave
             await self._serve(self._session, key, scope, receive)
         except asyncio.CancelledError:
             record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.ABANDONED
@@ -104,8 +106,8 @@ class RequestHandler:
 
     async def _read(self, key: KeySpec, data: bytearray, headers: Headers) -> tuple[Request, list[Model]]:
         state, named = self._state, conversation_id(headers)
-        if self._shed and not (named or may_extend_a_prompt(data)):
-            await self._shed_early(key, data)
+        if not state.gate.try_to_enter(self._entry):
+            await self._wait_at_gate(key, data, is_named=named is not None)
         request = await self._route.parse(data, key.digest)
         request.traceparent, demand = self._record.traceparent, request.demand
         request.wants_usage |= key.always_usage
@@ -117,10 +119,11 @@ class RequestHandler:
         self._keep_alive(request, headers)
         return request, choices
 
-    async def _shed_early(self, key: KeySpec, data: bytearray) -> None:
-        """Refuses a first turn that the authority would refuse too, at a fraction of the cost."""
-        state = self._state
-        if self._shed is Shed.ANY_KEY or not key.digest or key.name in state.pool.heavy_keys:
+    async def _wait_at_gate(self, key: KeySpec, data: bytearray, is_named: bool) -> None:
+        """Raises a 429 if a standard first turn has waited too long. Only the authority can judge other requests."""
+        state, is_flex = self._state, key.flex or b'"flex"' in data
+        await state.gate.wait(self._entry, (key.name, is_flex), is_flex or is_named or may_extend_a_prompt(data))
+        if not self._entry.has_slot:
             name = fields.read(await fields.split(data), "model", str, "a string")
             if name and (spec := state.catalog.find(name, key, self._route.task).spec).sla.enforce:
                 self._record.model = spec.name
@@ -171,7 +174,7 @@ class RequestHandler:
         record = self._record
         record.model, record.replica = model.spec.name, None
         self._delivery = Delivery(self._state, session, model, request, body, self._response, record)
-        await self._delivery.run(self._received_at, self._shed)
+        await self._delivery.run(self._received_at, self._entry.is_shed)
         record.outcome = Outcome.COMPLETED
 
     async def _note_unseen_work(self) -> None:
@@ -198,6 +201,7 @@ class RequestHandler:
             recording.note_silence(record, model.spec.sla, now - self._received_at)
         if record.usage and model and (price := model.spec.price):
             record.cost_nano = price.cost_nano(record.usage)
+        self._entry.leave()
         if session := self._session:
             result, chunks = delivery.attempt.summary() if delivery and delivery.attempt else (None, None)
             session.close(Close(session.number, result, chunks, record.outcome, record.cost_nano, _used_tokens(record)))

@@ -4,6 +4,7 @@ from router import errors
 from router.admission.ticket import Caller
 from router.protocol import ANYONE, Access, KeySpec, Outcome
 from router.tenants.bucket import Bucket
+from router.tenants.headers import Levels
 
 _REFUNDED_OUTCOMES = (Outcome.LIMITED, Outcome.REFUSED, Outcome.UNAVAILABLE, Outcome.FAILED)
 
@@ -20,13 +21,13 @@ class Quota:
     def configure(self, spec: KeySpec, now: float) -> None:
         self.spec = spec
         self.caller = Caller(spec.name, spec.weight) if spec.digest else None
-        self.requests = _bucket(self.requests, b"requests", spec.rpm, now)
-        self.tokens = _bucket(self.tokens, b"tokens", spec.tpm, now)
+        self.requests = _bucket(self.requests, spec.rpm, now)
+        self.tokens = _bucket(self.tokens, spec.tpm, now)
 
     @property
     def is_full(self) -> bool:
         """Whether the key has as many requests open as it may."""
-        return bool(self.spec.concurrency) and self.in_flight >= (self.spec.concurrency or 0)
+        return 0 < (self.spec.concurrency or 0) <= self.in_flight
 
     def take_request(self, month_left_s: float, now: float) -> None:
         """Counts a new request against the requests a minute, or raises the 429 of the first limit that it is over."""
@@ -38,10 +39,11 @@ class Quota:
         if self.requests and (wait_s := self.requests.take(1, now)):
             raise errors.over_quota(f"{spec.rpm:,} requests a minute", wait_s)
 
-    def limit_lines(self, refunded_requests: int = 0, refunded_tokens: float = 0) -> bytes:
-        """Returns the x-ratelimit headers of a response."""
-        return (self.requests.header_lines(refunded_requests) if self.requests else b"") + (
-            self.tokens.header_lines(refunded_tokens) if self.tokens else b""
+    def levels(self, refunded_requests: int = 0, refunded_tokens: float = 0) -> Levels:
+        requests, tokens = self.requests, self.tokens
+        return (
+            requests.level + refunded_requests if requests else None,
+            tokens.level + refunded_tokens if tokens else None,
         )
 
 
@@ -79,27 +81,27 @@ class Permit:
         quota.in_flight += 1
         self.key, self.caller = quota.spec.name, quota.caller
         self.needs_tokens = quota.tokens is not None
-        self._quota = quota
+        self.quota = quota
         self._has_slot = True
         self._reserved_tokens = 0.0
 
     def take_tokens(self, expected: float, now: float) -> None:
         """Reserves the request's estimated tokens, or raises a 429."""
-        if bucket := self._quota.tokens:
+        if bucket := self.quota.tokens:
             if wait_s := bucket.take(expected, now):
                 raise errors.over_quota(f"{bucket.per_minute:,} tokens a minute", wait_s)
             self._reserved_tokens, self.needs_tokens = expected, False
 
-    def limit_lines(self, after_refund: bool = False) -> bytes:
-        return self._quota.limit_lines(1, self._reserved_tokens) if after_refund else self._quota.limit_lines()
+    def levels_after_refund(self) -> Levels:
+        return self.quota.levels(1, self._reserved_tokens)
 
     def free_slot(self) -> None:
-        self._quota.in_flight -= self._has_slot
+        self.quota.in_flight -= self._has_slot
         self._has_slot = False
 
     def settle(self, outcome: Outcome, cost_nano: int, used_tokens: int | None, now: float) -> None:
         """Frees the request's slot, charges its cost, and replaces the token estimate with the real count."""
-        quota = self._quota
+        quota = self.quota
         self.free_slot()
         quota.spent_nano += cost_nano
         if quota.requests and outcome in _REFUNDED_OUTCOMES:
@@ -108,8 +110,8 @@ class Permit:
             quota.tokens.adjust(used_tokens - self._reserved_tokens, now)
 
 
-def _bucket(old: Bucket | None, unit: bytes, per_minute: int | None, now: float) -> Bucket | None:
+def _bucket(old: Bucket | None, per_minute: int | None, now: float) -> Bucket | None:
     """Returns the bucket for a limit. An unchanged limit keeps its old bucket."""
     if per_minute is None:
         return None
-    return old if old and old.per_minute == per_minute else Bucket(unit, per_minute, now)
+    return old if old and old.per_minute == per_minute else Bucket(per_minute, now)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 BATCH = 16
-BURST_S = 0.001  # the longest that the pump occupies the loop
+BURST_S, LONGEST_BURST_S = 0.001, 0.05  # how long the pump occupies the loop
 REST_S = 0.001
 BURSTS_IN_A_ROW = 4  # while tokens wait; so they wait long only in a worker that is three quarters busy
 SWEEP_S = 0.18  # the pump skips its rests while it cannot read every stream once in this time
@@ -24,7 +24,7 @@ class Pump:
         self._readers: dict[int, Callable[[], None]] = {}
         self._running = False
         self._due_at = 0.0  # when the next batch must be read to finish a sweep within SWEEP_S
-        self._swept_at = self._sweep_s = 0.0
+        self._swept_at = self._sweep_s = self._left_at = 0.0
         self._reads = self._bursts = 0  # the reads of the present sweep, and the bursts since the last rest
         if self.available:
             self._epoll = select.epoll()
@@ -50,7 +50,10 @@ class Pump:
         if not self._running:
             return
         now = perf_counter()
-        until = now + BURST_S
+        # A pump that is behind takes as long as the rest of the loop did, so that new requests cannot starve it.
+        until = now + (
+            min(max(now - self._left_at, BURST_S), LONGEST_BURST_S) if self._due_at < now - REST_S else BURST_S
+        )
         try:
             while now < until:
                 ready = self._epoll.poll(0, BATCH)  # epoll takes turns among ready sockets, so none starves
@@ -67,7 +70,7 @@ class Pump:
                 batch_s = SWEEP_S * BATCH / max(len(self._readers), BATCH)
                 self._due_at = min(max(self._due_at + batch_s, now - SWEEP_S), now + REST_S)
         finally:
-            self._bursts += 1
+            self._bursts, self._left_at = self._bursts + 1, now
             if self._due_at > now and self._bursts >= BURSTS_IN_A_ROW:
                 self._bursts = 0
                 self._loop.call_later(REST_S, self._burst)

@@ -1,6 +1,7 @@
 """A worker's main loop: it applies commands and snapshots, sends reports, and enforces timeouts."""
 
 import asyncio
+import contextlib
 import math
 import socket
 import time
@@ -12,16 +13,27 @@ from router.api.billing import Billing
 from router.channel import Channel
 from router.errors import EngineError, Fault
 from router.http.listener import Handoff, Listener
-from router.lag import LagMeter
+from router.lag import BusyMeter, LagMeter
 from router.link import AuthorityLink, Dial
 from router.messages import SILENT_S, Configure, Heard, Load, Pool, Pulse, SendProbe
-from router.protocol import BilledCosts, CostsWanted, Record, Snapshot, Stop, Sync, WorkerCommand, WorkerReport
+from router.protocol import (
+    BilledCosts,
+    CostsWanted,
+    Record,
+    Snapshot,
+    Stop,
+    Sync,
+    WorkerCommand,
+    WorkerLoad,
+    WorkerReport,
+)
 from router.request.probes import ProbeSender
 from router.state import WorkerState
 
 PULSE_S = 0.1
 REPORT_S = 0.2
 CHECK_S = 1.0
+LAST_WAIT_S = 1.0
 CHECKS_AT_ONCE = 128
 MAX_UNSENT_RECORDS = 100_000
 
@@ -37,6 +49,7 @@ class Worker:
     ) -> None:
         self._channel = channel
         self._clock = clock
+        self._busy = BusyMeter()
         self._records: list[Record] = []
         self._lost_records = self._serial = 0
         self._stop_at, self._checked_at = math.inf, clock()
@@ -62,6 +75,7 @@ class Worker:
             for loop in loops:
                 loop.cancel()
         self._report()
+        self.link.close()  # the authority records the requests that are still open
         await self._channel.drained()
 
     def handle(self, command: WorkerCommand) -> None:
@@ -81,7 +95,7 @@ class Worker:
     def pulse(self) -> None:
         """Tells the authority what this worker holds, unless the last pulse is still unanswered."""
         state = self.state
-        if self.link.is_up and state.lag.begin_round_trip(state.catalog.pump.delay_s):
+        if self.link.is_up and state.lag.begin_round_trip():
             budgets = state.body_budget, state.answer_budget, state.transcript_budget
             load = Load(len(self.listener.connections), *(budget.held_bytes for budget in budgets))
             self.link.send(Pulse(load, self.listener.is_retiring))
@@ -131,7 +145,10 @@ class Worker:
         await asyncio.sleep(REPORT_S)  # give those requests time to send their errors
         self.listener.close()
         self._apply(Snapshot(()))
-        self.link.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WAIT_S):
+                while self.link.has_requests:  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
 
     def _on_news(self, news: Configure | Pool | SendProbe) -> None:
         state = self.state
@@ -173,6 +190,8 @@ class Worker:
         if not self.is_configured.is_set():  # the first report says that this worker serves
             return
         self.link.flush()  # if this worker dies, the authority must not write a second record for these requests
-        load = self.state.lag.load(len(self.listener.connections))
+        state = self.state
+        delays = round(state.lag.lag_s, 4), round(state.catalog.pump.delay_s, 4)
+        load = WorkerLoad(self._busy.read(), *delays, state.gate.shed, len(self.listener.connections))
         self._channel.send(WorkerReport(self._serial, self._records, self._lost_records, load, costs_wanted))
         self._records, self._lost_records = [], 0

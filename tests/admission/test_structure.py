@@ -1,7 +1,6 @@
 """Each of admission's records is written in one file, and the tuned constants are all in use."""
 
 import ast
-import dataclasses
 from pathlib import Path
 
 import pytest
@@ -25,7 +24,7 @@ TREES = {
     [(Ticket, "ticket.py"), (Flight, "progress.py"), (Slicing, "slices.py"), (Conversation, "tracker.py")],
 )
 def test_a_record_has_one_writer(record, writer):
-    fields = {field.name for field in dataclasses.fields(record)}
+    fields = set(record.__annotations__)
     writers = {
         name
         for name, tree in TREES.items()

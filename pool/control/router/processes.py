@@ -91,8 +91,10 @@ class WorkerProcess(HelperProcess[WorkerCommand, WorkerReport]):
         self.publish(command)
 
     def on_message(self, message: WorkerReport) -> None:
-        self.report = message
-        self._on_report(self, message)
+        try:
+            self._on_report(self, message)
+        finally:
+            self.report = message
 
     def on_exit(self) -> None:
         self.report = None

@@ -201,7 +201,7 @@ class Router:
         self._note(report.records, 0)
 
     def _on_worker_report(self, worker: WorkerProcess, report: WorkerReport) -> None:
-        if report.load.shed_share:
+        if report.load.shed > (worker.report.load.shed if worker.report else 0):
             self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
         self._note(report.records, report.lost_records)
         if report.costs_wanted:

@@ -9,6 +9,7 @@ from router.admission import tuning
 from router.admission.fair_share import FairShares
 from router.admission.replica.holds import Outlook
 from router.admission.replica.state import ReplicaState
+from router.admission.routing import Candidate
 from router.admission.ticket import Caller, Demand
 
 
@@ -27,12 +28,12 @@ class Budget:
         shortage = self._shortage(len(replicas), now)
         return roomy or [replica for replica in within_share if replica.holds.has_room_for(outlook, shortage)]
 
-    def is_overdrawn(self, caller: Caller | None, replicas: list[ReplicaState], now: float) -> bool:
+    def is_overdrawn(self, caller: Caller | None, candidates: list[Candidate], now: float) -> bool:
         """Returns whether the caller's holds have grown far beyond its fair share."""
         if not self._shares.must_yield(caller):
             return False
-        held = sum(replica.holds.load_of(caller) for replica in replicas)
-        return held > tuning.OVERDRAFT * self._shares.entitlement(caller, len(replicas), now)
+        held = sum(each.replica.holds.load_of(caller) for each in candidates)
+        return held > tuning.OVERDRAFT * self._shares.entitlement(caller, len(candidates), now)
 
     def _within_share(self, outlook: Outlook, replicas: list[ReplicaState], now: float) -> list[ReplicaState]:
         """Returns the replicas on which the caller may hold more.

@@ -4,13 +4,16 @@ A request continues a conversation of the same API key if its messages extend a 
 has the same conversation id. A conversation can only be found between its turns, so it has one turn at a time.
 """
 
-import secrets
+import random
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from router.admission import tuning
 from router.admission.estimate.habits import Habit
@@ -44,7 +47,7 @@ class Conversation:
     parent: _Mark | None = None  # the prompt that its latest turn extended, from which that turn may be sent again
     name: _Mark | None = None  # the id that its caller gave it
     has_aside: bool = False
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    id: str = field(default_factory=lambda: f"{random.getrandbits(48):012x}")
 
     @property
     def marks(self) -> set[_Mark]:
@@ -55,7 +58,7 @@ class Conversation:
         return self.landmark == _landmark(demand, self.blocks)
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True):
     """A request's place in a conversation."""
 
     conversation: Conversation
@@ -113,16 +116,16 @@ class Conversations:
             conversation.has_aside = True
         else:
             self._resume(conversation, demand, now)
-        prioritized = turn._replace(has_priority=True)
+        prioritized = replace(turn, has_priority=True)
         has_earned = turn.link is Link.EXTENSION and not is_overdrawn
         return prioritized if has_earned or self._favored.setdefault(name[0], prioritized) is prioritized else turn
 
     def settle(self, turn: Turn, replica: ReplicaState, tokens: float, cached: float) -> None:
         """Moves the conversation's hold to the replica that has begun on this turn."""
         conversation = turn.conversation
-        outlook = conversation.outlook._replace(tokens=tokens)
+        outlook = replace(conversation.outlook, tokens=tokens)
         if turn.link is Link.FIRST and not conversation.home:
-            outlook = outlook._replace(shared_tokens=cached)
+            outlook = replace(outlook, shared_tokens=cached)
         if turn.link is not Link.ASIDE:
             _move(conversation, replica, outlook)
 
@@ -141,7 +144,7 @@ class Conversations:
         if is_served:
             # A turn that extends nothing may have been a detour, so the earlier prompt can still be extended too.
             earlier = [] if turn.parent else conversation.prompts[-1:]
-            conversation.prompts = [*(_mark(demand, each) for each in demand.history[-1:]), *earlier]
+            conversation.prompts = [(key_name, demand.history[-1]), *earlier] if demand.history else earlier
             conversation.parent = turn.parent
         self._pause(conversation, now)
 
@@ -190,11 +193,11 @@ class Conversations:
         self._unlist(conversation)
         if outlook.turn == conversation.turns and outlook.paused_at is not None:  # otherwise this turn is a retry
             outlook.habit.note_return(conversation.turns, now - outlook.paused_at)
-        outlook = outlook._replace(caller=demand.caller, turn=conversation.turns + 1, paused_at=None)
+        outlook = replace(outlook, caller=demand.caller, turn=conversation.turns + 1, paused_at=None)
         _move(conversation, conversation.home, outlook)
 
     def _pause(self, conversation: Conversation, now: float) -> None:
-        _move(conversation, conversation.home, conversation.outlook._replace(paused_at=now))
+        _move(conversation, conversation.home, replace(conversation.outlook, paused_at=now))
         for mark in conversation.marks:
             self._by_prompt.setdefault(mark, {})[conversation] = None
         (paused := self._paused[conversation.turns > 1])[conversation] = None

@@ -22,9 +22,6 @@ class Work(NamedTuple):
     prompt_tokens: float = 0  # uncached tokens only
     attended_pairs: float = 0  # pairs of a prompt token and an earlier token
 
-    def since(self, before: "Work") -> "Work":
-        return Work(*[now - then for now, then in zip(self, before, strict=True)])
-
     def with_steps(self, steps: float) -> "Work":
         """Returns this work with the same streams making `steps` steps."""
         scale = steps / self.steps

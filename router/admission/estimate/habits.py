@@ -12,10 +12,6 @@ class _Chance:
     returns: float
     answers: float
 
-    @property
-    def value(self) -> float:
-        return min(self.returns / self.answers, 1)
-
     def note_answer(self) -> None:
         # An answer counts against the chance until its next turn comes, so a caller who never returns is found at once.
         self.returns, self.answers = tuning.HABIT_MEMORY * self.returns, tuning.HABIT_MEMORY * self.answers + 1
@@ -51,8 +47,9 @@ class Habit:
 
     def chance(self, turn: int) -> float:
         """Returns the chance that a turn with this number is followed by another, or 0 if that is unlikely."""
-        chance = self._after(turn).value
-        return chance if chance >= tuning.LIKELY_RETURN else 0
+        recent = self._after_first if turn == 1 else self._after_later
+        chance = recent.returns / recent.answers
+        return min(chance, 1) if chance >= tuning.LIKELY_RETURN else 0
 
     def growth(self, tokens: float) -> float:
         """Returns the tokens that a turn is likely to add to a prompt of this size."""

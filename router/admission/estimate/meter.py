@@ -5,19 +5,23 @@ and gives the cost model one sample. A window that contains unobserved work is d
 """
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from router.admission import tuning
 from router.admission.estimate.cost import CostModel, Work
 
 
-class Mark(NamedTuple):
+class Mark(Struct, frozen=True, gc=False):
     """The meter's totals at one moment."""
 
     busy_s: float
     estimated_steps: float
-    work: Work
+    totals: tuple[float, ...]  # the fields of a Work, which would take longer to make
     uncertain_s: float  # the prefill that was under way, part of which is counted on the wrong side of the mark
+
+    def work_since(self, before: "Mark") -> Work:
+        return Work(*[now - then for now, then in zip(self.totals, before.totals, strict=True)])
 
 
 class Meter:
@@ -36,7 +40,7 @@ class Meter:
         self._is_outlier = False
 
     def mark(self, uncertain_s: float = 0) -> Mark:
-        return Mark(self.busy_s, self._estimated_steps, Work(*self._work), uncertain_s)
+        return Mark(self.busy_s, self._estimated_steps, tuple(self._work), uncertain_s)
 
     def count_steps(self, steps: float, streams: int, context: float, seen: bool) -> None:
         work = self._work
@@ -70,7 +74,7 @@ class Meter:
         start, end = self._window_start, self._window_end
         if not start or not end or end is start:
             return
-        work, seconds = end.work.since(start.work), end.busy_s - start.busy_s
+        work, seconds = end.work_since(start), end.busy_s - start.busy_s
         # A short window still counts if it was predicted to be long and has more prompt tokens than were ever timed.
         # Otherwise an overestimate of such prompts would never be corrected. A smaller one may be a cache hit.
         is_informative = (

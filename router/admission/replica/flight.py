@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from router.admission.estimate.meter import Mark
 from router.admission.ticket import Demand
 from router.protocol import Choice
 
 
-@dataclass(eq=False, slots=True)
-class Flight:
+class Flight(Struct, eq=False):
     # The plan, which the rule checks before the request is sent. It does not change.
     demand: Demand
     tokens: float

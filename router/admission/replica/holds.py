@@ -9,6 +9,8 @@ many small ones, which even each other out.
 import math
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from router.admission import tuning
 from router.admission.estimate.habits import Habit
 from router.admission.profile import Profile
@@ -19,7 +21,7 @@ MAX_PRICED_PER_S = 100  # a replica with more holds than this prices them less o
 ROUNDING_S = 1e-12
 
 
-class Outlook(NamedTuple):
+class Outlook(Struct, frozen=True, gc=False):
     """What is known about a conversation's future."""
 
     caller: Caller | None

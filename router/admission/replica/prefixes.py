@@ -46,14 +46,15 @@ class PrefixIndex:
         return self.blocks[block][1]
 
     def add(self, blocks: Sequence[int], tokens_each: float) -> None:
-        held, new = self.blocks, (tokens_each, 1)
+        held, new, added = self.blocks, (tokens_each, 1), 0
         for block in reversed(blocks):  # in reverse, so that a prefix is evicted from its end, as vLLM does
             if entry := held.get(block):
                 held[block] = entry[0], entry[1] + 1
                 held.move_to_end(block)
             else:
                 held[block] = new
-                self._tokens += tokens_each
+                added += 1
+        self._tokens += added * tokens_each
         while held and (self._tokens > self._capacity or len(held) > self._max_blocks):
             block, (tokens, _) = held.popitem(last=False)
             self._tokens -= tokens

@@ -42,7 +42,7 @@ class ReplicaProgress:
 
     def is_disturbed(self, since: float) -> bool:
         """Returns whether a slice, whose work is not counted, has run at any time from `since` on."""
-        return self.is_slicing or since < self._sliced_until
+        return self._slice_overrun_s > 0 or since < self._sliced_until
 
     def step_s(self) -> float:
         context = self.batch.context(self._stats.tokens_per_step)
@@ -166,7 +166,7 @@ class ReplicaProgress:
 
         An unstreamed prefill ends when it is due, unless the sentinels are stalled.
         """
-        if self.is_slicing:
+        if self._slice_overrun_s:
             self.free_at = now
         if not (self.prefilling or self.batch.flights):
             self._at = self._moved_at = now
