@@ -109,9 +109,9 @@ def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> 
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
 
-def router_overloaded() -> ApiError:
+def router_overloaded(retry_after_s: float) -> ApiError:
     """Returns the 429 of a router that is itself the bottleneck. gate.py decides when it is."""
-    error = overloaded("its router cannot carry another request in time")
+    error = overloaded("its router cannot carry another request in time", retry_after_s)
     return error.because("The router had no CPU time to spare for it. More router_workers are the cure.")
 
 

@@ -7,14 +7,17 @@ promised first. Keys take turns for the slots, and a request that has waited too
 
 import asyncio
 import math
+import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 
-SLOTS = 64
-MAX_TOKEN_DELAY_S = 0.5  # no request is let in while a token waits longer than this to be relayed
+from router.messages import MAX_SLOTS
+
+MAX_TOKEN_DELAY_S = 0.6  # no request is let in while a token waits longer than this to be relayed
 # A burst may wait this long. A queue that lasts longer is an overload, and waiting in it would only delay everyone.
 BURST_WAIT_S, OVERLOAD_WAIT_S = 1.0, 0.15
 POLL_S = 0.01
+SOONEST_RETRY_S, LATEST_RETRY_S = 1.0, 10.0
 
 
 class Entry:
@@ -39,10 +42,11 @@ class Gate:
         self, clock: Callable[[], float], token_delay_s: Callable[[], float], has_authority: Callable[[], bool]
     ) -> None:
         self.shed = 0  # the requests that have waited too long, ever
+        self.slots = MAX_SLOTS
         self._clock = clock
         self._token_delay_s = token_delay_s
         self._has_authority = has_authority
-        self._free = SLOTS
+        self._taken = 0
         self._lanes: OrderedDict[Hashable, deque[Entry]] = OrderedDict()  # the lane whose turn is next comes first
         self._waiting: deque[Entry] = deque()  # the oldest first; those that have been let in leave it late
         self._empty_at = self._excused_at = -math.inf
@@ -51,7 +55,7 @@ class Gate:
     def try_to_enter(self, entry: Entry) -> bool:
         if self._lanes or not self._is_open:
             return False
-        self._free, entry.has_slot = self._free - 1, True
+        self._taken, entry.has_slot = self._taken + 1, True
         return True
 
     async def wait(self, entry: Entry, lane: Hashable, is_patient: bool) -> None:
@@ -66,19 +70,23 @@ class Gate:
             self._poll()
         await entry.waiter
 
+    def retry_after_s(self) -> float:
+        """Returns a wait for a shed request. Retries are spread wider as an overload lasts, because 429s cost time."""
+        return random.uniform(SOONEST_RETRY_S, min(SOONEST_RETRY_S + self._clock() - self._empty_at, LATEST_RETRY_S))
+
     def free_slot(self) -> None:
-        self._free += 1
+        self._taken -= 1
         self._let_in()
 
     @property
     def _is_open(self) -> bool:
-        return self._free > 0 and self._token_delay_s() < MAX_TOKEN_DELAY_S
+        return self._taken < self.slots and self._token_delay_s() < MAX_TOKEN_DELAY_S
 
     def _let_in(self) -> None:
         while self._lanes and self._is_open:
             name, lane = next(iter(self._lanes.items()))
             if (waiter := (entry := lane.popleft()).waiter) and not waiter.done():
-                self._free, entry.has_slot = self._free - 1, True
+                self._taken, entry.has_slot = self._taken + 1, True
                 waiter.set_result(None)
                 self._lanes.move_to_end(name)
             if not lane:

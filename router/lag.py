@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable
 
 SAMPLES = 3
-ROUND_TRIPS = 2  # a request crosses the event loop about twice as often as a pulse does
 BUSY_WINDOW_S = 1.0
 
 
@@ -29,7 +28,7 @@ class BusyMeter:
 class LagMeter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.unseen_s = 0.0  # how long a request has waited by the time that the event loop reads it
-        self.lag_s = 0.0  # what a request then loses on its way through the event loop and the authority
+        self.lag_s = 0.0  # what it loses after admission's decision, which is about one pulse's round trip
         self._clock = clock
         self._turns, self._round_trips = (deque([0.0] * SAMPLES, SAMPLES) for _ in range(2))
         self._sent_at: float | None = None
@@ -49,7 +48,7 @@ class LagMeter:
     def end_round_trip(self) -> None:
         if self._sent_at is not None:
             self._round_trips.append(self._clock() - self._sent_at)
-            self._sent_at, self.lag_s = None, ROUND_TRIPS * min(self._round_trips)
+            self._sent_at, self.lag_s = None, min(self._round_trips)
 
     def forget_round_trip(self) -> None:
         self._sent_at = None

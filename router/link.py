@@ -18,7 +18,7 @@ from router.messages import Configure, Hello, Open, Ping, Pong, Pool, Progress, 
 from router.protocol import KeySpec
 from router.session import Session
 
-PROGRESS_S = 0.01  # the longest that a watched stream's chunk count waits for a batch; well under one engine step
+PROGRESS_S = 0.02  # the longest that a watched stream's chunk count waits for a batch; less than an engine step
 MAX_OUTAGE_S = 15.0  # with no authority for longer, requests get a 503 instead of waiting
 TURNS_TO_END = 4  # the turns of the event loop from a request's last byte, or its client's leaving, to its Close
 

@@ -23,6 +23,7 @@ from router.tenants.headers import Levels
 
 PROTOCOL = 1
 SILENT_S = 5.0
+MAX_SLOTS = 64
 
 Fingerprint = tuple[int, bytes]  # a request's size and hash
 
@@ -134,6 +135,7 @@ class SliceDone(AttemptMessage):
 
 class FirstOutput(RequestMessage):
     can_move: bool  # another replica could continue the stream
+    is_all: bool = False  # this was the whole answer, as with an embedding
 
 
 class Silent(RequestMessage):
@@ -206,6 +208,7 @@ class Pool(_Message):
     is_ready: bool = False
     poison_sizes: frozenset[int] = frozenset()
     answers_pulse: bool = False
+    slots: int = MAX_SLOTS  # how many requests may be on their way from this worker's gate to the authority
 
 
 class Ping(_Message):

@@ -111,14 +111,15 @@ class Bench:
         return report("authority: 100 requests a second", self._variants(loads), targets)
 
     def scaling(self) -> bool:
-        """Each worker is offered the streams of 20 GPUs, which is more than a fifth of a core carries."""
-        loads = {f"{n} workers": replace(REAL, streams=n * 2560, workers=n, cores_each=0.2) for n in (1, 2, 4)}
+        """Each worker is offered the streams of 8 GPUs, which is more than a fifth of a core carries."""
+        loads = {f"{n} workers": replace(REAL, streams=n * 1024, workers=n, cores_each=0.2) for n in (1, 2, 4)}
         targets: Targets = {
             f"{name} carry at least {gain} times the tokens of one": lambda r, name=name, gain=gain: (
                 r[name].tokens_per_s >= gain * r["1 workers"].tokens_per_s
             )
             for name, gain in (("2 workers", 1.8), ("4 workers", 3.2))
         }
+        targets["one worker is full"] = lambda r: r["1 workers"].refused_per_s > 0
         return report("scaling, emulated: each router process has a fifth of a core", self._variants(loads), targets)
 
     def full_pool(self) -> bool:

@@ -14,18 +14,16 @@ class Mover:
         self._moved_at = -math.inf
         self._moves = 0  # made at that time
 
-    @staticmethod
-    def is_on_slow_replica(ticket: Ticket) -> bool:
-        replica = ticket.replica
-        assert replica
-        return replica.meter.fitted_slowdown >= tuning.MOVING_SLOWDOWN * replica.profile.best_slowdown
+    def slow_replicas(self) -> list[ReplicaState]:
+        replicas = self._fleet.replicas
+        return [it for it in replicas if it.meter.fitted_slowdown >= tuning.MOVING_SLOWDOWN * it.profile.best_slowdown]
 
     def faster_home(self, ticket: Ticket, now: float) -> ReplicaState | None:
-        """Returns a healthy replica that has room for the stream, if the stream should move."""
+        """Returns a healthy replica that has room for a stream of a slow replica, if the stream should move."""
         replica, flight = ticket.replica, ticket.flight
         assert replica and flight
         profile = replica.profile
-        if not (self.is_on_slow_replica(ticket) and flight.is_paced):
+        if not flight.is_paced:
             return None
         is_spent = now == self._moved_at and self._moves >= tuning.MOVES_AT_ONCE
         if is_spent or not profile.sla.enforce or replica.progress.step_s() <= profile.tpot_target_s:

@@ -47,6 +47,11 @@ class Profile:
         self.tokens.regression.fit()
 
     @property
+    def has_enough_samples(self) -> bool:
+        """Whether more answers have ended since the last fit than it can use, which takes hundreds a second."""
+        return self.tokens.regression.is_full
+
+    @property
     def tpot_unreachable(self) -> bool:
         """Whether even a lone stream misses the TPOT target. No refusal would help then, so the target is dropped."""
         return self.stats.solo_token_s * self.sla.tokens_per_s > 1

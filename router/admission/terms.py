@@ -44,7 +44,8 @@ def decide(
     # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure.
     counted_from = now if demand.is_retry else arrived_at
     # The deadline always leaves time for an idle replica, even after a wait for another model.
-    start_by = max(counted_from + tuning.TTFT_SHARE * sla.ttft_s - demand.lag_s, now + needed_s)
+    lag_s = max(demand.lag_s - profile.stats.latency_s, 0)  # a lag that has lasted is in the learned latency already
+    start_by = max(counted_from + tuning.TTFT_SHARE * sla.ttft_s - lag_s, now + needed_s)
     last_call_at = start_by - max(needed_s, profile.stats.quickest_s)
     if is_protected:
         line, give_up_at = Line.TURNS, arrived_at + sla.flex_wait_s

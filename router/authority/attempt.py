@@ -61,12 +61,15 @@ class Attempt:
         self.chunks = chunks or 1
         self._run_on(ticket)
 
-    def note_first_output(self, can_move: bool, now: float) -> None:
+    def note_first_output(self, can_move: bool, now: float, is_all: bool = False) -> None:
         self.has_output, self.can_move = True, can_move
         if engine := self.engine:
             engine.last_output_at = now
             engine.served_paths.add(self._path)
+        if is_all and self.model.admission.profile.has_enough_samples:
+            return  # its end follows at once, and timing it would teach nothing more
         if self.ticket.demand.shows_first_token and self.ticket.flight:
+            self._is_watched |= is_all
             self.model.admission.first_token(self.ticket, self._watch_chunks, now)
 
     def finish_slice(self, number: int, result: Result | None, now: float) -> None:

@@ -45,7 +45,7 @@ class Model:
         if ticket.terms.line is Line.NONE or not ticket.refusal:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
         if ticket.refusal.is_shed:
-            return errors.router_overloaded()
+            return errors.router_overloaded(ticket.refusal.retry_after_s)
         if ticket.refusal.has_no_home:
             return errors.overloaded(f"{name!r} has no room for another conversation", ticket.refusal.retry_after_s)
         if ticket.flex:

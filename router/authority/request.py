@@ -93,7 +93,7 @@ class OpenRequest:
         if attempt := self.attempt:
             if self._failover:
                 self._failover.note_output(attempt, self._state.now)
-            attempt.note_first_output(output.can_move, self._state.now)
+            attempt.note_first_output(output.can_move, self._state.now, output.is_all)
 
     def silent(self, silence: Silent) -> None:
         if self.attempt:

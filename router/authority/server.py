@@ -17,13 +17,14 @@ from router.authority.probes import start_probe
 from router.authority.state import AuthorityState
 from router.authority.worker_link import WorkerLink
 from router.channel import Channel
-from router.lag import BusyMeter
-from router.messages import Configure, Load, Pool, ToAuthority
+from router.lag import BusyMeter, LagMeter
+from router.messages import MAX_SLOTS, Configure, Load, Pool, ToAuthority
 from router.protocol import AuthorityCommand, AuthorityReport, Expect, Record, Snapshot, Stop, Sync
 
 REPORT_S = 0.2
 CHECK_S = 1.0
 SAVE_S = 2.0
+LONGEST_TURN_S = 0.03  # of the event loop; beyond this, the workers' gates get fewer slots
 REJOIN_S = 2.0  # how long a new authority waits for the workers that hold running requests
 
 
@@ -41,7 +42,7 @@ class Authority:
         self._is_configured = asyncio.Event()
         self._channel = channel
         self._clock = clock
-        self._busy = BusyMeter()
+        self._busy, self._lag, self._slots = BusyMeter(), LagMeter(), MAX_SLOTS
         self._configuration: Configure | None = None
         self._records: list[Record] = []
         self._serial = 0
@@ -68,7 +69,7 @@ class Authority:
                 if now >= next_report and self._has_news and not self._channel.unsent_bytes:
                     self._report()
                     next_report = now + REPORT_S
-                await asyncio.sleep(tuning.TICK_S)
+                await self._rest()
             for loop in loops:
                 loop.cancel()
         self._save_at = -math.inf
@@ -117,12 +118,15 @@ class Authority:
 
     def check(self) -> None:
         """Looks for requests that should move to another replica."""
-        now, streams = self.state.now, []
+        now, models, streams = self.state.now, self.state.models.by_name.values(), []
+        slow = {replica for model in models for replica in model.admission.mover.slow_replicas()}
         for request in [each for worker in self.workers for each in worker.requests.values()]:
-            if (attempt := request.attempt) and attempt.can_move:
-                streams.append(attempt)
-            elif attempt and attempt.is_running and not attempt.has_output:
+            if not ((attempt := request.attempt) and attempt.is_running):
+                continue
+            if not attempt.has_output:
                 stalls.check_start(attempt, request.is_last_chance, now)
+            elif attempt.can_move and attempt.replica in slow:
+                streams.append(attempt)
         stalls.move_from_slow_replicas(streams, now)
 
     def on_batch(self, worker: WorkerLink, batch: list[ToAuthority] | None) -> None:
@@ -146,6 +150,12 @@ class Authority:
 
     def on_pulse(self, worker: WorkerLink) -> None:
         worker.send(self._pool_for(worker, answers_pulse=True))
+
+    async def _rest(self) -> None:
+        """Sleeps until the next tick. If that comes late, the workers send more than the authority can keep up with."""
+        await self._lag.sleep(tuning.TICK_S)
+        is_behind = self._lag.unseen_s > LONGEST_TURN_S
+        self._slots = max(self._slots * 2 // 3, 1) if is_behind else min(self._slots + 1, MAX_SLOTS)
 
     async def _handle_commands(self) -> None:
         async for command in self._channel:
@@ -204,7 +214,7 @@ class Authority:
         is_ready = any(model.admission.has_replica for model in self.state.models.by_name.values())
         load = Load(*map(sum, zip(*(astuple(each.load) for each in others), strict=True)))
         active = sum(not each.is_retiring for each in others)
-        return Pool(load, active, is_ready, self._poison_sizes, answers_pulse)
+        return Pool(load, active, is_ready, self._poison_sizes, answers_pulse, self._slots)
 
     def _report(self) -> None:
         if self._expected:  # a draining replica would seem idle, and be stopped

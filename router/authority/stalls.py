@@ -38,9 +38,8 @@ def check_stream(attempt: Attempt, silence: Silent, is_last_chance: bool, now: f
 
 
 def move_from_slow_replicas(streams: Iterable[Attempt], now: float) -> None:
-    """Moves a few streams to faster replicas. Those that their workers did not move last time go to the back."""
-    slow = [it for it in streams if it.model.admission.mover.is_on_slow_replica(it.ticket)]
-    for attempt in sorted(slow, key=lambda it: it.asked_to_move_at):
+    """Moves a few of these streams to faster replicas. Those that did not move when last asked go to the back."""
+    for attempt in sorted(streams, key=lambda it: it.asked_to_move_at):
         mover = attempt.model.admission.mover
         if home := mover.faster_home(attempt.ticket, now):
             mover.note_move(now)

@@ -151,7 +151,7 @@ class Listener:
 
     def _offer(self, connection: ClientConnection) -> None:
         """Passes a connection to the other workers, if this one should and can."""
-        if (self.is_retiring or self._count > self._share) and self._handoff and connection.is_idle:
+        if (self.is_retiring or len(self.connections) > self._share) and self._handoff and connection.is_idle:
             with contextlib.suppress(OSError):  # the queue is full, so the connection stays for now
                 socket.send_fds(self._handoff.passing, [b"c"], [connection.transport.get_extra_info("socket").fileno()])
                 connection.transport.abort()  # this closes only this process's descriptor

@@ -66,7 +66,7 @@ class Attempt:
             on_first_output(self)
             if can_move := self._can_move:
                 exchange.on_silence = self._report_silence
-            self._session.link.send(FirstOutput(self._session.number, can_move))
+            self._session.link.send(FirstOutput(self._session.number, can_move, exchange.is_over))
 
         self.exchange = self._new_exchange(request, sink, answer, note_first_output)
         await self._run(self.exchange)

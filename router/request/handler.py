@@ -127,7 +127,7 @@ class RequestHandler:
             name = fields.read(await fields.split(data), "model", str, "a string")
             if name and (spec := state.catalog.find(name, key, self._route.task).spec).sla.enforce:
                 self._record.model = spec.name
-                raise errors.router_overloaded()
+                raise errors.router_overloaded(state.gate.retry_after_s())
 
     async def _serve_any(self, session: Session, choices: Sequence[Model], request: Request, body: Body) -> None:
         """Serves the request on the model that it asks for, which is the first choice, or on one of its fallbacks.

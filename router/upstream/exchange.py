@@ -51,6 +51,11 @@ class Exchange:
         self._on_chunks: Callable[[int | None], None] | None = None
 
     @property
+    def is_over(self) -> bool:
+        """Whether the engine has sent all of its answer."""
+        return self._connection is None or self.answer.whole
+
+    @property
     def timely_chunks(self) -> int | None:
         """The chunks that have arrived, or None if a slow client has delayed them."""
         return None if self._count_is_unreliable else self.answer.chunks

@@ -158,7 +158,7 @@ class Worker:
                 self.is_configured.set()
                 state.lag.forget_round_trip()  # a new authority begins with this message, and has had no pulse
             case Pool():
-                state.pool, others = news, news.others
+                state.pool, state.gate.slots, others = news, news.slots, news.others
                 if news.answers_pulse:
                     state.lag.end_round_trip()
                 state.body_budget.elsewhere_bytes = others.body_bytes
