@@ -34,13 +34,18 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
 
     @property
     def unsent_bytes(self) -> int:
-        return self._transport.get_write_buffer_size()
+        return self.transport.get_write_buffer_size()
+
+    @property
+    def unread(self) -> bytes:
+        """The start of a message whose end has not arrived."""
+        return bytes(self._unread)
 
     def send(self, message: Sent) -> None:
         """Sends a message without waiting. If the peer has gone, the message is dropped."""
-        if not self._transport.is_closing():
+        if not self.transport.is_closing():
             payload = _encode(message)
-            self._transport.write(len(payload).to_bytes(4) + payload)
+            self.transport.write(len(payload).to_bytes(4) + payload)
 
     async def receive(self) -> Received | None:
         if (message := await self._inbox.get()) is None:
@@ -52,14 +57,14 @@ class Channel(asyncio.Protocol, Generic[Sent, Received]):
             yield message
 
     async def drained(self) -> None:
-        while self.unsent_bytes and not self._transport.is_closing():  # noqa: ASYNC110
+        while self.unsent_bytes and not self.transport.is_closing():  # noqa: ASYNC110
             await asyncio.sleep(0.005)
 
     def close(self) -> None:
-        self._transport.close()
+        self.transport.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         unread = self._unread

@@ -156,6 +156,7 @@ class Expect(Struct, frozen=True, tag=True):
     """Precedes a new authority's first snapshot, and names the workers that may hold running requests."""
 
     worker_pids: list[int]
+    memory: bytes = b""  # what the last authority left for this one
 
 
 class Sync(Struct, frozen=True, tag=True):
@@ -167,11 +168,11 @@ class Sync(Struct, frozen=True, tag=True):
 class Stop(Struct, frozen=True, tag=True):
     """Tells a worker to take no new requests, let running ones finish for up to `grace_s`, and exit.
 
-    The authority exits at once.
+    The authority exits at once. If it has a successor, its last report holds what that one should remember.
     """
 
     grace_s: float
-    has_successor: bool = False  # other workers go on, so this one passes its connections to them, and refuses nothing
+    has_successor: bool = False  # a worker then passes its connections to the others, and refuses nothing
 
 
 class BilledCosts(Struct, frozen=True, tag=True):
@@ -301,6 +302,7 @@ class AuthorityReport(Struct, frozen=True):
     models: dict[str, ModelLoad]
     replicas: dict[str, ReplicaLoad]
     busy: float = 0.0  # the share of a core that the process has used lately
+    memory: bytes | None = None  # set in the last report
 
 
 class WorkerLoad(Struct, frozen=True):

@@ -124,7 +124,7 @@ class Pool:
 def stub_engine(folder, model="m-1b"):
     with socket.create_server(("127.0.0.1", 0)) as server:
         command = [*python_module("pool.engines.stub"), "serve", model, "--fd", str(server.fileno())]
-        engine = Child(command, folder / "engine.log", pass_fds=[server.fileno()])
+        engine = Child.start(command, folder / "engine.log", pass_fds=[server.fileno()])
         try:
             yield f"http://127.0.0.1:{server.getsockname()[1]}"
         finally:

@@ -54,6 +54,9 @@ class AdminClient:
     def stop(self) -> Status:
         return self._call("POST", "stop", Status)
 
+    def operation(self, operation_id: str) -> OperationStatus:
+        return self._call("GET", f"operations/{operation_id}", OperationStatus)
+
     def cancel(self, operation_id: str) -> OperationStatus:
         return self._call("DELETE", f"operations/{operation_id}", OperationStatus)
 

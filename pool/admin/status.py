@@ -77,6 +77,7 @@ class StatusReporter:
             ],
             router_pids=pool.router.pids,
             router=pool.router.status(),
+            version=pool.release.version,
         )
 
     def view(self) -> View:

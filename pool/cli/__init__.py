@@ -14,7 +14,7 @@ from pool.cli.common import Json, state_folder, with_options_of
 from pool.cli.output import printable
 from pool.cli.usage import UsageOptions, show_usage
 from pool.config.schema import Locations
-from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart
+from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart, Upgrade
 from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.errors import PoolError, UsageError
 from pool.node.hardware.simulated import MAX_GPUS, Fault
@@ -154,7 +154,8 @@ def logs(
     gpu: Annotated[
         str,
         typer.Argument(
-            help="A GPU's id; or requests, router, ray, probe or download. In a running pool, also an index or address."
+            help="A GPU's id; or requests, router, ray, probe, download or upgrade. "
+            "In a running pool, also an index or address."
         ),
     ],
     lines: Annotated[int, typer.Option("--lines", "-n", metavar="N", min=0, help="How many of the last lines.")] = 200,
@@ -258,6 +259,12 @@ def apply(
 ) -> None:
     """Reread models.toml, and change what differs. A failure restores the old engines."""
     _change(Apply, as_json, dry_run=dry_run, force=force, drain_s=drain)
+
+
+@app.command()
+def upgrade(as_json: Json = False) -> None:
+    """Take up the installed version of gpu-pool. No model is reloaded, and no request fails."""
+    _change(Upgrade, as_json)
 
 
 @app.command()

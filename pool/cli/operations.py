@@ -1,12 +1,14 @@
-"""Runs the commands that a running pool carries out as operations: add-gpu, remove-gpu, move, restart and apply."""
+"""Runs the commands that a running pool carries out as operations, such as add-gpu, apply and upgrade."""
 
 import contextlib
 import signal
+import time
 from types import FrameType
 
-from pool.admin.client import AdminClient
+from pool.admin.client import AdminClient, NotRunningError
 from pool.cli.output import Narrator, say, say_json
-from pool.control.operations.messages import OperationStatus, Request
+from pool.control.operations.messages import OperationStatus, Request, Upgrade
+from pool.control.upgrade.relaunch import TAKEOVER_S
 from pool.errors import PoolError, UsageError
 from pool.store.folder import StateFolder
 
@@ -38,6 +40,9 @@ def run_operation(folder: StateFolder, request: Request, as_json: bool) -> Opera
         for status in client.follow(request):
             for line in status.progress:
                 narrator.tell(line.subject, line.text)
+        if status and status.exit_status is None and isinstance(request, Upgrade):
+            signal.signal(signal.SIGINT, previous_handler)
+            status = _after_handover(folder, status.id)
     finally:
         signal.signal(signal.SIGINT, previous_handler)
     if status is None or status.exit_status is None:
@@ -45,3 +50,16 @@ def run_operation(folder: StateFolder, request: Request, as_json: bool) -> Opera
     if status.error:
         raise (UsageError if status.exit_status == UsageError.exit_status else PoolError)(status.error)
     return status
+
+
+def _after_handover(folder: StateFolder, operation_id: str) -> OperationStatus | None:
+    """Follows an upgrade in the version that has taken over. A failed version hangs up when it hands the pool back."""
+    client, hang_ups = AdminClient(folder, timeout_s=2 * TAKEOVER_S), 0
+    while hang_ups < 3:
+        try:
+            if (status := client.operation(operation_id)).exit_status is not None:
+                return status
+        except NotRunningError:
+            hang_ups += 1
+        time.sleep(0.2)
+    return None

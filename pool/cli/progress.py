@@ -32,7 +32,7 @@ class StartProgress:
     def __init__(self, pool: RunningPool, reporter: StatusReporter) -> None:
         self._pool, self._state, self._reporter = pool, pool.state, reporter
         self._narrator = Narrator()
-        self._announced = False
+        self._announced = pool.state.started  # After an upgrade, the address is known.
 
     def on_preflight(self, text: str) -> None:
         self._narrator.tell("preflight", text)

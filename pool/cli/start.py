@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,11 @@ from pool.cli.progress import StartProgress, unservable_lines
 from pool.config import models_file
 from pool.config.schema import Locations
 from pool.control import ports, resolver
+from pool.control.holdings import Holdings
 from pool.control.main import RunningPool
-from pool.control.router.processes import Wiring
 from pool.control.startup import initial_state, previous_placement
+from pool.control.upgrade import facts
+from pool.control.upgrade.upgrader import Takeover
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog
 from pool.domain.pool_state import PoolState
@@ -36,15 +38,23 @@ MAX_THREADS = 512  # There is one for every loop and replica, so a call that han
 
 
 def start(locations: Locations, flags: dict[str, Any], options: HostOptions) -> None:
+    hub.keep_quiet()
+    if takeover := Takeover.of_this_process():
+        _take_over(takeover, locations, flags, options)
+    else:
+        _start_afresh(locations, flags, options)
+    say("Stopped.")
+
+
+def _start_afresh(locations: Locations, flags: dict[str, Any], options: HostOptions) -> None:
     if (path := models_file.locate(locations)) is models_file.SHIPPED:
         say("There is no models.toml here, so the pool uses the shipped catalog.")
         say(f"To change it: cp {shlex.quote(str(path))} models.toml")
     read = partial(_read, locations if path is models_file.SHIPPED else Locations(config=path), flags, options.backend)
     catalog, host, folder = read(), options.host(locations.sysfs), StateFolder(locations.state_dir)
-    hub.keep_quiet()
 
     has_keys = bool(keys.load(folder.keys).keys)
-    with logging_to_terminal(), folder.owned(), ports.listening(catalog.config.pool, has_keys) as sockets:
+    with logging_to_terminal(), folder.owned() as lock, ports.listening(catalog.config.pool, has_keys) as sockets:
         stored = StateFile(folder.desired_state).load()
         state = initial_state(catalog, stored, host)
         if stored.pending:
@@ -53,10 +63,25 @@ def start(locations: Locations, flags: dict[str, Any], options: HostOptions) -> 
             say(f"`pool add-gpu` has grown these {options.stub} simulated GPUs to {len(state.gpus)}.")
         if catalog.config.managed:
             _refuse_what_cannot_work(state, locations.sysfs)
-        with folder.running(), output_in_background(), ExitStack() as stack:
-            wiring = Wiring.create(sockets.api, folder.run, stack)
-            asyncio.run(_run(partial(RunningPool, state, host, read, folder, sockets, wiring)))
-    say("Stopped.")
+        with Holdings.opened(folder, sockets, lock) as holdings, output_in_background():
+            asyncio.run(_run(partial(RunningPool, state, host, read, folder, holdings, None)))
+
+
+def _take_over(takeover: Takeover, locations: Locations, flags: dict[str, Any], options: HostOptions) -> None:
+    """Goes on with the catalog that was last applied, whatever models.toml says now."""
+    handover, path = takeover.handover, takeover.handover.pool.catalog_path
+    read = partial(_read, Locations(config=path) if path else locations, flags, options.backend)
+    catalog = _catalog_of(handover.pool.catalog, path or models_file.SHIPPED, flags, options.backend)
+    host, folder = options.host(locations.sysfs), StateFolder(locations.state_dir)
+    state = facts.state_from(handover.pool, catalog, host)
+    holdings = Holdings.inherited(takeover.path.parent, handover.descriptors, handover.hash_seed)
+    try:
+        with logging_to_terminal(), output_in_background():
+            asyncio.run(_run(partial(RunningPool, state, host, read, folder, holdings, takeover)))
+    finally:
+        if takeover.is_committed:  # Otherwise the old version returns, and needs the run folder.
+            os.close(holdings.run_lock)
+            folder.remove_run()
 
 
 async def _run(make_pool: Callable[[], RunningPool]) -> None:
@@ -70,7 +95,12 @@ async def _run(make_pool: Callable[[], RunningPool]) -> None:
 
 def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Catalog:
     path = models_file.locate(locations)
-    return resolver.catalog_of(models_file.load(path, flags), backend, path, os.environ)
+    return _catalog_of(models_file.read(path), path, flags, backend)
+
+
+def _catalog_of(document: dict[str, Any], path: Path, flags: dict[str, Any], backend: Backend) -> Catalog:
+    catalog = resolver.catalog_of(models_file.check(document, path, flags), backend, path, os.environ)
+    return replace(catalog, document=document)
 
 
 def _refuse_what_cannot_work(state: PoolState, sysfs: Path) -> None:

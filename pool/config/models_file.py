@@ -32,8 +32,16 @@ def locate(locations: Locations) -> Path:
 
 
 def load(path: Path, flags: dict[str, Any] | None = None) -> Config:
+    return check(read(path), path, flags)
+
+
+def read(path: Path) -> dict[str, Any]:
+    return toml_file.read(path, "--config or POOL_CONFIG", _TABLE_HINT)
+
+
+def check(document: dict[str, Any], path: Path, flags: dict[str, Any] | None = None) -> Config:
     try:
-        config = Config.model_validate(toml_file.read(path, "--config or POOL_CONFIG", _TABLE_HINT))
+        config = Config.model_validate(document)
     except ValidationError as error:
         raise mistakes(path, [_explain(each) for each in error.errors()]) from None
     if found := list(_mistakes_between_models(config)):

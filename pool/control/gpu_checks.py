@@ -38,7 +38,7 @@ class GpuChecks:
         self._writer = writer
         self._host = host
         self._probe_log = probe_log
-        self._evidence = Evidence()
+        self.evidence = Evidence()
 
     async def at_start(self, on_progress: OnProgress) -> Report:
         """Tests the available GPUs. If there is none, the quarantined GPUs get another chance."""
@@ -50,7 +50,7 @@ class GpuChecks:
             await preflight.examine(gpus)
         found = {each.id: each for each in preflight.report({}).gpus}
         for gpu in gpus:
-            if self._evidence.readings[gpu.id].in_use:
+            if self.evidence.readings[gpu.id].in_use:
                 await self._suspend(gpu.id, _HELD)
             elif gpu.id in state.desired.quarantined and gpu.id in found and not self._still_owed(found[gpu.id]):
                 await self._writer.amend(partial(DesiredState.without_quarantine, gpu=gpu.id))
@@ -59,7 +59,7 @@ class GpuChecks:
     async def admit(self, gpu: Gpu, on_progress: OnProgress) -> None:
         """Tests a GPU alone and with partners, and raises unless the GPU may serve."""
         state, preflight = self._state, await self._preflight(on_progress)
-        self._evidence.forget(gpu.id)
+        self.evidence.forget(gpu.id)
         with self._testing([gpu]):
             async with preflight.holding([gpu]) as idle:
                 if not idle:
@@ -157,7 +157,7 @@ class GpuChecks:
         state, ids = self._state, {gpu.id for gpu in examined}
         self.report = preflight.report({gpu: state.desired.quarantine_cause(gpu) for gpu in state.gpus.keys() - ids})
         for each in self.report.gpus:
-            if each.id in state.gpus and each.id in self._evidence.readings:
+            if each.id in state.gpus and each.id in self.evidence.readings:
                 state.warnings[each.id] = tuple(_warnings(each)) if each.usable else ()
                 if each.id in ids and (failures := each.at(Level.FAILED)):
                     await self._quarantine_for(state.gpus[each.id], failures)
@@ -165,7 +165,7 @@ class GpuChecks:
 
     async def _quarantine_for(self, gpu: Gpu, failures: list[Finding]) -> None:
         lasting, cause = {it.check for it in failures if it.check not in _TRANSIENT}, "; ".join(map(str, failures))
-        alone = self._evidence.results[Job.COMPUTE].get(Group([gpu.id]))
+        alone = self.evidence.results[Job.COMPUTE].get(Group([gpu.id]))
         if alone and alone.outcome is Outcome.CRASHED:  # A probe that crashes may be a fault of the software.
             lasting.discard(Job.COMPUTE)
         if lasting:
@@ -175,7 +175,7 @@ class GpuChecks:
 
     async def _preflight(self, on_progress: OnProgress) -> Preflight:
         runner = await asyncio.to_thread(runner_for, self._host, self._state.config, self._probe_log)
-        return Preflight(self._host, runner, self._state.config, self._evidence, on_progress)
+        return Preflight(self._host, runner, self._state.config, self.evidence, on_progress)
 
     @contextlib.contextmanager
     def _testing(self, gpus: list[Gpu]) -> Iterator[None]:

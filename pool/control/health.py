@@ -54,6 +54,11 @@ class Monitor(HealthReport):
         self._faults_tested, self._tested_at, self._bad_since = 0, -math.inf, math.inf
         self.stays_bad = False
 
+    def resume(self, report: HealthReport, now: float) -> None:
+        """Goes on from an earlier monitor's report."""
+        vars(self).update(vars(report))
+        self._alive_at = self._idle_at = now
+
     def watch(self, now: float, load: ReplicaLoad | None) -> None:
         """Starts the next check if it is due. Checks run in the background, so a slow engine delays no other."""
         if self._checking and self._checking.done():

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from functools import partial
 
 from pool.control.cost_saver import CostSaver
+from pool.control.holdings import Holdings
 from pool.control.plane import STEP_S, ControlPlane, Environment
-from pool.control.ports import Ports
-from pool.control.router.processes import Wiring
 from pool.control.router.router import Router
+from pool.control.upgrade.handover import Release
+from pool.control.upgrade.upgrader import STOP_SIGNALS, Takeover, Upgrader
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_gpu
 from pool.domain.host_budget import HostBudget
 from pool.domain.pool_state import PoolState
-from pool.node import host_budget, logs
+from pool.node import code, host_budget, logs
 from pool.node.child import cores
 from pool.node.hardware.host import Host
 from pool.node.kv_cleaner import KvCleaner
@@ -31,6 +32,7 @@ from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger_writer import LedgerWriter
 from pool.telemetry.recorder import Recorder
 from pool.telemetry.sensors import SensorReader
+from router.http.listener import Listener
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +44,14 @@ class RunningPool:
         host: Host,
         read_catalog: Callable[[], Catalog],
         folder: StateFolder,
-        ports: Ports,
-        wiring: Wiring,
+        holdings: Holdings,
+        takeover: Takeover | None,
     ) -> None:
-        self.state, self.folder, self.ports = state, folder, ports
+        self.state, self.folder, self.holdings, self.ports = state, folder, holdings, holdings.ports
+        self.release = takeover.handover.release if takeover and takeover.failure else Release.installed()
+        self.listeners: dict[str, Listener] = {}  # The admin layer adds these before `run`.
+        self._takeover = takeover
+        self._code = code.pin(holdings.run, keep=[takeover.handover.code] if takeover else [])
         self.clock = clock = asyncio.get_running_loop().time
         self.stopping = asyncio.Event()
         self.recorder = Recorder(folder.log("requests"))
@@ -53,7 +59,7 @@ class RunningPool:
         self.ledger_writer = LedgerWriter(folder.ledger)
         self.key_watcher = KeyWatcher(folder.keys, self.ledger_writer)
         self.router = Router(
-            wiring,
+            holdings,
             folder.log("router"),
             lambda: self.key_watcher.access(state.config.pool, clock()),
             self.ledger_writer,
@@ -67,8 +73,23 @@ class RunningPool:
         self._kv_cleaner = KvCleaner(kv_files, lambda: () if is_stub else state.replicas.values())
         measure = (lambda _: HostBudget()) if is_stub else partial(host_budget.measure, own=kv_files)
         save = StateFile(folder.desired_state).save
-        environment = Environment(host, self._launcher, self.router, folder, save, read_catalog, measure, clock)
+        outside = host, self._launcher, self.router, folder, save, read_catalog, measure, clock
+        environment = Environment(*outside, upgrade=lambda transaction: self._upgrader.upgrade(transaction))
         self.plane = ControlPlane(state, environment, self.recorder.traffic, self.recorder.journal)
+        self._upgrader: Upgrader = Upgrader(
+            self.release,
+            self._code,
+            folder,
+            holdings,
+            self.plane,
+            self.router,
+            self._launcher,
+            self.ledger_writer,
+            self.key_watcher,
+            self.recorder,
+            self._cost_saver.save,
+            self.listeners.values(),
+        )
 
     @property
     def problems(self) -> list[str]:
@@ -78,9 +99,14 @@ class RunningPool:
 
     async def run(self, on_preflight: OnProgress, on_started: Callable[[Report | None], None]) -> None:
         """Serves until `stop` is called. Only a failure of the start itself raises."""
-        for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for signum in STOP_SIGNALS:
             if signum != signal.SIGHUP or signal.getsignal(signum) is not signal.SIG_IGN:  # nohup ignores SIGHUP.
                 asyncio.get_running_loop().add_signal_handler(signum, self._on_signal)
+        if self._takeover:
+            await self._upgrader.take_over(self._takeover)
+        else:
+            code.make_current(self._code)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         self._start_loops()
         starting, stopping = (
             asyncio.create_task(self.plane.start(on_preflight)),
@@ -107,6 +133,8 @@ class RunningPool:
     def _start_loops(self) -> None:
         state, every, cluster = self.state, self.plane.supervisor.every, self._launcher.cluster
         self.router.start()
+        for name, listener in self.listeners.items():
+            every(1, name, listener.tick)
         every(STEP_S, "Starting router workers", lambda _: self.router.resize(wanted_workers(state.desired, cores())))
         every(STEP_S, "Ray's head", lambda _: state.has_managed_models and cluster.head.run())
         every(STEP_S, "Ray's driver", lambda _: state.has_managed_models and cluster.driver.run())

@@ -17,7 +17,7 @@ from pool.control.operations import gpus, messages
 from pool.control.operations.apply import apply
 from pool.control.operations.messages import Request, Result
 from pool.control.operations.operation import Operation
-from pool.control.operations.queue import OperationQueue
+from pool.control.operations.queue import OperationQueue, Work
 from pool.control.operations.transaction import Context, Transaction
 from pool.control.reconciler import Launcher, Reconciler
 from pool.control.snapshot import model_specs
@@ -62,6 +62,7 @@ class Environment:
     read_catalog: Callable[[], Catalog]
     measure_budget: Callable[[list[Config]], HostBudget]
     clock: Clock
+    upgrade: Work
 
 
 class ControlPlane:
@@ -75,18 +76,18 @@ class ControlPlane:
         self.context = Context(state, writer, inventory, checks, downloader, self.sync_router, clock)
         self.queue = OperationQueue(self.context, self._note_end)
         self.rebalancer = Rebalancer(self.context, self.queue, traffic)
-        self._reconciler = Reconciler(
+        self.reconciler = Reconciler(
             state, environment.launcher, downloader, environment.router.replica_load, self.supervisor
         )
-        self._settings_at_start = state.config.pool
+        self.settings_at_start = state.config.pool
         self._controllers: list[asyncio.Task[None]] = []
 
     async def start(self, on_progress: OnProgress) -> Report | None:
-        """Starts the loops, and returns the preflight report once the models are placed."""
+        """Starts the loops, and returns the preflight report once the models are placed. After an upgrade, they are."""
         every, context = self.supervisor.every, self.context
-        every(STEP_S, "The reconciler", self._reconciler.step)
+        every(STEP_S, "The reconciler", self.reconciler.step)
         every(STEP_S, "Updating the router", lambda _: self.environment.router.route(model_specs(self.state)))
-        report = await place_models(context, on_progress)
+        report = None if self.state.started else await place_models(context, on_progress)
         self.state.started = True
         self.queue.started.set()
         repair = Repair(context, self.queue)
@@ -114,7 +115,7 @@ class ControlPlane:
     async def stop(self) -> None:
         """Ends all operations, and leaves the replicas as they are. The supervisor's loops are stopped separately."""
         await self.stop_changing()
-        await self._reconciler.close()
+        await self.reconciler.close()
 
     async def sync_router(self) -> bool:
         """Returns True once the router routes by the current state, and has reported all that it has done."""
@@ -144,9 +145,11 @@ class ControlPlane:
                 case messages.Restart():
                     return await gpus.restart(transaction, request)
                 case messages.Apply():
-                    return await apply(transaction, request, self.environment.read_catalog, self._settings_at_start)
+                    return await apply(transaction, request, self.environment.read_catalog, self.settings_at_start)
                 case messages.Check():
                     return await gpus.check(transaction)
+                case messages.Upgrade():
+                    return await self.environment.upgrade(transaction)
 
         return self.queue.submit(f"`pool {request.kind}`", work, request)
 

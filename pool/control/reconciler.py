@@ -12,7 +12,7 @@ from typing import Protocol
 
 from pool.control.health import EXTERNAL, MANAGED, Monitor
 from pool.control.supervisor import Supervisor
-from pool.domain.deployment import Deployment, Exit, Health, Instance
+from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
@@ -72,6 +72,13 @@ class Reconciler:
                     if replica.state is State.STOPPED:
                         del state.replicas[replica_id]
         state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
+
+    def adopt(self, replica: Replica, report: HealthReport | None, now: float) -> None:
+        """Takes over a replica from the version before an upgrade, with what that version knew of its health."""
+        self._state.replicas[replica.desired.id] = replica
+        self._follow(replica, replica.deployment.instance if replica.deployment else None)
+        if report and replica in self._monitors:
+            self._monitors[replica].resume(report, now)
 
     async def close(self) -> None:
         self._is_closed = True

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pool.config.schema import Config
 from pool.domain.backend import Backend
@@ -21,6 +22,7 @@ class Catalog:
     # Resolving a model may call the Hub, so the resolver fills these two caches only when a model needs a GPU.
     specs: dict[str, EngineSpec] = field(default_factory=dict)
     unservable: dict[str, str] = field(default_factory=dict)  # Why a model cannot be served.
+    document: Mapping[str, Any] = field(default_factory=dict)  # The file as it was read, for the next version to check.
 
     def may_fit(self, model: str, gpu: Gpu) -> bool:
         """Returns False only if the model is resolved and known not to fit the GPU."""

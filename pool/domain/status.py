@@ -131,6 +131,7 @@ class WorkerStatus(Struct, frozen=True):
 class RouterStatus(Struct, frozen=True):
     authority_busy: float = 0.0  # The share of a core that the authority has used lately.
     workers: list[WorkerStatus] = []
+    shed: int = 0  # The sum over all the workers that the pool has had.
 
 
 class Status(Struct, frozen=True):
@@ -153,6 +154,7 @@ class Status(Struct, frozen=True):
     replicas: list[ReplicaStatus] = []
     router_pids: list[int] = []
     router: RouterStatus = RouterStatus()
+    version: str = ""  # The version that runs, which after `pip install` is not the installed one until `pool upgrade`.
 
     @property
     def readiness(self) -> str:

@@ -96,7 +96,7 @@ class EngineProcess:
         logs.append(log, f"starting {shlex.join(command)}")
         try:
             with _locked(Path(launch.lock)) as lock, _on_cpus(launch.cpus):
-                self._child = Child(command, log, launch.env, launch.cwd, pass_fds=[lock])
+                self._child = Child.start(command, log, launch.env, launch.cwd, pass_fds=[lock])
         except OSError as error:
             logs.append(log, f"error: {error}")
             files.report(ProcessStatus(Instance(instance_id, socket, os.getpid()), exit_status=1))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from pool.interpreter import python_module
+from pool.node import code
 from pool.node.helper_process import HelperProcess
 from pool.store.folder import StateFolder, write_atomically
 
@@ -82,8 +83,9 @@ def _environment(run: Path) -> Mapping[str, str]:
     home.mkdir(exist_ok=True)
     # Without this file in HOME, Ray asks cloud metadata addresses at its start, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    write_atomically(token, secrets.token_hex(32).encode())
+    if not token.exists():  # After an upgrade, Ray is already running with it.
+        write_atomically(token, secrets.token_hex(32).encode())
     foreign = ("RAY_", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "HF_TOKEN")
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(foreign)}
+    inherited = {key: value for key, value in code.environment(run).items() if not key.startswith(foreign)}
     user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))  # For `pip install --user`.
     return inherited | _SETTINGS | {"HOME": str(home), "PYTHONUSERBASE": user_base, "RAY_AUTH_TOKEN_PATH": str(token)}

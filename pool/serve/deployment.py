@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import signal
 import time
 from pathlib import Path
@@ -18,12 +17,11 @@ EXIT_STATUS_S = 1.5  # The Serve replica gets this long to report how its engine
 
 
 class ServeDeployment(Deployment):
-    def __init__(self, launch: Launch, run: Path, kv_name: str) -> None:
+    def __init__(self, files: ReplicaFiles, log: Path, kv_name: str, launch: Launch | None) -> None:
+        """With no launch, it stands for an application that an earlier version of the pool launched."""
         super().__init__(kv_name=kv_name)
-        # The name is new each time, so that Serve's late removal of an earlier application cannot end this one.
-        self.files = ReplicaFiles(run, f"{Path(launch.log).stem}-{secrets.token_hex(4)}")
-        self.is_launched = False
-        self._launch, self._log = launch, Path(launch.log)
+        self.files, self.is_launched = files, launch is None
+        self._launch, self._log = launch, log
         self._ended_id: str | None = None
         self._frozen_at: float | None = None
         self._has_hung = self._is_stopped = False
@@ -37,7 +35,8 @@ class ServeDeployment(Deployment):
     async def run(self) -> None:
         """Returns once the deployment is stopped and its engine has exited."""
         try:
-            await asyncio.to_thread(self.files.create, self._launch)
+            if self._launch:
+                await asyncio.to_thread(self.files.create, self._launch)
             self.is_launched = True
             while not self._is_stopped:
                 with contextlib.suppress(OSError):  # A file that cannot be read now says nothing about the engine.

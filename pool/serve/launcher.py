@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Container, Sequence
+from secrets import token_hex
 
 import psutil
 
-from pool.domain.deployment import Deployment
+from pool.domain.deployment import Deployment, Instance
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.engines.vllm import command
@@ -15,7 +16,7 @@ from pool.engines.vllm.client import EngineClient
 from pool.engines.vllm.compile_caches import with_lasting_caches
 from pool.errors import PoolError
 from pool.node.child import wait_until_gone
-from pool.node.engine_process import STOP_WAIT_S, Launch
+from pool.node.engine_process import STOP_WAIT_S, Launch, ReplicaFiles
 from pool.node.kv_files import KvFiles
 from pool.serve.cluster import Cluster
 from pool.serve.deployment import ServeDeployment
@@ -37,11 +38,14 @@ class ServeLauncher:
     def launch(self, spec: EngineSpec, gpus: Sequence[Gpu], weights_path: str, secrets: Container[str]) -> Deployment:
         (gpu,) = gpus  # vLLM is not yet given the flags for a replica that spans several GPUs.
         kv_name = self._kv_files.new_name() if spec.tiers else ""
-        deployment = ServeDeployment(
-            plan_launch(spec, gpu, weights_path, kv_name, self._folder, secrets), self._run, kv_name
-        )
-        self._deployments[task := asyncio.create_task(deployment.run())] = deployment
-        task.add_done_callback(self._deployments.pop)
+        launch = plan_launch(spec, gpu, weights_path, kv_name, self._folder, secrets)
+        # The name is new each time, so that Serve's late removal of an earlier application cannot end this one.
+        return self._watch(f"{gpu.id}-{token_hex(4)}", gpu.id, kv_name, launch)
+
+    def adopt(self, application: str, gpus: Sequence[str], kv_name: str, instance: Instance | None) -> Deployment:
+        """Takes over an application that an earlier version of the pool launched."""
+        deployment = self._watch(application, gpus[0], kv_name, None)
+        deployment.instance = instance
         return deployment
 
     def publish(self, now: float) -> None:
@@ -67,6 +71,12 @@ class ServeLauncher:
         if self._deployments:
             await asyncio.wait(list(self._deployments), timeout=3 * STOP_WAIT_S)
         await asyncio.to_thread(lambda: _kill([*processes, *self.cluster.processes()]))
+
+    def _watch(self, application: str, gpu: str, kv_name: str, launch: Launch | None) -> ServeDeployment:
+        deployment = ServeDeployment(ReplicaFiles(self._run, application), self._folder.log(gpu), kv_name, launch)
+        self._deployments[task := asyncio.create_task(deployment.run())] = deployment
+        task.add_done_callback(self._deployments.pop)
+        return deployment
 
 
 def plan_launch(

@@ -87,8 +87,8 @@ class StateFolder:
             )
 
     @contextmanager
-    def owned(self) -> Iterator[None]:
-        """Makes this process the one pool that uses the folder."""
+    def owned(self) -> Iterator[int]:
+        """Makes this process the one pool that uses the folder, and yields the descriptor of that lock."""
         try:
             for folder in (self.path, self.logs, self.lock("pool").parent):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -103,25 +103,26 @@ class StateFolder:
                 "POOL_STATE_DIR, --port and --ops-port."
             )
         try:
-            yield
+            yield lock
         finally:
             os.close(lock)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        self._remove_run()  # A pool that was killed leaves its run folder behind.
+    def running(self) -> Iterator[int]:
+        """Makes the run folder, and yields the descriptor of its lock."""
+        self.remove_run()  # A pool that was killed leaves its run folder behind.
         parent = tempfile.gettempdir()
         run = Path(tempfile.mkdtemp(prefix=_RUN_PREFIX, dir=parent if len(parent) <= _MAX_TEMP_PATH else "/tmp"))
         (self.path / "run").symlink_to(run)
         lock = try_lock(run)  # systemd's cleaner of old temporary files spares a locked folder.
+        assert lock is not None
         try:
-            yield
+            yield lock
         finally:
-            if lock is not None:
-                os.close(lock)
-            self._remove_run()
+            os.close(lock)
+            self.remove_run()
 
-    def _remove_run(self) -> None:
+    def remove_run(self) -> None:
         # A copy of a running pool's state folder links to that pool's run folder, and the lock protects it.
         with suppress(OSError):
             if self.run.name.startswith(_RUN_PREFIX) and self.run.is_dir() and (lock := try_lock(self.run)):

@@ -54,6 +54,10 @@ class LedgerWriter:
         write, read, spending, clock = self._problems.values()
         return f"{write or read or spending} {clock}".strip()
 
+    @property
+    def holds_requests(self) -> bool:
+        return self._pending.requests > 0
+
     def note(self, records: Iterable[Record]) -> None:
         """Counts each record against its key's budget, and buffers it for the next write."""
         spent, clock = self.spending.this_month(), self.spending.clock

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status
+from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status, WorkerStatus
 from pool.telemetry.families import Family, Histogram
 from router.protocol import Circuit, Outcome, Record
 
@@ -71,7 +71,8 @@ class Metrics:
 
     def families(self, status: Status) -> list[Family]:
         self._start_at_zero(status)
-        return [*self._of_requests(), *_of_models(status), *_of_replicas(status), *_of_gpus(status), *_of_pool(status)]
+        parts = _of_models, _of_replicas, _of_gpus, _of_router, _of_pool
+        return [*self._of_requests(), *(family for part in parts for family in part(status))]
 
     def _start_at_zero(self, status: Status) -> None:
         """Creates the counters at zero, because rate() misses the first increase of a counter not yet scraped."""
@@ -141,6 +142,21 @@ def _of_gpus(status: Status) -> Iterator[Family]:
     yield gauge("power", "W", "The GPU's power", lambda it: it.sensors.power_w)
     errors = {(it.id, kind): getattr(it.sensors, kind) for it in status.gpus for kind in _ERROR_COUNTS}
     yield Family("pool.gpu.errors", "counter", "", "Errors since the driver loaded", ("hw.id", "error.type"), errors)
+
+
+def _of_router(status: Status) -> Iterator[Family]:
+    def worst(name: str, unit: str, description: str, read: Callable[[WorkerStatus], float]) -> Family:
+        value = max(map(read, router.workers), default=None)
+        return Family(f"pool.router.{name}", "gauge", unit, f"{description}, in the worst worker", (), {(): value})
+
+    router = status.router
+    busy = {("authority",): router.authority_busy, ("worker",): max((it.busy for it in router.workers), default=None)}
+    description = "The share of a core that the authority and the busiest worker use"
+    yield Family("pool.router.busy", "gauge", "1", description, ("pool.process",), busy)
+    yield Family("pool.router.workers", "gauge", "", "Router workers that serve", (), {(): len(router.workers)})
+    yield worst("lag", "s", "The time that the router adds to a first token", lambda it: it.lag_s)
+    yield worst("token_delay", "s", "The time for which a token waits to be relayed", lambda it: it.token_delay_s)
+    yield Family("pool.router.shed", "counter", "", "Requests that waited too long for a worker", (), {(): router.shed})
 
 
 def _of_pool(status: Status) -> Iterator[Family]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import astuple, replace
 
 from router.admission import tuning
-from router.authority import stalls
+from router.authority import memory, stalls
 from router.authority.barrier import Barrier
 from router.authority.probes import start_probe
 from router.authority.state import AuthorityState
@@ -47,7 +47,8 @@ class Authority:
         self._records: list[Record] = []
         self._serial = 0
         self._save_at = -math.inf
-        self._is_stopping = self._has_news = False
+        self._is_stopping = self._has_successor = self._has_news = False
+        self._inherited = b""
         self._probe_numbers = itertools.count(-1, -1)
         self._poison_sizes = self.state.poison.sizes
         # Until every expected worker has said what it runs, the limits are not known, so new requests wait.
@@ -72,11 +73,11 @@ class Authority:
                 await self._rest()
             for loop in loops:
                 loop.cancel()
-        self._save_at = -math.inf
-        self._report()
-        await self._channel.drained()
         for worker in self.workers:
+            worker.outbox.flush()
             worker.channel.close()
+        self._send_last_report()
+        await self._channel.drained()
 
     async def attach(self, sock: socket.socket) -> None:
         worker = WorkerLink(self)
@@ -86,17 +87,21 @@ class Authority:
         now = self.state.now = self._clock()
         match command:
             case Expect():
-                self._expected, self._expected_by = set(command.worker_pids), now + REJOIN_S
+                self._expected = set(command.worker_pids) - {worker.pid for worker in self.workers}
+                self._expected_by, self._inherited = now + REJOIN_S, command.memory
             case Snapshot():
                 self.state.quotas.apply(command.access, now)
                 self.state.models.apply(command, now)
+                if self._inherited:
+                    memory.restore(self.state, self._inherited)
+                    self._inherited = b""
                 self._configure_workers(command)
             case Sync():
                 self._serial = command.serial
                 self._tell_workers()
                 self._report()
             case Stop():
-                self._is_stopping = True
+                self._is_stopping, self._has_successor = True, command.has_successor
 
     def admit(self) -> None:
         state = self.state
@@ -217,12 +222,20 @@ class Authority:
         return Pool(load, active, is_ready, self._poison_sizes, answers_pulse, self._slots)
 
     def _report(self) -> None:
-        if self._expected:  # a draining replica would seem idle, and be stopped
-            return
+        if not self._expected:  # a draining replica would seem idle, and be stopped
+            self._channel.send(self._take_report())
+
+    def _send_last_report(self) -> None:
+        self._save_at = -math.inf
+        report = self._take_report()
+        for worker in self.workers:  # they will tell the successor of these requests again
+            worker.lose_all()
+        self._channel.send(replace(report, memory=memory.save(self.state) if self._has_successor else b""))
+
+    def _take_report(self) -> AuthorityReport:
         now, models = self._clock(), self.state.models
         if saving := now >= self._save_at:
             self._save_at = now + SAVE_S
         loads = {name: model.load(saving) for name, model in models.by_name.items()}
-        busy = self._busy.read()
-        self._channel.send(AuthorityReport(self._serial, self._records, loads, models.replica_loads(now), busy))
-        self._records, self._has_news = [], False
+        records, self._records, self._has_news = self._records, [], False
+        return AuthorityReport(self._serial, records, loads, models.replica_loads(now), self._busy.read())

@@ -46,6 +46,17 @@ class Quota:
             tokens.level + refunded_tokens if tokens else None,
         )
 
+    def save(self, now: float) -> tuple[Levels, int]:
+        for bucket in filter(None, (self.requests, self.tokens)):
+            bucket.adjust(0, now)
+        return self.levels(), self.spent_nano
+
+    def restore(self, levels: Levels, spent_nano: int, saved_at: float) -> None:
+        self.spent_nano = max(self.spent_nano, spent_nano)
+        for bucket, level in zip((self.requests, self.tokens), levels, strict=True):
+            if bucket and level is not None:
+                bucket.level, bucket.refilled_at = min(level, bucket.per_minute), saved_at
+
 
 class Quotas:
     """Holds a quota for each live key."""

@@ -12,12 +12,13 @@ import bad_engines
 import changes
 import faults
 import ledger
+import upgrades
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices"
+names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices", "upgrades"
 parser.add_argument("drill", choices=names)
-parser.add_argument("--count", type=int, help="of engine faults (default 100), or of interruptions (default 8)")
+parser.add_argument("--count", type=int, help="of engine faults (default 100), interruptions (8) or upgrades (10)")
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
     parser.error("--count takes 1 to 1,000")
@@ -30,6 +31,7 @@ drills = {
     "bad-engines": lambda: bad_engines.drill(rig),
     "changes": lambda: changes.under_load(rig),
     "ledger": lambda: ledger.drill(rig),
+    "upgrades": lambda: upgrades.drill(rig, args.count or 10),
     "grow": lambda: changes.grow(rig),
     "interrupted": lambda: changes.interrupted(rig, args.count or 8),
 }

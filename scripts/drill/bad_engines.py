@@ -40,7 +40,7 @@ class Engines:
 async def drill(rig: Rig) -> None:
     with socket.create_server(("127.0.0.1", 0)) as server:
         command = [*python_module("pool.engines.stub"), "serve", "m-8b", "--fd", str(server.fileno())]
-        stub = Child(command, rig.folder / "stub.log", pass_fds=[server.fileno()])
+        stub = Child.start(command, rig.folder / "stub.log", pass_fds=[server.fileno()])
         engines = Engines(f"http://127.0.0.1:{server.getsockname()[1]}")
     app = web.Application()
     app.router.add_route("*", "/{kind}/{path:.*}", engines.answer)

@@ -1,4 +1,4 @@
-"""Kills and freezes a pool's processes under load. Only the loss of the router may fail a request."""
+"""Kills and freezes a pool's processes under load. Only the loss of a router worker may fail a request."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,12 @@ from rig import Call, Rig, Status, require
 
 from pool.node.child import is_running
 
-CATALOG = '[models."a-32b-fp8"]\n[models."b-32b-fp8"]\n'
+CATALOG = '[pool]\nrouter_workers = 2\n[models."a-32b-fp8"]\n[models."b-32b-fp8"]\n'
 ENGINE_FAULTS = ("kill engine", "stop engine", "kill replica")
-OTHER_FAULTS = ("stop replica", "kill controller", "kill router")
+OTHER_FAULTS = ("stop replica", "kill controller", "kill authority", "kill worker")
 # The engine of a stopped replica keeps serving while Serve waits for three health checks of 30 s, and 20 s for an exit.
-LIMITS_S = dict.fromkeys(ENGINE_FAULTS, 15) | {"stop replica": 110 + 15, "kill controller": 60, "kill router": 5}
+LIMITS_S = dict.fromkeys(ENGINE_FAULTS, 15) | {"stop replica": 110 + 15, "kill controller": 60}
+LIMITS_S |= {"kill authority": 5, "kill worker": 5}
 
 
 @dataclass
@@ -34,8 +35,9 @@ class Fault:
     def met(self, calls: list[Call]) -> list[Call]:
         """Returns the requests that were running on what failed, or were sent to it before it was back."""
         until = self.at + (self.back_s if self.gpu else 0.05)  # dying takes a moment
+        is_router = self.kind in ("kill authority", "kill worker")
         running = [call for call in calls if call.started_at <= until and self.at <= call.ended_at]
-        return [call for call in running if self.kind == "kill router" or (self.gpu and call.replica == self.gpu)]
+        return [call for call in running if is_router or (self.gpu and call.replica == self.gpu)]
 
 
 async def drill(rig: Rig, count: int) -> None:
@@ -65,7 +67,7 @@ async def drill(rig: Rig, count: int) -> None:
         )
     print(f"The longest pause of any stream was {max(call.longest_pause_s for call in calls):.2f} s.")
     print(f"Of {len(disturbed)} disturbed requests that were sent again, {changed} got another text or usage.")
-    excused = {id(call) for fault in faults if fault.kind == "kill router" for call in fault.met(calls)}
+    excused = {id(call) for fault in faults if fault.kind == "kill worker" for call in fault.met(calls)}
     failed = [call for call in calls if call.failure and id(call) not in excused]
     for call in failed:
         fault = _last_fault(faults, call)
@@ -97,7 +99,8 @@ async def _strike(rig: Rig, kind: str) -> Fault:
         "kill replica": gpu["replica_pid"],
         "stop replica": gpu["replica_pid"],
         "kill controller": _controller(rig),
-        "kill router": before["router_pid"],
+        "kill authority": before["router_pid"],
+        "kill worker": random.choice(before["router"]["workers"])["pid"],
     }[kind]
     require(pid, f"there is no process to {kind}")
     fault = Fault(kind, time.monotonic(), gpu["id"] if pid in (gpu["engine_pid"], gpu["replica_pid"]) else None)

@@ -1,12 +1,11 @@
 """Mixed requests, with cancels and engine kills. The ledger must agree with what the clients were told."""
 
 import asyncio
-import contextlib
+import itertools
 import json
 import os
 import random
 import signal
-import sqlite3
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -20,6 +19,8 @@ USERS = 24
 KILL_EVERY_S = 5
 LEAVING_SHARE = 0.15
 CATALOG = """
+[pool]
+router_workers = 4
 [models.chat-7b-fp4]
 min_gpus = 3
 price = { input = 0.12, cached_input = 0.0375, output = 0.3 }
@@ -46,13 +47,14 @@ class Told:
 
 async def drill(rig: Rig) -> None:
     rig.write_catalog(CATALOG)
-    keys = {name: json.loads(await rig.run("keys", "create", name, "--json"))["key"] for name in "abc"}
+    keys = {name: json.loads(await rig.run("keys", "create", name, "--json"))["key"] for name in "abcd"}
     await rig.run("keys", "set", "c", "--rpm", "2000")
+    await rig.run("keys", "set", "d", "--concurrency", "1")
     calls: list[Told] = []
 
     async def user() -> None:
         while len(calls) < REQUESTS:
-            calls.append(told := Told(random.choice("abc"), *_request()))
+            calls.append(told := Told(random.choice("abcd"), *_request()))
             await _call(rig, told, keys[told.key], LEAVING_SHARE)
 
     async with rig.up(4):
@@ -62,20 +64,35 @@ async def drill(rig: Rig) -> None:
                 os.kill(random.choice(list(engines)), signal.SIGKILL)
                 kills += 1
         await users
+        workers = (await rig.status())["router"]["workers"]
+        require(len(workers) == 4, f"the router's workers are {workers}")
     totals = json.loads(await rig.run("usage", "--by", "key", "--json"))["rows"]
-    with contextlib.closing(sqlite3.connect(rig.folder / "state/ledger.db")) as database:
-        database.row_factory = sqlite3.Row
-        rows = {row["id"]: row for row in database.execute("SELECT * FROM requests")}
+    rows = rig.ledger_rows()
     _audit(calls, rows, totals)
     outcomes = dict(Counter(row["outcome"] for row in rows.values()))
     exact = sum(told.usage is not None for told in calls)
     print(f"{len(rows):,} rows after {kills} kills: {outcomes}. All {exact:,} usages that were told agree.")
+    _require_one_at_a_time([row for row in rows.values() if row["key"] == "d"])
     moved = [told for told in calls if told.has_moved(rows)]
+    require(moved, "no kill met a stream that could be continued, so run the drill again")
     async with rig.up(4):
         for told in moved:
             await _compare_with_undisturbed(rig, told, keys["a"])
     estimates = sum(rows[told.id]["estimated"] for told in moved)
     print(f"All {len(moved)} continued streams have an undisturbed run's counts; {estimates} are marked as estimates.")
+
+
+def _require_one_at_a_time(rows: list[Any]) -> None:
+    """A request runs from when it is sent to its engine until it ends."""
+    spans = sorted(
+        (row["ended_at"] - row["duration_s"] + row["queue_s"], row["ended_at"])
+        for row in rows
+        if row["outcome"] == "completed"
+    )
+    limited = sum(row["outcome"] == "limited" for row in rows)
+    overlaps = [(first, second) for first, second in itertools.pairwise(spans) if second[0] < first[1]]
+    require(spans and limited and not overlaps, f"a key with a concurrency of 1 had these at once: {overlaps}")
+    print(f"A key with a concurrency of 1 had {len(spans):,} answers, never two at once, and {limited:,} refusals.")
 
 
 async def _compare_with_undisturbed(rig: Rig, told: Told, key: str) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import sqlite3
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
@@ -35,6 +36,7 @@ class Call:
     started_at: float
     body: dict[str, Any]
     ended_at: float = 0.0
+    id: str | None = None
     replica: str | None = None
     failure: str | None = None  # the error's code, or "cut" where none came
     answer: tuple[str, int, int] | None = None  # the text, and the prompt and output tokens
@@ -43,7 +45,8 @@ class Call:
 
 class Rig:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.python = folder, sys.executable
+        self.headers: dict[str, str] = {}
         self._env = {key: value for key, value in os.environ.items() if not key.startswith("POOL_")}
         self._env |= {"POOL_STATE_DIR": str(folder / "state"), "POOL_PORT": "0", "POOL_OPS_PORT": "0"}
 
@@ -52,7 +55,7 @@ class Rig:
 
     async def start(self, *args: str, **pipes: Any) -> asyncio.subprocess.Process:
         return await asyncio.create_subprocess_exec(
-            *python_module("pool"), *args, env=self._env, cwd=self.folder, **pipes
+            self.python, *python_module("pool")[1:], *args, env=self._env, cwd=self.folder, **pipes
         )
 
     async def run(self, *args: str) -> str:
@@ -93,6 +96,11 @@ class Rig:
             await asyncio.sleep(0.1)
         return status
 
+    def ledger_rows(self) -> dict[str, sqlite3.Row]:
+        with contextlib.closing(sqlite3.connect(self.folder / "state/ledger.db")) as database:
+            database.row_factory = sqlite3.Row
+            return {row["id"]: row for row in database.execute("SELECT * FROM requests")}
+
     def family(self) -> list[psutil.Process]:
         pool = psutil.Process(self.process.pid)
         return [pool, *pool.children(recursive=True)]
@@ -101,7 +109,7 @@ class Rig:
         """Every live engine of this pool, whoever its parent is by now."""
         commands = {each.pid: each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])}
         ours = (
-            pid for pid, args in commands.items() if args[0] == sys.executable and args[-1].startswith(f"{self._run}/")
+            pid for pid, args in commands.items() if args[0] == self.python and args[-1].startswith(f"{self._run}/")
         )
         return {pid for pid in ours if commands[pid][-2] == "--uds" and is_running(pid)}
 
@@ -128,8 +136,10 @@ class Rig:
     async def send(self, call: Call) -> None:
         documents, heard_at = [], None
         try:
-            async with self.session.post(f"{self.url}/v1/chat/completions", json=call.body) as response:
-                call.replica = response.headers.get("x-pool-replica")
+            async with self.session.post(
+                f"{self.url}/v1/chat/completions", json=call.body, headers=self.headers
+            ) as response:
+                call.id, call.replica = response.headers["x-request-id"], response.headers.get("x-pool-replica")
                 async for line in response.content:
                     if line.startswith((b"data: {", b"{")):
                         documents.append(json.loads(line.removeprefix(b"data: ")))

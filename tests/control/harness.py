@@ -46,7 +46,9 @@ class VirtualPool:
         self.host.count, self.launcher.running, self.router = self._gpus, [], FakeRouter(self.launcher)
         self.state = initial_state(self._read(), self.disk.load(), self.host)
         outside = self.host, self.launcher, self.router, StateFolder(NOWHERE), self.disk.save, self._read
-        self.plane = ControlPlane(self.state, Environment(*outside, lambda _: self.budget, now), Traffic(), Journal())
+        self.plane = ControlPlane(
+            self.state, Environment(*outside, lambda _: self.budget, now, None), Traffic(), Journal()
+        )
         await self.plane.start(lambda text: None)
         if wait:
             await self.until_ready()

@@ -79,7 +79,7 @@ def test_gemmas_template_carries_tools_calls_and_results():
 
 
 def test_a_child_that_exits_takes_its_own_children_with_it(tmp_path):
-    child = Child(["sh", "-c", "sleep 600 & echo $!; exit 3"], tmp_path / "log")
+    child = Child.start(["sh", "-c", "sleep 600 & echo $!; exit 3"], tmp_path / "log")
     assert child.exited.result(30) == 3
     eventually(lambda: not survivors([int((tmp_path / "log").read_text())]))
 
@@ -90,11 +90,11 @@ def test_a_killed_parent_takes_its_child_and_grandchild_with_it(tmp_path):
 import os, pathlib, time
 from pool.node.child import Child
 log = pathlib.Path({str(log)!r})
-Child(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait"], log)
+Child.start(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $!; wait"], log)
 while not (log.exists() and log.read_text()): time.sleep(0.01)
 os.kill(os.getpid(), 9)
 """
-    assert Child([sys.executable, "-c", script], tmp_path / "parent").exited.result(30) == -9
+    assert Child.start([sys.executable, "-c", script], tmp_path / "parent").exited.result(30) == -9
     pids = list(map(int, log.read_text().split()))
     assert len(pids) == 2
     eventually(lambda: not survivors(pids))
@@ -118,7 +118,9 @@ def test_a_gpu_holds_one_engine_at_a_time(tmp_path, monkeypatch):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="it needs /dev/full")
 def test_a_child_can_print_although_its_log_is_on_a_full_disk():
     assert (
-        Child([sys.executable, "-c", "print('x' * 10**6)"], Path("/dev/full"), heading="starting").exited.result(30)
+        Child.start([sys.executable, "-c", "print('x' * 10**6)"], Path("/dev/full"), heading="starting").exited.result(
+            30
+        )
         == 0
     )
 

@@ -8,7 +8,7 @@ import pytest
 
 from pool.cli import output
 from pool.control.waiting import until
-from pool.node.engine_process import Launch
+from pool.node.engine_process import Launch, ReplicaFiles
 from pool.node.helper_process import HelperProcess
 from pool.serve.deployment import ServeDeployment
 from pool.serve.head import explain_loss
@@ -29,7 +29,7 @@ asyncio.run(main())
 
 async def test_a_launch_that_cannot_be_written_is_a_failed_start(tmp_path):
     launch = Launch(command=["x"], env={"A": "\udcff"}, cwd="/", cpus=(), lock="lock", log=str(tmp_path / "log"))
-    await (deployment := ServeDeployment(launch, tmp_path, "")).run()
+    await (deployment := ServeDeployment(ReplicaFiles(tmp_path, "a"), tmp_path / "log", "", launch)).run()
     assert deployment.is_gone and "could not launch" in deployment.exit.error_lines
 
 

@@ -113,10 +113,10 @@ class Rig:
         self.port, self.control, self.running = self.worker.port, self.worker.control, self.worker.running
         await self.serve(ModelSpec("m", replicas=(self.a,)))
 
-    async def start_authority(self, expected=()):
+    async def start_authority(self, expected=(), memory=b""):
         self._reports, channel = await channel_pair(AuthorityReport, AuthorityCommand)
         self.authority = Authority(None, channel, lambda: self.now)
-        self.authority.handle(Expect(list(expected)))
+        self.authority.handle(Expect(list(expected), memory))
         self.authority.handle(self._snapshot)
         self._admitting = asyncio.create_task(self.authority.run())
         for cleanup in (self._reports.close, channel.close, self._admitting.cancel):
@@ -128,6 +128,15 @@ class Rig:
         self.authority.handle(Stop(0))
         for link in self.authority.workers:
             link.channel.close()
+        await settle()
+
+    async def renew_authority(self):
+        """Replaces the authority as an upgrade does."""
+        self._has_authority.clear()
+        self.authority.handle(Stop(0, has_successor=True))
+        while (report := await self._reports.receive()).memory is None:
+            pass
+        await self.start_authority(memory=report.memory)
         await settle()
 
     async def add_worker(self):
@@ -221,9 +230,9 @@ class Rig:
     async def send(self, body, to=None, **options):
         return await self.connect(post(body, **options), to), await self.call()
 
-    async def streaming(self, **fields):
+    async def streaming(self, to=None, headers="", **fields):
         """Starts a stream, and returns once its first token has reached the client."""
-        client, call = await self.send(chat(stream=True, **fields))
+        client, call = await self.send(chat(stream=True, **fields), to, headers=headers)
         call.begin(delta(content="first"))
         response = await client.head()
         assert await response.read_chunk() == delta(content="first")

@@ -109,7 +109,7 @@ def nginx(folder, pool_port):
     (folder / "nginx.conf").write_text(text)
 
     log = folder / "error.log"
-    server = Child([NGINX, "-p", str(folder), "-c", "nginx.conf", "-g", "daemon off;"], log)
+    server = Child.start([NGINX, "-p", str(folder), "-c", "nginx.conf", "-g", "daemon off;"], log)
     trust = ssl.create_default_context(cafile=folder / "fullchain.pem")
     with contextlib.ExitStack() as stack:
         stack.callback(server.exited.result, PATIENCE_S)

@@ -125,7 +125,7 @@ def test_urls_engines_need_no_gpu_and_no_ray_and_may_come_late(tmp_path):
     with pool.up(wait_s=0):
         eventually(lambda: "legacy: down" in pool.output)
         assert pool.client().models.list().data == []
-        engine = Child(
+        engine = Child.start(
             [*python_module("pool.engines.stub"), "serve", "its-own-1m", "--port", str(port)], tmp_path / "log"
         )
         try:

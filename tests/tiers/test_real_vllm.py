@@ -62,7 +62,7 @@ async def test_vllm_fills_its_tiers_and_outlives_their_trimming(state, tmp_path)
     args = [*command.arguments(config, "m", Backend.CPU), *tiers.arguments(name), "--uds", socket]
     env = command.environment(os.environ, {"PYTHONPATH": str(tmp_path)}, GPU)
     log.touch()
-    engine = Child([*shlex.split(VLLM), "serve", MODEL, *args], log, env)
+    engine = Child.start([*shlex.split(VLLM), "serve", MODEL, *args], log, env)
 
     def cached_tokens(token):
         body = {"prompt": [token] * 1030, "max_tokens": 2}

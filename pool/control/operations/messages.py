@@ -61,7 +61,11 @@ class Check(Options):
     kind: Literal["check"] = "check"
 
 
-Request = Annotated[AddGpu | RemoveGpu | Move | Restart | Apply | Check, Field(discriminator="kind")]
+class Upgrade(Options):
+    kind: Literal["upgrade"] = "upgrade"
+
+
+Request = Annotated[AddGpu | RemoveGpu | Move | Restart | Apply | Check | Upgrade, Field(discriminator="kind")]
 
 
 class Result(Struct, frozen=True):

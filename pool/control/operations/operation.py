@@ -26,6 +26,7 @@ class Operation:
     error: PoolError | None = None
     has_started: bool = False
     is_cancelled: bool = False
+    can_be_cancelled: bool = True
     timeout: asyncio.Timeout | None = None  # Enforces the deadline of the work, and later that of the rollback.
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     _last_texts: dict[str, str] = field(default_factory=dict)

@@ -39,13 +39,15 @@ class OperationQueue:
         if len(self._tasks) >= MAX_OPERATIONS:
             raise PoolError(f"{MAX_OPERATIONS} operations are already waiting. Try again when some have ended.")
 
-    def submit(self, name: str, work: Work, options: Options = BACKGROUND) -> Operation:
+    def submit(self, name: str, work: Work, options: Options = BACKGROUND, *, resumed_id: str = "") -> Operation:
+        """`resumed_id` names an operation that the version before an upgrade began."""
         self.require_open()
         if options.overrides_others:
             self.cancel_background()
             for other in (other for other in self._tasks if other.phase is Phase.ROLLING_BACK):
                 other.shorten_deadline(self._context.clock() + FORCED_ROLLBACK_S)
         operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND)
+        operation.id = resumed_id or operation.id
         if not self.is_idle:
             ahead = next((other.name for other in self._tasks if self.started.is_set()), "the start of the pool")
             operation.report_waiting_for(ahead)
@@ -62,7 +64,7 @@ class OperationQueue:
         return operation
 
     def cancel(self, operation: Operation) -> None:
-        if operation.phase in (Phase.QUEUED, Phase.RUNNING):
+        if operation.can_be_cancelled and operation.phase in (Phase.QUEUED, Phase.RUNNING):
             operation.is_cancelled = True
             operation.shorten_deadline(self._context.clock())
 

@@ -1,16 +1,13 @@
 """The router's two kinds of process, each with its latest report."""
 
-import os
-import secrets
-import socket
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from pool.control.holdings import Holdings
 from pool.interpreter import python_module
+from pool.node import code
 from pool.node.helper_process import HelperProcess
 from router.protocol import (
     AuthorityCommand,
@@ -26,24 +23,9 @@ from router.protocol import (
 MAX_SILENCE_S = 5.0  # A working process reports every second.
 
 
-class Wiring(NamedTuple):
-    """What the router's processes share. The control plane holds it, so it outlasts any of them."""
-
-    api: socket.socket
-    authority: socket.socket  # Workers connect to this socket.
-    taking: socket.socket  # Workers pass clients' connections to each other over this pair.
-    passing: socket.socket
-    hash_seed: int  # A prompt must have the same hashes in every worker, and callers must not know them.
-
-    @classmethod
-    def create(cls, api: socket.socket, run: Path, stack: ExitStack) -> Self:
-        authority = socket.create_server(str(run / "router.sock"), family=socket.AF_UNIX, backlog=1024)
-        sockets = map(stack.enter_context, (authority, *socket.socketpair(type=socket.SOCK_DGRAM)))
-        return cls(api, next(sockets), next(sockets), next(sockets), 1 + secrets.randbelow(2**32 - 1))
-
-    def environment(self, base: Mapping[str, str] = os.environ) -> dict[str, str]:
-        # numpy would otherwise start a thread for every core, in every process.
-        return {**base, "PYTHONHASHSEED": str(self.hash_seed), "OPENBLAS_NUM_THREADS": "1"}
+def _environment(holdings: Holdings) -> dict[str, str]:
+    # numpy would otherwise start a thread for every core, in every process.
+    return {**code.environment(holdings.run), "PYTHONHASHSEED": str(holdings.hash_seed), "OPENBLAS_NUM_THREADS": "1"}
 
 
 class AuthorityProcess(HelperProcess[AuthorityCommand, AuthorityReport]):
@@ -51,26 +33,31 @@ class AuthorityProcess(HelperProcess[AuthorityCommand, AuthorityReport]):
 
     def __init__(
         self,
-        wiring: Wiring,
+        holdings: Holdings,
         log_file: Path,
         learned: Mapping[str, dict[str, bytes]],
         worker_pids: Callable[[], list[int]],
         on_report: Callable[["AuthorityProcess", AuthorityReport], None],
     ) -> None:
-        command = [*python_module("router.authority"), str(fd := wiring.authority.fileno())]
-        super().__init__("router authority", command, AuthorityReport, log_file, wiring.environment(), pass_fds=[fd])
+        command = [*python_module("router.authority"), str(fd := holdings.authority.fileno())]
+        super().__init__("router authority", command, AuthorityReport, log_file, _environment(holdings), pass_fds=[fd])
         self.asked = self.answered = 0  # The serials of the last Sync, and of the last one that was answered.
+        self.memory = b""  # What it was left by the last authority, or what it leaves to the next.
+        self.has_finished = False
         self._learned, self._worker_pids, self._on_report = learned, worker_pids, on_report
 
     def send_first(self, published: AuthorityCommand) -> None:
         assert isinstance(published, Snapshot)
-        self.send(Expect(self._worker_pids()))
+        self.send(Expect(self._worker_pids(), self.memory))
+        self.memory = b""
         models = tuple(replace(model, learned=self._learned.get(model.name, {})) for model in published.models)
         self.send(replace(published, models=models))
         self.send(Sync(self.asked))  # This answers a sync that began while no authority was running.
 
     def on_message(self, message: AuthorityReport) -> None:
         self.answered = message.serial
+        if message.memory is not None:
+            self.memory, self.has_finished = message.memory, True
         self._on_report(self, message)
 
 
@@ -78,12 +65,13 @@ class WorkerProcess(HelperProcess[WorkerCommand, WorkerReport]):
     max_silence_s = MAX_SILENCE_S
 
     def __init__(
-        self, wiring: Wiring, log_file: Path, on_report: Callable[["WorkerProcess", WorkerReport], None]
+        self, holdings: Holdings, log_file: Path, on_report: Callable[["WorkerProcess", WorkerReport], None]
     ) -> None:
-        fds = [each.fileno() for each in (wiring.api, wiring.taking, wiring.passing)]
-        command = [*python_module("router.worker"), wiring.authority.getsockname(), *map(str, fds)]
-        super().__init__("router worker", command, WorkerReport, log_file, wiring.environment(), pass_fds=fds)
+        fds = [each.fileno() for each in (holdings.api, holdings.taking, holdings.passing)]
+        command = [*python_module("router.worker"), holdings.authority.getsockname(), *map(str, fds)]
+        super().__init__("router worker", command, WorkerReport, log_file, _environment(holdings), pass_fds=fds)
         self.report: WorkerReport | None = None  # None until the present process serves.
+        self.is_outgoing = False  # It runs the version from before an upgrade.
         self._on_report = on_report
 
     def stop(self, command: Stop) -> None:

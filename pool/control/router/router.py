@@ -9,13 +9,17 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from pool.control.router.processes import AuthorityProcess, Wiring, WorkerProcess
+from pool.control.holdings import Holdings
+from pool.control.router.processes import AuthorityProcess, WorkerProcess
 from pool.control.supervisor import Clock
 from pool.control.waiting import until
 from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.domain.status import PACE_DROPPED, RouterStatus, WorkerStatus
+from pool.errors import PoolError
+from pool.node.helper_process import RETRYING, START_S, HelperHandle
 from pool.store.ledger_writer import LedgerWriter
 from pool.telemetry.recorder import Recorder
 from router.protocol import (
@@ -43,10 +47,19 @@ MAX_COST_QUERIES, MAX_COST_QUERIES_OF_A_KEY = 32, 2
 log = logging.getLogger(__name__)
 
 
+class RouterHandle(Struct, frozen=True):
+    """What the next version needs to adopt the running router."""
+
+    authority: HelperHandle | None = None
+    workers: list[HelperHandle] = []
+    learned: dict[str, dict[str, bytes]] = {}
+    created: int = 0
+
+
 class Router:
     def __init__(
         self,
-        wiring: Wiring,
+        holdings: Holdings,
         log_file: Path,
         access: Callable[[], Access],
         ledger_writer: LedgerWriter,
@@ -55,13 +68,14 @@ class Router:
     ) -> None:
         self.learned: dict[str, dict[str, bytes]] = {}  # For the next authority: by model, then by kind of replica.
         self.workers: list[WorkerProcess] = []
-        self._wiring, self._log = wiring, log_file
+        self._holdings, self._log = holdings, log_file
         self._access, self._ledger_writer, self._recorder, self._clock = access, ledger_writer, recorder, clock
-        self._created = int(time.time())
+        self.created = int(time.time())
         self._report = AuthorityReport(0, [], {}, {})
-        self._reported_at, self._shed_at = 0.0, -math.inf
-        self._was_authority_full = self._is_stopping = False
-        self._serial = 0
+        self._reported_at, self._shed_at, self._shed = 0.0, -math.inf, 0
+        self._was_authority_full = self.is_stopping = False
+        self._serial = time.monotonic_ns()  # This is above any serial that an adopted process has seen.
+        self._snapshot: Snapshot | None = None
         self._reported = asyncio.Event()
         self._cost_queries: Counter[str] = Counter()  # By key.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -90,22 +104,23 @@ class Router:
 
     def status(self) -> RouterStatus:
         workers = [WorkerStatus.of(it.pid, it.stopping, it.report.load) for it in self.workers if it.pid and it.report]
-        return RouterStatus(self._report.busy, workers)
+        return RouterStatus(self._report.busy, workers, self._shed)
 
     def start(self) -> None:
         self._spawn(self.authority.run())
 
     def resize(self, count: int) -> None:
         """Starts or retires workers until there are this many."""
-        if not self._is_stopping:
+        if not self.is_stopping:
             for _ in range(count - len(self._active)):
-                self._spawn(self._keep(WorkerProcess(self._wiring, self._log, self._on_worker_report)))
+                self._spawn(self._keep(self._new_worker()))
             for worker in self._active[count:]:
                 worker.stop(Stop(RETIRE_S, has_successor=True))
 
     def route(self, models: tuple[ModelSpec, ...]) -> None:
         share = self._recorder.sampled_share
-        self.authority.publish(Snapshot(models, access=self._access(), sampled_share=share, created=self._created))
+        self._snapshot = Snapshot(models, access=self._access(), sampled_share=share, created=self.created)
+        self.authority.publish(self._snapshot)
 
     def replica_load(self, instance_id: str, now: float) -> ReplicaLoad | None:
         load = self._report.replicas.get(instance_id)
@@ -133,8 +148,52 @@ class Router:
                 return True
         return False
 
+    async def pause(self, undo: contextlib.ExitStack) -> None:
+        for process in self._processes:
+            await process.pause(undo)
+
+    def handle(self, undo: contextlib.ExitStack) -> RouterHandle:
+        workers = [handle for worker in self.workers if (handle := worker.handle(undo))]
+        return RouterHandle(self.authority.handle(undo), workers, self.learned, self.created)
+
+    async def adopt(self, handle: RouterHandle, are_outgoing: bool) -> None:
+        """Takes over an earlier version's processes. `resize` starts others beside those that are outgoing."""
+        self.learned.update(handle.learned)
+        self.created = handle.created
+        if handle.authority:
+            await self.authority.adopt(handle.authority)
+        for each in handle.workers:
+            await (worker := self._new_worker()).adopt(each)
+            worker.is_outgoing = are_outgoing
+            worker.send(Sync(self._serial))
+            self._spawn(self._keep(worker))
+
+    async def renew(self) -> None:
+        """Replaces the adopted processes. If it raises, the outgoing workers still serve."""
+        successor = self._new_authority()
+        self._spawn(successor.run())
+
+        def failure() -> str:
+            return successor.problem or next(filter(None, (worker.problem for worker in self._active)), "")
+
+        def have_started() -> bool:
+            return successor.has_spoken and bool(self._active) and all(worker.has_spoken for worker in self.workers)
+
+        if not await until(lambda: have_started() or failure(), START_S) or not have_started():
+            raise PoolError(failure().partition(RETRYING)[0] or f"Its router did not start within {START_S:g} s.")
+        try:
+            await self._stop_authority(self.authority, has_successor=True)
+        finally:
+            successor.memory, self.authority = self.authority.memory, successor
+            successor.publish(self._snapshot)
+        if not (await self.sync() or await self.sync() or await self.sync()):
+            raise PoolError("Its router did not answer.")
+        for worker in self.workers:
+            if worker.is_outgoing and not worker.stopping:
+                worker.stop(Stop(RETIRE_S, has_successor=True))
+
     def stop(self, grace_s: float) -> None:
-        self._is_stopping = True
+        self.is_stopping = True
         for worker in self.workers:
             worker.stop(Stop(grace_s))
 
@@ -155,20 +214,25 @@ class Router:
 
     @property
     def _active(self) -> list[WorkerProcess]:
-        return [worker for worker in self.workers if not worker.stopping]
+        return [worker for worker in self.workers if not (worker.stopping or worker.is_outgoing)]
+
+    def _new_worker(self) -> WorkerProcess:
+        return WorkerProcess(self._holdings, self._log, self._on_worker_report)
 
     def _new_authority(self) -> AuthorityProcess:
         def worker_pids() -> list[int]:
             return [worker.pid for worker in self.workers if worker.pid and worker.report]
 
-        return AuthorityProcess(self._wiring, self._log, self.learned, worker_pids, self._on_authority_report)
+        return AuthorityProcess(self._holdings, self._log, self.learned, worker_pids, self._on_authority_report)
 
-    @staticmethod
-    async def _stop_authority(authority: AuthorityProcess) -> None:
+    async def _stop_authority(self, authority: AuthorityProcess, has_successor: bool = False) -> None:
+        """Returns as soon as the last report has come, because new requests wait until the successor has it."""
         authority.stopping = True
-        authority.send(Stop(0))
-        if not await until(lambda: not authority.child, EXIT_S):
-            authority.kill()
+        authority.send(Stop(0, has_successor))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(EXIT_S):
+                await self._until(lambda: authority.has_finished or not authority.child)
+        authority.kill()
 
     def _keep(self, worker: WorkerProcess) -> Coroutine[None, None, None]:
         async def run() -> None:
@@ -201,7 +265,8 @@ class Router:
         self._note(report.records, 0)
 
     def _on_worker_report(self, worker: WorkerProcess, report: WorkerReport) -> None:
-        if report.load.shed > (worker.report.load.shed if worker.report else 0):
+        if worker.report and report.load.shed > worker.report.load.shed:
+            self._shed += report.load.shed - worker.report.load.shed
             self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
         self._note(report.records, report.lost_records)
         if report.costs_wanted:

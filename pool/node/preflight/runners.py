@@ -72,7 +72,7 @@ class ProcessRunner:
 
 
 async def _process(command: list[str], env: dict[str, str], log: Path) -> Result:
-    status = await Child(command, log, env).wait()
+    status = await Child.start(command, log, env).wait()
     for line in logs.tail(log):
         if line.startswith(probe.ANSWER):
             return msgspec.json.decode(line.removeprefix(probe.ANSWER), type=Result)

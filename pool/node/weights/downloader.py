@@ -57,7 +57,7 @@ class Downloader:
     async def _download(self, download: Download) -> None:
         arguments = download.repository, download.revision, *download.names
         command = [*python_module("pool.node.weights.download"), *arguments]
-        child = Child(command, self._log, heading=f"starting the download of {download.repository}")
+        child = Child.start(command, self._log, heading=f"starting the download of {download.repository}")
         exited = asyncio.create_task(child.wait())
         try:
             while not (await asyncio.wait([exited], timeout=PROGRESS_S))[0]:

@@ -6,7 +6,7 @@ has the same conversation id. A conversation can only be found between its turns
 
 import random
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice
@@ -19,12 +19,13 @@ from router.admission import tuning
 from router.admission.estimate.habits import Habit
 from router.admission.replica.holds import Outlook
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Demand
+from router.admission.ticket import Caller, Demand
 
 MAX_REMEMBERED = 50_000  # the limit on conversations with one turn, and also on longer conversations
 MAX_COMPARED = 16  # of the conversations that have the same prompt, the most whose ids are compared with a request's
+MAX_SAVED = 10_000  # for each model
 
-_Mark = tuple[str, Hashable]  # an API key's name, with a prompt's hash or a conversation id
+_Mark = tuple[str, int | str | None]  # an API key's name, with a prompt's hash or a conversation id
 
 
 class Link(Enum):
@@ -70,6 +71,22 @@ class Turn(Struct, frozen=True):
     @property
     def is_likely_followed(self) -> bool:
         return bool(self.conversation.outlook.habit.chance(self.number))
+
+
+class SavedConversation(Struct, array_like=True):
+    """A paused conversation, as it is passed to the next authority. Conversation and Outlook explain the fields."""
+
+    caller: Caller | None
+    looks_like_agent: bool
+    outlook: tuple[int, float, float, float | None]
+    turns: int
+    blocks: int
+    landmark: tuple[int, ...]
+    home: str | None
+    prompts: list[_Mark]
+    parent: _Mark | None
+    name: _Mark | None
+    id: str
 
 
 class _Match(NamedTuple):
@@ -159,6 +176,39 @@ class Conversations:
             while paused and now > ((oldest := next(iter(paused))).outlook.paused_at or 0) + tuning.LIVE_S:
                 self._forget(oldest)
 
+    def save(self) -> list[SavedConversation]:
+        """Returns the latest paused conversations. Those with several turns are preferred."""
+        return [
+            SavedConversation(
+                it.outlook.caller,
+                it.outlook.habit.looks_like_agent,
+                (it.outlook.turn, it.outlook.tokens, it.outlook.shared_tokens, it.outlook.paused_at),
+                it.turns,
+                it.blocks,
+                tuple(it.landmark),
+                it.home.name if it.home else None,
+                list(it.prompts),
+                it.parent,
+                it.name,
+                it.id,
+            )
+            for it in [*self._paused[0], *self._paused[1]][-MAX_SAVED:]
+        ]
+
+    def restore(self, saved: list[SavedConversation], replicas: Mapping[str, ReplicaState]) -> None:
+        for it in saved:
+            outlook = Outlook(it.caller, self._habit(it.caller, it.looks_like_agent), *it.outlook)
+            marks = it.prompts, it.parent, it.name
+            conversation = Conversation(outlook, it.turns, it.blocks, it.landmark, replicas.get(it.home or ""), *marks)
+            conversation.id = it.id
+            if it.name:
+                self._by_id[it.name] = conversation
+            self._pause(conversation, outlook.paused_at or 0)
+
+    def _habit(self, caller: Caller | None, looks_like_agent: bool) -> Habit:
+        kind = caller.name if caller else "", looks_like_agent
+        return self._habits.get(kind) or self._habits.setdefault(kind, Habit(looks_like_agent))
+
     def _match(self, demand: Demand) -> _Match | None:
         """Finds the longest prompt that the request extends. A fork that has its own id must not take the original."""
         name = _mark(demand, demand.conversation_id)
@@ -181,8 +231,7 @@ class Conversations:
             is_small = tokens < tuning.ASIDE_SHARE * named.outlook.tokens
             if not (is_small and named.has_aside):
                 return Turn(named, named.turns + 1, Link.ASIDE if is_small else Link.REWRITE)
-        kind = _mark(demand, looks_like_agent := demand.has_tools or bool(demand.conversation_id))
-        habit = self._habits.get(kind) or self._habits.setdefault(kind, Habit(looks_like_agent))
+        habit = self._habit(demand.caller, demand.has_tools or bool(demand.conversation_id))
         return Turn(Conversation(Outlook(demand.caller, habit, 1, tokens, 0)), 1, Link.FIRST)
 
     def _is_paused(self, conversation: Conversation) -> bool:
@@ -220,7 +269,7 @@ class Conversations:
                 del self._by_prompt[mark]
 
 
-def _mark(demand: Demand, value: Hashable) -> _Mark:
+def _mark(demand: Demand, value: int | str | None) -> _Mark:
     return demand.caller.name if demand.caller else "", value
 
 

@@ -33,6 +33,7 @@ class _Mean:
 
 class Habit:
     def __init__(self, looks_like_agent: bool) -> None:
+        self.looks_like_agent = looks_like_agent
         self.pause_s = _Mean(tuning.PRIOR_PAUSE_S)
         self.answer_tokens = _Mean(tuning.PRIOR_TURN_TOKENS)
         self._growth = _Mean(0)

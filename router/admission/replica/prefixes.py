@@ -6,6 +6,7 @@ block therefore holds every earlier block, and bisection finds the longest match
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 
 from router.admission import tuning
 
@@ -61,6 +62,10 @@ class PrefixIndex:
             self._dropped.add(block)
         if len(self._dropped) > len(held) // 2:
             self._dropped, self._dropped_before = set(), self._dropped
+
+    def save(self) -> tuple[list[int], float]:
+        """Returns the arguments with which `add` gives an empty index the most recently used blocks."""
+        return list(islice(reversed(self.blocks), MAX_BLOCKS)), self._tokens / max(len(self.blocks), 1)
 
     def withdraw(self, blocks: Sequence[int]) -> None:
         """Removes blocks that were never computed, unless another request has also used them."""

@@ -1,0 +1,183 @@
+"""The handover file: all that a new version needs to take over a running pool.
+
+A release must read the handover of every earlier release, so a field may only be added, with a default.
+"""
+
+import math
+import platform
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from msgspec import Struct
+
+from pool.control.router.router import RouterHandle
+from pool.domain.deployment import HealthReport, Instance
+from pool.domain.desired import DesiredReplica
+from pool.domain.engine_spec import EngineSpec
+from pool.domain.kv_tiers import KvTiers
+from pool.domain.replica import Backoff, State
+from pool.domain.weights import Download, Weights
+from pool.errors import PoolError
+from pool.node.helper_process import HelperHandle
+from pool.node.preflight.evidence import Evidence
+from pool.node.preflight.report import Report
+from pool.sizing.shape import Shape
+from pool.store.desired_state import StoredState
+from pool.telemetry.journal import Event
+from router.messages import PROTOCOL
+from router.protocol import Task
+
+VERSION = 1
+RESTART = "It cannot be taken up in place. Restart the pool with `pool down` and `pool up`, which reloads the models."
+
+
+class Release(Struct, frozen=True):
+    """A version of gpu-pool, with the facts that the processes that outlast an upgrade depend on."""
+
+    version: str
+    python: str
+    ray: str
+    protocol: int
+
+    @classmethod
+    def installed(cls) -> Self:
+        return cls(version("gpu-pool"), ".".join(platform.python_version_tuple()[:2]), version("ray"), PROTOCOL)
+
+    def require_fit_with(self, running: "Release", runs_ray: bool) -> None:
+        if runs_ray and self.ray != running.ray:
+            raise PoolError(f"The installed version has Ray {self.ray}, and the pool runs Ray {running.ray}. {RESTART}")
+        if self.python != running.python:
+            raise PoolError(f"The installed version has Python {self.python}, not {running.python}. {RESTART}")
+        if self.protocol != running.protocol:
+            raise PoolError(f"The installed version's router cannot work beside the running one. {RESTART}")
+
+
+class Spec(Struct, frozen=True):
+    """An engine spec as it was launched. A new version may choose other flags, but only `pool apply` rolls them out."""
+
+    model: str
+    task: Task
+    source: str
+    vllm: str
+    program: list[str]
+    arguments: list[str]
+    env: dict[str, str]
+    tiers: KvTiers | None
+    shape: Shape
+    folder: Path | None  # The weights' place is one of these three.
+    download: Download | None
+    name: str | None
+
+    @classmethod
+    def of(cls, spec: EngineSpec, downloaded_to: str | None) -> Self:
+        place = spec.weights.location
+        if isinstance(place, Download) and downloaded_to:
+            place = Path(downloaded_to)
+        launch = spec.vllm, list(spec.program), list(spec.arguments), dict(spec.env), spec.tiers
+        return cls(
+            spec.model,
+            spec.task,
+            spec.source,
+            *launch,
+            spec.weights.shape,
+            place if isinstance(place, Path) else None,
+            place if isinstance(place, Download) else None,
+            place if isinstance(place, str) else None,
+        )
+
+    def restored(self) -> EngineSpec:
+        weights = Weights(self.shape, self.folder or self.download or self.name or "")
+        launch = self.vllm, self.program, self.arguments, self.env, self.tiers
+        return EngineSpec(self.model, self.task, self.source, weights, *launch)
+
+
+class Wanted(Struct, frozen=True):
+    """A desired replica. One at a URL has no spec here, because the catalog has all of it."""
+
+    id: str
+    model: str
+    spec: Spec | None = None
+    gpus: tuple[str, ...] = ()
+    share: float = 1.0
+    url: str | None = None
+    restarted_at: float = -math.inf
+
+    def restored(self, at_urls: Mapping[tuple[str, str | None], DesiredReplica]) -> DesiredReplica | None:
+        if self.spec:
+            return DesiredReplica(self.spec.restored(), self.gpus, self.share, None, self.id, self.restarted_at)
+        return replace(found, id=self.id) if (found := at_urls.get((self.model, self.url))) else None
+
+
+class Live(Struct, frozen=True):
+    """A replica as the reconciler last saw it. Replica explains the fields."""
+
+    wanted: Wanted
+    state: State
+    created_at: float
+    launched_at: float
+    ready_at: float | None
+    drain_until: float
+    backoff: Backoff
+    is_failing: bool
+    has_load_slot: bool
+    application: str | None  # Its name in Ray Serve.
+    kv_name: str
+    instance: Instance | None
+    monitor: HealthReport | None
+
+
+class PoolFacts(Struct, frozen=True):
+    """The control plane's state. PoolState, DesiredState and Catalog explain the fields."""
+
+    catalog_path: Path | None  # None for the shipped catalog.
+    catalog: dict[str, Any]  # As it was last applied. The file may have been edited since.
+    settings_at_start: dict[str, Any]
+    specs: list[Spec]
+    unservable: dict[str, str]
+    stored: StoredState
+    wanted: list[Wanted]
+    admitted: frozenset[str]
+    suspended: dict[str, str]
+    replicas: list[Live]
+    has_served: set[str]
+    warnings: dict[str, tuple[str, ...]]
+    paused: dict[str, str]
+    evidence: Evidence
+    report: Report | None
+    events: list[Event]
+
+
+class Handover(Struct, frozen=True):
+    version: int
+    release: Release  # The one to return to.
+    code: Path  # That release's copy of its code.
+    operation: str  # The id of the upgrade.
+    pool: PoolFacts
+    ray_address: str | None
+    descriptors: dict[str, int] = {}
+    hash_seed: int = 0
+    ray_head: HelperHandle | None = None
+    router: RouterHandle = RouterHandle()
+
+    @property
+    def helpers(self) -> list[HelperHandle]:
+        return [it for it in (self.ray_head, self.router.authority, *self.router.workers) if it]
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(msgspec.msgpack.encode(self, enc_hook=str))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            handover = msgspec.msgpack.decode(path.read_bytes(), type=cls, dec_hook=lambda kind, text: kind(text))
+        except msgspec.DecodeError as error:
+            raise PoolError(
+                f"The installed version cannot read the running pool's state ({error}). {RESTART}"
+            ) from None
+        if handover.version > VERSION:
+            raise PoolError(f"The installed version is too much older than the running one. {RESTART}")
+        return handover
