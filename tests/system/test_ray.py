@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import json
 import os
 import signal
 import stat
@@ -67,6 +68,17 @@ def test_a_killed_engine_or_serve_replica_is_replaced_and_its_stream_goes_on(poo
     until_replaced(pool, lost["engine_pid"])
     assert other["engine_pid"] in pool.gpus("engine_pid")
     assert pool.model("m-32b-fp8")["in_flight"] == 0
+
+
+def test_an_upgrade_keeps_ray_and_every_engine_and_the_later_tests_run_on_the_upgraded_pool(pool):
+    before, head = pool.status(), helper(pool, "pool.serve.head")
+    stream = stream_of(pool.client(), "m-32b-fp8", 5000)
+    pool.do("upgrade")
+    after = pool.status()
+    assert after["ready"] and after["router_pid"] != before["router_pid"] and helper(pool, "pool.serve.head") == head
+    assert (after["replicas"], sum(pool.gpus("in_flight"))) == (before["replicas"], 1)
+    assert not json.loads(pool.do("apply", "--dry-run", "--json"))["differences"]
+    stream.close()
 
 
 def test_a_killed_driver_touches_no_engine_and_its_successor_carries_on(pool):
