@@ -122,6 +122,12 @@ class Bench:
         targets["one worker is full"] = lambda r: r["1 workers"].refused_per_s > 0
         return report("scaling, emulated: each router process has a fifth of a core", self._variants(loads), targets)
 
+    def stream_interval(self) -> bool:
+        """With --stream-interval N, vLLM sends a stream's tokens in one event for every N of them."""
+        loads = {f"interval {n}": replace(REAL, tokens=REAL.tokens // n, token_ms=n * REAL.token_ms) for n in (1, 2, 4)}
+        targets: Targets = {"no failed request": lambda r: not any(each.failed for each in r.values())}
+        return report("stream-interval: each token below stands for an event", self._variants(loads), targets)
+
     def full_pool(self) -> bool:
         if len(CORES) < 12:
             print("\nfull-pool: NOT RUN, as it needs 12 cores")
@@ -148,6 +154,7 @@ EXPERIMENTS = {
     "overload": Bench.overload,
     "authority": Bench.authority,
     "scaling": Bench.scaling,
+    "stream-interval": Bench.stream_interval,
     "full-pool": Bench.full_pool,
 }
 
