@@ -112,7 +112,7 @@ def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> 
 def router_overloaded(retry_after_s: float) -> ApiError:
     """Returns the 429 of a router that is itself the bottleneck. gate.py decides when it is."""
     error = overloaded("its router cannot carry another request in time", retry_after_s)
-    return error.because("The router had no CPU time to spare for it. More router_workers are the cure.")
+    return error.because("The router itself could not take it in time. Its load is in the status and the metrics.")
 
 
 def unknown_key() -> ApiError:

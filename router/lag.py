@@ -42,8 +42,10 @@ class LagMeter:
 
     def begin_round_trip(self) -> bool:
         """Returns True if a pulse should be sent, as none is on its way."""
-        is_due, self._sent_at = self._sent_at is None, self._sent_at or self._clock()
-        return is_due
+        if self._sent_at is not None:
+            return False
+        self._sent_at = self._clock()
+        return True
 
     def end_round_trip(self) -> None:
         if self._sent_at is not None:

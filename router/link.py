@@ -31,6 +31,7 @@ class AuthorityLink:
     ) -> None:
         self.sessions: dict[int, Session] = {}
         self.is_up = False  # the present authority has spoken
+        self.heard_at = clock()
         self._dial = dial
         self._on_news = on_news
         self._clock = clock
@@ -99,7 +100,7 @@ class AuthorityLink:
     def _on_batch(self, batch: list[ToWorker] | None) -> None:
         if batch is None:
             return self._on_loss()
-        self.is_up, self._give_up_at = True, math.inf
+        self.is_up, self.heard_at, self._give_up_at = True, self._clock(), math.inf
         for message in batch:
             if isinstance(message, (Configure, Pool, SendProbe)):
                 self._on_news(message)

@@ -223,6 +223,8 @@ class Opened(RequestMessage):
 class Noted(RequestMessage):
     """Says that the authority has read the request, which has to wait for its answer."""
 
+    is_granted: bool  # it has its share of the key's limits, and waits for a replica
+
 
 class Home(RequestMessage):
     model: str

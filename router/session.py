@@ -1,4 +1,11 @@
-"""One request's dealings with the authority, from the worker's side. It remembers enough to tell a new authority."""
+"""One request's dealings with the authority, from the worker's side. It remembers enough to tell a new authority.
+
+A session is closed until its first message, which takes a share of the key's limits. While it is open, it is either
+
+- waiting for the answer to `_question`, which a new authority is asked again;
+- running at an engine, with no question, in which case a new authority is told to adopt it; or
+- denied, and every wait then raises `_denial`.
+"""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -38,6 +45,8 @@ from router.tenants.headers import Levels, limit_lines
 
 class Link(Protocol):
     sessions: dict[int, "Session"]
+    is_up: bool
+    heard_at: float
 
     @property
     def send(self) -> Callable[[ToAuthority], None]: ...
@@ -81,7 +90,7 @@ class Session:
         return limit_lines(self._key, self._levels)
 
     async def open(self) -> None:
-        """Takes a share of the key's limits, or raises the 429. A question does so too, with no wait of its own."""
+        """Takes a share of the key's limits, or raises the 429. Without this call, the first question takes it."""
         if not self.is_open:
             self._opening.needs_answer = True
             self._open()
@@ -128,6 +137,8 @@ class Session:
     async def abandon(self) -> Abandoned:
         """Tells the authority that the client has left, and returns what had been done for the request."""
         self.attempt, self._answer = self.attempt + 1, None
+        if not self.link.is_up:  # the next authority would know nothing of it
+            return Abandoned(self.number)
         self._ask(Abandon(self.number))
         while not isinstance(answer := await self._next(), Abandoned):
             pass
@@ -146,6 +157,7 @@ class Session:
             self.on_answer()
         match message:
             case Noted():
+                self._is_granted |= message.is_granted
                 return
             case Watch():
                 return self.running.watch() if self.running else None
@@ -176,6 +188,7 @@ class Session:
             self._dismiss()
         elif self._question:  # the next authority would know nothing of a slice
             self._answer = None
+            self._note_outage()
             if self.running:
                 self.running.cut()
 
@@ -211,7 +224,12 @@ class Session:
         if not self.is_open:
             self._open()
         self._question = question
+        self._note_outage()
         self.link.send(question)
+
+    def _note_outage(self) -> None:
+        if not self.link.is_up and isinstance(self._question, Submit):
+            self._question.demand.outage_began_at = self.link.heard_at
 
     def _wake(self, answer: ToSession | None) -> None:
         self._answer = answer

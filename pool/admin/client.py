@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -10,13 +11,17 @@ from typing import TypeVar
 import msgspec
 
 from pool.admin.view import View
-from pool.control.operations.messages import OperationStatus, Request
+from pool.control.operations.messages import OperationStatus, Request, Upgrade
+from pool.control.upgrade.relaunch import TAKEOVER_S
 from pool.domain.advice import Advice
 from pool.domain.status import Status
 from pool.errors import PoolError
 from pool.store.folder import StateFolder
 
 TIMEOUT_S = 10.0
+UPGRADING_S = 2 * TAKEOVER_S  # The new version may use up its time, and the old one then has to return.
+HANDOVERS = 2  # in one upgrade: to the new version, and perhaps back
+POLL_S = 0.2
 
 T = TypeVar("T")
 
@@ -27,7 +32,7 @@ class NotRunningError(PoolError):
 
 
 class OlderPoolError(PoolError):
-    """The running pool was started before an upgrade, by a release that has no admin API."""
+    """The running pool was started by a release that has no admin API."""
 
     def __init__(self, pid: int) -> None:
         super().__init__("The running pool is of an older version. Restart it with `pool down` and `pool up`.")
@@ -54,18 +59,28 @@ class AdminClient:
     def stop(self) -> Status:
         return self._call("POST", "stop", Status)
 
-    def operation(self, operation_id: str) -> OperationStatus:
-        return self._call("GET", f"operations/{operation_id}", OperationStatus)
-
     def cancel(self, operation_id: str) -> OperationStatus:
         return self._call("DELETE", f"operations/{operation_id}", OperationStatus)
 
     def follow(self, request: Request) -> Iterator[OperationStatus]:
         """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
+        status = None
         with self._request("POST", "operations?follow=true", request.model_dump_json()) as (response, sock):
             sock.settimeout(None)  # An operation may be silent for a long time.
             with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):
-                yield from (msgspec.json.decode(line, type=OperationStatus) for line in response)
+                for line in response:
+                    yield (status := msgspec.json.decode(line, type=OperationStatus))
+        if isinstance(request, Upgrade) and status and status.exit_status is None:
+            yield from AdminClient(self._folder, UPGRADING_S)._outcome_of_upgrade(status.id)
+
+    def _outcome_of_upgrade(self, operation_id: str) -> Iterator[OperationStatus]:
+        """Asks whichever version runs now. Each handover breaks the connections that are open."""
+        for _ in range(HANDOVERS + 1):
+            with contextlib.suppress(NotRunningError):
+                while (status := self._call("GET", f"operations/{operation_id}", OperationStatus)).exit_status is None:
+                    time.sleep(POLL_S)
+                yield status
+                return
 
     def _call(self, method: str, path: str, kind: type[T]) -> T:
         with self._request(method, path) as (response, _):
@@ -89,7 +104,12 @@ class AdminClient:
                     )
                 yield response, sock
         except TimeoutError:
-            raise PoolError(f"The pool at {folder.path} did not answer. Is `pool up` suspended?") from None
+            why = (
+                "It is being upgraded, and will answer later."
+                if folder.handover.exists()
+                else "Is `pool up` suspended?"
+            )
+            raise PoolError(f"The pool at {folder.path} did not answer. {why}") from None
         except PermissionError:
             raise PoolError(f"The pool at {folder.path} belongs to another user. Run this as that user.") from None
         except (OSError, http.client.HTTPException):
@@ -97,7 +117,7 @@ class AdminClient:
 
     def _connect(self, path: Path) -> socket.socket:
         sock = socket.socket(socket.AF_UNIX)
-        sock.settimeout(self._timeout_s)
+        sock.settimeout(UPGRADING_S if self._folder.handover.exists() else self._timeout_s)
         try:
             sock.connect(str(path))
         except OSError:

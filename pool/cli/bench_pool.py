@@ -26,5 +26,5 @@ async def stub_pool(engine_args: list[str], replicas: int, sla: Sla) -> AsyncIte
             text += f'[models."{side}"]\nurls = {json.dumps(own)}\nsla.enforce = {json.dumps(enforce)}\n'
         return text
 
-    async with scratch_pool(engine_args, len(sides) * replicas, catalog) as (url, urls):
-        yield url, urls[-replicas:]
+    async with scratch_pool(engine_args, len(sides) * replicas, catalog) as pool:
+        yield pool.url, pool.engine_urls[-replicas:]

@@ -2,15 +2,16 @@
 
 import contextlib
 import signal
-import time
 from types import FrameType
 
-from pool.admin.client import AdminClient, NotRunningError
+from pool.admin.client import AdminClient
 from pool.cli.output import Narrator, say, say_json
 from pool.control.operations.messages import OperationStatus, Request, Upgrade
-from pool.control.upgrade.relaunch import TAKEOVER_S
 from pool.errors import PoolError, UsageError
 from pool.store.folder import StateFolder
+
+_CALLING_OFF = "Calling it off. The pool undoes its steps, also if you leave with a second Ctrl-C."
+_TOO_LATE = "Calling it off, unless the new version is already taking over. A second Ctrl-C only ends this command."
 
 
 def change(folder: StateFolder, request: Request, as_json: bool) -> None:
@@ -31,7 +32,7 @@ def run_operation(folder: StateFolder, request: Request, as_json: bool) -> Opera
             raise KeyboardInterrupt
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of another line of output.
-            say("Calling it off. The pool undoes its steps, also if you leave with a second Ctrl-C.", aside=True)
+            say(_TOO_LATE if isinstance(request, Upgrade) else _CALLING_OFF, aside=True)
         client.cancel(status.id)
 
     client.status()  # A suspended pool must fail the command now, and not find the request when it resumes.
@@ -40,26 +41,13 @@ def run_operation(folder: StateFolder, request: Request, as_json: bool) -> Opera
         for status in client.follow(request):
             for line in status.progress:
                 narrator.tell(line.subject, line.text)
-        if status and status.exit_status is None and isinstance(request, Upgrade):
-            signal.signal(signal.SIGINT, previous_handler)
-            status = _after_handover(folder, status.id)
     finally:
         signal.signal(signal.SIGINT, previous_handler)
     if status is None or status.exit_status is None:
-        raise PoolError(f"The pool stopped before `pool {request.kind}` was done. Start it, and try again.")
+        raise PoolError(
+            f"The pool stopped before `pool {request.kind}` was done. Start it, and try again. "
+            "If nobody stopped it, the output of `pool up` has the cause."
+        )
     if status.error:
         raise (UsageError if status.exit_status == UsageError.exit_status else PoolError)(status.error)
     return status
-
-
-def _after_handover(folder: StateFolder, operation_id: str) -> OperationStatus | None:
-    """Follows an upgrade in the version that has taken over. A failed version hangs up when it hands the pool back."""
-    client, hang_ups = AdminClient(folder, timeout_s=2 * TAKEOVER_S), 0
-    while hang_ups < 3:
-        try:
-            if (status := client.operation(operation_id)).exit_status is not None:
-                return status
-        except NotRunningError:
-            hang_ups += 1
-        time.sleep(0.2)
-    return None

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from pool.admin.client import AdminClient, NotRunningError
 from pool.errors import PoolError
@@ -20,11 +22,20 @@ from pool.store.folder import StateFolder
 START_S = 60.0
 
 
+class ScratchPool(NamedTuple):
+    folder: StateFolder
+    url: str
+    engine_urls: list[str]
+
+    def error_lines(self) -> str:
+        return _error_lines(self.folder)
+
+
 @contextlib.asynccontextmanager
 async def scratch_pool(
     engine_args: list[str], count: int, catalog: Callable[[list[str]], str]
-) -> AsyncIterator[tuple[str, list[str]]]:
-    """Yields the addresses of a ready pool and of its engines. `catalog` makes models.toml from the latter."""
+) -> AsyncIterator[ScratchPool]:
+    """Yields the pool once it is ready. `catalog` makes its models.toml from the engines' addresses."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, children, urls = Path(name), [], []
         for _ in range(count):
@@ -36,14 +47,15 @@ async def scratch_pool(
         env = {key: value for key, value in os.environ.items() if not key.startswith(("POOL_", "OTEL_"))}
         command = [*python_module("pool"), "up", "--port=0", "--ops-port=0"]
         pool = Child.start(command, folder / "log", env | {"POOL_STATE_DIR": name, "POOL_DRAIN_S": "0"}, cwd=folder)
+        state = StateFolder(folder)
         try:
-            yield await _address(StateFolder(folder), [pool, *children]), urls
+            yield ScratchPool(state, await _address(state, [pool, *children]), urls)
         finally:
             with contextlib.suppress(PoolError):  # A clean stop removes the pool's run folder.
-                AdminClient(StateFolder(folder)).stop()
+                AdminClient(state).stop()
                 await asyncio.wait_for(pool.wait(), START_S)
             for child in (pool, *children):
-                child.signal(9)
+                child.signal(signal.SIGKILL)
 
 
 async def _address(state: StateFolder, children: list[Child]) -> str:
@@ -55,4 +67,8 @@ async def _address(state: StateFolder, children: list[Child]) -> str:
             if status.problems:
                 raise PoolError(status.problems[0].partition(RETRYING)[0])
         await asyncio.sleep(0.1)
-    raise PoolError("A temporary pool did not start: " + " | ".join(logs.error_lines(state.path / "log")))
+    raise PoolError(f"A temporary pool did not start: {_error_lines(state)}")
+
+
+def _error_lines(state: StateFolder) -> str:
+    return " | ".join(logs.error_lines(state.path / "log"))

@@ -74,7 +74,7 @@ class RunningPool:
         measure = (lambda _: HostBudget()) if is_stub else partial(host_budget.measure, own=kv_files)
         save = StateFile(folder.desired_state).save
         outside = host, self._launcher, self.router, folder, save, read_catalog, measure, clock
-        environment = Environment(*outside, upgrade=lambda transaction: self._upgrader.upgrade(transaction))
+        environment = Environment(*outside, upgrade=lambda *given: self._upgrader.upgrade(*given))
         self.plane = ControlPlane(state, environment, self.recorder.traffic, self.recorder.journal)
         self._upgrader: Upgrader = Upgrader(
             self.release,

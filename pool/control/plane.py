@@ -17,7 +17,7 @@ from pool.control.operations import gpus, messages
 from pool.control.operations.apply import apply
 from pool.control.operations.messages import Request, Result
 from pool.control.operations.operation import Operation
-from pool.control.operations.queue import OperationQueue, Work
+from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
 from pool.control.reconciler import Launcher, Reconciler
 from pool.control.snapshot import model_specs
@@ -62,7 +62,7 @@ class Environment:
     read_catalog: Callable[[], Catalog]
     measure_budget: Callable[[list[Config]], HostBudget]
     clock: Clock
-    upgrade: Work
+    upgrade: Callable[[Transaction, messages.Upgrade], Awaitable[Result]]
 
 
 class ControlPlane:
@@ -83,7 +83,7 @@ class ControlPlane:
         self._controllers: list[asyncio.Task[None]] = []
 
     async def start(self, on_progress: OnProgress) -> Report | None:
-        """Starts the loops, and returns the preflight report once the models are placed. After an upgrade, they are."""
+        """Starts the loops. A new pool also runs preflight and places the models, and returns the preflight report."""
         every, context = self.supervisor.every, self.context
         every(STEP_S, "The reconciler", self.reconciler.step)
         every(STEP_S, "Updating the router", lambda _: self.environment.router.route(model_specs(self.state)))
@@ -149,7 +149,7 @@ class ControlPlane:
                 case messages.Check():
                     return await gpus.check(transaction)
                 case messages.Upgrade():
-                    return await self.environment.upgrade(transaction)
+                    return await self.environment.upgrade(transaction, request)
 
         return self.queue.submit(f"`pool {request.kind}`", work, request)
 

@@ -23,7 +23,7 @@ from router.channel import Channel, Received, Sent
 FIRST_DELAY_S, MAX_DELAY_S = 0.2, 15.0
 START_S = 60.0  # A helper that must send messages gets at least this long for its first one.
 TICK_S = 0.5
-RETRYING = " It is being started again"
+RETRYING = " It is being started again"  # In a problem, this follows the cause.
 PAUSE_S = 5.0  # A helper gets this long to read what it has been sent.
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,12 @@ class HelperProcess(Generic[Sent, Received]):
     def has_spoken(self) -> bool:
         return self.child is not None and self._messages > 0
 
+    @property
+    def failure(self) -> str:
+        """Why the last process exited, until the next one has spoken."""
+        cause, is_retrying, _ = self.problem.partition(RETRYING)
+        return cause if is_retrying else ""
+
     def publish(self, message: Sent | None) -> None:
         """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
         if message is not None and message != self._published:
@@ -96,7 +102,7 @@ class HelperProcess(Generic[Sent, Received]):
             try:
                 await asyncio.wait_for(channel.drained(), PAUSE_S)
             except TimeoutError:
-                raise PoolError(f"The {self._name} process does not answer, so nothing was changed.") from None
+                raise PoolError(f"The {self._name} process does not answer.") from None
             await asyncio.sleep(0)  # `_listen` takes the messages that have already been read.
 
     def handle(self, undo: contextlib.ExitStack) -> HelperHandle | None:

@@ -71,6 +71,11 @@ class StateFolder:
     def admin_socket(self) -> Path:
         return self.run / "admin.sock"
 
+    @property
+    def handover(self) -> Path:
+        """This file exists while one version of the pool gives way to another."""
+        return self.run / "handover"
+
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 

@@ -54,10 +54,6 @@ class LedgerWriter:
         write, read, spending, clock = self._problems.values()
         return f"{write or read or spending} {clock}".strip()
 
-    @property
-    def holds_requests(self) -> bool:
-        return self._pending.requests > 0
-
     def note(self, records: Iterable[Record]) -> None:
         """Counts each record against its key's budget, and buffers it for the next write."""
         spent, clock = self.spending.this_month(), self.spending.clock
@@ -84,6 +80,14 @@ class LedgerWriter:
 
     async def write(self) -> None:
         await asyncio.shield(self._write())  # a thread cannot be cancelled, so the lock is held until the thread ends
+
+    async def pause(self, undo: contextlib.ExitStack) -> None:
+        """Writes every record, and lets no other write begin. Raises if a record is only in memory."""
+        await self.write()
+        await self._lock.acquire()
+        undo.callback(self._lock.release)
+        if self._pending.requests:
+            raise PoolError(f"An upgrade now would lose requests. {self.problem}")
 
     async def costs(self, wanted: CostsWanted) -> BilledCosts:
         await self.write()
@@ -125,7 +129,8 @@ class LedgerWriter:
             entries.extend(self._pending)
             self._pending = entries
             held = f"{entries.requests:,} requests are held in memory, and are lost if the pool stops."
-            fix = ledger.DAMAGE_FIX if ledger.is_damage(error) else "Make space on that disk."
+            fix = "Close the program that has locked it." if "locked" in str(error) else "Make space on that disk."
+            fix = ledger.DAMAGE_FIX if ledger.is_damage(error) else fix
             return self._report("write", f"The ledger {self._path} cannot be written: {error}. {held} {fix}")
         if self._problems["write"]:
             log.warning("The ledger is written again. %d requests are only in its daily totals.", entries.dropped)

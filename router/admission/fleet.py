@@ -87,7 +87,7 @@ class Fleet:
         profile.fit()
         for replica in replicas:
             replica.meter.update()
-            if replica.solo:
+            if replica.solo and replica.in_flight:
                 learning.from_running(profile, replica.solo, now)
         routable = [candidate.replica for candidate in self.routable if candidate.replica.profile is profile]
         if slowdowns := sorted(replica.meter.slowdown for replica in routable or replicas):

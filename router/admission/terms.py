@@ -41,8 +41,11 @@ def decide(
         last_call_at = arrived_at + min(patience_s, sla.flex_wait_s)
         return Terms(line, flex, is_long, prefill_s, arrived_at, math.inf, last_call_at, arrived_at + sla.flex_wait_s)
 
-    # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure.
+    # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure. For the
+    # same reason, a wait for a new authority does not count.
     counted_from = now if demand.is_retry else arrived_at
+    if demand.outage_began_at < now:
+        counted_from = min(counted_from + now - demand.outage_began_at, now)
     # The deadline always leaves time for an idle replica, even after a wait for another model.
     lag_s = max(demand.lag_s - profile.stats.latency_s, 0)  # a lag that has lasted is in the learned latency already
     start_by = max(counted_from + tuning.TTFT_SHARE * sla.ttft_s - lag_s, now + needed_s)

@@ -49,6 +49,7 @@ class Demand(Struct, array_like=True, gc=False):
     has_tools: bool = False
     min_tokens: int = 0  # the length to which the caller forces each answer
     lag_s: float = 0.0  # the time that the router itself will add to the first token
+    outage_began_at: float = math.inf  # set if the request had to wait for a new authority
 
     @property
     def is_owed(self) -> bool:

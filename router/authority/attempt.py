@@ -36,7 +36,7 @@ class Attempt:
         self.chunks: int | None = 1
         self._state = state
         self._path = route.engine_path
-        self._is_watched = False
+        self._may_ask_for_chunks = True
         self._earlier_chunks: int | None = None  # set if an earlier authority admitted it
 
     def follow(self, permit: Permit, ticket: Ticket) -> None:
@@ -69,7 +69,7 @@ class Attempt:
         if is_all and self.model.admission.profile.has_enough_samples:
             return  # its end follows at once, and timing it would teach nothing more
         if self.ticket.demand.shows_first_token and self.ticket.flight:
-            self._is_watched |= is_all
+            self._may_ask_for_chunks &= not is_all
             self.model.admission.first_token(self.ticket, self._watch_chunks, now)
 
     def finish_slice(self, number: int, result: Result | None, now: float) -> None:
@@ -90,7 +90,7 @@ class Attempt:
         return Usage(round(ticket.tokens * (share + (1 - share) * done)), round(ticket.tokens * share), 0, True)
 
     def end(self, result: Result | None, now: float) -> None:
-        ticket, model, self._is_watched = self.ticket, self.model, True
+        ticket, model, self._may_ask_for_chunks = self.ticket, self.model, False
         model.in_flight -= self.is_running
         model.flex_in_flight -= self.is_running and ticket.flex
         ticket.mute()
@@ -134,10 +134,10 @@ class Attempt:
 
     def _watch_chunks(self) -> int | None:
         """Returns the stream's chunks as last reported. The first call asks the worker to keep that count current."""
-        if not self._is_watched:
-            self._is_watched = True
+        if self._may_ask_for_chunks:
+            self._may_ask_for_chunks = False
             self.send(Watch(self.request, self.number))
-        return self.chunks and self.chunks - (self._earlier_chunks or 0)
+        return self.chunks - (self._earlier_chunks or 0) if self.chunks else self.chunks
 
 
 def standing(ticket: Ticket) -> Standing:

@@ -163,7 +163,7 @@ class OpenRequest:
             attempt.follow(self._permit, attempt.ticket)
         self.attempt = attempt
         if attempt.ticket.stage is Stage.WAITING:
-            self._send(Noted(attempt.request))
+            self._send(Noted(attempt.request, is_granted=True))
 
     def _new_attempt(self, model: Model, number: int) -> Attempt:
         return Attempt(self._state, model, self._send, self._opening.request, number, self._route)

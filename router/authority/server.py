@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import math
 import socket
 import time
@@ -26,6 +27,8 @@ CHECK_S = 1.0
 SAVE_S = 2.0
 LONGEST_TURN_S = 0.03  # of the event loop; beyond this, the workers' gates get fewer slots
 REJOIN_S = 2.0  # how long a new authority waits for the workers that hold running requests
+
+log = logging.getLogger(__name__)
 
 
 class Authority:
@@ -65,7 +68,7 @@ class Authority:
             while not self._is_stopping:
                 self.admit()
                 if (now := self.state.now) >= next_check:
-                    self.check()
+                    self._check_safely()
                     next_check, self._has_news = now + CHECK_S, True
                 if now >= next_report and self._has_news and not self._channel.unsent_bytes:
                     self._report()
@@ -155,6 +158,12 @@ class Authority:
 
     def on_pulse(self, worker: WorkerLink) -> None:
         worker.send(self._pool_for(worker, answers_pulse=True))
+
+    def _check_safely(self) -> None:
+        try:
+            self.check()
+        except Exception:  # the next authority would be told of the same requests, and fail on them too
+            log.exception("the authority could not check its requests")
 
     async def _rest(self) -> None:
         """Sleeps until the next tick. If that comes late, the workers send more than the authority can keep up with."""

@@ -130,7 +130,7 @@ class WorkerLink:
         quota = state.quotas.find(opening.digest)
         if quota and quota.is_full and may_hold and not opening.was_granted:
             self._held[number] = [opening]
-            self.send(Noted(number))
+            self.send(Noted(number, is_granted=False))
             return self._hub.barrier.wait(lambda: self._release(number))
         try:
             if not opening.was_granted:

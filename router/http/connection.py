@@ -35,14 +35,17 @@ class ClientConnection(HttpToolsProtocol):
         state: ServerState,
         clock: Callable[[], float],
         after_response: Callable[["ClientConnection"], None],
+        was_passed: bool,
     ) -> None:
+        """`was_passed` means that another worker has passed the connection on, between two requests."""
         super().__init__(config, state, {})
         self._after_response = after_response
         self.response: Response | None = None  # the response to the request being served
         self.active_at = clock()
         self._clock = clock
-        self._read_by = self.active_at + REQUEST_TIMEOUT_S
-        self._write_by = self._idle_by = math.inf
+        self._read_by = math.inf if was_passed else self.active_at + REQUEST_TIMEOUT_S
+        self._idle_by = self.active_at + IDLE_TIMEOUT_S if was_passed else math.inf
+        self._write_by = math.inf
         self._unparsed_bytes = 0
         self._ignore_input = self._is_receiving = False
 

@@ -54,7 +54,7 @@ class Listener:
         self._sources: dict[socket.socket, Callable[[], socket.socket]] = {sock: lambda: sock.accept()[0]}
         if handoff:
             self._sources[handoff.taking] = lambda: socket.socket(fileno=socket.recv_fds(handoff.taking, 1, 1)[1][0])
-        self._handoff = handoff
+        self._socket, self._handoff = sock, handoff
         self._share = math.inf
         self._elsewhere, self._batch = 0, FIRST_BATCH
         self._clock = clock
@@ -139,14 +139,14 @@ class Listener:
                 return
             except (OSError, IndexError):  # out of descriptors
                 return self._make_room()
-            task = self._loop.create_task(self._open(sock))
+            task = self._loop.create_task(self._open(sock, was_passed=source is not self._socket))
             self._opening.add(task)
             task.add_done_callback(self._opening.discard)
 
-    async def _open(self, sock: socket.socket) -> None:
+    async def _open(self, sock: socket.socket, was_passed: bool) -> None:
         with contextlib.suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: ClientConnection(self._config, self._state, self._clock, self._offer), sock
+                lambda: ClientConnection(self._config, self._state, self._clock, self._offer, was_passed), sock
             )
 
     def _offer(self, connection: ClientConnection) -> None:

@@ -75,7 +75,9 @@ class RequestHandler:
             await self._serve(self._session, key, scope, receive)
         except asyncio.CancelledError:
             record.outcome = Outcome.COMPLETED if self._is_answered else Outcome.ABANDONED
+            left_at = state.clock()
             await self._note_unseen_work()
+            return self._finish(None, left_at)
         except ApiError as error:
             return self._finish(error)
         except Exception:
@@ -187,10 +189,10 @@ class RequestHandler:
                 if done.standing and not (delivery.attempt and delivery.attempt.placed):
                     recording.note_unplaced(record, done.standing)
 
-    def _finish(self, error: ApiError | None) -> None:
+    def _finish(self, error: ApiError | None, left_at: float | None = None) -> None:
         """Records the request, has the authority release what it held, and sends the error if there is one."""
         state, record, response, delivery = self._state, self._record, self._response, self._delivery
-        now, model = state.clock(), delivery.model if delivery else None
+        now, model = left_at or state.clock(), delivery.model if delivery else None
         record.ended_at, record.duration_s = state.date(), now - self._began_at
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code

@@ -12,7 +12,7 @@ from time import perf_counter
 BATCH = 16
 BURST_S, LONGEST_BURST_S = 0.001, 0.05  # how long the pump occupies the loop
 REST_S = 0.001
-BURSTS_IN_A_ROW = 4  # while tokens wait; so they wait long only in a worker that is three quarters busy
+BURSTS_IN_A_ROW = 4  # while tokens are waiting, the pump rests only after this many bursts
 SWEEP_S = 0.18  # the pump skips its rests while it cannot read every stream once in this time
 
 

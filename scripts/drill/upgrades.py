@@ -23,15 +23,13 @@ CATALOG = "[pool]\nrouter_workers = 2\n" + "".join(
     f"[models.{it}]\nprice = {{ input = 1, output = 2 }}\n" for it in MODELS
 )
 LONG_STREAMS, LONG_TOKENS = 6, 3000
-_FAIL_BESIDE_RAY = """
-import os
-assert not os.path.exists(os.environ["POOL_STATE_DIR"] + "/run/ray"), "a planted fault"
-"""
+_IN_THE_REAL_POOL = 'import os\nif "POOL_PORT" in os.environ:'  # a rehearsal's pool lacks this variable
 # Each of these fails at a later step of the upgrade: a file, and what is appended to it.
 BREAKS = {
     "its worker cannot be imported": ("router/worker/server.py", "import a_missing_package"),
-    "it cannot take over": ("pool/control/upgrade/facts.py", "del adopt_replicas"),
-    "its authority fails only in a real pool": ("router/authority/__init__.py", _FAIL_BESIDE_RAY),
+    "it cannot take over": ("pool/control/upgrade/facts.py", f"{_IN_THE_REAL_POOL} del adopt_replicas"),
+    "its Ray driver fails": ("pool/serve/cluster.py", "import sys\nassert 'driver' not in ' '.join(sys.orig_argv)"),
+    "its authority fails": ("router/authority/memory.py", f"{_IN_THE_REAL_POOL} del restore"),
 }
 
 
@@ -91,7 +89,8 @@ async def _fail_to_upgrade(rig: Rig, wheel: Path, fault: str) -> None:
     serving = [[it["pid"] for it in each["router"]["workers"] if not it["retiring"]] for each in (before, after)]
     require(process.returncode == 1, "the upgrade did not fail")
     require(serving[0] == serving[1], f"the workers changed: {serving}")
-    require(all(before[it] == after[it] for it in ("version", "pid", "router_pid")), "the pool changed")
+    require(all(before[it] == after[it] for it in ("version", "pid")), "the pool changed")
+    require(before["router_pid"] == after["router_pid"] or "authority" in fault, "the authority changed")
 
 
 async def _audit(rig: Rig, calls: list[Call]) -> None:

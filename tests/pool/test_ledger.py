@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
@@ -260,6 +260,18 @@ async def test_a_full_disk_is_reported_and_loses_no_total(path, monkeypatch, cap
     ledger_writer._ledger._db.execute("PRAGMA max_page_count = 5000")
     await ledger_writer.close()
     assert (ledger_writer.problem, totals(path, "key"), rows_in(path)) == ("", [("a", 2000, 14_000)], 1500)
+
+
+async def test_an_upgrade_is_refused_while_records_are_held_even_in_the_middle_of_another_write(path):
+    ledger_writer = LedgerWriter(path)
+    ledger_writer._ledger._db.execute("PRAGMA max_page_count = 5")
+    ledger_writer.note(map(record, range(1000)))
+    with ExitStack() as undo:
+        refusal, _ = await asyncio.gather(ledger_writer.pause(undo), ledger_writer.write(), return_exceptions=True)
+    assert "would lose requests" in str(refusal)
+    ledger_writer._ledger._db.execute("PRAGMA max_page_count = 5000")
+    await ledger_writer.close()
+    assert rows_in(path) == 1000
 
 
 async def test_a_ledger_that_is_moved_away_keeps_its_rows_and_a_new_one_begins(path, caplog):

@@ -54,8 +54,11 @@ def test_a_record_only_gains_fields_at_its_end_and_with_defaults():
         assert not any(field.endswith("!") for field in current[name][len(pinned) :]), name
 
 
-@pytest.mark.parametrize(("change", "named"), [({"ray": "9.9"}, "Ray 9.9"), ({"python": "4.0"}, "Python 4.0")])
-def test_another_ray_or_python_needs_a_restart(change, named):
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [({"ray": "9.9"}, "Ray 9.9"), ({"python": "4.0"}, "Python 4.0"), ({"formats": {"ledger.db": 9}}, "ledger.db")],
+)
+def test_another_ray_python_or_file_format_needs_a_restart(change, named):
     running = Release.installed()
     with pytest.raises(PoolError, match=f"{named}.*`pool down` and `pool up`"):
         replace(running, **change).require_fit_with(running, runs_ray=True)

@@ -53,6 +53,15 @@ async def test_a_request_that_lost_its_deadline_on_a_dead_replica_is_served_by_a
     assert (record.ttft_s, record.in_time, record.flex) == (3, False, False)
 
 
+async def test_the_idle_time_after_a_short_stream_is_not_taken_for_a_slow_pace(rig):
+    _, call, response = await rig.streaming()
+    call.finish(delta(content="b"), delta(content="c"), usage(10, 3))
+    await response.read_body()
+    for _ in range(3):
+        await rig.advance(1)
+    assert not rig.admission.profile.tpot_unreachable
+
+
 async def test_a_retry_keeps_its_new_deadline_on_a_fallback_model(rig):
     spare = ModelSpec("spare", replicas=(await rig.engine("c"),))
     await rig.serve(ModelSpec("m", replicas=(rig.a, rig.b), fallbacks=("spare",)), spare, ttft_s=2, tokens_per_s=0)

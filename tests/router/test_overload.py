@@ -48,7 +48,7 @@ async def test_while_streams_are_behind_newcomers_get_429_and_later_turns_and_fl
         (await rig.call()).send(whole(ANSWER))
         await rig.advance(1)
     assert [(await client.response()).status for client in (turn, flex)] == [200, 200]
-    assert sum("router_workers" in (record.reason or "") for record in await rig.records(5)) == 2
+    assert sum("router itself" in (record.reason or "") for record in await rig.records(5)) == 2
     assert (await rig.report(rig.control)).load.shed == 4
 
 

@@ -107,6 +107,8 @@ async def test_a_retiring_worker_finishes_its_stream_and_passes_on_its_connectio
     call.finish(delta(content="last"))
     assert (await response.read_body()).body == delta(content="last") + DONE
     await asyncio.wait_for(rig.running, 20)
+    await until(lambda: len(rig.other.listener.connections) == 2)
+    await rig.advance(600)
     for connection in (idle, client):
         connection.send(post(chat()))
         (await rig.call()).send(whole(ANSWER))
@@ -123,7 +125,7 @@ async def test_a_crowded_worker_passes_connections_on_between_two_requests(rig):
     assert [len(worker.listener.connections) for worker in rig.workers] == [12, 8]
 
 
-async def test_a_lost_worker_costs_only_its_own_requests_and_each_gets_a_record(rig):
+async def test_a_lost_worker_costs_only_its_own_requests_and_each_open_one_gets_a_record(rig):
     await rig.allow(key("a", concurrency=2))
     _, call, response = await rig.streaming(headers=A)
     *_, lost = await rig.streaming(rig.other, headers=A)
@@ -177,6 +179,32 @@ async def test_a_waiting_request_is_admitted_by_the_next_authority(rig):
     (await rig.call()).send(whole(ANSWER))
     assert (await client.response()).status == 200
     await rig.records(2)
+
+
+async def test_the_wait_for_a_new_authority_is_no_reason_for_a_429_but_counts_as_late(rig):
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2, tokens_per_s=0)
+    await rig.kill_authority()
+    clients = [await rig.connect(post(chat(f"Hi {index}", stream=True))) for index in range(3)]
+    await until(lambda: len(rig.worker.link.sessions) == 3)
+    rig.now += 3
+    await rig.start_authority()
+    for _ in clients:
+        await rig.advance(0.01)
+        (call := await rig.call()).begin()
+        call.finish(delta(content="x"))
+    assert [(await client.response()).status for client in clients] == [200] * 3
+    assert [record.in_time for record in await rig.records(3)] == [False] * 3
+
+
+async def test_a_client_that_leaves_during_an_outage_is_not_counted_as_late(rig):
+    client, call = await rig.send(chat())
+    await rig.kill_authority()
+    client.leave()
+    assert await call.is_closed()
+    rig.now += 10
+    await rig.start_authority()
+    (record,) = await rig.records(1)
+    assert (record.outcome, record.duration_s, record.in_time) == (Outcome.ABANDONED, 0, None)
 
 
 async def test_a_slice_ends_with_its_authority_and_the_request_is_still_served(rig):

@@ -13,7 +13,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.fixture
 def catalog(tmp_path):
     with stub_engine(tmp_path) as url:
-        yield f'[models.m]\nurls = ["{url}"]\n'
+        yield f'[pool]\nrouter_workers = 2\n[models.m]\nurls = ["{url}"]\n'
 
 
 def ask(client):

@@ -9,6 +9,9 @@ import sqlite3
 import psutil
 import pytest
 
+from pool.admin.client import AdminClient
+from pool.control.operations.messages import Upgrade
+from pool.store.folder import StateFolder
 from tests.running import HELLO, ROOT, Pool, eventually, steady_load, stream_of, stub_engine, survivors
 
 CATALOG = '[sla]\nenforce = false\n[models.m]\nurls = ["{}"]\n'
@@ -71,22 +74,30 @@ def test_an_upgrade_replaces_the_router_while_a_stream_and_a_connection_go_on(po
 
 
 @pytest.mark.parametrize(
-    ("file", "fault", "said"),
+    ("file", "fault", "rehearse", "said"),
     [
-        ("pool/cli/start.py", "import planted", "No module named 'planted'"),
-        ("router/messages.py", "PROTOCOL += 1", "cannot be taken up in place"),
-        ("pool/control/upgrade/facts.py", "del adopt_replicas", "has no attribute 'adopt_replicas'"),
-        ("pool/control/router/router.py", "START_S = 0", "did not start within 0 s"),
+        ("router/messages.py", "PROTOCOL += 1", True, "cannot be taken up in place"),
+        ("pool/control/router/router.py", "del Router.adopt", True, "has no attribute 'adopt'"),
+        ("pool/control/upgrade/facts.py", "del adopt_replicas", False, "has no attribute 'adopt_replicas'"),
+        ("router/authority/memory.py", "del restore", False, "has no attribute 'restore'"),
     ],
 )
-def test_a_version_that_fails_at_any_step_leaves_the_old_one_serving(pool, file, fault, said):
-    before, version = serving(pool), pool.status()["version"]
+def test_a_version_that_fails_at_any_step_leaves_the_old_one_serving(pool, file, fault, rehearse, said):
+    (_, worker), version = serving(pool), pool.status()["version"]
     pool.install("3.0", file, fault)
     with steady_load(pool, "m"):
-        result = pool.run("upgrade")
-    assert result.returncode == 1 and said in result.stderr
+        *_, outcome = AdminClient(StateFolder(pool.state)).follow(Upgrade(rehearse=rehearse))
+    assert outcome.exit_status == 1 and said in outcome.error
     pool.until_ready()
-    assert (pool.status()["version"], serving(pool)) == (version, before)
+    assert (pool.status()["version"], serving(pool)[1:]) == (version, [worker])
+
+
+def test_an_upgrade_is_refused_while_a_file_would_keep_the_next_version_from_starting(pool):
+    pool.install("3.0")
+    (pool.state / "keys.json").write_text("{broken")
+    result = pool.run("upgrade")
+    (pool.state / "keys.json").unlink()
+    assert result.returncode == 1 and "keys.json" in result.stderr and "was not changed" in result.stderr
 
 
 def test_a_worker_that_is_killed_after_a_broken_install_returns_as_the_running_version(pool):

@@ -63,6 +63,7 @@ class Check(Options):
 
 class Upgrade(Options):
     kind: Literal["upgrade"] = "upgrade"
+    rehearse: bool = True  # A rehearsal turns this off for the upgrade of its own temporary pool.
 
 
 Request = Annotated[AddGpu | RemoveGpu | Move | Restart | Apply | Check | Upgrade, Field(discriminator="kind")]

@@ -19,7 +19,7 @@ from pool.control.waiting import until
 from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.domain.status import PACE_DROPPED, RouterStatus, WorkerStatus
 from pool.errors import PoolError
-from pool.node.helper_process import RETRYING, START_S, HelperHandle
+from pool.node.helper_process import START_S, HelperHandle
 from pool.store.ledger_writer import LedgerWriter
 from pool.telemetry.recorder import Recorder
 from router.protocol import (
@@ -39,9 +39,11 @@ from router.protocol import (
 
 SYNC_TIMEOUT_S = 2.0
 EXIT_S = 3.0
+TAKE_OVER_S = 6.0  # New requests wait while a new authority takes over.
 RETIRE_S = DEFAULT_DRAIN_S  # A retiring worker's streams get this long to finish.
 BOTTLENECK_SHOWN_S = 60.0
 FULL_CORE = 0.9
+STALLED_S = 1.0  # An authority that has requests reports five times a second.
 MAX_COST_QUERIES, MAX_COST_QUERIES_OF_A_KEY = 32, 2
 
 log = logging.getLogger(__name__)
@@ -87,10 +89,10 @@ class Router:
 
     @property
     def bottleneck(self) -> str:
-        """What to tell the operator if the router has lately refused requests for its own sake, or else ""."""
+        """What to tell the operator if the router has lately been too slow for its requests, or else ""."""
         if self._clock() >= self._shed_at + BOTTLENECK_SHOWN_S:
             return ""
-        lead = "The router is the bottleneck, and has refused requests in the last minute."
+        lead = "The router is the bottleneck: in the last minute it has refused or delayed requests."
         if self._was_authority_full:
             return f"{lead} Its authority used a whole core, so more workers would not help. Run a second pool."
         return (
@@ -137,7 +139,7 @@ class Router:
                 self.authority.send(Sync(serial))  # Its answer shows that it has passed the snapshot on to the workers.
                 await self._until(lambda: self.authority.answered >= serial and any(it.report for it in self.workers))
                 for worker in (asked := [each for each in self.workers if each.report]):
-                    worker.send(Sync(self._serial))
+                    worker.send(Sync(self._serial))  # The latest serial, so that no worker's serial goes back.
                 pids = [worker.pid for worker in asked]
                 await self._until(
                     lambda: all(
@@ -174,20 +176,23 @@ class Router:
         self._spawn(successor.run())
 
         def failure() -> str:
-            return successor.problem or next(filter(None, (worker.problem for worker in self._active)), "")
+            return successor.failure or next(filter(None, (worker.failure for worker in self._active)), "")
+
+        async def require(condition: Callable[[], object], limit_s: float, what: str) -> None:
+            await until(lambda: failure() or condition(), limit_s)
+            if failure() or not condition():
+                raise PoolError(failure() or f"Its router did not {what} within {limit_s:g} s. See `pool logs router`.")
 
         def have_started() -> bool:
             return successor.has_spoken and bool(self._active) and all(worker.has_spoken for worker in self.workers)
 
-        if not await until(lambda: have_started() or failure(), START_S) or not have_started():
-            raise PoolError(failure().partition(RETRYING)[0] or f"Its router did not start within {START_S:g} s.")
+        await require(have_started, START_S, "start")
         try:
             await self._stop_authority(self.authority, has_successor=True)
         finally:
-            successor.memory, self.authority = self.authority.memory, successor
+            successor.memory, successor.asked, self.authority = self.authority.memory, self._serial, successor
             successor.publish(self._snapshot)
-        if not (await self.sync() or await self.sync() or await self.sync()):
-            raise PoolError("Its router did not answer.")
+        await require(lambda: successor.answered, TAKE_OVER_S, "take over")
         for worker in self.workers:
             if worker.is_outgoing and not worker.stopping:
                 worker.stop(Stop(RETIRE_S, has_successor=True))
@@ -267,7 +272,8 @@ class Router:
     def _on_worker_report(self, worker: WorkerProcess, report: WorkerReport) -> None:
         if worker.report and report.load.shed > worker.report.load.shed:
             self._shed += report.load.shed - worker.report.load.shed
-            self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
+            if self._clock() < self._reported_at + STALLED_S:  # No number of workers cures a stalled authority.
+                self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
         self._note(report.records, report.lost_records)
         if report.costs_wanted:
             self._spawn(self._answer(worker, report.costs_wanted))
@@ -283,7 +289,8 @@ class Router:
             return worker.send(BilledCosts(wanted.serial, None, is_busy=True))
         queries[wanted.key] += 1
         try:
-            costs = await self._ledger_writer.costs(wanted)
+            has_all_records = len(self.workers) == 1 or await self.sync()  # The asker sent its own with the question.
+            costs = await self._ledger_writer.costs(wanted) if has_all_records else BilledCosts(wanted.serial, None)
         finally:
             queries[wanted.key] -= 1
         if worker.pid == asker:  # A new worker numbers its questions from the start again.

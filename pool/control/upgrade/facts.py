@@ -33,22 +33,21 @@ def facts_of(plane: ControlPlane) -> PoolFacts:
         return Wanted(it.id, it.model, spec(it.spec), it.gpus, it.share, restarted_at=it.restarted_at)
 
     return PoolFacts(
-        None if catalog.path == SHIPPED else catalog.path,
-        dict(catalog.document),
-        {name: getattr(plane.settings_at_start, name) for name in AT_NEXT_START},
-        list(map(spec, catalog.specs.values())),
-        catalog.unservable,
-        StoredState.of(desired),
-        list(map(wanted, desired.replicas)),
-        desired.admitted,
-        dict(desired.suspended),
-        [_live(replica, wanted(replica.desired)) for replica in state.replicas.values()],
-        state.has_served,
-        state.warnings,
-        state.paused,
-        context.checks.evidence,
-        context.checks.report,
-        list(plane.journal.events),
+        catalog_path=None if catalog.path == SHIPPED else catalog.path,
+        catalog=dict(catalog.document),
+        settings_at_start={name: getattr(plane.settings_at_start, name) for name in AT_NEXT_START},
+        specs=list(map(spec, catalog.specs.values())),
+        unservable=catalog.unservable,
+        stored=StoredState.of(desired),
+        wanted=list(map(wanted, desired.replicas)),
+        admitted=desired.admitted,
+        suspended=dict(desired.suspended),
+        replicas=[_live(replica, wanted(replica.desired)) for replica in state.replicas.values()],
+        has_served=state.has_served,
+        warnings=state.warnings,
+        evidence=context.checks.evidence,
+        report=context.checks.report,
+        events=list(plane.journal.events),
     )
 
 
@@ -60,12 +59,19 @@ def state_from(facts: PoolFacts, catalog: Catalog, host: Host) -> PoolState:
     if isinstance(host, StubHost) and stored.stub_gpus:
         host.count = stored.stub_gpus[1]
     replicas = tuple(filter(None, (each.restored(at_urls) for each in facts.wanted)))
-    kept = stored.reserved, stored.removed, stored.quarantined, stored.no_preempt, stored.stub_gpus
-    desired = DesiredState(catalog, replicas, *kept, facts.admitted, facts.suspended)
-    gpus = {gpu.id: gpu for gpu in host.gpus()}
-    return PoolState(
-        desired, gpus, started=True, has_served=facts.has_served, warnings=facts.warnings, paused=facts.paused
+    desired = DesiredState(
+        catalog,
+        replicas,
+        reserved=stored.reserved,
+        removed=stored.removed,
+        quarantined=stored.quarantined,
+        no_preempt=stored.no_preempt,
+        stub_gpus=stored.stub_gpus,
+        admitted=facts.admitted,
+        suspended=facts.suspended,
     )
+    gpus = {gpu.id: gpu for gpu in host.gpus()}
+    return PoolState(desired, gpus, started=True, has_served=facts.has_served, warnings=facts.warnings)
 
 
 def adopt_replicas(facts: PoolFacts, plane: ControlPlane, launcher: ServeLauncher) -> None:
@@ -92,19 +98,19 @@ def _live(replica: Replica, wanted: Wanted) -> Live:
     deployment, monitor = replica.deployment, replica.monitor
     served = deployment if isinstance(deployment, ServeDeployment) else None
     return Live(
-        wanted,
-        replica.state,
-        replica.created_at,
-        replica.launched_at,
-        replica.ready_at,
-        replica.drain_until,
-        replica.backoff,
-        replica.is_failing,
-        replica.has_load_slot,
-        served.files.name if served and served.is_launched and not served.is_gone else None,
-        deployment.kv_name if deployment else "",
-        replica.instance,
-        HealthReport(*(getattr(monitor, it.name) for it in fields(HealthReport))) if monitor else None,
+        wanted=wanted,
+        state=replica.state,
+        created_at=replica.created_at,
+        launched_at=replica.launched_at,
+        ready_at=replica.ready_at,
+        drain_until=replica.drain_until,
+        backoff=replica.backoff,
+        is_failing=replica.is_failing,
+        has_load_slot=replica.has_load_slot,
+        application=served.files.name if served and served.is_launched and not served.is_gone else None,
+        kv_name=deployment.kv_name if deployment else "",
+        instance=replica.instance,
+        monitor=HealthReport(*(getattr(monitor, it.name) for it in fields(HealthReport))) if monitor else None,
     )
 
 

@@ -26,6 +26,7 @@ from pool.node.helper_process import HelperHandle
 from pool.node.preflight.evidence import Evidence
 from pool.node.preflight.report import Report
 from pool.sizing.shape import Shape
+from pool.store import costs, desired_state, keys, ledger, spending
 from pool.store.desired_state import StoredState
 from pool.telemetry.journal import Event
 from router.messages import PROTOCOL
@@ -33,6 +34,13 @@ from router.protocol import Task
 
 VERSION = 1
 RESTART = "It cannot be taken up in place. Restart the pool with `pool down` and `pool up`, which reloads the models."
+_FORMATS = {
+    "target.json": desired_state.VERSION,
+    "keys.json": keys.VERSION,
+    "ledger.db": ledger.VERSION,
+    "spending.json": spending.VERSION,
+    "costs.json": costs.VERSION,
+}
 
 
 class Release(Struct, frozen=True):
@@ -42,18 +50,26 @@ class Release(Struct, frozen=True):
     python: str
     ray: str
     protocol: int
+    formats: dict[str, int]  # The versions of the files that it writes in the state folder.
 
     @classmethod
     def installed(cls) -> Self:
-        return cls(version("gpu-pool"), ".".join(platform.python_version_tuple()[:2]), version("ray"), PROTOCOL)
+        python = ".".join(platform.python_version_tuple()[:2])
+        return cls(version("gpu-pool"), python, version("ray"), PROTOCOL, _FORMATS)
 
     def require_fit_with(self, running: "Release", runs_ray: bool) -> None:
         if runs_ray and self.ray != running.ray:
-            raise PoolError(f"The installed version has Ray {self.ray}, and the pool runs Ray {running.ray}. {RESTART}")
+            raise PoolError(
+                f"The installed version has Ray {self.ray}, and the pool runs Ray {running.ray}. {RESTART} Until then, "
+                f"or until you install Ray {running.ray} again, the pool cannot start an engine."
+            )
         if self.python != running.python:
             raise PoolError(f"The installed version has Python {self.python}, not {running.python}. {RESTART}")
         if self.protocol != running.protocol:
             raise PoolError(f"The installed version's router cannot work beside the running one. {RESTART}")
+        # Had the new version failed, the old one could not return to files in another format.
+        if changed := [name for name, known in running.formats.items() if self.formats.get(name) != known]:
+            raise PoolError(f"The installed version has another format for {', '.join(changed)}. {RESTART}")
 
 
 class Spec(Struct, frozen=True):
@@ -77,16 +93,19 @@ class Spec(Struct, frozen=True):
         place = spec.weights.location
         if isinstance(place, Download) and downloaded_to:
             place = Path(downloaded_to)
-        launch = spec.vllm, list(spec.program), list(spec.arguments), dict(spec.env), spec.tiers
         return cls(
-            spec.model,
-            spec.task,
-            spec.source,
-            *launch,
-            spec.weights.shape,
-            place if isinstance(place, Path) else None,
-            place if isinstance(place, Download) else None,
-            place if isinstance(place, str) else None,
+            model=spec.model,
+            task=spec.task,
+            source=spec.source,
+            vllm=spec.vllm,
+            program=list(spec.program),
+            arguments=list(spec.arguments),
+            env=dict(spec.env),
+            tiers=spec.tiers,
+            shape=spec.weights.shape,
+            folder=place if isinstance(place, Path) else None,
+            download=place if isinstance(place, Download) else None,
+            name=place if isinstance(place, str) else None,
         )
 
     def restored(self) -> EngineSpec:
@@ -145,7 +164,6 @@ class PoolFacts(Struct, frozen=True):
     replicas: list[Live]
     has_served: set[str]
     warnings: dict[str, tuple[str, ...]]
-    paused: dict[str, str]
     evidence: Evidence
     report: Report | None
     events: list[Event]
@@ -153,7 +171,7 @@ class PoolFacts(Struct, frozen=True):
 
 class Handover(Struct, frozen=True):
     version: int
-    release: Release  # The one to return to.
+    release: Release  # The release that ran before the upgrade, and that returns if it fails.
     code: Path  # That release's copy of its code.
     operation: str  # The id of the upgrade.
     pool: PoolFacts

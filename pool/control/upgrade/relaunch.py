@@ -14,6 +14,8 @@ HANDOVER = "GPU_POOL_HANDOVER"  # The path of the handover file, which the versi
 FAILURE = "GPU_POOL_UPGRADE_FAILURE"  # If set, the old version returns, and reports this cause.
 TAKEOVER_S = 120.0
 
+_OLD_CODE = Path(__file__).resolve().parents[3]  # The folder that holds the package `pool`.
+
 
 def main() -> None:
     environment = dict(os.environ)
@@ -23,7 +25,7 @@ def main() -> None:
             os.execve(sys.executable, sys.orig_argv, environment | {FAILURE: cause[:1000]})
 
     if FAILURE in environment:
-        sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
+        sys.path.insert(0, str(_OLD_CODE))
     deadline = threading.Timer(TAKEOVER_S, return_to_old_version, [f"it took over {TAKEOVER_S:g} s"])
     deadline.daemon = True
     deadline.start()
