@@ -10,7 +10,7 @@ TAIL_BYTES = 256 << 10
 OWN_PREFIX = "[pool] "
 START_LINE = f"{OWN_PREFIX}starting "
 
-_DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\(\w+ pid=\d+\) *|(?:INFO|WARNING|ERROR) [\d :-]+\[\S+\] *")
+_DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^ +\| |\(\w+ pid=\d+\) *|(?:INFO|WARNING|ERROR) [\d :-]+\[\S+\] *")
 _ERROR_LINE = re.compile(r"^\S*(?:Error|Exception)\b.*:|\berror[:,]|not found|No such file|Permission denied")
 _STAGE = re.compile(r"(Loading \w+ checkpoint shards|Capturing CUDA graphs)[^:]*: +(\d+%)")
 _WEIGHTS_READ = re.compile(r"Loading weights took|Model loading took")
