@@ -124,9 +124,11 @@ class Bench:
 
     def stream_interval(self) -> bool:
         """With --stream-interval N, vLLM sends a stream's tokens in one event for every N of them."""
-        loads = {f"interval {n}": replace(REAL, tokens=REAL.tokens // n, token_ms=n * REAL.token_ms) for n in (1, 2, 4)}
-        targets: Targets = {"no failed request": lambda r: not any(each.failed for each in r.values())}
-        return report("stream-interval: each token below stands for an event", self._variants(loads), targets)
+        loads = {f"interval {n}": replace(REAL, tokens_per_write=n, tokens_per_event=n) for n in (1, 2, 4)}
+        targets: Targets = {
+            "no request fails or is refused": lambda r: not any(it.failed + it.refused_per_s for it in r.values())
+        }
+        return report("stream-interval", self._variants(loads), targets)
 
     def full_pool(self) -> bool:
         if len(CORES) < 12:

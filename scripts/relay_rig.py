@@ -34,6 +34,7 @@ class Load:
     beside_large: bool = False  # adds ten requests a second, each with a unique prompt of 400 kB
     rate: float = 0  # if set, this many requests are sent each second, and `streams` only bounds the connections
     token_ms: float = TOKEN_MS
+    tokens_per_event: int = 1
     workers: int = 1
     cores_each: float = 0  # if set, each router process is held to this share of a core, and no process is pinned
 
@@ -187,7 +188,8 @@ def measure(command: list[str], load: Load, seconds: int, scratch: Path) -> Resu
     if load.cores_each:
         router_cores = firehose_cores = CORES
     firehose, is_pool = str(scratch / "firehose"), sys.executable in command
-    engines = [firehose, "engine", *map(str, (FIRST_ENGINE_PORT, ENGINES, load.token_ms, "m", load.tokens_per_write))]
+    engines = [firehose, "engine", *map(str, (FIRST_ENGINE_PORT, ENGINES, load.token_ms, "m"))]
+    engines += map(str, (load.tokens_per_write, load.tokens_per_event))
     clients = ["taskset", "-c", ",".join(map(str, firehose_cores)), firehose, "client"]
     clients += map(str, (PORT, load.streams, load.tokens, seconds, "m", load.prompt_bytes, load.rate))
     with ExitStack() as stack:
@@ -204,9 +206,10 @@ def measure(command: list[str], load: Load, seconds: int, scratch: Path) -> Resu
         with large_prompts(load.beside_large) as answers, subprocess.Popen(clients, stdout=subprocess.PIPE) as client:
             assert client.stdout
             client.stdout.readline()  # "start": the ramp is over
-            before = cpu_s(family)
+            before, began_at = cpu_s(family), time.monotonic()
             figures = json.loads(client.stdout.readline())
-            cores = {pid: (after - before[pid]) / seconds for pid, after in cpu_s(family).items()}
+            took_s = time.monotonic() - began_at  # a client whose own core is full ends late
+            cores = {pid: (after - before[pid]) / took_s for pid, after in cpu_s(family).items()}
             figures["pss_mb"] = sum(each.memory_full_info().pss for each in family) / 1e6
         figures["failed"] += sum(not each.result() for each in answers)
     figures |= {"cores": sum(cores.values()), "deciding_cores": cores[pids[0]]}

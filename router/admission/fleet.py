@@ -22,9 +22,7 @@ class Fleet:
         self.profiles = {kind: Profile(saved) for kind, saved in learned.items()}
         # The kind that prefills fastest. A request's tier and size are judged by it.
         self.profile = next(iter(self.profiles.values()), Profile())
-        self.changed: dict[
-            Candidate, None
-        ] = {}  # their scores are out of date, which matters only at the next decision
+        self.changed: dict[Candidate, None] = {}  # their scores are renewed at the next decision
         self._specs: dict[str, ReplicaSpec] = {}
         self._breakers: list[CircuitBreaker] = []  # those of the routable replicas
         self._fit_at = -math.inf

@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
-split = re.compile(rb"[^\n]*\n(?:(?!\r?\n)[^\n]*\n)*+\r?\n").findall  # an event is its lines and a blank one
+# An event is its lines and a blank one. The group is atomic because Python 3.11.2, which Debian 12 has, gets a
+# possessive repeat of a plain group wrong.
+split = re.compile(rb"[^\n]*\n(?>(?!\r?\n)[^\n]*\n)*+\r?\n").findall
 decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 

@@ -47,6 +47,11 @@ def test_costs_are_learned_and_outlive_the_router(model, tokens):
     assert 0.7 * tokens < restarted.profile.longest_prompt() < tokens
 
 
+def test_the_routers_own_lag_brings_a_requests_deadline_forward(learned):
+    quick, slow = (admission_of("a", learned).submit(demand(100, lag_s=lag_s), 0).terms for lag_s in (0, 1))
+    assert quick.start_by - slow.start_by == pytest.approx(1, abs=0.1)
+
+
 def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
     admission = Admission()
     admission.configure(Sla(), specs("a", is_vllm=True, calibrate=True))
