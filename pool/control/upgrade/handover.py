@@ -61,7 +61,7 @@ class Release(Struct, frozen=True):
         if runs_ray and self.ray != running.ray:
             raise PoolError(
                 f"The installed version has Ray {self.ray}, and the pool runs Ray {running.ray}. {RESTART} Until then, "
-                f"or until you install Ray {running.ray} again, the pool cannot start an engine."
+                f"or until you install Ray {running.ray} again, the pool may be unable to start an engine."
             )
         if self.python != running.python:
             raise PoolError(f"The installed version has Python {self.python}, not {running.python}. {RESTART}")
