@@ -11,13 +11,14 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 
+from router.admission.queues.retry_after import SOONEST_S
 from router.messages import MAX_SLOTS
 
 MAX_TOKEN_DELAY_S = 0.6  # no request is let in while a token waits longer than this to be relayed
 # A burst may wait this long. A queue that lasts longer is an overload, and waiting in it would only delay everyone.
 BURST_WAIT_S, OVERLOAD_WAIT_S = 1.0, 0.15
 POLL_S = 0.01
-SOONEST_RETRY_S, LATEST_RETRY_S = 1.0, 10.0
+LATEST_RETRY_S = 10.0
 
 
 class Entry:
@@ -72,7 +73,7 @@ class Gate:
 
     def retry_after_s(self) -> float:
         """Returns a wait for a shed request. Retries are spread wider as an overload lasts, because 429s cost time."""
-        return random.uniform(SOONEST_RETRY_S, min(SOONEST_RETRY_S + self._clock() - self._empty_at, LATEST_RETRY_S))
+        return random.uniform(SOONEST_S, min(SOONEST_S + self._clock() - self._empty_at, LATEST_RETRY_S))
 
     def free_slot(self) -> None:
         self._taken -= 1

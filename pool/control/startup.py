@@ -26,11 +26,8 @@ def initial_state(catalog: Catalog, stored: StoredState, host: Host) -> PoolStat
         host.count = stub_gpus[1] if stub_gpus else host.count
     gpus = {gpu.id: gpu for gpu in host.gpus()}
     reserved = tuple({placement.gpus: placement for placement in (*stored.replicas, *stored.reserved)}.values())
-    replicas = tuple(resolver.url_replicas(catalog))
-    desired = DesiredState(
-        catalog, replicas, reserved, stored.removed, stored.quarantined, stored.no_preempt, stub_gpus
-    )
-    return PoolState(replace(desired, admitted=frozenset(gpus)), gpus)
+    desired = stored.restored(catalog, tuple(resolver.url_replicas(catalog)))
+    return PoolState(replace(desired, reserved=reserved, stub_gpus=stub_gpus, admitted=frozenset(gpus)), gpus)
 
 
 def previous_placement(desired: DesiredState) -> tuple[dict[str, str], list[str]]:

@@ -59,7 +59,7 @@ class HelperProcess(Generic[Sent, Received]):
         self._receives = receives
         self._command, self._env, self._cwd, self._pass_fds = command, env, cwd, pass_fds
         self._channel: Channel[Sent, Received] | None = None
-        self._published: Sent | None = None
+        self.published: Sent | None = None
         self._messages = 0
         self._held: list[Sent] | None = None  # The messages that wait while the helper is paused.
 
@@ -79,9 +79,9 @@ class HelperProcess(Generic[Sent, Received]):
 
     def publish(self, message: Sent | None) -> None:
         """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
-        if message is not None and message != self._published:
-            (self.send_first if self._published is None else self.send)(message)
-        self._published = message
+        if message is not None and message != self.published:
+            (self.send_first if self.published is None else self.send)(message)
+        self.published = message
 
     def send(self, message: Sent) -> None:
         if self._held is not None:
@@ -180,8 +180,8 @@ class HelperProcess(Generic[Sent, Received]):
             command, fds = [*self._command, str(theirs.fileno())], [*self._pass_fds, theirs.fileno()]
             child = Child.start(command, self._log, self._env, self._cwd, fds, heading=f"starting {self._name}")
         self.child, self._channel, self._messages = child, channel, 0
-        if self._published is not None:
-            self.send_first(self._published)
+        if self.published is not None:
+            self.send_first(self.published)
         return child, channel
 
     async def _listen(self, channel: Channel[Sent, Received]) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import field
 
-from pool.domain.desired import DesiredState, Placement, Quarantine, new_replica_id
+from pool.domain.catalog import Catalog
+from pool.domain.desired import DesiredReplica, DesiredState, Placement, Quarantine, new_replica_id
 from pool.store import versioned
 
 VERSION = 3
@@ -29,6 +30,11 @@ class StoredState(versioned.Versioned, omit_defaults=True):
     def of(cls, it: DesiredState) -> "StoredState":
         replicas = tuple(sorted((replica.placement for replica in it.managed), key=lambda placement: placement.gpus))
         return cls(VERSION, replicas, it.reserved, it.removed, dict(it.quarantined), dict(it.no_preempt), it.stub_gpus)
+
+    def restored(self, catalog: Catalog, replicas: tuple[DesiredReplica, ...]) -> DesiredState:
+        """Returns the desired state with these replicas. A stored replica has no engine spec, so it cannot be used."""
+        kept = self.reserved, self.removed, self.quarantined, self.no_preempt, self.stub_gpus
+        return DesiredState(catalog, replicas, *kept)
 
 
 class _Format2(versioned.Versioned):

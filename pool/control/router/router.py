@@ -72,12 +72,11 @@ class Router:
         self.workers: list[WorkerProcess] = []
         self._holdings, self._log = holdings, log_file
         self._access, self._ledger_writer, self._recorder, self._clock = access, ledger_writer, recorder, clock
-        self.created = int(time.time())
+        self._created = int(time.time())
         self._report = AuthorityReport(0, [], {}, {})
         self._reported_at, self._shed_at, self._shed = 0.0, -math.inf, 0
         self._was_authority_full = self.is_stopping = False
         self._serial = time.monotonic_ns()  # This is above any serial that an adopted process has seen.
-        self._snapshot: Snapshot | None = None
         self._reported = asyncio.Event()
         self._cost_queries: Counter[str] = Counter()  # By key.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -121,8 +120,7 @@ class Router:
 
     def route(self, models: tuple[ModelSpec, ...]) -> None:
         share = self._recorder.sampled_share
-        self._snapshot = Snapshot(models, access=self._access(), sampled_share=share, created=self.created)
-        self.authority.publish(self._snapshot)
+        self.authority.publish(Snapshot(models, access=self._access(), sampled_share=share, created=self._created))
 
     def replica_load(self, instance_id: str, now: float) -> ReplicaLoad | None:
         load = self._report.replicas.get(instance_id)
@@ -156,12 +154,12 @@ class Router:
 
     def handle(self, undo: contextlib.ExitStack) -> RouterHandle:
         workers = [handle for worker in self.workers if (handle := worker.handle(undo))]
-        return RouterHandle(self.authority.handle(undo), workers, self.learned, self.created)
+        return RouterHandle(self.authority.handle(undo), workers, self.learned, self._created)
 
     async def adopt(self, handle: RouterHandle, are_outgoing: bool) -> None:
         """Takes over an earlier version's processes. `resize` starts others beside those that are outgoing."""
         self.learned.update(handle.learned)
-        self.created = handle.created
+        self._created = handle.created
         if handle.authority:
             await self.authority.adopt(handle.authority)
         for each in handle.workers:
@@ -190,8 +188,9 @@ class Router:
         try:
             await self._stop_authority(self.authority, has_successor=True)
         finally:
-            successor.memory, successor.asked, self.authority = self.authority.memory, self._serial, successor
-            successor.publish(self._snapshot)
+            successor.memory, successor.asked = self.authority.memory, self._serial
+            successor.publish(self.authority.published)
+            self.authority = successor
         await require(lambda: successor.answered, TAKE_OVER_S, "take over")
         for worker in self.workers:
             if worker.is_outgoing and not worker.stopping:

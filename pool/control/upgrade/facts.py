@@ -1,6 +1,6 @@
 """Turns the control plane's state into the facts of a handover, and back."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from pool.config.diff import AT_NEXT_START
 from pool.config.models_file import SHIPPED
@@ -9,7 +9,7 @@ from pool.control.plane import ControlPlane
 from pool.control.upgrade.handover import Live, PoolFacts, Spec, Wanted
 from pool.domain.catalog import Catalog
 from pool.domain.deployment import Deployment, HealthReport
-from pool.domain.desired import DesiredReplica, DesiredState
+from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
@@ -59,17 +59,7 @@ def state_from(facts: PoolFacts, catalog: Catalog, host: Host) -> PoolState:
     if isinstance(host, StubHost) and stored.stub_gpus:
         host.count = stored.stub_gpus[1]
     replicas = tuple(filter(None, (each.restored(at_urls) for each in facts.wanted)))
-    desired = DesiredState(
-        catalog,
-        replicas,
-        reserved=stored.reserved,
-        removed=stored.removed,
-        quarantined=stored.quarantined,
-        no_preempt=stored.no_preempt,
-        stub_gpus=stored.stub_gpus,
-        admitted=facts.admitted,
-        suspended=facts.suspended,
-    )
+    desired = replace(stored.restored(catalog, replicas), admitted=facts.admitted, suspended=facts.suspended)
     gpus = {gpu.id: gpu for gpu in host.gpus()}
     return PoolState(desired, gpus, started=True, has_served=facts.has_served, warnings=facts.warnings)
 
