@@ -1,6 +1,7 @@
 """The settings that an operator can change. Flags override POOL_* variables, which override models.toml."""
 
 import ipaddress
+import math
 import os
 import re
 import shlex
@@ -18,6 +19,7 @@ from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
+MAX_GPUS_PER_REPLICA = 64
 _LOST_WITHOUT = {
     "cache_salt": "all API keys share its prefix cache, and one key could tell by timing what another has sent",
     "stream_options": "its streams are billed by estimate unless the engine reports their usage unasked",
@@ -181,6 +183,8 @@ class Model(Table):
     context_length: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
     min_gpus: Annotated[int, Field(ge=0, le=1000)] = 1
     max_gpus: Annotated[int, Field(ge=1, le=1000)] | None = None
+    gpus_per_replica: Annotated[int, Field(ge=1, le=MAX_GPUS_PER_REPLICA)] = 1
+    gpu_share: Annotated[float, Field(ge=0.01, le=1)] = 1.0
     vllm: Command | None = None
     vllm_args: Annotated[list[Argument], AfterValidator(reject_reserved)] = []
     env: dict[Variable, Argument] = {}
@@ -191,6 +195,14 @@ class Model(Table):
     api_key_env: Variable | None = None
     omit_fields: Annotated[list[Annotated[str, AfterValidator(_omittable)]], Field(max_length=64)] = []
     sla: SlaTable = SlaTable()
+
+    @property
+    def min_replicas(self) -> int:
+        return math.ceil(self.min_gpus / self.gpus_per_replica)
+
+    @property
+    def max_replicas(self) -> float:
+        return self.max_gpus // self.gpus_per_replica if self.max_gpus else math.inf
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

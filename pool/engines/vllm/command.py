@@ -95,6 +95,9 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
         }
     else:
         flags["--runner"] = "pooling"
+    if model.gpus_per_replica > 1:
+        # vLLM's own all-reduce is made for xGMI and NVLink. Without it, RCCL carries the traffic, as in preflight.
+        flags |= {"--tensor-parallel-size": str(model.gpus_per_replica), "--disable-custom-all-reduce": ""}
     if backend is Backend.CPU:
         flags |= _CPU_FLAGS | (_CPU_GENERATE_FLAGS if model.task == "generate" else {})
 
