@@ -304,13 +304,19 @@ def fit(
     ] = "mi350p",
     weights: Annotated[str | None, typer.Option(metavar="TYPE", help="Try weights in bf16, fp8 or fp4.")] = None,
     kv: Annotated[str | None, typer.Option(metavar="TYPE", help="Try a KV cache in bf16 or fp8.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", help="GPUs for one replica.  [default: its gpus_per_replica]")
+    ] = None,
+    share: Annotated[
+        float | None, typer.Option(metavar="X", help="A share of one GPU, such as 0.25.  [default: its gpu_share]")
+    ] = None,
     config: Catalog = None,
     as_json: Json = False,
 ) -> None:
     """Show a model's weights, KV cache and sessions on a GPU. Exits 1 if it does not fit. Fetches no weights."""
-    from pool.cli.fit import show_fit
+    from pool.cli.fit import Choices, show_fit
 
-    show_fit(_locations(config), model, card, context, weights, kv, as_json)
+    show_fit(_locations(config), model, card, Choices(context, weights, kv, gpus, share), as_json)
 
 
 @app.command()

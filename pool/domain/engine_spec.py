@@ -9,9 +9,8 @@ from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
 from pool.sizing.engine_memory import fit_of
+from pool.sizing.fit import DEFAULT_STEP_TOKENS
 from router.protocol import KvTier, Task
-
-DEFAULT_STEP_TOKENS = 8192  # vLLM's --max-num-batched-tokens on a large GPU
 
 
 @dataclass(frozen=True)

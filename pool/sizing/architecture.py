@@ -60,11 +60,14 @@ class Architecture:
             weight_bytes,
             self.layers,
             self.heads * self.head_size,
-            self._kv_values(),
+            0 if "bert" in self._family else self._kv_values(),
             self._number("max_position_embeddings", "n_positions") or Shape.max_context,
             window_layers=self.layers - self._full_layers(window),
             window=window,
             active_share=1 - counted.inactive / max(total, 1),
+            heads=self.heads,
+            kv_heads=1 if self._number("kv_lora_rank") else self._kv_values() // max(2 * self.head_size, 1),
+            hidden_size=self.hidden,
         )
 
     def parameters(self) -> Parameters:

@@ -72,11 +72,15 @@ def shape_of(folder: Path) -> Shape:
 
 
 def shape_or_guess(source: str) -> Shape:
-    """Returns a local model's shape, or else a guess from its name. The stub uses this, as it downloads nothing."""
-    try:
+    """Returns the shape of a folder's files, or of its config alone, or else a guess from its name. For the stub."""
+    with suppress(PoolError, OSError):
         return shape_of(Path(source))
-    except (PoolError, OSError):
-        return from_name(source)
+    for name in CONFIGS:
+        with suppress(PoolError):
+            architecture = Architecture(read_json(Path(source, name)))
+            if architecture.layers and architecture.heads and architecture.head_size:
+                return architecture.shape(None)
+    return from_name(source)
 
 
 def read_json(path: Path) -> dict[str, Any]:

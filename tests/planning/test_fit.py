@@ -46,7 +46,10 @@ def test_gpu_types_and_precisions_can_be_tried(pool):
 def test_a_model_that_is_too_large_exits_1_with_fixes_that_work(pool):
     ran = pool("fit", "96b-fp16", "--card=mi308x", "--json")
     assert (ran.status, ran.json["fits"], ran.json["sessions"], ran.json["origin"]) == (1, False, 0, "guess")
-    precision, card = ran.json["ways_out"]
+    gpus, precision, card = ran.json["ways_out"]
+    assert (
+        gpus.startswith("set gpus_per_replica = 2") and pool("fit", "96b-fp16", "--card=mi308x", "--gpus=2").status == 0
+    )
     assert "FP8 weights of 96.9 GB" in precision
     assert pool("fit", "96b-fp16", "--card=mi308x", "--weights=fp8").status == 0
     least = int(re.search(r"(\d+) GiB", card)[1])
