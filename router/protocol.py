@@ -28,6 +28,7 @@ class Capacity(Struct, frozen=True):
     tiers: tuple[KvTier, ...] = ()  # the fastest first
     # The most prompt tokens in one step. Set only if the engine keeps the finished steps of a prefill that is cut off.
     step_tokens: int | None = None
+    adapter_slots: int = 0  # the most LoRA adapters in one step
 
 
 class Software(StrEnum):
@@ -62,6 +63,8 @@ class ReplicaSpec(Struct, frozen=True):
     continues_chats: bool = True  # false if its software could continue a final assistant message, but is set not to
     context_length: int | None = None
     is_stuck: bool = False  # the control plane sees no sign that the engine makes progress
+    shared_gpu: str = ""  # names the GPU, if other replicas may take turns on it
+    adapters: frozenset[str] = frozenset()  # the engine's names for the LoRA adapters that it has loaded
 
 
 class Sla(Struct, frozen=True):
@@ -110,6 +113,9 @@ class ModelSpec(Struct, frozen=True):
     media_domains: tuple[str, ...] = ()
     hub_id: str | None = None
     tools: bool | None = None  # whether it supports tool calls; None if unknown, or if the model does not generate
+    # These are set for a LoRA adapter. It has no replicas of its own, and is admitted together with its base.
+    base: str = ""
+    adapter: str = ""  # the engines' name for it, which changes with its weights
 
 
 class KeySpec(Struct, frozen=True):

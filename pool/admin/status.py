@@ -31,7 +31,7 @@ class StatusReporter:
     def status(self, ready: bool = False) -> Status:
         pool, state, now = self._pool, self._state, self._pool.clock()
         models = [model_status(pool.plane, spec, now, now - self._started_at) for spec in model_specs(state)]
-        tokens_per_s = sum(it.recent.output_tokens_per_s for it in models if it.name in state.config.managed)
+        tokens_per_s = sum(it.recent.output_tokens_per_s for it in models if not state.config.models[it.name].urls)
         bmc, keys, replicas = pool.sensors.bmc, pool.key_watcher.keys, state.replicas.values()
         return Status(
             ready=ready and not (pool.stopping.is_set() or pool.router.problem),
@@ -72,6 +72,9 @@ class StatusReporter:
                     it.desired.label,
                     it.circuit,
                     it.load.faults if it.load else 0,
+                    it.desired.spec.share,
+                    (),
+                    it.desired.log_name if it.desired.gpus else "",
                 )
                 for it in replicas
             ],
@@ -97,8 +100,10 @@ class StatusReporter:
         return View(status, SPAN_S, histories, notices, passed, list(reversed(recorder.journal.events)))
 
     def _gpu_status(self, index: int, gpu: Gpu, now: float) -> GpuStatus:
-        replica, model = self._state.replica_on(gpu.id), self._state.model_on(gpu.id)
-        instance, (word, detail) = replica.instance if replica else None, describe_gpu(self._state, gpu)
+        state = self._state
+        replicas, models, (word, detail) = state.replicas_on(gpu.id), state.models_on(gpu.id), describe_gpu(state, gpu)
+        instance, model = replicas[0].instance if replicas else None, next(iter(models), None)
+        group = next((it.gpus for it in state.occupants(gpu.id)[:1] if len(it.gpus) > 1), ())
         return GpuStatus(
             index=index,
             id=gpu.id,
@@ -108,19 +113,22 @@ class StatusReporter:
             detail=detail,
             engine_pid=instance.engine_pid if instance else None,
             replica_pid=instance.replica_pid if instance else None,
-            in_flight=replica.in_flight if replica else 0,
+            in_flight=sum(replica.in_flight for replica in replicas),
             warnings=self._state.warnings.get(gpu.id, ()),
             name=gpu.name,
             numa_node=gpu.numa_node,
             memory_bytes=gpu.memory_bytes,
             sensors=self._pool.sensors.of(gpu.id, now),
-            conversations=replica.conversations if replica else 0,
+            conversations=sum(replica.conversations for replica in replicas),
+            models=tuple(models),
+            group=tuple(position for position, each in enumerate(state.gpus) if each in group),
         )
 
 
 def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: float) -> ModelStatus:
     state, traffic, load = plane.state, plane.traffic.models[spec.name], plane.environment.router.model_load(spec.name)
     total, recent, on_demand = traffic.total(), traffic.recent(now), state.loads_on_demand(spec.name)
+    base = state.config.models[state.config.base_of(spec.name)]
     ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
     detail = (state.paused | state.desired.catalog.unservable).get(spec.name, spec.unavailable_reason)
     if ready_replicas:
@@ -149,6 +157,9 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         priced=spec.price is not None,
         late=total.late,
         conversations=load.conversations,
+        base=spec.base or None,
+        gpus_per_replica=base.gpus_per_replica,
+        gpu_share=base.gpu_share,
         recent=Recent(
             *judge(recent, spec, detail, on_demand),
             requests=recent.refused + recent.admitted,

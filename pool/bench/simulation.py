@@ -4,16 +4,17 @@ Admission is told only what the router would know. It gets a prompt's size with 
 length, and it sees nothing of an unstreamed answer until that ends.
 """
 
-import heapq
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from pool.bench.agents import AgentRun
 from pool.bench.results import Sample, SampleStatus
+from pool.bench.virtual_time import SharedGpu, Timeline
 from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
@@ -22,7 +23,7 @@ from router.admission import tuning
 from router.admission.controller import Admission
 from router.admission.estimate.text import Text
 from router.admission.probes import Probe
-from router.admission.replica import prefixes
+from router.admission.replica import contention, prefixes
 from router.admission.replica.flight import Flight
 from router.admission.replica.state import ReplicaState
 from router.admission.ticket import Demand, Line, Result, Stage, Ticket
@@ -39,6 +40,8 @@ class Engine:
     limits: stub.Limits
     slowdown: Callable[[float], float] = lambda now: 1
     tokens_per_step: tuple[float, float] = (1, 1)  # each answer draws its value from this range
+    gpu: SharedGpu | None = None  # set if it takes turns with the engines of other simulations
+    adapters: frozenset[str] = frozenset()
     stepping: bool = False
     scheduler: stub.Scheduler = field(init=False)
 
@@ -65,13 +68,15 @@ class Simulation:
         calibrate: bool = True,
         admission: Admission | None = None,
         seed: int = 0,
+        generates: bool = True,
+        timeline: Timeline | None = None,
     ) -> None:
-        self.now = 0.0
+        self._timeline = timeline or Timeline()
+        self._at = self._timeline.at
+        self._generates = generates
         self.admission = admission or Admission()
         self._engines = {str(index): engine for index, engine in enumerate(engines)}
         self._rng = random.Random(seed)
-        self._events: list[tuple[float, int, Callable[[], object]]] = []
-        self._order = itertools.count()
         self._calls: dict[stub.Sequence, _InFlight] = {}
         self._open = 0
         self._began_at = 0.0
@@ -80,17 +85,23 @@ class Simulation:
         self._slices: dict[Ticket, tuple[Engine, stub.Sequence]] = {}
         self.admission.configure(sla, self.replica_specs())
         self._tick()
-        self._run_while(lambda: bool(self.admission.fleet.calibrating))
+        self._timeline.run_while(lambda: bool(self.admission.fleet.calibrating))
+
+    @property
+    def now(self) -> float:
+        return self._timeline.now
 
     def replica_specs(self, draining: str | None = None) -> list[ReplicaSpec]:
         """Returns what the control plane would tell the router about the engines."""
 
-        def spec(name: str, limits: stub.Limits) -> ReplicaSpec:
+        def spec(name: str, engine: Engine) -> ReplicaSpec:
+            limits, shared_gpu = engine.limits, engine.gpu.name if engine.gpu else ""
             streams, step_tokens = (limits.sequences, limits.batched_tokens) if self._managed else (None, None)
-            capacity = Capacity(streams, limits.kv_tokens, limits.tiers, step_tokens)
-            return ReplicaSpec(name, name, "", "", None, name != draining, capacity, self._managed, self._calibrate)
+            capacity = Capacity(streams, limits.kv_tokens, limits.tiers, step_tokens, limits.adapters)
+            state = name != draining, capacity, self._managed, self._calibrate
+            return ReplicaSpec(name, name, "", "", None, *state, shared_gpu=shared_gpu, adapters=engine.adapters)
 
-        return [spec(name, engine.limits) for name, engine in self._engines.items()]
+        return [spec(name, engine) for name, engine in self._engines.items()]
 
     def run(self, load: Load, on_progress: Callable[[list[Sample], float], object] = lambda *_: None) -> list[Sample]:
         """Runs a load until every request has ended. The samples' times count from the start of the load."""
@@ -103,6 +114,16 @@ class Simulation:
     def run_together(self, loads: Sequence[Load]) -> list[list[Sample]]:
         samples = [self._begin(load) for load in loads]
         self._run_for(max((load.seconds for load in loads), default=0))
+        return samples
+
+    @staticmethod
+    def run_side_by_side(loads: Mapping["Simulation", Load]) -> list[list[Sample]]:
+        """Runs the loads of several models that are on one timeline, and whose engines may share GPUs."""
+        first = next(iter(loads))
+        contention.link((replica for each in loads for replica in each.admission.fleet.replicas), first.now)
+        samples = [each._begin(load) for each, load in loads.items()]
+        first._run_for(max(load.seconds for load in loads.values()))
+        first._timeline.run_while(lambda: any(each._open for each in loads))
         return samples
 
     def run_agents(self, runs: Iterable[AgentRun], loads: Sequence[Load] = ()) -> list[list[Sample]]:
@@ -157,15 +178,7 @@ class Simulation:
 
     def _run_for(self, seconds: float) -> None:
         ends_at = self.now + seconds
-        self._run_while(lambda: self.now < ends_at or self._open > 0)
-
-    def _run_while(self, condition: Callable[[], bool]) -> None:
-        while condition():
-            self.now, _, action = heapq.heappop(self._events)
-            action()
-
-    def _at(self, moment: float, action: Callable[[], object]) -> None:
-        heapq.heappush(self._events, (moment, next(self._order), action))
+        self._timeline.run_while(lambda: self.now < ends_at or self._open > 0)
 
     def _at_once(self, action: Callable[..., object], *args: object) -> None:
         """Schedules an action as its own event, as the router does, so that admission is never re-entered."""
@@ -178,7 +191,7 @@ class Simulation:
         self._at(self.now + tuning.TICK_S, self._tick)
 
     def _probe(self, replica: ReplicaState, probe: Probe) -> None:
-        request = RequestSpec(probe.prompt_tokens, probe.output_tokens)
+        request = RequestSpec(probe.prompt_tokens, probe.output_tokens if self._generates else 1)
 
         def dismiss() -> None:
             self._at_once(self._abort, ticket)
@@ -208,7 +221,7 @@ class Simulation:
         if ticket.stage is Stage.SLICING and ticket not in self._slices:
             assert ticket.replica
             engine, call = self._engines[ticket.replica.name], _InFlight(None, ticket, ticket.flight)
-            sequence = stub.Sequence(request.prompt_tokens, 1, block_hashes(request, BLOCK_TOKENS))
+            sequence = _sequence(request, 1)
             self._slices[ticket] = engine, sequence
             try:
                 self._send(engine, sequence, call)
@@ -223,12 +236,14 @@ class Simulation:
         return Demand(
             text,
             blocks,
+            streams=int(self._generates),
             shows_first_token=request.stream,
             flex=request.flex,
             caller=request.caller,
             history=request.history,
             conversation_id=request.conversation_id,
             has_tools=bool(request.history),
+            adapter=request.adapter,
         )
 
     def _decide(self, sample: Sample, ticket: Ticket) -> None:
@@ -240,7 +255,7 @@ class Simulation:
         engine = self._engines[ticket.replica.name]
         tokens_per_step = self._rng.uniform(*engine.tokens_per_step)
         steps = 1 + math.ceil((request.output_tokens - 1) / tokens_per_step)
-        sequence = stub.Sequence(request.prompt_tokens, steps, block_hashes(request, BLOCK_TOKENS))
+        sequence = _sequence(request, steps)
         try:
             self._send(engine, sequence, call)
         except ValueError as error:
@@ -265,7 +280,10 @@ class Simulation:
         if engine.stepping:
             step = engine.scheduler.step()
             took_s = step.duration_s * engine.slowdown(self.now - self._began_at) * self._rng.gauss(1, STEP_NOISE)
-            self._at(self.now + took_s, partial(self._step, engine, step.advanced))
+            if engine.gpu:
+                engine.gpu.run(took_s, partial(self._step, engine, step.advanced))
+            else:
+                self._at(self.now + took_s, partial(self._step, engine, step.advanced))
         for sequence in events:
             call = calls.pop(sequence) if calls[sequence].steps == sequence.output_tokens else calls[sequence]
             if call.sample is None:
@@ -312,6 +330,14 @@ class Simulation:
             self._open -= 1
             if on_end := self._on_end.pop(sample, None):
                 on_end(sample)
+
+
+def _sequence(request: RequestSpec, steps: int) -> stub.Sequence:
+    hashes = block_hashes(request, BLOCK_TOKENS)
+    if request.adapter:
+        key = zlib.adler32(request.adapter.encode())
+        hashes = [each ^ key << 20 for each in hashes]
+    return stub.Sequence(request.prompt_tokens, steps, hashes, request.adapter)
 
 
 def block_hashes(request: RequestSpec, block_tokens: int) -> list[int]:

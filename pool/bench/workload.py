@@ -23,6 +23,7 @@ class RequestSpec:
     caller: Caller | None = None  # only in a simulation
     history: tuple[int, ...] = ()  # an id for each turn of its conversation so far, with its own last
     conversation_id: str | None = None
+    adapter: str = ""  # only in a simulation
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ def logs(
         str,
         typer.Argument(
             help="A GPU's id; or requests, router, ray, probe, download or upgrade. "
-            "In a running pool, also an index or address."
+            "In a running pool, also a GPU's index or address, or a model's name."
         ),
     ],
     lines: Annotated[int, typer.Option("--lines", "-n", metavar="N", min=0, help="How many of the last lines.")] = 200,

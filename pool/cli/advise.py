@@ -4,7 +4,7 @@ import shlex
 
 from pool.admin.client import AdminClient
 from pool.cli.output import say, say_json, say_table
-from pool.domain.advice import Advice, Gain
+from pool.domain.advice import Advice, Gain, ModelUtilization
 from pool.scheduling.rebalance import Cooldown
 from pool.store.folder import StateFolder
 
@@ -17,8 +17,8 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
         return say("All models run at their urls, so there is no GPU to move.")
     rows = [
         (
-            it.name,
-            it.cards,
+            f"{it.name} and {it.adapters} adapter{'s' * (it.adapters > 1)}" if it.adapters else it.name,
+            _gpus(it),
             f"{it.busy:.0%}",
             f"{it.refused:.0%}",
             f"{it.late:.1%}",
@@ -31,21 +31,29 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
     say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_gpu(advice)}")
 
 
+def _gpus(model: ModelUtilization) -> str:
+    if model.gpus_per_replica > 1:
+        return f"{model.cards} (in groups of {model.gpus_per_replica})"
+    return f"{model.cards} (at {model.gpu_share:.0%})" if model.gpu_share < 1 else str(model.cards)
+
+
 def _move(advice: Advice) -> str:
     if (move := advice.move) is None:
         return "No move would pay."
     how = "The pool does that itself." if advice.rebalance else f"  pool move {move.gpu} {shlex.quote(move.model)}"
     gained = f"it would gain {move.tokens_per_s:,.0f} output tokens/s"
     lost = f"{move.from_model} would lose {move.lost_tokens_per_s:,.0f}"
-    return f"Move {move.gpu} to {move.model}: {gained}, and {lost}.{_money(move)}\n{how}"
+    moved = f"{move.gpu} and {move.gpus - 1} more" if move.gpus > 1 else move.gpu
+    return f"Move {moved} to {move.model}: {gained}, and {lost}.{_money(move)}\n{how}"
 
 
 def _next_gpu(advice: Advice) -> str:
     if (gain := advice.next_card) is None:
         return "Another GPU would add nothing: no model that has room to grow refuses requests."
+    more = f"The next {gain.gpus} GPUs" if gain.gpus > 1 else "The next GPU"
     if not gain.tokens_per_s:
-        return f"The next GPU should go to {gain.model}, which has served too little to say what it would add."
-    return f"The next GPU would add {gain.tokens_per_s:,.0f} output tokens/s to {gain.model}.{_money(gain)}"
+        return f"{more} should go to {gain.model}, which has served too little to say what it would add."
+    return f"{more} would add {gain.tokens_per_s:,.0f} output tokens/s to {gain.model}.{_money(gain)}"
 
 
 def _money(gain: Gain) -> str:

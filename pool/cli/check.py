@@ -23,6 +23,7 @@ from pool.node.preflight import storage
 from pool.node.preflight.checks import Preflight, runner_for
 from pool.node.preflight.evidence import Evidence
 from pool.node.preflight.report import Finding, Level, Report
+from pool.scheduling.layout import Layout
 from pool.scheduling.placement import place
 from pool.store.desired_state import StateFile
 from pool.store.folder import StateFolder
@@ -58,9 +59,10 @@ def _without_pool(locations: Locations, options: HostOptions, state: StateFolder
     asyncio.run(preflight.examine(gpus))
     stored = StateFile(state.desired_state).load()
     report = preflight.report({gpu: quarantine.cause for gpu, quarantine in stored.quarantined.items()})
-    previous = {gpu: placement.model for placement in (*stored.replicas, *stored.reserved) for gpu in placement.gpus}
-    placed = place(config.managed, [gpu.id for gpu in report.gpus if gpu.usable], previous)
-    claims = [(name, KvTiers.of(config.models[name])) for name in placed.values()]
+    usable = {gpu.id for gpu in report.gpus if gpu.usable}
+    layout = Layout([gpu for gpu in gpus if gpu.id in usable])
+    placed = place(config.managed, layout, (*stored.reserved, *stored.replicas))
+    claims = [(it.model, KvTiers.of(config.models[it.model])) for it in placed]
     problems = [] if options.stub else host_budget.measure([config], KvFiles(state)).problems(claims)
     tiers = [Finding("kv_tiers", Level.WARNING, problem) for problem in problems]
     return replace(report, host=report.host + tiers, storage=storage.examine(config, path.parent))

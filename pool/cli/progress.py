@@ -40,8 +40,7 @@ class StartProgress:
     def on_started(self, report: Report | None) -> None:
         gpus, desired = self._reporter.status().gpus, self._state.desired
         if report:
-            sizes = {it.location: gigabytes(it.spec.weights.shape.weight_bytes) for it in desired.managed}
-            rows = [(gpu.index, gpu.id, gpu.name, gpu.model or f"({gpu.state})", sizes.get(gpu.id)) for gpu in gpus]
+            rows = [(it.index, it.id, it.name, it.use or f"({it.state})", _weights_on(desired, it.id)) for it in gpus]
             say_table(("#", "GPU", "TYPE", "MODEL", "WEIGHTS"), rows)
         for note in [*(_preflight_notes(gpus, report) if report else ()), *_placement_notes(desired)]:
             say(note)
@@ -71,6 +70,11 @@ def unservable_lines(catalog: Catalog) -> list[str]:
     return [f"{name} is not served: {reason}." for name, reason in catalog.unservable.items()]
 
 
+def _weights_on(desired: DesiredState, gpu: str) -> str | None:
+    total = sum(replica.spec.weights.shape.weight_bytes / len(replica.gpus) for replica in desired.on_gpu(gpu))
+    return gigabytes(total) if total else None
+
+
 def _preflight_notes(gpus: list[GpuStatus], report: Report) -> Iterator[str]:
     yield from (f"Warning: {each}." for each in (*report.host, *report.fabric) if each.result is Level.WARNING)
     yield from (f"Warning for {names}: {warning}." for warning, names in gpus_by_warning(gpus).items())
@@ -83,9 +87,10 @@ def _placement_notes(desired: DesiredState) -> Iterator[str]:
     yield from catalog.config.warnings()
     if on_call := [name for name in catalog.config.on_demand if name not in catalog.unservable and not counts[name]]:
         yield f"Loaded when called: {', '.join(on_call)}."
-    if waiting := [name for name in shortfalls if not counts[name]]:
+    models = catalog.config.models
+    if waiting := [name for name in shortfalls if not counts[name] and models[name].gpus_per_replica == 1]:
         yield f"Waiting for a GPU: {', '.join(waiting)}. `pool add-gpu` adds one."
-    yield from (describe_shortfall(name, counts[name], least) for name, least in shortfalls.items() if counts[name])
+    yield from (describe_shortfall(name, models[name], counts[name]) for name in shortfalls if name not in waiting)
     locations = {replica.model: replica.spec.weights.location for replica in desired.managed}
     if sizes := [f"{name} ({gigabytes(it.total_bytes)})" for name, it in locations.items() if isinstance(it, Download)]:
         cache, free = hub.free_space()

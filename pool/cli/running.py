@@ -69,7 +69,7 @@ def _say_status(status: Status) -> None:
         say(f"ERROR: {problem}")
     if status.gpus:
         say()
-        rows = [(gpu.index, gpu.id, gpu.model, gpu.state, gpu.conversations, gpu.detail) for gpu in status.gpus]
+        rows = [(gpu.index, gpu.id, gpu.use or None, gpu.state, gpu.conversations, gpu.detail) for gpu in status.gpus]
         say_table(("#", "GPU", "MODEL", "STATE", "CONVERSATIONS", ""), rows)
         for warning, names in gpus_by_warning(status.gpus).items():
             say(f"Warning for {names}: {warning}.")
@@ -91,7 +91,8 @@ def _model_row(model: ModelStatus) -> tuple[object, ...]:
     ttfts = [None if each is None else f"{each:.2f} s" for each in (model.ttft_p99_s, model.ttft_p99_all_s)]
     estimated = f"{model.ttft_estimated_share:.0%} of these TTFTs are estimates" if model.ttft_estimated_share else ""
     tools = "tools are off; to turn them on, add --tool-call-parser to vllm_args" if model.tools is False else ""
-    note = "; ".join(filter(None, (model.detail, PACE_DROPPED if model.pace_dropped else "", estimated, tools)))
+    pace = PACE_DROPPED if model.pace_dropped else ""
+    note = "; ".join(filter(None, (model.footprint, model.detail, *(() if model.base else (pace, tools)), estimated)))
     present = model.ready_replicas, model.in_flight, model.waiting, model.conversations
     return model.name, *present, model.admitted, model.refused, model.flex, model.late, *ttfts, note
 

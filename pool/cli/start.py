@@ -21,7 +21,7 @@ from pool.config.schema import Locations
 from pool.control import ports, resolver
 from pool.control.holdings import Holdings
 from pool.control.main import RunningPool
-from pool.control.startup import initial_state, previous_placement
+from pool.control.startup import initial_state, left_short
 from pool.control.upgrade import facts
 from pool.control.upgrade.upgrader import Takeover
 from pool.domain.backend import Backend
@@ -30,6 +30,7 @@ from pool.domain.pool_state import PoolState
 from pool.errors import PoolError
 from pool.node.hardware.detection import no_gpu_advice
 from pool.node.weights import hub
+from pool.scheduling.layout import Layout
 from pool.store import keys
 from pool.store.desired_state import StateFile
 from pool.store.folder import StateFolder
@@ -110,6 +111,8 @@ def _refuse_what_cannot_work(state: PoolState, sysfs: Path) -> None:
         raise PoolError(no_gpu_advice(sysfs))
     if not (usable := [gpu for gpu in gpus if gpu.usable]):
         raise PoolError("\n".join(["No GPU can be used.", *problem_lines(gpus)]))
-    if not (resolver.assign(catalog, usable, *previous_placement(state.desired)) or state.desired.replicas):
+    replicas = resolver.assign(catalog, Layout(usable), state.desired.reserved, left_short(state.desired))
+    waiting = catalog.config.managed.keys() - catalog.unservable.keys()  # `pool add-gpu` may complete a group.
+    if not (replicas or waiting or state.desired.replicas):
         say("\n".join(unservable_lines(catalog)))
         raise PoolError("No model can be served. The lines above give the fix for each.")

@@ -100,7 +100,7 @@ def _gpu_row(gpu: GpuStatus) -> Sequence[str]:
     it = gpu.sensors
     memory = _shown(it.memory_used_bytes and it.memory_used_bytes / 2**30, ".0f", " GiB")
     readings = _shown(it.load, ".0%"), memory, _shown(it.temperature_c, ".0f", " °C"), _shown(it.power_w, ".0f", " W")
-    return _shown(gpu.numa_node, "d"), str(gpu.index), gpu.model or "", gpu.state, *readings
+    return _shown(gpu.numa_node, "d"), str(gpu.index), gpu.use, gpu.state, *readings
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Group:

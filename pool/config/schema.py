@@ -20,6 +20,8 @@ from router.protocol import Sla, Task
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
 MAX_GPUS_PER_REPLICA = 64
+_ADAPTER_KEYS = ("base", "source", "revision", "aliases", "price", "fallbacks")
+_ENGINE_KEYS = {"min_gpus", "max_gpus", "gpus_per_replica", "gpu_share", "vllm", "vllm_args", "env"}
 _LOST_WITHOUT = {
     "cache_salt": "all API keys share its prefix cache, and one key could tell by timing what another has sent",
     "stream_options": "its streams are billed by estimate unless the engine reports their usage unasked",
@@ -180,6 +182,7 @@ class Model(Table):
     source: Annotated[str, AfterValidator(_source)] | None = None
     task: Annotated[Task, AnyCase] = "generate"
     aliases: list[Name] = []
+    base: Name | None = None  # This makes the model a LoRA adapter of another.
     context_length: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
     min_gpus: Annotated[int, Field(ge=0, le=1000)] = 1
     max_gpus: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -204,11 +207,15 @@ class Model(Table):
     def max_replicas(self) -> float:
         return self.max_gpus // self.gpus_per_replica if self.max_gpus else math.inf
 
+    def can_grow(self, gpus: int) -> bool:
+        """Returns whether max_gpus allows another replica, when the model has this many GPUs."""
+        return gpus // self.gpus_per_replica < self.max_replicas
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.max_gpus is not None and self.min_gpus > self.max_gpus:
             raise ValueError(f"min_gpus = {self.min_gpus} is above max_gpus = {self.max_gpus}; change one of them")
-        if self.urls and (keys := self.model_fields_set & {"min_gpus", "max_gpus", "vllm", "vllm_args", "env"}):
+        if self.urls and (keys := self.model_fields_set & _ENGINE_KEYS):
             raise ValueError(f"someone else runs the engines at urls; remove urls, or {', '.join(sorted(keys))}")
         if self.api_key_env and not self.urls:
             raise ValueError("api_key_env is the key of the engines at urls; add urls, or remove it")
@@ -216,6 +223,25 @@ class Model(Table):
             raise ValueError("omit_fields is for engines at urls, as the pool's own take every field; remove it")
         if self.context_length and flag_value(self.vllm_args, "--max-model-len"):
             raise ValueError("context_length and --max-model-len in vllm_args set the same thing; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _has_whole_replicas(self) -> Self:
+        size = self.gpus_per_replica
+        if size > 1 and self.gpu_share < 1:
+            raise ValueError(
+                "a replica has either several GPUs or a share of one; remove gpus_per_replica or gpu_share"
+            )
+        if self.max_replicas < (least := max(self.min_replicas, 1)):
+            raise ValueError(f"GPUs come in whole replicas of {size}, so raise max_gpus to {least * size} or more")
+        if self.gpu_share < 1 and flag_value(self.vllm_args, "--gpu-memory-utilization"):
+            raise ValueError("gpu_share and --gpu-memory-utilization in vllm_args set the same thing; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _leaves_the_engine_to_its_base(self) -> Self:
+        if self.base and (keys := sorted(self.model_fields_set.difference(_ADAPTER_KEYS))):
+            raise ValueError(f"an adapter runs on its base's engines, so set {', '.join(keys)} on {self.base} instead")
         return self
 
     @model_validator(mode="after")
@@ -281,8 +307,19 @@ class Config(Table):
 
     @property
     def managed(self) -> dict[str, Model]:
-        """The models that run on the pool's own GPUs, as opposed to models at external URLs."""
-        return {name: model for name, model in self.models.items() if not model.urls}
+        """The models that have engines on the pool's own GPUs, as opposed to adapters and models at external URLs."""
+        return {name: model for name, model in self.models.items() if not (model.urls or model.base)}
+
+    def base_of(self, name: str) -> str:
+        """Returns the model whose replicas serve this one. That is the model itself, unless it is an adapter."""
+        return self.models[name].base or name
+
+    def adapters_of(self, base: str) -> list[str]:
+        return [name for name, model in self.models.items() if model.base == base]
+
+    def family(self, base: str) -> dict[str, Model]:
+        """Returns a model and its adapters."""
+        return {name: self.models[name] for name in (base, *self.adapters_of(base))}
 
     @property
     def on_demand(self) -> list[str]:
@@ -318,7 +355,7 @@ class Config(Table):
         return tuple(domain.lower() for domain in own or self.pool.media_domains)
 
     def sla_of(self, name: str) -> SlaTable:
-        return self.sla.model_copy(update=self.models[name].sla.model_dump(exclude_unset=True))
+        return self.sla.model_copy(update=self.models[self.base_of(name)].sla.model_dump(exclude_unset=True))
 
 
 class Overrides(BaseSettings, PoolTable):

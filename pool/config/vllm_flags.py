@@ -5,6 +5,7 @@ from itertools import takewhile
 
 # vLLM enforces a thinking budget with the strings that open and close reasoning, which these parsers do not have.
 PARSERS_WITHOUT_BUDGET = (None, "openai_gptoss", "granite", "hunyuan_a13b", "minimax_m2_append_think", "muse_glimmer")
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # The values that --max-lora-rank takes.
 OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
 
 _LISTENS = "the pool gives each engine a private socket"

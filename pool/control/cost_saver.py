@@ -23,7 +23,7 @@ class CostSaver:
     def note_setups(self) -> None:
         catalog = self._state.desired.catalog
         for replica in self._state.serving():
-            spec, gpu = replica.desired.spec, self._state.gpus.get(replica.desired.location)
+            spec, gpu = replica.desired.spec, self._state.gpus.get(replica.desired.label)
             if gpu and gpu.memory_bytes and catalog.is_current(spec):
                 args = tuple(catalog.config.models[spec.model].vllm_args)
                 setup = Setup(spec.model, spec.source, args, catalog.backend, gpu.name, gpu.memory_bytes)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,11 +24,18 @@ from pool.store.folder import try_lock
 
 PARTNER_DRAIN_S = 30.0
 MAX_PARTNERS = 2  # Two partners are enough to show whether a fault follows the new GPU.
+MAX_GROUP_TRIES = 3  # Other GPUs are chosen for a group that fails its checks, up to this many times.
 
 _HELD = "another pool's engine holds it; stop that pool, then run `pool add-gpu`"
 _TRANSIENT = ("setup", "memory")  # Every `pool up` makes these checks again, so their quarantines are not stored.
 
 log = logging.getLogger(__name__)
+
+
+class GroupError(PoolError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The group was not formed: {reason}.")
+        self.reason = reason
 
 
 class GpuChecks:
@@ -84,10 +91,40 @@ class GpuChecks:
         for line in state.warnings.get(gpu.id) or ["passed its checks"]:
             on_progress(line)
 
+    def have_passed(self, gpus: Sequence[str]) -> bool:
+        """Returns whether these GPUs have passed the fabric's checks together. One GPU alone needs none."""
+        return not self.evidence.missing_pass(gpus, self._state.config.pool.skip_checks)
+
+    async def require_group(self, ids: Sequence[str], on_progress: OnProgress) -> None:
+        """Tests idle GPUs together unless they have passed together already, and raises unless they pass."""
+        if self.have_passed(ids):
+            return
+        gpus, preflight = [self._state.gpus[gpu] for gpu in ids], await self._preflight(on_progress)
+        with self._testing(gpus):
+            async with preflight.holding(gpus) as idle:
+                await preflight.together(idle)
+        await self._conclude(preflight, gpus)
+        if missing := self.evidence.missing_pass(ids, self._state.config.pool.skip_checks):
+            (job, result), names = missing, ", ".join(ids)
+            if result.failed:
+                raise GroupError(f"{names} failed the {job} check together ({result.detail}); see `pool check`")
+            raise GroupError(
+                f"the {job} check did not run on {names} ({result.detail or 'a GPU is in use, or failed a check'}); "
+                f"set probe_python, or name {job} in skip_checks"
+            )
+
+    def restore(self, evidence: Evidence, report: Report | None) -> None:
+        """Goes on with what the version before an upgrade had found."""
+        self.evidence, self.report = evidence, report
+        self.note_fabric()
+
+    def note_fabric(self) -> None:
+        self._state.fabric = self.evidence.fabric(self._state.config.pool.skip_checks)
+
     async def recheck(self, on_progress: OnProgress) -> Report:
         """Tests the idle GPUs again. The GPUs that serve are only read, and keep their last probe results."""
         state, preflight = self._state, await self._preflight(on_progress)
-        idle = [gpu for gpu in state.gpus.values() if not state.model_on(gpu.id)]
+        idle = [gpu for gpu in state.gpus.values() if not state.occupants(gpu.id)]
         await preflight.read([gpu for gpu in state.gpus.values() if gpu not in idle])
         with self._testing(idle):
             await preflight.examine(idle)
@@ -129,7 +166,7 @@ class GpuChecks:
                     partners.append(partner)
                     if await preflight.together([gpu, *idle, partner]):
                         break
-                elif state.model_on(partner.id):
+                elif state.occupants(partner.id):
                     on_progress(f"{partner.id} did not drain within {PARTNER_DRAIN_S:g} s")
                     break
         return tried
@@ -139,15 +176,16 @@ class GpuChecks:
         state, counts = self._state, self._state.serving_counts()
         spare = [replica for replica in state.serving() if counts[replica.model] > 1]
         spare.sort(key=lambda replica: (replica.in_flight, -counts[replica.model]))
-        busy = (state.gpus[gpu] for replica in spare for gpu in replica.desired.gpus)
+        # Testing with a GPU of a group, or with a shared GPU, would drain more than that one GPU's work.
+        busy = (state.gpus[replica.desired.gpus[0]] for replica in spare if replica.desired.is_alone)
         return next((gpu for gpu in (*filter(state.is_free, state.gpus.values()), *busy) if gpu not in but), None)
 
     @contextlib.asynccontextmanager
     async def _borrowed(self, partner: Gpu, preflight: Preflight) -> AsyncIterator[bool]:
         """Yields whether the partner is fit to test with. Its engine stays: the probe fits beside it."""
         with self._testing([partner]):
-            if replica := self._state.replica_on(partner.id):
-                yield await until(lambda: replica.is_drained, PARTNER_DRAIN_S)
+            if replicas := self._state.replicas_on(partner.id):
+                yield await until(lambda: all(replica.is_drained for replica in replicas), PARTNER_DRAIN_S)
             else:
                 async with preflight.holding([partner]) as idle:
                     yield bool(await preflight.alone(idle))
@@ -156,6 +194,7 @@ class GpuChecks:
         """Makes the report, and quarantines each of the examined GPUs that failed."""
         state, ids = self._state, {gpu.id for gpu in examined}
         self.report = preflight.report({gpu: state.desired.quarantine_cause(gpu) for gpu in state.gpus.keys() - ids})
+        self.note_fabric()
         for each in self.report.gpus:
             if each.id in state.gpus and each.id in self.evidence.readings:
                 state.warnings[each.id] = tuple(_warnings(each)) if each.usable else ()

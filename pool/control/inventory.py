@@ -53,7 +53,7 @@ class Inventory:
             for gpu in missing:
                 await self._drop_if_lost(gpu, now)
             state.gpus = found | {
-                it.id: it for it in missing.values() if state.model_on(it.id) or it.id in state.under_test
+                it.id: it for it in missing.values() if state.occupants(it.id) or it.id in state.under_test
             }
 
     async def measure_budget(self, *coming: Config) -> None:
@@ -61,9 +61,9 @@ class Inventory:
         self._state.host_budget = await asyncio.to_thread(self._measure, [self._state.config, *coming])
 
     async def _drop_if_lost(self, gpu: str, now: float) -> None:
-        desired, replica = self._state.desired.on_gpu(gpu), self._state.replica_on(gpu)
-        if desired and ((replica and replica.is_ready) or now <= self._seen_at[gpu] + MISSING_S):
+        desired, is_serving = self._state.desired.on_gpu(gpu), any(it.is_ready for it in self._state.replicas_on(gpu))
+        if desired and (is_serving or now <= self._seen_at[gpu] + MISSING_S):
             return
-        if desired:
-            log.warning("%s has left the host, so %s has one GPU fewer.", gpu, desired.model)
+        for replica in desired:
+            log.warning("%s has left the host, so %s has one replica fewer.", gpu, replica.model)
         await self._writer.amend(partial(DesiredState.with_absent, gpu=gpu))

@@ -66,7 +66,7 @@ class RunningPool:
             self.recorder,
             clock,
         )
-        self._launcher = ServeLauncher(folder)
+        self._launcher = ServeLauncher(folder, host)
         self._cost_saver = CostSaver(state, self.router.learned, folder.costs)
         # The stub's KV tiers exist only in its timing, so they need no room on the host and no cleaning.
         is_stub, kv_files = state.desired.catalog.backend is Backend.STUB, KvFiles(folder)
@@ -176,5 +176,6 @@ class RunningPool:
 
     def _note_gpu_states(self, now: float) -> None:
         state = self.state
-        words = (f"{describe_gpu(state, gpu)[0]} {state.model_on(gpu.id) or ''}".strip() for gpu in state.gpus.values())
+        gpus = state.gpus.values()
+        words = (f"{describe_gpu(state, gpu)[0]} {', '.join(state.models_on(gpu.id))}".strip() for gpu in gpus)
         self.recorder.journal.follow({f"#{index}": each for index, each in enumerate(words)})

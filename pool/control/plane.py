@@ -14,6 +14,7 @@ from pool.control.controllers.repair import Repair
 from pool.control.gpu_checks import GpuChecks
 from pool.control.inventory import Inventory
 from pool.control.operations import gpus, messages
+from pool.control.operations.add_gpu import add_gpu
 from pool.control.operations.apply import apply
 from pool.control.operations.messages import Request, Result
 from pool.control.operations.operation import Operation
@@ -132,12 +133,12 @@ class ControlPlane:
 
         async def work(transaction: Transaction) -> Result:
             await self.context.inventory.measure_budget()
+            self.context.checks.note_fabric()  # `pool apply` may have changed skip_checks.
             match request:
                 case messages.AddGpu():
-                    now, models = self.environment.clock(), self.traffic.models
-                    return await gpus.add_gpu(
-                        transaction, request, {name: models[name].recent(now).refused for name in models}
-                    )
+                    now, config = self.environment.clock(), self.state.config
+                    refusals = {it: self.traffic.recent(config.family(it), now).refused for it in config.managed}
+                    return await add_gpu(transaction, request, refusals)
                 case messages.RemoveGpu():
                     return await gpus.remove_gpu(transaction, request)
                 case messages.Move():

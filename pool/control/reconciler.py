@@ -21,8 +21,10 @@ from pool.domain.replica import STABLE_S, Backoff, Event, Replica, State
 from pool.engines.vllm.client import EngineClient
 from pool.node.weights.downloader import Downloader
 from pool.scheduling.holding import must_hold
-from pool.scheduling.load_order import Waiting, grant_slots
+from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
+
+_STARTING = (State.LOADING, State.CALIBRATING)
 
 
 class Launcher(Protocol):
@@ -145,7 +147,7 @@ class Reconciler:
             elif now >= replica.backoff.retry_at:
                 replica.apply(Event.RETRY_DUE)
         elif replica.state is State.PENDING:
-            replica.waiting_for = self._obstacle(replica)
+            replica.waiting_for = self._obstacle(replica, now)
             if not (replica.waiting_for or has_slot) and self._needs_slot(replica):
                 replica.waiting_for = "waiting for its turn to read weights"
             if not replica.waiting_for:
@@ -187,14 +189,19 @@ class Reconciler:
             replica.monitor = self._monitors[replica] = Monitor(client, names, spec.task, timeouts)
             replica.instance = instance
 
-    def _obstacle(self, replica: Replica) -> str:
+    def _obstacle(self, replica: Replica, now: float) -> str:
         """Returns what keeps a pending replica from starting, apart from a load slot."""
         desired = replica.desired
         if self._downloader.path(desired.spec.weights) is None:
             return self._downloader.progress(desired.spec.weights)
         if not all(gpu in self._state.gpus for gpu in desired.gpus):
             return "its GPU has left the host"
-        return "" if self._has_room(desired) else "waiting for the previous engine to leave"
+        if not self._has_room(desired):
+            return "waiting for the previous engine to leave"
+        # An engine that allocates memory while its neighbour measures the GPU would upset the neighbour's start.
+        neighbours = (other for gpu in desired.gpus for other in self._state.replicas_on(gpu))
+        starting = (it for it in neighbours if it.state in _STARTING and now < it.launched_at + SLOT_S)
+        return next((f"waiting for {other.model} to start on the same GPU" for other in starting), "")
 
     def _has_room(self, desired: DesiredReplica) -> bool:
         running = (replica.desired for replica in self._state.replicas.values() if replica.deployment)
@@ -207,7 +214,7 @@ class Reconciler:
     def _grant_load_slots(self, now: float) -> list[str]:
         config, replicas = self._state.config, self._state.replicas.values()
         pending = (
-            it for it in replicas if it.state is State.PENDING and self._needs_slot(it) and not self._obstacle(it)
+            it for it in replicas if it.state is State.PENDING and self._needs_slot(it) and not self._obstacle(it, now)
         )
         if not (waiting := [Waiting(it.desired.id, it.model, it.is_failing) for it in pending]):
             return []

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog
-from pool.domain.desired import DesiredReplica, Endpoint
+from pool.domain.desired import DesiredReplica, Endpoint, Placement, new_replica_id
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
@@ -18,7 +19,8 @@ from pool.domain.weights import Weights
 from pool.engines.vllm import command
 from pool.errors import PoolError, UsageError
 from pool.node.weights import hub
-from pool.scheduling.placement import Assignments, place
+from pool.scheduling.layout import Layout
+from pool.scheduling.placement import place
 from pool.sizing.model_files import shape_or_guess
 from pool.sizing.shape import from_name
 
@@ -71,19 +73,22 @@ def resolve(catalog: Catalog, name: str, gpu: Gpu) -> EngineSpec:
 
 
 def assign(
-    catalog: Catalog, gpus: Sequence[Gpu], previous: Assignments, no_preempt: Collection[str]
-) -> dict[str, EngineSpec]:
-    """Returns the spec for each GPU. Only models that get a GPU are resolved, and unservable ones lose theirs."""
-    by_id, models = {gpu.id: gpu for gpu in gpus}, catalog.config.managed
-    claims = place(models, list(by_id), previous, no_preempt=no_preempt)
+    catalog: Catalog, empty: Layout, previous: Sequence[Placement], no_preempt: Collection[str]
+) -> list[DesiredReplica]:
+    """Returns the replicas for a layout's GPUs.
+
+    Only models that get a GPU are resolved, and unservable ones lose theirs. A replica that stays keeps its id.
+    """
+    models = catalog.config.managed
+    claims = place(models, empty, previous, no_preempt)
     while True:
         servable = {name: model for name, model in models.items() if name not in catalog.unservable}
-        placed = place(servable, list(by_id), claims, lambda name, gpu: catalog.may_fit(name, by_id[gpu]), no_preempt)
-        unresolved = next((name for name in servable if name in placed.values() and name not in catalog.specs), None)
-        if unresolved is None:
-            return {gpu: catalog.specs[name] for gpu, name in placed.items()}
+        placed = place(servable, replace(empty, fits=catalog.may_fit), claims, no_preempt)
+        wanted = {placement.model for placement in placed}
+        if (unresolved := next((it for it in servable if it in wanted and it not in catalog.specs), None)) is None:
+            return [DesiredReplica(catalog.specs[it.model], it.gpus, id=it.id or new_replica_id()) for it in placed]
         with contextlib.suppress(RefusedError):
-            resolve(catalog, unresolved, max(gpus, key=lambda gpu: gpu.memory_bytes or 0))
+            resolve(catalog, unresolved, max(empty.gpus, key=lambda gpu: gpu.memory_bytes or 0))
 
 
 def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> EngineSpec:
@@ -98,6 +103,7 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
         command.arguments(config, name, catalog.backend),
         model.env,
         KvTiers.of(model),
+        model.gpu_share,
     )
     if spec.tiers and catalog.backend is Backend.CPU:
         raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")

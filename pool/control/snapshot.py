@@ -45,7 +45,7 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
         assert replica.instance and replica.monitor
         spec, endpoint, served = replica.desired.spec, replica.desired.endpoint, replica.monitor.served
         takes_requests = not has_alternative if _looks_stuck(replica) else replica.state in _TAKING_REQUESTS
-        streams = spec.flag("--max-num-seqs") or ""
+        gpu = state.gpus.get(replica.desired.label)
         # An engine at a URL counts as a recent vLLM if it reports the size of its KV cache.
         is_vllm = not endpoint or served.kv_tokens is not None
         software = Software.VLLM if is_vllm else served.software
@@ -57,14 +57,14 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
             endpoint.api_key if endpoint else None,
             routable=takes_requests and replica in usable,
             capacity=Capacity(
-                int(streams) if streams.isdecimal() else None,
+                spec.streams_on(gpu),
                 served.kv_tokens,
                 spec.tiers_in_tokens(),
                 spec.step_tokens(),
             ),
             is_vllm=is_vllm,
             calibrate=not endpoint and replica.ready_at is None,
-            kind=spec.kind_on(state.gpus.get(replica.desired.location)),
+            kind=spec.kind_on(gpu),
             software=software,
             vocabulary=spec.source,
             omitted_fields=tuple(state.config.models[replica.model].omit_fields),
@@ -72,6 +72,7 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
             continues_chats=served.continues_chats,
             context_length=served.context_length,
             is_stuck=_looks_stuck(replica) or (not endpoint and replica.health is Health.UNRESPONSIVE),
+            shared_gpu=replica.desired.label if spec.share < 1 else "",
         )
 
 

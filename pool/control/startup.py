@@ -4,16 +4,18 @@ import asyncio
 from dataclasses import replace
 
 from pool.control import resolver
+from pool.control.gpu_checks import MAX_GROUP_TRIES, GroupError
 from pool.control.operations.transaction import Context
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_gpu
-from pool.domain.desired import DesiredReplica, DesiredState, Placement, new_replica_id
+from pool.domain.desired import DesiredReplica, DesiredState, new_replica_id
 from pool.domain.pool_state import PoolState
 from pool.errors import PoolError
 from pool.node.hardware.host import Host
 from pool.node.hardware.simulated import StubHost
 from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Level, Report
+from pool.scheduling.layout import Layout
 from pool.scheduling.placement import place
 from pool.store.desired_state import StoredState
 
@@ -25,16 +27,15 @@ def initial_state(catalog: Catalog, stored: StoredState, host: Host) -> PoolStat
         stub_gpus = stub_gpus if stub_gpus and stub_gpus[0] == host.count else None
         host.count = stub_gpus[1] if stub_gpus else host.count
     gpus = {gpu.id: gpu for gpu in host.gpus()}
-    reserved = tuple({placement.gpus: placement for placement in (*stored.replicas, *stored.reserved)}.values())
+    reserved = (*stored.reserved, *stored.replicas)  # A model that could not run last time has the older claim.
     desired = stored.restored(catalog, tuple(resolver.url_replicas(catalog)))
     return PoolState(replace(desired, reserved=reserved, stub_gpus=stub_gpus, admitted=frozenset(gpus)), gpus)
 
 
-def previous_placement(desired: DesiredState) -> tuple[dict[str, str], list[str]]:
-    """Returns the model that each GPU had before the start, and the models that may take no GPU from another."""
+def left_short(desired: DesiredState) -> list[str]:
+    """Returns the models that a command left below min_gpus, which may take no GPU from another model."""
     models = desired.catalog.config.managed
-    no_preempt = [name for name, model in models.items() if desired.no_preempt.get(name) == model.min_gpus]
-    return {gpu: placement.model for placement in desired.reserved for gpu in placement.gpus}, no_preempt
+    return [name for name, model in models.items() if desired.no_preempt.get(name) == model.min_gpus]
 
 
 async def place_models(context: Context, on_progress: OnProgress) -> Report | None:
@@ -42,28 +43,39 @@ async def place_models(context: Context, on_progress: OnProgress) -> Report | No
     state = context.state
     if not state.config.managed:
         return None
-    report = await context.checks.at_start(on_progress)
-    _require_usable(state, report)
-    gpus, (previous, no_preempt) = state.available_gpus(), previous_placement(state.desired)
-    specs = await asyncio.to_thread(resolver.assign, state.desired.catalog, gpus, previous, no_preempt)
+    _require_usable(state, await context.checks.at_start(on_progress))
+    replicas = await _assign(context, on_progress)
     await context.inventory.measure_budget()
-    if problems := state.budget_problems(specs):
+    if problems := state.budget_problems({replica.id: replica.spec for replica in replicas}):
         raise PoolError("\n".join(problems))
 
-    ids = {(it.model, it.gpus): it.id for it in state.desired.reserved}
-    replicas = [
-        DesiredReplica(spec, (gpu,), id=ids.get((spec.model, (gpu,))) or new_replica_id())
-        for gpu, spec in specs.items()
-    ]
     # An unservable model keeps a reservation, so that it gets its GPU once the operator has fixed the cause.
-    claims = place(state.config.managed, [gpu.id for gpu in gpus], previous, no_preempt=no_preempt)
-    reserved = [it for it in state.desired.reserved if not set(it.gpus) <= {gpu.id for gpu in gpus}] + [
-        Placement(ids.get((model, (gpu,))) or new_replica_id(), model, (gpu,))
-        for gpu, model in claims.items()
-        if gpu not in specs or specs[gpu].model != model
+    desired, layout = state.desired, Layout(state.available_gpus(), state.fabric)
+    claims = place(state.config.managed, layout, desired.reserved, left_short(desired))
+    reserved = [it for it in desired.reserved if not set(it.gpus) <= {gpu.id for gpu in layout.gpus}] + [
+        replace(it, id=it.id or new_replica_id()) for it in claims if it.model in desired.catalog.unservable
     ]
     await context.writer.amend(lambda it: replace(it, replicas=(*it.replicas, *replicas), reserved=tuple(reserved)))
-    return report
+    return context.checks.report
+
+
+async def _assign(context: Context, on_progress: OnProgress) -> list[DesiredReplica]:
+    """Places the models. If a group fails its checks, they are placed again around the fault that has been found."""
+    state, catalog = context.state, context.state.desired.catalog
+    for _ in range(MAX_GROUP_TRIES):
+        layout, previous = Layout(state.available_gpus(), state.fabric), state.desired.reserved
+        replicas = await asyncio.to_thread(resolver.assign, catalog, layout, previous, left_short(state.desired))
+        passed, failures = [], {}
+        for replica in replicas:
+            try:
+                await context.checks.require_group(replica.gpus, on_progress)
+                passed.append(replica)
+            except GroupError as error:
+                failures[replica.model] = error.reason
+        if not failures:
+            break
+    catalog.unservable.update({name: why for name, why in failures.items() if all(it.model != name for it in passed)})
+    return passed
 
 
 def _require_usable(state: PoolState, report: Report) -> None:

@@ -10,6 +10,9 @@ class ModelUtilization(Struct):
     refused: float  # The share of the requested work that was refused.
     load_s: float | None
     late: float = 0  # The share of standard requests that missed the TTFT target.
+    gpus_per_replica: int = 1
+    gpu_share: float = 1.0
+    adapters: int = 0  # Their traffic counts as the base model's.
 
 
 class Gain(Struct):
@@ -19,6 +22,8 @@ class Gain(Struct):
     gpu: str | None
     from_model: str | None
     lost_tokens_per_s: float
+    gpus: int = 1  # The GPUs that the recipient would get.
+    replicas: int = 1
 
 
 class Advice(Struct):

@@ -13,18 +13,19 @@ _GPU_STATES = {
     State.DRAINING: GpuState.DRAINING,
     State.STOPPING: GpuState.DRAINING,
 }
+_MOST_TELLING = [GpuState.CHECKING, GpuState.STARTING, GpuState.DRAINING, GpuState.READY]  # For a shared GPU.
 _WHY_FREE = {Availability.NEW: "it is new", Availability.REMOVED: "it was removed"}
 
 
 def describe_gpu(state: PoolState, gpu: Gpu) -> tuple[GpuState, str]:
     """Returns the state and the detail that `pool status` shows for a GPU."""
-    replica = state.replica_on(gpu.id)
     if gpu.id in state.under_test:
         return GpuState.CHECKING, "being tested"
-    if replica and replica.is_ready and replica.circuit is Circuit.OPEN:
-        return GpuState.CHECKING, describe_replica(replica)
-    if replica:
-        return _GPU_STATES.get(replica.state, GpuState.STARTING), describe_replica(replica)
+    if replicas := state.replicas_on(gpu.id):
+        if replicas[0].desired.spec.share == 1:
+            return _gpu_state(replicas[0]), describe_replica(replicas[0])
+        details = (f"{it.model}: {text}" for it in replicas if (text := describe_replica(it)))
+        return min(map(_gpu_state, replicas), key=_MOST_TELLING.index), "; ".join(details)
     if state.desired.on_gpu(gpu.id):
         return GpuState.STARTING, ""
     if cause := "; ".join(gpu.problems) or state.desired.quarantine_cause(gpu.id):
@@ -58,6 +59,12 @@ def describe_replica(replica: Replica) -> str:
     return str(replica.state)
 
 
+def _gpu_state(replica: Replica) -> GpuState:
+    if replica.is_ready and replica.circuit is Circuit.OPEN:
+        return GpuState.CHECKING
+    return _GPU_STATES.get(replica.state, GpuState.STARTING)
+
+
 def _describe_circuit(replica: Replica) -> str:
     cause = (replica.monitor and replica.monitor.bad_answer) or (replica.load and replica.load.last_fault)
     if replica.circuit is Circuit.HALF_OPEN:
@@ -66,6 +73,6 @@ def _describe_circuit(replica: Replica) -> str:
 
 
 def _describe_failure(replica: Replica) -> str:
-    backoff, gpu = replica.backoff, next(iter(replica.desired.gpus), "")
+    backoff, log = replica.backoff, replica.desired.log_name
     what = "crashed soon after its start" if backoff.had_served else "failed to start"
-    return f"{what}, next try after {backoff.delay_s:.0f} s (`pool logs {gpu}`): {backoff.error_lines}"
+    return f"{what}, next try after {backoff.delay_s:.0f} s (`pool logs {log}`): {backoff.error_lines}"

@@ -6,7 +6,7 @@ Every change makes a new value, so a rollback only has to make an earlier value 
 import math
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Self
@@ -29,7 +29,12 @@ class Placement:
     id: str
     model: str
     gpus: tuple[str, ...]
-    share: float = 1.0
+    share: float = 1.0  # The fraction that the replica takes of each of its GPUs.
+
+    def fits_beside(self, others: Collection["Placement"]) -> bool:
+        """Returns whether the other replicas leave this replica its share of each of its GPUs."""
+        taken = (sum(other.share for other in others if gpu in other.gpus) for gpu in self.gpus)
+        return all(round(share + self.share, 6) <= 1 for share in taken)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,6 @@ class DesiredReplica:
 
     spec: EngineSpec
     gpus: tuple[str, ...] = ()
-    share: float = 1.0  # The fraction that the replica takes of each of its GPUs.
     endpoint: Endpoint | None = None
     id: str = field(default_factory=new_replica_id)
     restarted_at: float = -math.inf  # An engine that is older than this time must be restarted.
@@ -63,7 +67,7 @@ class DesiredReplica:
 
     @property
     def placement(self) -> Placement:
-        return Placement(self.id, self.model, self.gpus, self.share)
+        return Placement(self.id, self.model, self.gpus, self.spec.share)
 
     @property
     def location(self) -> str:
@@ -72,13 +76,20 @@ class DesiredReplica:
     @property
     def title(self) -> str:
         """How lines of progress name this replica."""
-        return f"{self.location}  {self.model}"
+        others = f" and {len(self.gpus) - 1} more" * (len(self.gpus) > 1)
+        return f"{self.gpus[0] + others if self.gpus else self.location}  {self.model}"
+
+    @property
+    def log_name(self) -> str:
+        return self.spec.log_name(self.label)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the replica has one GPU, and has it to itself."""
+        return len(self.gpus) == 1 and self.spec.share == 1
 
     def fits_beside(self, others: Iterable["DesiredReplica"]) -> bool:
-        """Returns whether the other replicas leave this replica its share of each of its GPUs."""
-        others = list(others)
-        taken = (math.fsum(other.share for other in others if gpu in other.gpus) for gpu in self.gpus)
-        return all(share + self.share <= 1 for share in taken)
+        return self.placement.fits_beside([other.placement for other in others])
 
 
 @dataclass(frozen=True)
@@ -92,8 +103,7 @@ class Drain:
     """Says how the replicas that are no longer desired leave."""
 
     timeout_s: float = DEFAULT_DRAIN_S  # Requests that are still running after this time are ended.
-    # A replica leaves these GPUs or URLs even if it is the last ready replica of its model.
-    vacated: frozenset[str] = frozenset()
+    evicted: frozenset[str] = frozenset()  # The replicas with these ids leave even if their model has no other.
     # These models keep their last ready replica even if no other replica of theirs is desired.
     protected: frozenset[str] = frozenset()
 
@@ -129,8 +139,8 @@ class DesiredState:
         """The replicas whose engines the pool runs itself."""
         return [replica for replica in self.replicas if replica.gpus]
 
-    def on_gpu(self, gpu: str) -> DesiredReplica | None:
-        return next((replica for replica in self.replicas if gpu in replica.gpus), None)
+    def on_gpu(self, gpu: str) -> list[DesiredReplica]:
+        return [replica for replica in self.replicas if gpu in replica.gpus]
 
     def gpu_counts(self) -> Counter[str]:
         return Counter(replica.model for replica in self.replicas for _ in replica.gpus)
@@ -157,14 +167,16 @@ class DesiredState:
         for gpu in filter(self.quarantine_cause, new.gpus):
             raise PoolError(f"{gpu} is quarantined: {self.quarantine_cause(gpu)}.")
         if not new.fits_beside(self.replicas):
-            raise PoolError(f"Another replica already has {', '.join(new.gpus)}. See `pool status`.")
+            raise PoolError(f"Another replica already has {new.location}. See `pool status`.")
         return replace(self, replicas=(*self.replicas, new))
 
-    def with_replica_on(self, gpu: str, new: DesiredReplica | None) -> Self:
-        """Replaces whatever uses the GPU. A restart, which keeps the replica's id, also keeps the GPU's reservation."""
-        is_restart = new is not None and any(replica.id == new.id for replica in self.replicas)
-        cleared = replace(self.cleared(gpu), reserved=self.reserved) if is_restart else self.cleared(gpu)
-        return cleared.with_replica(new) if new else cleared
+    def replacing(self, old: Collection[DesiredReplica], new: DesiredReplica | None) -> Self:
+        """Replaces some replicas, and the reservations in their way. A restart keeps the id and the reservations."""
+        ids, changed = {replica.id for replica in old}, [it.placement for it in (*old, new) if it]
+        is_restart = new is not None and new.id in ids
+        reserved = tuple(it for it in self.reserved if is_restart or it.fits_beside(changed))
+        rest = replace(self, replicas=tuple(it for it in self.replicas if it.id not in ids), reserved=reserved)
+        return rest.with_replica(new) if new else rest
 
     def cleared(self, gpu: str) -> Self:
         """Drops every replica and reservation that uses the GPU."""

@@ -1,6 +1,7 @@
 """An engine spec holds everything that decides how a model's engines start. When it changes, they are replaced."""
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
 from pool.sizing.engine_memory import fit_of
-from pool.sizing.fit import DEFAULT_STEP_TOKENS
+from pool.sizing.fit import DEFAULT_STEP_TOKENS, Fit
 from router.protocol import KvTier, Task
 
 
@@ -26,9 +27,32 @@ class EngineSpec:
     arguments: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     tiers: KvTiers | None = None
+    share: float = 1.0  # The fraction of a GPU's memory that an engine takes.
+
+    @property
+    def gpu_count(self) -> int:
+        return int(self.flag("--tensor-parallel-size") or 1)
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
+
+    def arguments_on(self, gpu: Gpu) -> list[str]:
+        """Returns the arguments with the sizes that depend on the GPU's memory. vLLM takes a flag's last value."""
+        if not gpu.memory_bytes:
+            return list(self.arguments)
+        fit, sized = self._fit(gpu.memory_bytes), []
+        if self.share < 1:  # With a cache of a fixed size, vLLM does not measure a GPU that its neighbours also use.
+            sized += ["--gpu-memory-utilization", str(fit.utilization), "--kv-cache-memory-bytes", str(fit.cache_bytes)]
+        if fit.max_streams and fit.max_streams < (_count(self.flag("--max-num-seqs")) or 0):
+            sized += ["--max-num-seqs", str(fit.max_streams)]
+        return [*self.arguments, *sized]
+
+    def streams_on(self, gpu: Gpu | None) -> int | None:
+        return _count(flag_value(self.arguments_on(gpu) if gpu else self.arguments, "--max-num-seqs"))
+
+    def log_name(self, gpu_id: str) -> str:
+        """Returns the name of an engine's log. The engines on a shared GPU each have their own."""
+        return gpu_id if self.share == 1 else f"{gpu_id}-{re.sub(r'[^A-Za-z0-9._-]', '_', self.model)}"
 
     def kind_on(self, gpu: Gpu | None) -> str:
         """Returns a name for this spec on this type of GPU. Replicas of one kind have the same costs."""
@@ -41,15 +65,21 @@ class EngineSpec:
             self.flag(f"--no-enable-{it}") == "" for it in ("prefix-caching", "chunked-prefill")
         ):
             return None
-        tokens = self.flag("--max-num-batched-tokens") or ""
-        return int(tokens) if tokens.isdecimal() else DEFAULT_STEP_TOKENS
+        return _count(self.flag("--max-num-batched-tokens")) or DEFAULT_STEP_TOKENS
 
     def takes_thinking_budget(self) -> bool:
         return self.flag("--reasoning-parser") not in PARSERS_WITHOUT_BUDGET or bool(self.flag("--reasoning-config"))
 
     def tiers_in_tokens(self) -> tuple[KvTier, ...]:
-        return self.tiers.in_tokens(fit_of(self.weights.shape, 0, self.arguments).shape) if self.tiers else ()
+        return self.tiers.in_tokens(self._fit(0).shape) if self.tiers else ()
 
     def fit_error(self, gpu: Gpu) -> str | None:
         """Returns why the engine does not fit the GPU, or None if it fits or the GPU's memory is unknown."""
-        return fit_of(self.weights.shape, gpu.memory_bytes, self.arguments).problem if gpu.memory_bytes else None
+        return self._fit(gpu.memory_bytes).problem if gpu.memory_bytes else None
+
+    def _fit(self, memory_bytes: int) -> Fit:
+        return fit_of(self.weights.shape, memory_bytes, self.arguments, self.share)
+
+
+def _count(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None

@@ -11,6 +11,14 @@ MI350P_MEMORY_BYTES = 144 << 30
 
 Variables = dict[str, str | None]  # Environment variables. None unsets a variable.
 
+# How RCCL and NCCL are set up on one host with a PCIe fabric, both for preflight and for a group's engine.
+COLLECTIVE_SETTINGS = {
+    "HSA_FORCE_FINE_GRAIN_PCIE": "1",  # RCCL needs it for peers on PCIe.
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -1,12 +1,13 @@
 """The desired state beside the observed state, with the questions that the control plane asks about both."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from pool.config.schema import Config
 from pool.domain.desired import Availability, DesiredReplica, DesiredState
 from pool.domain.engine_spec import EngineSpec
+from pool.domain.fabric import Fabric
 from pool.domain.gpu import Gpu, matches_gpu
 from pool.domain.host_budget import HostBudget
 from pool.domain.kv_tiers import KvTiers
@@ -24,6 +25,7 @@ class PoolState:
     replicas: dict[str, Replica] = field(default_factory=dict)  # Reconciler
     has_served: set[str] = field(default_factory=set)  # Reconciler. These models stay listed while engines restart.
     under_test: set[str] = field(default_factory=set)  # GpuChecks. A replica on these GPUs gets no requests.
+    fabric: Fabric = field(default_factory=Fabric)  # GpuChecks
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # GpuChecks. The key is a GPU's id.
     paused: dict[str, str] = field(default_factory=dict)  # Rebalancer. It says why no GPU is moved to a model for now.
     started: bool = False  # ControlPlane. The first preflight is over, and the models are placed.
@@ -62,17 +64,29 @@ class PoolState:
     def serving_counts(self) -> Counter[str]:
         return Counter(replica.model for replica in self.serving())
 
-    def serves(self, gpu: str) -> bool:
-        return any(gpu in replica.desired.gpus for replica in self.serving())
+    def serves(self, desired: DesiredReplica) -> bool:
+        return any(replica.desired.id == desired.id for replica in self.serving())
 
-    def replica_on(self, gpu: str) -> Replica | None:
-        """Returns the replica whose engine has the GPU, or else the replica that waits for the GPU."""
+    def staying(self) -> list[DesiredReplica]:
+        """Returns the replicas that take room on GPUs: the desired ones, and the others that are not leaving yet."""
+        live = (replica.desired for replica in self.replicas.values() if not replica.is_leaving)
+        return list({it.id: it for it in (*self.desired.replicas, *live) if it.gpus}.values())
+
+    def replicas_on(self, gpu: str) -> list[Replica]:
+        """Returns the replicas whose engines have the GPU, followed by the replicas that wait for the GPU."""
         replicas = (replica for replica in self.replicas.values() if gpu in replica.desired.gpus)
-        return min(replicas, key=lambda replica: replica.deployment is None, default=None)
+        return sorted(replicas, key=lambda replica: replica.deployment is None)
 
-    def model_on(self, gpu: str) -> str | None:
-        occupant = self.replica_on(gpu) or self.desired.on_gpu(gpu)
-        return occupant.model if occupant else None
+    def occupants(self, gpu: str) -> list[DesiredReplica]:
+        """Returns every replica that has the GPU or is about to have it, each once."""
+        live = (replica.desired for replica in self.replicas_on(gpu))
+        return list({it.id: it for it in (*live, *self.desired.on_gpu(gpu))}.values())
+
+    def models_on(self, gpu: str) -> list[str]:
+        """Returns the models that a GPU serves. A replica that has the whole GPU hides the one that waits for it."""
+        occupants = self.occupants(gpu)
+        shown = occupants[:1] if occupants and occupants[0].spec.share == 1 else occupants
+        return list(dict.fromkeys(replica.model for replica in shown))
 
     def available_gpus(self) -> list[Gpu]:
         availability = self.desired.availability
@@ -80,7 +94,7 @@ class PoolState:
 
     def is_free(self, gpu: Gpu) -> bool:
         """Returns whether the GPU works and has no replica. A new or removed GPU is free too."""
-        is_taken = self.model_on(gpu.id) or gpu.id in self.under_test
+        is_taken = self.occupants(gpu.id) or gpu.id in self.under_test
         return gpu.usable and not (is_taken or self.desired.quarantine_cause(gpu.id))
 
     def find_gpu(self, wanted: str) -> Gpu:
@@ -93,28 +107,27 @@ class PoolState:
         )
 
     def loads_on_demand(self, name: str) -> bool:
-        """Returns whether a request would load this model: it has no minimum, and the other minimums leave a GPU."""
+        """Returns whether a request would load this model: it has no minimum, and the other minimums leave it room."""
         model = self.config.models[name]
         if model.min_gpus or name in self.desired.catalog.unservable or name in self.paused or not self.started:
             return False
         counts = self.desired.gpu_counts()
-        return len(self.available_gpus()) > sum(
-            min(counts[each], it.min_gpus) for each, it in self.config.managed.items()
+        kept = sum(
+            min(counts[each], it.min_replicas * it.gpus_per_replica) * it.gpu_share
+            for each, it in self.config.managed.items()
         )
+        return round(kept + model.gpus_per_replica * model.gpu_share, 6) <= len(self.available_gpus())
 
     def budget_problems(self, changes: Mapping[str, EngineSpec | None]) -> list[str]:
-        """Returns why the KV tiers would not fit the host if these GPUs ran these specs."""
+        """Returns why the KV tiers would not fit the host if the replicas with these ids had these specs, or none."""
         return self._budget_problems(changes, [(spec.model, spec.tiers) for spec in changes.values() if spec])
 
-    def budget_problems_for(self, name: str, gpu: str = "") -> list[str]:
-        """Returns why the host has no room for the KV tiers of one more replica of a model, on this or a new GPU."""
+    def budget_problems_for(self, name: str, replaced: Collection[str] = (), count: int = 1) -> list[str]:
+        """Returns why the host has no room for the KV tiers of more replicas of a model, in place of some others."""
         tiers = KvTiers.of(self.config.models[name])
-        return self._budget_problems({gpu: None}, [(name, tiers)]) if tiers else []
+        return self._budget_problems(replaced, [(name, tiers)] * count) if tiers else []
 
-    def may_take(self, name: str, gpu: Gpu) -> bool:
-        return self.desired.catalog.may_fit(name, gpu) and not self.budget_problems_for(name, gpu.id)
-
-    def _budget_problems(self, cleared: Mapping[str, object], added: list[tuple[str, KvTiers | None]]) -> list[str]:
+    def _budget_problems(self, replaced: Collection[str], added: list[tuple[str, KvTiers | None]]) -> list[str]:
         running = self.desired.managed
-        kept = [(replica.model, replica.spec.tiers) for replica in running if cleared.keys().isdisjoint(replica.gpus)]
+        kept = [(replica.model, replica.spec.tiers) for replica in running if replica.id not in replaced]
         return self.host_budget.problems(kept + added, [(replica.model, replica.spec.tiers) for replica in running])

@@ -38,6 +38,15 @@ class GpuStatus(Struct, frozen=True):
     memory_bytes: int | None = None
     sensors: Sensors = Sensors()
     conversations: int = 0
+    # All the models on it. On a shared GPU, `model` and the process ids are those of the first.
+    models: tuple[str, ...] = ()
+    group: tuple[int, ...] = ()  # The indices of the GPUs of its replica, if that spans several.
+
+    @property
+    def use(self) -> str:
+        """What the GPU serves, in words for a table."""
+        others = ", ".join(f"#{index}" for index in self.group if index != self.index)
+        return " + ".join(self.models or filter(None, [self.model])) + f" (with {others})" * bool(others)
 
 
 class UrlStatus(Struct, frozen=True):
@@ -59,6 +68,9 @@ class ReplicaStatus(Struct, frozen=True):
     label: str = ""  # What callers see in x-pool-replica.
     circuit: Circuit = Circuit.CLOSED
     faults: int = 0  # The attempts that its present engine has failed.
+    gpu_share: float = 1.0
+    adapters: tuple[str, ...] = ()  # The adapters that it can serve now.
+    log: str = ""  # Its log's name, for `pool logs`.
 
 
 class SlaVerdict(StrEnum):
@@ -109,7 +121,19 @@ class ModelStatus(Struct, frozen=True):
     on_demand: bool = False  # A request would load the model.
     recent: Recent = Recent()
     late: int = 0  # Standard requests that had no first token within the target, however they ended.
-    conversations: int = 0  # Live conversations.
+    conversations: int = 0  # Live conversations. Those of an adapter count as its base's.
+    base: str | None = None  # Set for an adapter. Its replicas, and the two fields below, are its base's.
+    gpus_per_replica: int = 1
+    gpu_share: float = 1.0
+
+    @property
+    def footprint(self) -> str:
+        """What a replica takes, or "" if that is one whole GPU."""
+        if self.base:
+            return f"an adapter of {self.base}"
+        if self.gpus_per_replica > 1:
+            return f"{self.gpus_per_replica} GPUs in each replica"
+        return f"{self.gpu_share:.0%} of a GPU" * (self.gpu_share < 1)
 
 
 class WorkerStatus(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Starts one engine on its GPU. The control plane writes a launch file, and a Ray Serve replica carries it out.
+"""Starts one engine on its GPUs. The control plane writes a launch file, and a Ray Serve replica carries it out.
 
 The two sides meet only in files of the private run folder, so secrets such as HF_TOKEN never pass through Ray.
 """
@@ -32,8 +32,9 @@ class Launch(msgspec.Struct, frozen=True):
     env: dict[str, str]
     cwd: str
     cpus: tuple[int, ...]
-    lock: str
+    locks: tuple[str, ...]  # One for each GPU.
     log: str
+    shares_gpu: bool = False
 
 
 class ProcessStatus(msgspec.Struct, frozen=True):
@@ -95,8 +96,9 @@ class EngineProcess:
         command, log = [*launch.command, "--uds", socket], Path(launch.log)
         logs.append(log, f"starting {shlex.join(command)}")
         try:
-            with _locked(Path(launch.lock)) as lock, _on_cpus(launch.cpus):
-                self._child = Child.start(command, log, launch.env, launch.cwd, pass_fds=[lock])
+            with contextlib.ExitStack() as held, _on_cpus(launch.cpus):
+                locks = [held.enter_context(_locked(Path(lock), launch.shares_gpu)) for lock in launch.locks]
+                self._child = Child.start(command, log, launch.env, launch.cwd, pass_fds=locks)
         except OSError as error:
             logs.append(log, f"error: {error}")
             files.report(ProcessStatus(Instance(instance_id, socket, os.getpid()), exit_status=1))
@@ -132,11 +134,11 @@ def is_frozen(pid: int, or_its_children: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _locked(gpu_lock: Path) -> Iterator[int]:
+def _locked(gpu_lock: Path, shared: bool) -> Iterator[int]:
     """Takes a GPU's lock. The engine inherits the lock, so the GPU is held for exactly as long as the engine lives."""
     gpu_lock.parent.mkdir(mode=0o700, exist_ok=True)
     deadline = time.monotonic() + LOCK_WAIT_S
-    while (lock := try_lock(gpu_lock)) is None:
+    while (lock := try_lock(gpu_lock, shared)) is None:
         if time.monotonic() > deadline:
             raise OSError("another pool's engine holds this GPU; stop that pool")
         time.sleep(0.1)

@@ -7,7 +7,7 @@ from pool.domain.replica import Replica
 def must_hold(state: PoolState, replica: Replica) -> bool:
     desired, own = state.desired, replica.desired
     is_faulty = any(map(desired.quarantine_cause, own.gpus))
-    if is_faulty or own.location in desired.drain.vacated or own.model not in state.config.models:
+    if is_faulty or own.id in desired.drain.evicted or own.model not in state.config.models:
         return False
     if any(other.is_ready and other.model == own.model for other in state.replicas.values() if other != replica):
         return False

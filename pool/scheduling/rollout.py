@@ -1,79 +1,115 @@
 """Plans a rollout: the order of an operation's steps, with a surge replica wherever a model would lose its last one."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pool.domain.desired import Availability, DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.pool_state import PoolState
+from pool.scheduling.layout import Layout, Need
 
 
 class Step(NamedTuple):
-    """Replaces the replica on one GPU. With no `old` the GPU was free, and with no `new` it becomes free."""
+    """Stops some replicas, and starts one that may need their GPUs. Either side may be empty."""
 
-    gpu: str
-    old: DesiredReplica | None
+    old: tuple[DesiredReplica, ...]
     new: DesiredReplica | None
-    outage: bool = False  # The old replica's model has no ready replica during this step, or from then on.
+    # The old replicas whose models have no ready replica during this step, or from then on.
+    outages: tuple[DesiredReplica, ...] = ()
 
-    @property
-    def spec(self) -> EngineSpec | None:
-        return self.new.spec if self.new else None
+
+def changes_of(steps: Iterable[Step]) -> dict[str, EngineSpec | None]:
+    """Returns, by replica id, the spec of each replica that the steps leave running, and None for each they stop."""
+    changes: dict[str, EngineSpec | None] = {}
+    for step in steps:
+        changes |= {replica.id: None for replica in step.old} | ({step.new.id: step.new.spec} if step.new else {})
+    return changes
 
 
 class RolloutPlanner:
-    """Plans one GPU at a time, and tracks which GPUs would be ready or free after the steps planned so far."""
+    """Plans one replica at a time, and tracks which replicas would run and be ready after the steps planned so far."""
 
     def __init__(self, state: PoolState, needed: Collection[str]) -> None:
         self._state = state
         self._needed = needed  # The models that must stay up.
-        self._planned: dict[str, EngineSpec | None] = {}
-        self._ready = {gpu: replica.desired for replica in state.serving() for gpu in replica.desired.gpus}
-        free = [gpu.id for gpu in state.gpus.values() if state.is_free(gpu)]
-        self._free = sorted(free, key=state.desired.availability)
+        self._steps: list[Step] = []
+        self._replicas = {replica.id: replica for replica in state.staying()}
+        self._ready = {replica.desired.id: replica.model for replica in state.serving() if replica.desired.gpus}
 
-    def assign(self, gpu: str, spec: EngineSpec | None) -> list[Step]:
-        """Returns the steps that give a GPU a new replica of this spec, or that free the GPU."""
-        return self.plan(gpu, DesiredReplica(spec, (gpu,)) if spec else None)
+    def runs(self, replica: DesiredReplica) -> bool:
+        return replica.id in self._replicas
 
-    def plan(self, gpu: str, new: DesiredReplica | None) -> list[Step]:
-        self._free = [each for each in self._free if each != gpu]
-        serving, occupant = self._ready.get(gpu), self._state.replica_on(gpu)
-        step = Step(gpu, serving or self._state.desired.on_gpu(gpu) or (occupant.desired if occupant else None), new)
-        counts = Counter(replica.model for replica in self._ready.values())
-        if serving is None or serving.model not in self._needed or counts[serving.model] > 1:
-            return [self._record(step)]
-        if new and new.model == serving.model:
-            # The surge replica is temporary, so even a removed GPU can run it. It also tries the new spec first.
-            if spare := self._spare(new.spec, step, at_worst=Availability.REMOVED):
-                surge = DesiredReplica(new.spec, (spare,))
-                return [Step(spare, None, surge), self._record(step), Step(spare, surge, None)]
-        elif spare := self._spare(serving.spec, step, at_worst=Availability.NEW):
-            return [*self.assign(spare, serving.spec), self._record(step)]
-        return [self._record(step._replace(outage=True))]
+    def displaced_by(self, new: DesiredReplica, first: Sequence[DesiredReplica] = ()) -> list[DesiredReplica]:
+        """Returns the replicas that must leave for a new one. On a shared GPU, those in `first` leave first."""
+        gone = self._layout(Availability.AVAILABLE).displaced_by(new.placement, [it.placement for it in first])
+        return [self._replicas[placement.id] for placement in gone]
 
-    def _spare(self, spec: EngineSpec, step: Step, at_worst: Availability) -> str | None:
-        """Returns a free GPU that can hold the spec, with room for its KV tiers both before the step and after it."""
-        state = self._state
-        for gpu in self._free:
-            before = self._planned | {gpu: spec}
-            lacks_room = state.budget_problems(before) or state.budget_problems(before | {step.gpu: step.spec})
-            if state.desired.availability(gpu) <= at_worst and not (spec.fit_error(state.gpus[gpu]) or lacks_room):
-                return gpu
+    def start(self, new: DesiredReplica, first: Sequence[DesiredReplica] = ()) -> list[Step]:
+        """Returns the steps that start a replica in place of those that it displaces."""
+        return self.plan(self.displaced_by(new, first), new)
+
+    def plan(self, old: Sequence[DesiredReplica], new: DesiredReplica | None = None, avoided: str = "") -> list[Step]:
+        """Returns the steps that replace the old replicas with the new one. No stand-in uses the `avoided` GPU."""
+        step, begin, surges, outages = Step(tuple(old), new), len(self._steps), [], []
+        for replica in self.last_ready(old):
+            if new and new.model == replica.model:
+                # The surge replica is temporary, so even a removed GPU can run it. It also tries the new spec first.
+                surges.append(spare := self._spare(new.spec, step, Availability.REMOVED, avoided, is_surge=True))
+            else:
+                spare = self._spare(replica.spec, step, Availability.NEW, avoided, is_surge=False)
+            if spare:
+                self._record(Step((), spare))
+            else:
+                outages.append(replica)
+        self._record(step._replace(outages=tuple(outages)))
+        for surge in filter(None, surges):
+            self._record(Step((surge,), None))
+        return self._steps[begin:]
+
+    def last_ready(self, old: Sequence[DesiredReplica]) -> list[DesiredReplica]:
+        """Returns one of these replicas for each needed model that has no other ready replica."""
+        leaving = {replica.id for replica in old}
+        covered = {model for each, model in self._ready.items() if each not in leaving}
+        last = (it for it in old if it.id in self._ready and it.model in self._needed and it.model not in covered)
+        return list({replica.model: replica for replica in last}.values())
+
+    def _layout(self, at_worst: Availability) -> Layout:
+        placements = tuple(replica.placement for replica in self._replicas.values())
+        return replace(Layout.of(self._state, at_worst), placements=placements)
+
+    def _spare(
+        self, spec: EngineSpec, step: Step, at_worst: Availability, avoided: str, is_surge: bool
+    ) -> DesiredReplica | None:
+        """Returns a replica of the spec that has room, on GPUs and for its KV tiers, before the step and after it."""
+        need, before = Need.of_spec(spec), self._layout(at_worst)
+        after = before.without([replica.placement for replica in step.old])
+        after = after.adding(step.new.placement) if step.new else after
+        # A stand-in stays, so it must not be on a GPU that the step is meant to clear.
+        cleared = {avoided, *(gpu for it in step.old for gpu in it.gpus if not is_surge)}
+        gpus = [it for it in before.gpus if it.id not in cleared and need.on([it.id]).fits_beside(after.placements)]
+        layout = replace(before, gpus=gpus, fits=lambda _, gpu: not spec.fit_error(gpu))
+        if found := next(layout.choices(need, beside_itself=is_surge), None):
+            steps = [*self._steps, Step((), spare := DesiredReplica(spec, found.gpus))]
+            if not any(self._state.budget_problems(changes_of(each)) for each in (steps, [*steps, step])):
+                return spare
         return None
 
-    def _record(self, step: Step) -> Step:
-        self._planned[step.gpu] = step.spec
-        self._ready.pop(step.gpu, None)
+    def _record(self, step: Step) -> None:
+        self._steps.append(step)
+        for replica in step.old:
+            self._replicas.pop(replica.id, None)
+            self._ready.pop(replica.id, None)
         if step.new:
-            self._ready[step.gpu] = step.new
-        return step
+            self._replicas[step.new.id], self._ready[step.new.id] = step.new, step.new.model
 
 
-def describe_outage(step: Step) -> str:
-    assert step.old
-    model = step.old.model
-    how_long = "while it loads again" if step.new and step.new.model == model else "until it gets another GPU"
-    why = "no free GPU can stand in" + ", or the host has no room for its KV tiers" * bool(step.old.spec.tiers)
-    return f"{step.gpu} is the only ready replica of {model}, and {why}, so {model} would answer 503 {how_long}."
+def describe_outages(step: Step) -> Iterator[str]:
+    for old in step.outages:
+        model, is_group = old.model, len(old.gpus) > 1
+        how_long = f"until it gets another {'group' if is_group else 'GPU'}"
+        how_long = "while it loads again" if step.new and step.new.model == model else how_long
+        why = f"no {'group of free GPUs' if is_group else 'free GPU'} can stand in"
+        why += ", or the host has no room for its KV tiers" * bool(old.spec.tiers)
+        where = f"The group {old.location}" if is_group else old.location
+        yield f"{where} is the only ready replica of {model}, and {why}, so {model} would answer 503 {how_long}."

@@ -15,11 +15,11 @@ _RUN_PREFIX = "pool-"
 _MAX_TEMP_PATH = 16  # A socket's path holds about 104 bytes, and Ray's own names take most of them.
 
 
-def try_lock(path: Path) -> int | None:
+def try_lock(path: Path, shared: bool = False) -> int | None:
     """Returns a descriptor that holds the lock until all its copies are closed, or None if the lock is taken."""
     fd = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(fd)
         return None

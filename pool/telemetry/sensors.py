@@ -36,7 +36,7 @@ class SensorReader:
         return sum(watts for _, watts in self._watts) / len(self._watts) if self._watts and self.power_w(now) else None
 
     async def read_gpus(self, now: float) -> None:
-        loads = [(gpu, _simulated_load(self._state.replica_on(gpu.id))) for gpu in self._state.gpus.values()]
+        loads = [(gpu, _simulated_load(self._state.replicas_on(gpu.id))) for gpu in self._state.gpus.values()]
         self._gpus = await asyncio.to_thread(lambda: {gpu.id: self._host.sensors(gpu, load) for gpu, load in loads})
         self._read_at = now
         if (watts := self.power_w(now)) is not None:
@@ -52,6 +52,7 @@ class SensorReader:
             self._next_poll_at = now + await self.bmc.poll()
 
 
-def _simulated_load(replica: Replica | None) -> float:
+def _simulated_load(replicas: list[Replica]) -> float:
     """Returns a load from 0 to 1 for a simulated GPU, which has no sensor to read."""
-    return max(1 - 0.7**replica.in_flight, 0.01) if replica and replica.deployment else 0
+    in_flight = sum(replica.in_flight for replica in replicas)
+    return max(1 - 0.7**in_flight, 0.01) if any(replica.deployment for replica in replicas) else 0

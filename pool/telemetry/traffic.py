@@ -122,6 +122,13 @@ class Traffic:
         self.models: defaultdict[str, ModelTraffic] = defaultdict(ModelTraffic)
         self.lost_records = 0
 
+    def recent(self, names: Iterable[str], now: float, seconds: float = WINDOW_S) -> Span:
+        """Returns the recent traffic of several models together, such as a base model and its adapters."""
+        return Span.merge(self.models[name].recent(now, seconds) for name in names)
+
+    def called_at(self, names: Iterable[str]) -> float:
+        return max(self.models[name].called_at for name in names)
+
     def count(self, records: Iterable[Record], lost: int, now: float) -> None:
         self.lost_records += lost
         for record in records:

@@ -53,12 +53,12 @@ class Admission:
         return self.fleet.profile
 
     @property
-    def has_replica(self) -> bool:
-        return bool(self.fleet.routable)
-
-    @property
     def waiting(self) -> int:
         return self.dispatcher.waiting + len(self._first_turns)
+
+    def tickets(self) -> list[Ticket]:
+        """Returns the tickets that are waiting."""
+        return [*self.dispatcher.tickets(), *self._first_turns]
 
     def configure(self, sla: Sla, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
         """Applies a new SLA and replica list. A removed replica's state and prefix index are dropped."""
@@ -78,11 +78,12 @@ class Admission:
         on_change: OnChange | None = None,
         is_shed: bool = False,
     ) -> Ticket:
-        """Places, queues or refuses a request, and returns its ticket. The model must have a replica.
+        """Places, queues or refuses a request, and returns its ticket. A replica must serve its adapter or model.
 
         A shed request has waited too long for the router itself. It is refused, unless its terms let it wait longer.
         """
-        profile, candidates = self.profile, self.fleet.usable(now, demand.avoided)
+        demand = demand.keyed()
+        profile, candidates = self.profile, self.fleet.usable(now, demand.avoided, demand.adapter)
         arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
         self._open_tickets += 1
         if not profile.sla.enforce:
@@ -128,7 +129,7 @@ class Admission:
         """Places or refuses, at once, a request that takes no GPU time, such as a token count."""
         self._open_tickets += 1
         ticket = Ticket(demand, now, 0, Terms(Line.NONE))
-        usable = self.fleet.usable(now, demand.avoided)
+        usable = self.fleet.usable(now, demand.avoided, demand.adapter)
         replica = min((each.replica for each in usable), key=lambda replica: len(replica.unmetered))
         own = sum(other.demand.caller == demand.caller for other in replica.unmetered)
         if own < MAX_UNMETERED - len(replica.unmetered):  # one caller must never hold all of a replica's places
@@ -141,7 +142,7 @@ class Admission:
     def adopt(self, demand: Demand, replica_name: str, flex: bool, due_at: float, now: float) -> Ticket:
         """Returns the ticket of a request that an earlier authority placed, and that is still running."""
         self._open_tickets += 1
-        candidate, tokens = self.fleet.candidates[replica_name], self._tokens(demand)
+        candidate, tokens, demand = self.fleet.candidates[replica_name], self._tokens(demand), demand.keyed()
         turn = self.conversations.begin_turn(demand, tokens, False, now)
         ticket = Ticket(demand, now, tokens, Terms(Line.FLEX if flex else Line.STANDARD, flex), turn=turn)
         flight = replace(candidate.replica.plan(ticket, 0, now), prefill_s=max(due_at - now, 0), is_delayed=True)
@@ -224,12 +225,13 @@ class Admission:
             self._homes_at = now + tuning.FORECAST_S
             self.conversations.forget_old(now)
             self._find_homes(now)
+            self._refuse_unloaded(now)
         for ticket in self.dispatcher.tick(now):
             self._refuse(ticket, now)
         return list(self.prober.due(now, bool(self.dispatcher.waiting)))
 
     def refuse_all(self, now: float) -> None:
-        for ticket in (*self.dispatcher.tickets(), *self._first_turns):
+        for ticket in self.tickets():
             self._refuse(ticket, now)
 
     def _tokens(self, demand: Demand) -> float:
@@ -258,6 +260,12 @@ class Admission:
             elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now, is_arrival=False)):
                 waiting.remove(ticket)
                 self._dispatch(ticket, homes, now)
+
+    def _refuse_unloaded(self, now: float) -> None:
+        """Refuses the requests whose adapter has left the replicas, since no room would help them."""
+        for ticket in self.tickets() if self.fleet.routable else ():
+            if not self.fleet.serving(ticket.demand.adapter):
+                self._refuse(ticket, now)
 
     def _changed(self, replica: ReplicaState, now: float) -> None:
         if (candidate := self.fleet.candidates.get(replica.name)) and candidate.replica is replica:
@@ -293,7 +301,7 @@ class Admission:
 
         The expired wait is only a symptom, so this checks the least busy replica as if the request had just arrived.
         """
-        if not (routable := self.fleet.routable):
+        if not (routable := self.fleet.serving(ticket.demand.adapter)):
             return ""
         which = f"The least busy of {len(routable)} replicas" if len(routable) > 1 else "The only replica"
         replica = min(routable, key=lambda candidate: candidate.load_s).replica

@@ -78,6 +78,7 @@ class Dispatcher:
                 queue.serve(self._open_to_newcomers(now), now)
 
     def start_anyway(self, ticket: Ticket, candidates: list[Candidate], now: float) -> None:
+        candidates = self._with_slot(ticket, candidates, now) or candidates
         self.start(ticket, *next(routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False)), now)
 
     def start(self, ticket: Ticket, candidate: Candidate, flight: Flight, now: float) -> Candidate:
@@ -110,7 +111,7 @@ class Dispatcher:
         """Tries to start a later turn. Once its wait has run out, it is sent to queue in the engine."""
         if now < ticket.demand.not_before:
             return
-        candidates = self._fleet.usable(now, ticket.demand.avoided)
+        candidates = self._fleet.usable(now, ticket.demand.avoided, ticket.demand.adapter)
         if now >= ticket.terms.give_up_at and candidates and ticket.stage is Stage.WAITING:
             self.start_anyway(ticket, self._open_to(ticket, candidates, now) or candidates, now)
         elif self._goes_ahead(ticket, now):
@@ -121,6 +122,8 @@ class Dispatcher:
         if ticket.stage is not Stage.WAITING:
             return None
         profile, candidates = self._fleet.profile, self._open_to(ticket, candidates, now)
+        if not candidates:
+            return None
         if ticket.slicing and not ticket.slicing.is_done_on(candidates):
             return self._try_slice(ticket, candidates, now)
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
@@ -178,15 +181,28 @@ class Dispatcher:
             self.charge(ticket, replica.profile.work_s(ticket.tokens, flight.prefill_s, output_tokens), now)
 
     def _open_to(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
-        """Returns the candidates that have not failed the request, and among those its homes while any is usable."""
-        if not (ticket.homes or ticket.demand.avoided):
-            return candidates
-        usable = self._fleet.usable(now, ticket.demand.avoided)
-        if ticket.demand.avoided:
-            candidates = usable
+        """Returns the candidates that can run the request and have not failed it, or only its homes if it can."""
+        demand = ticket.demand
+        if not (ticket.homes or demand.avoided):
+            return self._with_slot(ticket, candidates, now)
+        usable = self._with_slot(ticket, self._fleet.usable(now, demand.avoided, demand.adapter), now)
+        candidates = usable if demand.avoided else self._with_slot(ticket, candidates, now)
         if not any(each.replica in ticket.homes for each in usable):
             return candidates
         return [each for each in candidates if each.replica in ticket.homes]
+
+    def _with_slot(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
+        """Returns the candidates that have the request's adapter, and a slot for it. If none has, one makes room."""
+        if not (adapter := ticket.demand.adapter):
+            return candidates
+        is_protected = ticket.terms.line is Line.TURNS
+        serving = [each for each in candidates if each.replica.adapters.serves(adapter)]
+        free = [each for each in serving if each.replica.adapters.has_slot(adapter, is_protected)]
+        if serving and not free:
+            min(serving, key=lambda each: each.load_s).replica.adapters.make_room(now)
+        if is_protected or not any(each.replica.adapters.is_running(adapter) for each in free):
+            return free
+        return [it for it in free if it.replica.adapters.is_running(adapter) or not it.replica.adapters.is_crowded]
 
     def _goes_ahead(self, ticket: Ticket, now: float) -> bool:
         """Returns whether a later turn goes before newcomers, by its priority or by its key's fair share."""

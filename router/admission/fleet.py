@@ -48,6 +48,8 @@ class Fleet:
         for profile in (self.profile, *self.profiles.values()):
             profile.sla, profile.context_length = sla, context_length or math.inf
         self.candidates = {spec.id: self.candidates.get(spec.id) or self._add(spec) for spec in specs}
+        for spec in specs:
+            self.candidates[spec.id].replica.adapters.loaded = spec.adapters
         self.calibrating &= set(self.replicas)
         self._list_routable()
 
@@ -58,14 +60,17 @@ class Fleet:
     def spec_of(self, replica: ReplicaState) -> ReplicaSpec:
         return self._specs[replica.name]
 
-    def others(self, avoided: Container[str]) -> list[Candidate]:
-        return [candidate for candidate in self.routable if candidate.replica.name not in avoided]
+    def serving(self, adapter: str) -> list[Candidate]:
+        return [it for it in self.routable if it.replica.adapters.serves(adapter)] if adapter else self.routable
 
-    def usable(self, now: float, avoided: Collection[str] = ()) -> list[Candidate]:
+    def others(self, avoided: Container[str], adapter: str) -> list[Candidate]:
+        return [candidate for candidate in self.serving(adapter) if candidate.replica.name not in avoided]
+
+    def usable(self, now: float, avoided: Collection[str] = (), adapter: str = "") -> list[Candidate]:
         """Returns the replicas whose circuits let a request through. If there is none, a failing one is tried."""
         while self.changed:
             self.changed.popitem()[0].note_change(now)
-        candidates = (avoided and self.others(avoided)) or self.routable
+        candidates = (avoided and self.others(avoided, adapter)) or self.serving(adapter)
         if all(map(_is_closed, self._breakers)):
             return candidates
         return [it for it in candidates if it.breaker.allows(now)] or candidates

@@ -46,7 +46,7 @@ def from_last_slice(replica: ReplicaState, flight: Flight, result: Result, took_
         return
     profile, work = replica.profile, flight.demand.prefill_work(result.prompt_tokens, result.cached_tokens)
     profile.stats.note_prompt(result.prompt_tokens - result.cached_tokens, took_s / profile.sla.ttft_s, alone=False)
-    if took_s < replica.meter.slowdown * profile.costs.prefill.likely_s(*work):
+    if took_s < replica.likely_slowdown * profile.costs.prefill.likely_s(*work):
         _observe_prefill(replica, work, took_s)
 
 
@@ -101,14 +101,14 @@ def _from_overrun(replica: ReplicaState, flight: Flight, result: Result, took_s:
     The work is taken from the engine's counts, because a missed cache hit says nothing about the engine's speed.
     """
     work = flight.demand.prefill_work(result.prompt_tokens, result.cached_tokens or 0)
-    forecast_s = replica.meter.slowdown * replica.profile.costs.prefill.likely_s(*work)
+    forecast_s = replica.likely_slowdown * replica.profile.costs.prefill.likely_s(*work)
     if not flight.is_delayed and tuning.WINDOW_S < forecast_s < took_s / tuning.OVERRUN:
         _observe_prefill(replica, work, took_s)
 
 
 def _observe_prefill(replica: ReplicaState, prefill_work: tuple[float, float], took_s: float) -> None:
     profile, meter, work = replica.profile, replica.meter, Work(0, 0, 0, 1, *prefill_work)
-    seconds = max(took_s - profile.stats.latency_s, 0) * meter.typical_slowdown / meter.slowdown
+    seconds = max(took_s - profile.stats.latency_s, 0) * meter.typical_slowdown / replica.likely_slowdown
     profile.costs.observe(work, seconds, profile.costs.noise_s(work, seconds))
 
 

@@ -28,8 +28,8 @@ class Mover:
         is_spent = now == self._moved_at and self._moves >= tuning.MOVES_AT_ONCE
         if is_spent or not profile.sla.enforce or replica.progress.step_s() <= profile.tpot_target_s:
             return None
-        others = [each for each in self._fleet.others({replica.name}) if each.replica.is_healthy]
-        others = [each for each in others if each.replica.breaker.is_closed]
+        others = self._fleet.others({replica.name}, ticket.demand.adapter)
+        others = [each for each in others if each.replica.is_healthy and each.replica.breaker.is_closed]
         moved = Ticket(ticket.demand, now, ticket.tokens + replica.generated(flight), Terms(Line.TURNS))
         for candidate, planned in routing.ranked(profile, moved, others, now, needs_room=False):
             if not rule.obstacle(candidate.replica, planned, 0, now):

@@ -36,7 +36,7 @@ class Candidate:
     def note_change(self, now: float, placement: int = 0) -> None:
         """Updates the replica's own part of the score. Its room counts as unlimited until `refresh` recomputes it."""
         replica = self.replica
-        self.room_s, self.slowdown, self.placement = math.inf, replica.meter.slowdown, placement or self.placement
+        self.room_s, self.slowdown, self.placement = math.inf, replica.likely_slowdown, placement or self.placement
         self.load_s = (
             replica.progress.backlog_s(now)
             + tuning.OPEN_REQUEST_S * replica.in_flight

@@ -18,6 +18,7 @@ class Obstacle(StrEnum):
     """Why a replica cannot take a request, in words for the operator."""
 
     FULL = "it had no slot or KV cache to spare for another stream"
+    NO_ADAPTER_SLOT = "all of its adapter slots were taken by other adapters"
     LATE = "the prompt could no longer have started in time"
     SLOW = "one more stream would have slowed all of its streams below the pace"
     STALL = "this prompt's prefill would have delayed its other prompts, or stalled its streams below the pace"
@@ -28,12 +29,16 @@ def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float
     """Returns why the replica cannot take the request now, or None if it can. `reserve_s` of room must stay free."""
     profile, start_by = replica.profile, flight.start_by - flight.load_s
     if not replica.in_flight and (start_by == math.inf or replica.is_healthy):
-        idle_ttft_s = profile.idle_ttft_s(profile.costs.prefill.likely_s(*flight.prefill_work))
+        idle_ttft_s = profile.idle_ttft_s(
+            replica.contention.likely * profile.costs.prefill.likely_s(*flight.prefill_work)
+        )
         return Obstacle.LATE if now + replica.progress.backlog_s(now) + idle_ttft_s > start_by else None
+    if (adapter := flight.demand.adapter) and not replica.adapters.has_slot(adapter, is_protected=True):
+        return Obstacle.NO_ADAPTER_SLOT
     if is_full(replica, flight):
         return Obstacle.FULL
 
-    prefill_s = replica.meter.slowdown * profile.costs.prefill.at_most_s(*flight.prefill_work)
+    prefill_s = replica.planned_slowdown * profile.costs.prefill.at_most_s(*flight.prefill_work)
     step_s = replica.step_with_s(flight)
     if now + _ttft_s(replica, prefill_s, step_s, now) > start_by:
         return Obstacle.LATE
@@ -90,7 +95,7 @@ def room_s(replica: ReplicaState, now: float) -> float:
 
 def _leaves_no_pace(replica: ReplicaState, step_s: float) -> bool:
     """Returns whether one more flex stream would make the steps too slow for a standard stream to join."""
-    empty_s = replica.meter.slowdown * replica.profile.costs.step.likely_s(0, 0)
+    empty_s = replica.planned_slowdown * replica.profile.costs.step.likely_s(0, 0)
     return replica.streams > 1 and empty_s + (step_s - empty_s) / tuning.FLEX_FILL > replica.profile.tpot_target_s
 
 
@@ -119,6 +124,7 @@ def _wait_s(replica: ReplicaState, now: float) -> float:
     backlog_s = replica.progress.backlog_s(now)
     if not replica.prefilling:
         return backlog_s
+    backlog_s *= replica.contention.planned / replica.contention.likely
     work, line = replica.prefilling[-1].prefill_work, replica.profile.costs.prefill
     # A slowdown under 1 means that some cost is overestimated, but that may not be the cost of prefill.
     booked_s = min(replica.meter.slowdown, replica.meter.typical_slowdown, 1) * line.likely_s(*work)
@@ -135,6 +141,6 @@ def _debt_s(replica: ReplicaState, flight: Flight, step_s: float) -> float:
     debt_s = deficit_s * length
     # The new stream ends first, and the remaining steps are quicker without it.
     if (tokens_after := length - (flight.demand.max_tokens or length)) > 0:
-        without_s = replica.meter.slowdown * profile.costs.step.at_most_s(replica.streams, replica.peak_context)
+        without_s = replica.planned_slowdown * profile.costs.step.at_most_s(replica.streams, replica.peak_context)
         debt_s -= tokens_after * min(step_s - without_s, deficit_s)
     return debt_s / profile.stats.tokens_per_step

@@ -69,7 +69,7 @@ def is_pressed(ticket: Ticket, now: float) -> bool:
 def overrun_s(replica: ReplicaState, flight: Flight) -> float:
     """Returns the longest that the engine goes on with a slice after the router has cut it off."""
     tokens = replica.capacity.step_tokens or math.inf
-    step_s = replica.meter.slowdown * replica.profile.costs.prefill.likely_s(tokens, tokens * flight.tokens)
+    step_s = replica.planned_slowdown * replica.profile.costs.prefill.likely_s(tokens, tokens * flight.tokens)
     return min(tuning.STEPS_AHEAD * step_s, flight.prefill_s)
 
 

@@ -6,12 +6,14 @@
 """
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from router.admission.estimate.text import Text
 
@@ -50,11 +52,19 @@ class Demand(Struct, array_like=True, gc=False):
     min_tokens: int = 0  # the length to which the caller forces each answer
     lag_s: float = 0.0  # the time that the router itself will add to the first token
     outage_began_at: float = math.inf  # set if the request had to wait for a new authority
+    adapter: str = ""  # the engines' name for the LoRA adapter that must answer, if any
 
     @property
     def is_owed(self) -> bool:
         """Whether the pool must serve it whatever the load, having lost it after it was admitted."""
         return self.is_continuation or (self.is_retry and not (self.can_fall_back or self.flex))
+
+    def keyed(self) -> "Demand":
+        """Returns the demand with its adapter's own hashes, because one adapter cannot use what another has cached."""
+        if not self.adapter:
+            return self
+        key = zlib.crc32(self.adapter.encode())
+        return replace(self, blocks=[it ^ key for it in self.blocks], history=[it ^ key for it in self.history])
 
     def prefill_work(self, tokens: float, cached: float) -> tuple[float, float]:
         """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""

@@ -46,6 +46,14 @@ WORTH_WAITING_S = 0.05  # the least prefill time that such a wait must save
 PRIVATE_USES = 2  # a prefix with more uses is popular, and no request waits for it
 PROMPT_CACHE_SHARE = 0.85  # the share of the KV cache that holds prompts; answers take the rest
 
+# Adapters and shared GPUs
+
+ADAPTER_SLOT_FILL = (
+    0.75  # of a replica's slots; a popular adapter takes no more on another replica, so rare ones find one
+)
+ADAPTER_TURN_S = 5.0  # if no slot has come free for this long, a busy adapter is drained; about the time of one answer
+NEIGHBOUR_MEMORY_S = 10.0  # the time over which a neighbour's work fades, so that a pause in a flood does not count
+
 # Conversations
 
 LIVE_S = 600.0  # a turn is protected for this long after the last answer, because a tool call can take so long

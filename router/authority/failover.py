@@ -80,7 +80,7 @@ class Failover:
         before = frozenset() if attempt.has_output else demand.avoided
         demand.avoided = before | {attempt.replica.name}
         demand.is_retry |= error.fault is not Fault.BUSY
-        if len(demand.avoided) < MAX_REPLICAS and attempt.model.admission.fleet.others(demand.avoided):
+        if len(demand.avoided) < MAX_REPLICAS and attempt.model.admission.fleet.others(demand.avoided, demand.adapter):
             return True
         terms = attempt.ticket.terms
         if not (self._refusal and terms.line is Line.TURNS and now < terms.give_up_at) or demand.can_fall_back:

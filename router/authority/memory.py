@@ -24,7 +24,7 @@ class _Memory(Struct):
 
 def save(state: AuthorityState) -> bytes:
     """Call this once every request has ended."""
-    admissions = {name: model.admission for name, model in state.models.by_name.items()}
+    admissions = {name: model.admission for name, model in state.models.bases.items()}
     memory = _Memory(
         state.now,
         {digest: quota.save(state.now) for digest, quota in state.quotas.by_digest.items()},
@@ -42,7 +42,7 @@ def restore(state: AuthorityState, saved: bytes) -> None:
         return log.warning("the last authority's memory cannot be read: %s", error)
     for digest in memory.quotas.keys() & state.quotas.by_digest.keys():
         state.quotas.by_digest[digest].restore(*memory.quotas[digest], memory.saved_at)
-    for name, model in state.models.by_name.items():
+    for name, model in state.models.bases.items():
         replicas = {replica.name: replica for replica in model.admission.fleet.replicas}
         for replica in replicas.keys() & memory.prefixes.keys():
             replicas[replica].prefixes.add(*memory.prefixes[replica])

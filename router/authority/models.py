@@ -1,10 +1,12 @@
 """The models that the authority admits requests to, and what it knows of their engines."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from router import errors
 from router.admission.controller import Admission
+from router.admission.replica import contention
 from router.admission.ticket import Demand, Line, Stage, Ticket
 from router.errors import ApiError
 from router.protocol import ModelLoad, ModelSpec, ReplicaLoad, ReplicaSpec, Snapshot
@@ -21,10 +23,16 @@ class Engine:
 
 
 class Model:
-    def __init__(self, spec: ModelSpec) -> None:
+    """A name that callers use. An adapter shares its base's admission."""
+
+    def __init__(self, spec: ModelSpec, admission: Admission) -> None:
         self.spec = spec
-        self.admission = Admission(spec.learned)
+        self.admission = admission
         self.in_flight = self.flex_in_flight = 0
+
+    @property
+    def has_replica(self) -> bool:
+        return bool(self.admission.fleet.serving(self.spec.adapter))
 
     def expected_tokens(self, demand: Demand) -> float:
         profile = self.admission.profile
@@ -40,7 +48,7 @@ class Model:
             return errors.prompt_too_long(
                 name, round(ticket.tokens), self.admission.profile.longest_prompt(), sla.ttft_s
             )
-        if not self.admission.has_replica:
+        if not self.has_replica:
             return self.unavailable()
         if ticket.terms.line is Line.NONE or not ticket.refusal:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
@@ -56,12 +64,14 @@ class Model:
             cause, ticket.refusal.retry_after_s, ', or send "service_tier": "flex" to wait for room'
         )
 
-    def load(self, saving: bool) -> ModelLoad:
+    def load(self, waiting: int, saving: bool) -> ModelLoad:
         admission = self.admission
+        if self.spec.base:
+            return ModelLoad(self.in_flight, self.flex_in_flight, waiting, admission.profile.tpot_unreachable)
         return ModelLoad(
             self.in_flight,
             self.flex_in_flight,
-            admission.waiting,
+            waiting,
             admission.profile.tpot_unreachable,
             {kind: profile.save() for kind, profile in admission.fleet.profiles.items() if saving},
             sum(len(replica.holds.outlooks) for replica in admission.fleet.replicas),
@@ -71,30 +81,41 @@ class Model:
 class Models:
     def __init__(self) -> None:
         self.by_name: dict[str, Model] = {}
+        self.bases: dict[str, Model] = {}  # the models that are not adapters
         self.engines: dict[str, Engine] = {}
 
     def apply(self, snapshot: Snapshot, now: float) -> None:
         """Applies a snapshot. The models and engines that remain keep their state."""
         before = set(self.engines.values())
-        for name in self.by_name.keys() - {spec.name for spec in snapshot.models}:
-            self.by_name[name].admission.refuse_all(now)
-        self.by_name = {spec.name: self.by_name.get(spec.name) or Model(spec) for spec in snapshot.models}
+        bases = [spec for spec in snapshot.models if not spec.base]
+        for name in self.bases.keys() - {spec.name for spec in bases}:
+            self.bases[name].admission.refuse_all(now)
+        self.bases = {it.name: self.bases.get(it.name) or Model(it, Admission(it.learned)) for it in bases}
+        self.by_name = {spec.name: self._model_for(spec) for spec in snapshot.models}
         self.engines = {
             replica.id: self.engines.get(replica.id) or Engine(replica, now)
             for spec in snapshot.models
             for replica in spec.replicas
         }
-        for spec in snapshot.models:
-            model = self.by_name[spec.name]
-            model.spec = spec
+        for spec in bases:
             for replica in spec.replicas:
                 engine = self.engines[replica.id]
                 engine.spec = replica
                 if not (replica.routable or replica.is_stuck):
                     engine.down_at = now
-            model.admission.configure(spec.sla, spec.replicas, spec.context_length)
+            self.bases[spec.name].admission.configure(spec.sla, spec.replicas, spec.context_length)
         for engine in before - set(self.engines.values()):
             engine.down_at = now
+        contention.link((it for model in self.bases.values() for it in model.admission.fleet.replicas), now)
+
+    def loads(self, saving: bool) -> dict[str, ModelLoad]:
+        waiting = {
+            name: Counter(it.demand.adapter for it in each.admission.tickets()) for name, each in self.bases.items()
+        }
+        return {
+            name: model.load(waiting[model.spec.base or name][model.spec.adapter], saving)
+            for name, model in self.by_name.items()
+        }
 
     def replica_loads(self, now: float) -> dict[str, ReplicaLoad]:
         return {
@@ -109,6 +130,14 @@ class Models:
                 replica.breaker.last_fault,
                 replica.breaker.failing_s,
             )
-            for fleet in (model.admission.fleet for model in self.by_name.values())
+            for fleet in (model.admission.fleet for model in self.bases.values())
             for replica in fleet.replicas
         }
+
+    def _model_for(self, spec: ModelSpec) -> Model:
+        model = base = self.bases[spec.base or spec.name]
+        if spec.base:
+            known = self.by_name.get(spec.name)
+            model = known if known and known.admission is base.admission else Model(spec, base.admission)
+        model.spec = spec
+        return model

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from router import errors
 from router.admission.ticket import Demand, Result, Stage
 from router.authority import stalls
@@ -52,8 +54,13 @@ class OpenRequest:
     def find_home(self, question: FindHome) -> None:
         demand, models = question.demand, self._state.models.by_name
         demand.caller = self._permit.caller
-        known = (name for name in question.models if name in models)
-        home = max(known, key=lambda name: models[name].admission.conversations.closeness(demand), default=None)
+
+        def closeness(name: str) -> tuple[int, bool]:
+            return models[name].admission.conversations.closeness(
+                replace(demand, adapter=models[name].spec.adapter).keyed()
+            )
+
+        home = max((name for name in question.models if name in models), key=closeness, default=None)
         self._send(Home(question.request, home or question.models[0]))
 
     def submit(self, submit: Submit) -> None:
@@ -153,7 +160,7 @@ class OpenRequest:
 
     def _begin(self, model: Model, demand: Demand, arrived_at: float, number: int, is_shed: bool) -> None:
         admission, now = model.admission, self._state.now
-        if not admission.has_replica:
+        if not admission.fleet.serving(demand.adapter):
             raise model.unavailable()
         attempt = self._new_attempt(model, number)
         if self._route.task:

@@ -113,7 +113,7 @@ class Authority:
             self._stop_expecting()
         if self._expected or not self.workers:
             return
-        for model in state.models.by_name.values():
+        for model in state.models.bases.values():
             calibrating = len(model.admission.fleet.calibrating)
             for replica, probe in model.admission.tick(now):
                 worker = min(self.workers, key=lambda each: (each.is_retiring, each.load.connections))
@@ -126,7 +126,7 @@ class Authority:
 
     def check(self) -> None:
         """Looks for requests that should move to another replica."""
-        now, models, streams = self.state.now, self.state.models.by_name.values(), []
+        now, models, streams = self.state.now, self.state.models.bases.values(), []
         slow = {replica for model in models for replica in model.admission.mover.slow_replicas()}
         for request in [each for worker in self.workers for each in worker.requests.values()]:
             if not ((attempt := request.attempt) and attempt.is_running):
@@ -225,7 +225,7 @@ class Authority:
 
     def _pool_for(self, worker: WorkerLink, answers_pulse: bool = False) -> Pool:
         others = [each for each in self.workers if each is not worker]
-        is_ready = any(model.admission.has_replica for model in self.state.models.by_name.values())
+        is_ready = any(model.has_replica for model in self.state.models.bases.values())
         load = Load(*map(sum, zip(*(astuple(each.load) for each in others), strict=True)))
         active = sum(not each.is_retiring for each in others)
         return Pool(load, active, is_ready, self._poison_sizes, answers_pulse, self._slots)
@@ -245,6 +245,7 @@ class Authority:
         now, models = self._clock(), self.state.models
         if saving := now >= self._save_at:
             self._save_at = now + SAVE_S
-        loads = {name: model.load(saving) for name, model in models.by_name.items()}
         records, self._records, self._has_news = self._records, [], False
-        return AuthorityReport(self._serial, records, loads, models.replica_loads(now), self._busy.read())
+        return AuthorityReport(
+            self._serial, records, models.loads(saving), models.replica_loads(now), self._busy.read()
+        )

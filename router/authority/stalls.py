@@ -50,7 +50,7 @@ def move_from_slow_replicas(streams: Iterable[Attempt], now: float) -> None:
 def _others(attempt: Attempt) -> list[str]:
     assert attempt.replica
     avoided = attempt.ticket.demand.avoided | {attempt.replica.name}
-    return [each.replica.name for each in attempt.model.admission.fleet.others(avoided)]
+    return [each.replica.name for each in attempt.model.admission.fleet.others(avoided, attempt.ticket.demand.adapter)]
 
 
 def _has_stalled(attempt: Attempt, heard_at: float, due_at: float, can_move_safely: bool, now: float) -> bool:

@@ -83,7 +83,8 @@ class Request:
         return replace(self, fields=fields, is_streamed=True)
 
     def body_for(self, replica: ReplicaSpec, wants_token_ids: bool = False) -> list[Piece]:
-        fields = self.fields | {"model": Raw(msgspec.json.encode(replica.served_name or self.model))}
+        name = self.demand.adapter or replica.served_name or self.model
+        fields = self.fields | {"model": Raw(msgspec.json.encode(name))}
         if wants_token_ids:
             fields["return_token_ids"] = Raw(b"true")
         if self.route.dialect is messages.MESSAGES:

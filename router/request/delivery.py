@@ -58,6 +58,7 @@ class Delivery:
             raise errors.shutting_down()
         state.link.require_authority()
         self.model.check(request)
+        request.demand.adapter = self.model.spec.adapter
         is_suspect = state.pool.poison_sizes and request.size in state.pool.poison_sizes
         fingerprint = request.fingerprint() if is_suspect else None
         self._session.submit(self.model.spec.name, request.demand, arrived_at, fingerprint, is_shed)

@@ -14,10 +14,11 @@ from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
 from statistics import fmean, geometric_mean
-from typing import TypeVar
+from typing import Any, TypeVar
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import catalog
 import day
 import measures
 from baselines import OpenRequests, QueuedTokens
@@ -196,6 +197,37 @@ class Study:
             rows.append([name, f"{it.good_tokens / 1e6:,.0f}", ratio, *map("{:.2%}".format, shares), len(it.moves)])
         _table(["", "Good tokens, millions", "Ratio", "Refused", "In time", "On pace", "Moves"], rows)
 
+    def groups(self) -> None:
+        rows = []
+        for load, it in zip(LOADS, self._outcomes(map(catalog.Group, LOADS)), strict=True):
+            self._expect(it.promise_kept, f"a group at {load}x: {_sla(it)}")
+            rows.append([f"{load}x", _sla(it), f"{it.refused / it.sent:.1%}", f"{it.good_requests_per_s:.2f}"])
+        _table(["Load", "P99 TTFT, on pace", "Refused", "Good requests/s"], rows)
+
+    def sharing(self) -> None:
+        floods, rows = [catalog.Flood(*each) for each in product(catalog.SHARERS, LOADS)], []
+        unaware = self._outcomes(replace(flood, is_aware=False) for flood in floods)
+        for flood, summaries, others in zip(floods, self._outcomes(floods), unaware, strict=True):
+            for it in summaries:
+                self._expect(it.promise_kept, f"{it.label} beside {flood}: {_sla(it)}")
+            refused = max(it.refused / it.sent for it in summaries if it.label != flood.flooded)
+            rows.append([flood.flooded, f"{flood.load}x", _sla(*summaries), f"{refused:.1%}", _sla(*others)])
+        _table(["Flooded", "Load", "Worst P99 TTFT, on pace", "Neighbours refused", "If admission did not know"], rows)
+
+    def adapters(self) -> None:
+        cases, rows = [catalog.Adapters(*each) for each in product(("32 slots", "8 slots"), LOADS)], []
+        unaware = self._outcomes(replace(case, is_aware=False) for case in cases)
+        for case, (every, rare, passed_over), others in zip(cases, self._outcomes(cases), unaware, strict=True):
+            self._expect(every.promise_kept and rare.promise_kept and not passed_over, f"{case}: {_sla(every, rare)}")
+            refused = (f"{it.refused / it.sent:.1%}" for it in (every, rare))
+            good = f"{every.good_requests_per_s:.1f}"
+            rows.append([case.base, f"{case.load}x", _sla(every, rare), *refused, good, _sla(*others[:2])])
+        header = ["Base", "Load", "Worst P99 TTFT, on pace", "Refused", "Of the 25 rarest", "Good requests/s"]
+        _table([*header, "If admission did not know"], rows)
+
+    def _outcomes(self, cases: Iterable[Any]) -> list[Any]:
+        return [run.result() for run in [self._workers.submit(case.outcome, self._folder) for case in cases]]
+
     def _agent_rows(self) -> Iterator[list[object]]:
         for (model, (rates, limits)), replicas in product(AGENT_LOADS.items(), (1, 4)):
             for rate in rates:
@@ -278,6 +310,11 @@ def _turn_shares(counts: Counter[str]) -> tuple[float, float, float]:
     return counts["in_time"] / short, counts["on_pace"] / short, counts["long_in_time"] / long if long else 1
 
 
+def _sla(*summaries: Summary) -> str:
+    on_pace = min(it.on_pace for it in summaries if it.on_pace is not None)
+    return f"{max(it.ttft_s.p99 for it in summaries):.2f} s, {on_pace:.1%}"
+
+
 def _refusals(summary: Summary) -> str:
     bands = " / ".join(f"{band.refused / band.sent:.0%}" for band in summary.refusals_by_length)
     return f"{summary.refused / summary.sent:.0%} ({bands}); {summary.flex / summary.sent:.0%}"
@@ -291,6 +328,7 @@ def _table(header: list[str], rows: Iterable[list[object]]) -> None:
 
 def main() -> None:
     parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents", "anonymous"]
+    parts += ["groups", "sharing", "adapters"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -57,9 +57,9 @@ def test_a_new_replica_takes_nothing_until_its_probes_have_ended():
     admission.configure(Sla(), specs("a", is_vllm=True, calibrate=True))
     for now in range(20):
         for replica, probe in admission.tick(now):
-            assert not admission.has_replica
+            assert not admission.fleet.routable
             admission.end(admission.start_probe(replica, probe, demand(probe.prompt_tokens), now, list), None, now)
-    assert admission.has_replica
+    assert admission.fleet.routable
 
 
 def test_an_idle_replica_takes_any_standard_request_and_load_never_makes_one_flex(learned):
@@ -239,7 +239,7 @@ def test_whatever_the_order_of_events_every_ticket_is_decided_once_and_all_capac
             decisions.append(ticket)
 
     def arrive():
-        if admission.has_replica:
+        if admission.fleet.routable:
             size, prefix = rng.choice((1, 300, 3000, 30_000)), 1000 * rng.randrange(4)
             kind = {"streams": rng.choice((0, 1, 1, 4, 20)), "schema": rng.choice((None, None, rng.randrange(9)))}
             kind |= {"shows_first_token": not kind["streams"] or rng.random() < 0.6, "flex": rng.random() < 0.2}

@@ -100,7 +100,8 @@ class FakeLauncher:
 
     def launch(self, spec, gpus, weights_path, secrets):
         deployment = FakeDeployment(self, spec, gpus)
-        self.double_bookings += [gpu for other in self.running for gpu in other.gpus if gpu in deployment.gpus]
+        taken = {gpu: sum(it.spec.share for it in self.running if gpu in it.gpus) for gpu in deployment.gpus}
+        self.double_bookings += [gpu for gpu, share in taken.items() if round(share + spec.share, 6) > 1]
         self.launched.append(deployment)
         self.running.append(deployment)
         return deployment

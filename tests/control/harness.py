@@ -102,13 +102,15 @@ class VirtualPool:
     def gpus(self):
         """Returns each GPU's model if it is ready, and its state if not."""
         states = {gpu.id: describe_gpu(self.state, gpu)[0] for gpu in self.state.gpus.values()}
-        return [self.state.model_on(gpu) if state == "ready" else str(state) for gpu, state in states.items()]
+        return [
+            "+".join(self.state.models_on(gpu)) if state == "ready" else str(state) for gpu, state in states.items()
+        ]
 
     def details(self):
         return [describe_gpu(self.state, gpu)[1] for gpu in self.state.gpus.values()]
 
     def pids(self):
-        replicas = map(self.state.replica_on, self.state.gpus)
+        replicas = (next(iter(self.state.replicas_on(gpu)), None) for gpu in self.state.gpus)
         return [replica and replica.instance and replica.instance.engine_pid for replica in replicas]
 
     def urls(self):

@@ -67,7 +67,7 @@ async def test_a_cancelled_add_keeps_no_replica_of_a_model_that_had_none(up):
     pool = await up(catalog(a="max_gpus = 1", b="min_gpus = 0"), 2)
     await pool.do(RemoveGpu(gpu="1", force=True))
     operation = pool.plane.submit(AddGpu(gpu="1", model="b"))
-    while not pool.state.serves(gpu_id(1)):  # noqa: ASYNC110
+    while not pool.state.serving_counts()["b"]:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     pool.plane.queue.cancel(operation)
     assert (await ended(operation)).phase is Phase.CANCELLED

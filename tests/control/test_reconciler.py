@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from collections import Counter
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -11,9 +10,7 @@ import pytest
 from pool.control.operations.messages import RemoveGpu, Restart
 from pool.control.snapshot import model_specs
 from pool.domain.backend import Backend
-from pool.domain.desired import DesiredReplica
 from pool.domain.replica import TRANSITIONS, Event, State
-from pool.errors import PoolError
 from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
 from tests.control.fakes import FakeClient, gpu_id
@@ -114,7 +111,7 @@ async def test_a_replica_that_cannot_be_observed_can_still_be_removed(up):
 async def test_a_replica_whose_counters_stall_gets_no_requests_while_another_can_take_them(up):
     pool = await up(catalog(a=""), 2)
     for index, routable in enumerate(([False, True], [True, True])):
-        replica = pool.state.replica_on(gpu_id(index))
+        replica = next(iter(pool.state.replicas_on(gpu_id(index))), None)
         replica.monitor = Mock(stalled=True, health=replica.health, served=replica.monitor.served)
         assert [it.routable for it in model_specs(pool.state)[0].replicas] == routable
 
@@ -129,25 +126,6 @@ async def test_a_replica_or_a_loop_that_raises_fails_alone_and_is_named_until_it
     assert "A replica of bad" in first and "ZeroDivisionError" in first and "Reading ECC errors is failing" in second
     monkeypatch.undo()
     await eventually(lambda: pool.gpus() == ["bad", "good"] and not pool.plane.supervisor.problems)
-
-
-async def test_a_replica_can_have_several_gpus_or_a_share_of_one(up):
-    pool = await up(catalog(a="max_gpus = 1"), 4)
-    spec, writer = pool.state.desired.replicas[0].spec, pool.plane.context.writer
-    for gpus, share in (((1, 2), 1), ((3,), 0.5), ((3,), 0.5)):
-        replica = DesiredReplica(spec, tuple(map(gpu_id, gpus)), share)
-        await writer.amend(lambda desired, replica=replica: desired.with_replica(replica))
-    await pool.until_ready()
-    assert (pool.gpus(), pool.model("a").ready_replicas, pool.launcher.double_bookings.pop()) == (
-        ["a"] * 4,
-        4,
-        gpu_id(3),
-    )
-    assert [(len(it.gpus), it.share) for it in pool.disk.load().replicas] == [(1, 1), (2, 1), (1, 0.5), (1, 0.5)]
-    with pytest.raises(PoolError, match="already has"):
-        pool.state.desired.with_replica(replace(replica, id="third", share=0.1))
-    await pool.plane.context.checks.quarantine(gpu_id(1), "it smokes")
-    await eventually(lambda: pool.gpus() == ["a", "quarantined", "free", "a"])
 
 
 def slots(waiting, held_s=(), started="", limit=9):

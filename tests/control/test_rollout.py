@@ -1,6 +1,7 @@
 """The plan of a rollout: when a step needs a surge replica, and when it is an outage."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,13 +28,20 @@ def plan(gpus, moves, budget=HostBudget()):  # noqa: B008 (it is frozen)
     taken = {gpu: word for gpu, word in words.items() if word not in ("free", "removed", "small")}
     replicas = {gpu: DesiredReplica(spec(word.rstrip("?")), (gpu,)) for gpu, word in taken.items()}
     removed = frozenset(gpu for gpu, word in words.items() if word == "removed")
-    desired = replace(DesiredState(None, tuple(replicas.values())), removed=removed, admitted=frozenset(words))
+    desired = replace(
+        DesiredState(SimpleNamespace(may_fit=lambda *_: True), tuple(replicas.values())),
+        removed=removed,
+        admitted=frozenset(words),
+    )
     devices = {gpu: Gpu(gpu, "", memory_bytes=(16 if word == "small" else 144) << 30) for gpu, word in words.items()}
     live = {it.id: Replica(it, 0, State.LOADING if "?" in words[gpu] else State.READY) for gpu, it in replicas.items()}
     planner = RolloutPlanner(PoolState(desired, devices, budget, live), needed=("a", "b", "big"))
-    pairs = (move.split("=") for move in moves.split())
-    steps = [step for gpu, model in pairs for step in planner.assign(gpu, spec(model) if model else None)]
-    return " ".join(f"{step.gpu}={step.new.model if step.new else ''}{'!' * step.outage}" for step in steps)
+    steps = []
+    for gpu, model in (move.split("=") for move in moves.split()):
+        steps += planner.start(DesiredReplica(spec(model), (gpu,))) if model else planner.plan([replicas[gpu]])
+    return " ".join(
+        f"{(it.new or it.old[0]).gpus[0]}={it.new.model if it.new else ''}{'!' * len(it.outages)}" for it in steps
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,7 +51,7 @@ def plan(gpus, moves, budget=HostBudget()):  # noqa: B008 (it is frozen)
         ("a free", "0=a", "1=a 0=a 1="),
         ("a free", "0=b", "1=a 0=b"),
         ("a", "0=a", "0=a!"),
-        ("a a", "0= 1=", "0= 1=!"),
+        ("a a", "0= 1=", "0= 0=a 1="),
         ("a a?", "0=a", "0=a!"),
         ("a?", "0=", "0="),
         ("a removed", "0=a", "1=a 0=a 1="),

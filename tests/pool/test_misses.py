@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from pool.admin.client import AdminClient
 from pool.admin.status import model_status
 from pool.cli import app
+from pool.config.schema import Config, Model
 from pool.domain.status import Status, UrlStatus
 from pool.store import ledger
 from pool.telemetry.families import for_prometheus
@@ -44,7 +45,10 @@ def status_after(records):
     plane = SimpleNamespace(
         traffic=traffic,
         state=SimpleNamespace(
-            loads_on_demand=lambda _: False, paused={}, desired=SimpleNamespace(catalog=SimpleNamespace(unservable={}))
+            config=Config(models={"m": Model()}),
+            loads_on_demand=lambda _: False,
+            paused={},
+            desired=SimpleNamespace(catalog=SimpleNamespace(unservable={})),
         ),
         environment=SimpleNamespace(router=SimpleNamespace(model_load=lambda _: ModelLoad(conversations=7))),
     )

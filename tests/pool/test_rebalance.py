@@ -26,9 +26,9 @@ def test_the_idlest_model_gives_to_the_one_that_refuses_most():
 @pytest.mark.parametrize(
     ("donor", "recipient"),
     [
-        (model("a", 2, 0, min_gpus=2), model("b", 1, 5)),
-        (model("a", 1, 0, min_gpus=0), model("b", 1, 5)),
-        (model("a", 2, 0), model("b", 1, 5, max_gpus=1)),
+        (model("a", 2, 0, min_replicas=2), model("b", 1, 5)),
+        (model("a", 1, 0, min_replicas=0), model("b", 1, 5)),
+        (model("a", 2, 0), model("b", 1, 5, max_replicas=1)),
         (model("a", 2, 0), model("b", 2, 1.62)),
         (model("a", 2, 3), model("b", 1, 9)),
     ],
@@ -45,6 +45,14 @@ def test_prices_decide_between_two_that_are_full():
 
 def test_a_model_that_has_earned_nothing_yet_can_still_take_an_idle_gpu():
     assert moves(model("idle", 3, 0, usd=0), model("new", 1, 0, refused=5, usd=0)) == [("idle", "new")]
+
+
+def test_a_group_gives_and_takes_whole_replicas():
+    flooded_group = model("group", 1, 5, size=4)
+    assert moves(model("idle", 4, 0), flooded_group) == []  # Its last GPU would have to go too.
+    assert moves(model("idle", 5, 0), flooded_group) == [("idle", "group")]
+    assert moves(model("group", 2, 0, size=4), model("flooded", 1, 5)) == [("group", "flooded")]
+    assert moves(model("group", 2, 1.5, size=4), model("short", 1, 1)) == []
 
 
 def test_a_burst_at_light_load_does_not_make_a_model_full():

@@ -12,6 +12,7 @@ from pool.domain.kv_tiers import KvTiers
 from pool.engines.stub import setup
 from pool.errors import UsageError
 from pool.node import host_budget
+from pool.node.hardware.simulated import StubHost
 from pool.node.kv_files import KvFiles
 from pool.serve.launcher import plan_launch
 from tests.tiers.conftest import GPU, engine_spec
@@ -50,14 +51,14 @@ def test_a_mistake_is_named(tmp_path, lines, said):
 def test_each_launch_has_a_place_of_its_own_and_the_stub_reads_the_same_flag(state):
     it = engine_spec(memory_gb=64, disk_gb=500, disk_path="/nvme/kv")
     name = KvFiles(state).new_name()
-    first = plan_launch(it, GPU, it.source, name, state)
+    first = plan_launch(it, [GPU], StubHost(1), it.source, name, state)
     config = json.loads(flag_value(first.command, "--kv-transfer-config"))
     assert config["engine_id"] == name != KvFiles(state).new_name()
     assert config["kv_connector_extra_config"]["secondary_tiers"][0]["root_dir"] == f"/nvme/kv/{name}"
     _, limits = setup.hardware(setup.parse_flags(first.command[len(it.program) :]))
     assert limits.tiers == it.tiers_in_tokens()
     assert [tier.tokens for tier in limits.tiers] == [64e9 // 327_680, 500e9 // 327_680]
-    assert "--kv-transfer-config" not in plan_launch(engine_spec(), GPU, "m", "", state).command
+    assert "--kv-transfer-config" not in plan_launch(engine_spec(), [GPU], StubHost(1), "m", "", state).command
     assert "TORCHINDUCTOR_CACHE_DIR" in first.env
 
 

@@ -1,14 +1,13 @@
-"""Feeds a running pool's figures to the rebalancing policy, and finds the GPUs for the moves that it advises."""
+"""Feeds a running pool's figures to the rebalancing policy, and finds the replicas for the moves that it advises."""
 
-import math
 from collections.abc import Iterator
 
 from pool.domain.advice import Advice, Gain, ModelUtilization
-from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.scheduling import rebalance
+from pool.scheduling.moves import ProposedMove, donors_with, propose, quickest_to_drain
 from pool.scheduling.rebalance import Cooldown, ModelDemand
-from pool.telemetry.traffic import SPAN_S, Traffic, share
+from pool.telemetry.traffic import SPAN_S, Span, Traffic, share
 
 UNKNOWN_LOAD_S = 180.0
 DAY_S = 86_400
@@ -30,63 +29,60 @@ class Adviser:
 
     def advise(self, now: float) -> Advice:
         state, demands = self._state, self.demands(now)
-        models = [
-            ModelUtilization(
-                it.name,
-                it.gpus,
-                round(it.busy, 3),
-                share(it.refused, it.served + it.refused) or 0,
-                self.load_s.get(it.name),
-                self._late_share(it.name, now),
-            )
-            for it in demands
-        ]
         waiting = next(iter(state.desired.shortfalls()), None)
         with_room = [demand for demand in demands if not state.budget_problems_for(demand.name)]
-        neediest = next((demand for demand in with_room if demand.name == waiting), None) or rebalance.best_recipient(
-            with_room
+        neediest = next((it for it in with_room if it.name == waiting), None) or rebalance.best_recipient(with_room)
+        moves = (_gain(recipient, donor, move) for donor, recipient, move in self._as_moves(self._trades(demands)))
+        return Advice(
+            round(self._window_s(now)),
+            state.config.pool.rebalance,
+            [self._utilization(demand, now) for demand in demands],
+            next(moves, None),
+            _gain(neediest) if neediest else None,
         )
-        moves = (_gain(recipient, donor, gpu.id) for donor, recipient, gpu in self._with_gpus(self._trades(demands)))
-        next_gpu = _gain(neediest) if neediest else None
-        return Advice(round(self._window_s(now)), state.config.pool.rebalance, models, next(moves, None), next_gpu)
 
-    def confirmed_moves(self, now: float) -> Iterator[tuple[ModelDemand, ModelDemand, Gpu]]:
+    def confirmed_moves(self, now: float) -> Iterator[ProposedMove]:
         trades = self._trades(self.demands(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
-        return self._with_gpus(self._cooldown.confirmed(trades, now))
-
-    def donor_gpus(self, donor: str, recipient: str) -> list[Gpu]:
-        """Returns the donor's ready GPUs that could hold the recipient, the quickest to drain first."""
-        state = self._state
-        replicas = sorted(
-            (it for it in state.serving() if it.model == donor and not it.is_held), key=lambda it: it.in_flight
-        )
-        gpus = (state.gpus[gpu] for replica in replicas for gpu in replica.desired.gpus)
-        return [gpu for gpu in gpus if gpu in state.available_gpus() and state.may_take(recipient, gpu)]
+        return (move for _, _, move in self._as_moves(self._cooldown.confirmed(trades, now)))
 
     def demands(self, now: float) -> list[ModelDemand]:
         ready, window_s, demands = self._state.serving_counts(), max(self._window_s(now), SPAN_S), []
         for name, model in self._state.config.managed.items():
-            recent = self._traffic.models[name].recent(now, window_s)
+            recent, family = self._recent(name, now), self._state.config.family(name)
             demand = ModelDemand(
                 name,
                 ready[name],
-                model.min_gpus,
-                model.max_gpus or math.inf,
+                model.min_replicas,
+                model.max_replicas,
                 served=recent.work_s / window_s,
                 refused=recent.refused_work_s / window_s,
                 tokens=recent.output_tokens / window_s,
-                usd=recent.cost_nano / 1e9 / window_s if model.price else None,
+                usd=recent.cost_nano / 1e9 / window_s if any(it.price for it in family.values()) else None,
                 load_s=self.load_s.get(name, UNKNOWN_LOAD_S),
                 capacity=self.capacities.get(name),
+                size=model.gpus_per_replica,
             )
             demands.append(demand)
             if window_s >= Cooldown.LEAST_S:
                 self.capacities[name] = demand.seen_capacity
         return demands
 
-    def _late_share(self, name: str, now: float) -> float:
-        recent = self._traffic.models[name].recent(now, max(self._window_s(now), SPAN_S))
-        return share(recent.late, recent.judged) or 0
+    def _utilization(self, it: ModelDemand, now: float) -> ModelUtilization:
+        config, recent = self._state.config, self._recent(it.name, now)
+        return ModelUtilization(
+            it.name,
+            it.replicas * it.size,
+            round(it.busy, 3),
+            share(it.refused, it.served + it.refused) or 0,
+            self.load_s.get(it.name),
+            share(recent.late, recent.judged) or 0,
+            it.size,
+            config.models[it.name].gpu_share,
+            len(config.family(it.name)) - 1,
+        )
+
+    def _recent(self, name: str, now: float) -> Span:
+        return self._traffic.recent(self._state.config.family(name), now, max(self._window_s(now), SPAN_S))
 
     def _window_s(self, now: float) -> float:
         """Returns how far back the traffic figures count: only since the last change of replicas."""
@@ -96,15 +92,24 @@ class Adviser:
 
     def _trades(self, demands: list[ModelDemand]) -> list[Trade]:
         counts = self._state.desired.gpu_counts()
-        return rebalance.best_moves([demand for demand in demands if demand.gpus == counts[demand.name]])
+        return rebalance.best_moves([it for it in demands if it.replicas * it.size == counts[it.name]])
 
-    def _with_gpus(self, trades: list[Trade]) -> Iterator[tuple[ModelDemand, ModelDemand, Gpu]]:
-        return ((donor, to, gpu) for donor, to in trades for gpu in self.donor_gpus(donor.name, to.name))
+    def _as_moves(self, trades: list[Trade]) -> Iterator[tuple[ModelDemand, ModelDemand, ProposedMove]]:
+        state = self._state
+        for donor, recipient in trades:
+            why = f"it refuses requests, and {donor.name} is {donor.busy:.0%} busy"
+            for gpu in (replica.gpus[0] for replica in quickest_to_drain(state, donor.name)):
+                donors = [replica for replica in donors_with(state, gpu) if replica.model == donor.name]
+                if move := propose(state, recipient.name, donors, why, including=gpu):
+                    yield donor, recipient, move
 
 
-def _gain(recipient: ModelDemand, donor: ModelDemand | None = None, gpu: str | None = None) -> Gain:
-    sides = [(recipient, recipient.gain), *([(donor, -donor.loss)] if donor else [])]
+def _gain(recipient: ModelDemand, donor: ModelDemand | None = None, move: ProposedMove | None = None) -> Gain:
+    replicas = len(move.new) if move else 1
+    sides = [(recipient, recipient.gain(replicas)), *([(donor, -donor.loss(len(move.old)))] if donor and move else [])]
     is_priced = all(side.usd is not None for side, _ in sides)
     usd_per_day = round(DAY_S * sum(side.yields(work, side.usd) for side, work in sides), 2) if is_priced else None
     tokens = [round(side.yields(abs(work), side.tokens), 1) for side, work in sides]
-    return Gain(recipient.name, tokens[0], usd_per_day, gpu, donor.name if donor else None, sum(tokens[1:]))
+    gpu = (move.old or move.new)[0].gpus[0] if move else None
+    donor_name, gpus = donor.name if donor else None, replicas * recipient.size
+    return Gain(recipient.name, tokens[0], usd_per_day, gpu, donor_name, sum(tokens[1:]), gpus, replicas)

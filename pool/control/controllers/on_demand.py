@@ -1,23 +1,18 @@
 """Chooses the moves for models with min_gpus = 0: they get a GPU when they are called, and return it when idle."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import product
 
 from pool.control.controllers.adviser import Adviser
-from pool.domain.gpu import Gpu
+from pool.domain.desired import DesiredReplica
 from pool.domain.pool_state import PoolState
+from pool.scheduling.moves import ProposedMove, propose, quickest_to_drain
 from pool.scheduling.placement import by_need
 from pool.scheduling.rebalance import cheapest_donors
 from pool.telemetry.traffic import Traffic
 
 CALLED_S = 15.0  # After a request, a model keeps asking for a GPU for this long.
 LEAST_HOLD_S = 5.0
-
-
-class ProposedMove(NamedTuple):
-    gpu: Gpu
-    model: str
-    why: str
 
 
 class OnDemand:
@@ -30,7 +25,7 @@ class OnDemand:
     def observe(self, now: float) -> None:
         busy = {replica.model for replica in self._state.replicas.values() if replica.in_flight}
         self._used_at = {
-            name: now if name in busy else max(self._used_at.get(name, now), self._traffic.models[name].called_at)
+            name: now if name in busy else max(self._used_at.get(name, now), self._called_at(name))
             for name in self._state.serving_counts()
         }
 
@@ -39,25 +34,31 @@ class OnDemand:
         state, config, counts = self._state, self._state.config, self._state.desired.gpu_counts()
         idle_s = {name: now - self._used_at[name] for name in config.on_demand if name in self._used_at}
         for name in config.on_demand:
-            if not counts[name] and now < self._traffic.models[name].called_at + CALLED_S:
-                yield from (ProposedMove(gpu, name, "it was called") for gpu in self._gpus_for(name, idle_s, now))
+            is_called = not counts[name] and now < self._called_at(name) + CALLED_S
+            if is_called and (move := propose(state, name, self._donors(idle_s, now), "it was called")):
+                yield move
         for name in (name for name in idle_s if idle_s[name] >= config.pool.idle_s):
             unservable = state.desired.catalog.unservable
             steady = {
                 each: model for each, model in config.managed.items() if model.min_gpus and each not in unservable
             }
-            refusals = {each: self._traffic.models[each].recent(now).refused for each in steady}
-            for recipient in by_need(steady, counts, refusals):
-                gpus = self._adviser.donor_gpus(name, recipient)
-                yield from (ProposedMove(gpu, recipient, f"{name} is idle") for gpu in gpus)
+            refusals = {each: self._traffic.recent(config.family(each), now).refused for each in steady}
+            donors = quickest_to_drain(state, name)
+            for recipient, donor in product(by_need(steady, counts, refusals), donors):
+                move = propose(state, recipient, donors, f"{name} is idle", including=donor.gpus[0])
+                if move and move.old:
+                    yield move
 
-    def _gpus_for(self, recipient: str, idle_s: dict[str, float], now: float) -> Iterator[Gpu]:
-        """Yields free GPUs, then the GPUs of idle models, then the GPUs that busy models would miss least."""
-        state, adviser = self._state, self._adviser
-        yield from (gpu for gpu in state.available_gpus() if state.is_free(gpu) and state.may_take(recipient, gpu))
+    def _called_at(self, name: str) -> float:
+        return self._traffic.called_at(self._state.config.family(name))
+
+    def _donors(self, idle_s: dict[str, float], now: float) -> list[DesiredReplica]:
+        """Returns the replicas of idle models, and then the replicas that busy models would miss least."""
+        state, adviser, donors = self._state, self._adviser, {}
         for name in sorted(idle_s, key=idle_s.__getitem__, reverse=True):
             # An idle model keeps its GPU for as long as its load took, or two models could do nothing but load.
             if idle_s[name] >= min(max(adviser.load_s.get(name, 0), LEAST_HOLD_S), state.config.pool.idle_s):
-                yield from adviser.donor_gpus(name, recipient)
-        for donor in cheapest_donors(adviser.demands(now)):
-            yield from adviser.donor_gpus(donor.name, recipient)
+                donors[name] = quickest_to_drain(state, name)
+        for demand in cheapest_donors(adviser.demands(now)):
+            donors.setdefault(demand.name, quickest_to_drain(state, demand.name)[: demand.surplus])
+        return [replica for replicas in donors.values() for replica in replicas]

@@ -3,16 +3,19 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from itertools import chain
 
 from pool.control.controllers.adviser import Adviser
-from pool.control.controllers.on_demand import OnDemand, ProposedMove
+from pool.control.controllers.on_demand import OnDemand
 from pool.control.operations.messages import Result
 from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
 from pool.control.resolver import resolve
+from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError
+from pool.scheduling.layout import Layout
+from pool.scheduling.moves import ProposedMove
 from pool.telemetry.traffic import Traffic
 
 FIRST_PAUSE_S, MAX_PAUSE_S = 60.0, 3600.0
@@ -41,21 +44,17 @@ class Rebalancer:
         self.adviser.observe(now)
         self._on_demand.observe(now)
         state.paused = {name: why for name, why in state.paused.items() if now < self._paused_until.get(name, 0)}
-        moves = [*self._on_demand.moves(now), *self._profitable_moves(now)] if self._queue.is_idle else []
+        if not self._queue.is_idle:
+            return
+        profitable = self.adviser.confirmed_moves(now) if state.config.pool.rebalance else ()
+        moves = chain(self._on_demand.moves(now), profitable)
         if move := next((it for it in moves if it.model not in state.paused and it.model not in self._downloads), None):
             await self._make(move)
 
-    def _profitable_moves(self, now: float) -> Iterator[ProposedMove]:
-        if self._state.config.pool.rebalance:
-            for donor, recipient, gpu in self.adviser.confirmed_moves(now):
-                yield ProposedMove(
-                    gpu, recipient.name, f"it refuses requests, and {donor.name} is {donor.busy:.0%} busy"
-                )
-
     async def _make(self, move: ProposedMove) -> None:
-        name, gpu, donor = move.model, move.gpu.id, self._state.desired.on_gpu(move.gpu.id)
+        state, name, where = self._state, move.model, move.location
         try:
-            spec = await asyncio.to_thread(resolve, self._catalog, name, move.gpu)
+            spec = await asyncio.to_thread(resolve, self._catalog, name, state.gpus[move.new[0].gpus[0]])
         except PoolError as error:
             return self._pause(name, str(error))
         if self._context.downloader.path(spec.weights) is None:  # The move is chosen afresh after the download.
@@ -64,21 +63,21 @@ class Rebalancer:
             return
 
         async def hand_over(transaction: Transaction) -> Result:
-            desired = self._state.desired
-            if not (
-                desired.catalog.is_current(spec) and move.gpu in self._state.available_gpus()
-            ) or donor != desired.on_gpu(gpu):
+            emptied = Layout.of(state).without([replica.placement for replica in move.old])
+            is_current = state.desired.catalog.is_current(spec) and all(it in state.desired.replicas for it in move.old)
+            if not (is_current and all(map(emptied.allows, move.new))):
                 return Result("A command changed the pool first.", changed=False)
-            transaction.needed -= set(self._state.config.on_demand)
-            await transaction.run(transaction.planner().assign(gpu, spec))
-            return Result(f"{gpu} serves {name}.", gpu, name)
+            transaction.needed -= set(state.config.on_demand)
+            planner, replicas = transaction.planner(), [DesiredReplica(spec, it.gpus) for it in move.new]
+            await transaction.run([step for replica in replicas for step in planner.start(replica, first=move.old)])
+            return Result(f"{where} serves {name}.", replicas[0].gpus[0], name)
 
-        log.info("%s goes to %s, because %s.", gpu, name, move.why)
-        operation = await self._queue.run_background(f"the move of {gpu} to {name}", hand_over)
+        log.info("%s goes to %s, because %s.", where, name, move.why)
+        operation = await self._queue.run_background(f"the move of {where} to {name}", hand_over)
         if not operation.error:
             del self._failures[name]
         elif operation.is_cancelled:
-            log.info("The move of %s to %s gave way to another change.", gpu, name)
+            log.info("The move of %s to %s gave way to another change.", where, name)
         else:
             self._pause(name, str(operation.error).splitlines()[0])
 

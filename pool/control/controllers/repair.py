@@ -3,22 +3,26 @@
 import asyncio
 import logging
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 from pool.control.operations.messages import Result
 from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
 from pool.control.resolver import resolve
-from pool.domain.desired import DesiredReplica
+from pool.control.waiting import until
+from pool.domain.desired import DesiredReplica, Placement
 from pool.domain.engine_spec import EngineSpec
-from pool.domain.gpu import Errors, Gpu
+from pool.domain.gpu import Errors
 from pool.domain.replica import STABLE_S, Replica
 from pool.node.preflight.passive import ECC_FIX, MANY_CORRECTED
+from pool.scheduling.layout import Layout, Need
 from pool.store.versioned import SaveError
 
 ECC_WINDOW_S = 3600.0
 MAX_FAILURES = 3
 AFTER_FAILURE_S = 30.0
+RECONCILE_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -64,16 +68,23 @@ class Repair:
             errors = await asyncio.to_thread(host.ecc, gpu)
             if errors and (cause := self._trends[gpu.id].alarm(errors, now)) and (lost := state.desired.on_gpu(gpu.id)):
                 await self._context.checks.quarantine(gpu.id, f"{cause}; {ECC_FIX}")
-                self._need_spare.append(lost)
+                self._need_spare += lost
 
     async def watch_failures(self, now: float) -> None:
-        """Tries a failing model on a spare GPU, and quarantines the first GPU once the model works elsewhere."""
+        """Tries a failing model on a spare GPU, and quarantines the first GPU once the model works elsewhere.
+
+        The failures of a group, or of one model on a shared GPU, convict no GPU. Such a replica is stopped instead.
+        """
         live = list(filter(None, map(self._state.live, self._state.desired.managed)))
         failing = [replica for replica in live if len(replica.backoff.failed_launches) >= MAX_FAILURES]
         self._need_spare += (replica.desired for replica in failing if replica not in self._failing)
         self._failing = set(failing)
         for replica in failing:
             if replica.is_failing and (healthy := next((it for it in live if _clears_model(it, replica, now)), None)):
+                if not replica.desired.is_alone:
+                    name = f"the release of {replica.desired.location}"
+                    await self._queue.run_background(name, partial(self._give_up, replica.desired))
+                    continue
                 gpu, backoff = replica.desired.gpus[0], replica.backoff
                 what = "keeps crashing on it, but runs" if backoff.had_served else "fails to start on it, but starts"
                 cause = f"{replica.model} {what} on {healthy.desired.gpus[0]} ({backoff.error_lines})"
@@ -83,7 +94,8 @@ class Repair:
 
     async def manage_spares(self, now: float) -> None:
         """Starts the next spare that was requested, and stops each spare whose first replica has recovered."""
-        if self._need_spare and self._spare_gpu((lost := self._need_spare.popleft()).spec):
+        await until(lambda: self._state.is_reconciled, RECONCILE_S)  # A lost group must first give up its other GPUs.
+        if self._need_spare and self._spare_for((lost := self._need_spare.popleft()).spec):
             self._queue.cancel_background()
             name = f"the replacement of {lost.gpus[0]}"
             operation = await self._queue.run_background(name, partial(self._start_spare, lost))
@@ -118,29 +130,39 @@ class Repair:
         if not catalog.is_current(adopted.spec):  # It runs with the settings of a `pool apply` that was rolled back.
             spec = await asyncio.to_thread(resolve, catalog, orphan.model, self._state.gpus[gpu])
             adopted = DesiredReplica(spec, adopted.gpus)
-        await transaction.stage(lambda desired: desired.with_replica_on(gpu, adopted))
+        displaced = [orphan.desired, *transaction.planner().displaced_by(adopted)]
+        await transaction.stage(lambda desired: desired.replacing(displaced, adopted))
         log.info("%s keeps %s, because it has no other GPU.", orphan.model, gpu)
         return Result(f"{gpu} serves {orphan.model}.", gpu, orphan.model)
 
-    def _spare_gpu(self, spec: EngineSpec) -> Gpu | None:
-        free = filter(self._state.is_free, self._state.available_gpus())
-        return next((gpu for gpu in free if not spec.fit_error(gpu)), None)
+    def _spare_for(self, spec: EngineSpec) -> Placement | None:
+        layout = replace(Layout.of(self._state), fits=lambda _, gpu: not spec.fit_error(gpu))
+        return next(layout.choices(Need.of_spec(spec)), None)
 
     async def _start_spare(self, lost: DesiredReplica, transaction: Transaction) -> Result:
         desired, replica = self._state.desired, self._state.live(lost)
-        is_needed = desired.quarantine_cause(lost.gpus[0]) or (replica and replica.backoff.failed_launches)
-        if not (is_needed and desired.catalog.is_current(lost.spec) and (gpu := self._spare_gpu(lost.spec))):
+        is_needed = any(map(desired.quarantine_cause, lost.gpus)) or (replica and replica.backoff.failed_launches)
+        if not (is_needed and desired.catalog.is_current(lost.spec) and (found := self._spare_for(lost.spec))):
             return Result("No spare GPU is needed any more.", changed=False)
-        log.info("%s takes the place of %s.", gpu.id, lost.gpus[0])
-        await transaction.run(transaction.planner().plan(gpu.id, spare := DesiredReplica(lost.spec, (gpu.id,))))
+        spare = DesiredReplica(lost.spec, found.gpus)
+        log.info("%s takes the place of %s.", spare.location, lost.location)
+        await transaction.run(transaction.planner().plan((), spare))
         self._spares[lost.id] = spare
-        return Result(f"{gpu.id} serves {lost.model}.", gpu.id, lost.model)
+        return Result(f"{spare.location} serves {lost.model}.", spare.gpus[0], lost.model)
 
     async def _stop_spare(self, spare: DesiredReplica, transaction: Transaction) -> Result:
-        model, count = self._state.config.models.get(spare.model), self._state.desired.gpu_counts()[spare.model]
-        if self._state.live(spare) and model and count > (model.max_gpus or model.min_gpus):
-            await transaction.run(transaction.planner().assign(spare.gpus[0], None))
-        return Result(f"{spare.gpus[0]} is a spare again.", spare.gpus[0])
+        model, count = self._state.config.models.get(spare.model), Layout.of(self._state).count(spare.model)
+        if self._state.live(spare) and model and count > (model.max_replicas if model.max_gpus else model.min_replicas):
+            await transaction.run(transaction.planner().plan([spare]))
+        return Result(f"{spare.location} is a spare again.", spare.gpus[0])
+
+    async def _give_up(self, failing: DesiredReplica, transaction: Transaction) -> Result:
+        """Stops a replica that works on other GPUs, and tests the free GPUs, so that a faulty one is found."""
+        if self._state.live(failing):
+            log.warning("%s fails on %s but works elsewhere, so it is stopped there.", failing.model, failing.location)
+            await transaction.run(transaction.planner().plan([failing]))
+            await self._context.checks.recheck(partial(transaction.say, "preflight"))
+        return Result(f"{failing.model} has left {failing.location}.", failing.gpus[0], failing.model)
 
 
 def _clears_model(other: Replica, failing: Replica, now: float) -> bool:

@@ -19,12 +19,12 @@ from pool.control.waiting import until
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import DesiredReplica
-from pool.domain.engine_spec import EngineSpec
 from pool.domain.pool_state import PoolState
 from pool.engines.vllm.command import python_of_engine
 from pool.errors import PoolError
+from pool.scheduling.layout import Layout
 from pool.scheduling.placement import describe_shortfall
-from pool.scheduling.rollout import Step, describe_outage
+from pool.scheduling.rollout import Step, describe_outages
 
 
 class _Order(IntEnum):
@@ -42,9 +42,9 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
     state, old = transaction.state, transaction.state.desired.catalog
     new = await asyncio.to_thread(reread)
     await asyncio.to_thread(python_of_engine, new.config)  # A wrong probe_python would make every later check fail.
-    specs = await _assign(state, new)
+    wanted = await _assign(state, new)
     lines = list(differences(old.config, new.config))
-    runs_as_assigned = all(specs.get(replica.gpus[0]) == replica.spec for replica in state.desired.managed)
+    runs_as_assigned = all(replica in wanted for replica in state.desired.managed)
     if not lines and new.unservable.keys() >= old.unservable.keys() and runs_as_assigned:
         later = [key for key in AT_NEXT_START if getattr(new.config.pool, key) != getattr(at_start, key)]
         but = f", but for {', '.join(later)}, which the next `pool up` takes" if later else ""
@@ -52,9 +52,9 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
 
     await transaction.context.inventory.measure_budget(new.config)
     transaction.needed &= new.config.managed.keys()
-    early, late = _plan(transaction, specs, dropped=old.config.models.keys() - new.config.models.keys())
+    early, late = _plan(transaction, wanted, dropped=old.config.models.keys() - new.config.models.keys())
     stranded = list(_stranded_names(state, new.config, early))
-    lines += [*_describe(early + late), *stranded, *_shortfalls(new.config, specs)]
+    lines += [*_describe(early + late), *stranded, *_shortfalls(new.config, wanted)]
     for line in [*lines, *new.config.warnings()]:
         transaction.say("", line)
     transaction.require_budget(early + late)
@@ -73,58 +73,74 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
     return Result(f"Applied {new.path}.", differences=lines)
 
 
-async def _assign(state: PoolState, new: Catalog) -> dict[str, EngineSpec]:
+async def _assign(state: PoolState, new: Catalog) -> list[DesiredReplica]:
     """A model may take another model's GPU only if it is new, has become servable, or has a higher min_gpus."""
     old = state.desired.catalog
     before = {name: model.min_gpus for name, model in old.config.managed.items() if name not in old.unservable}
     no_preempt = [name for name, model in new.config.managed.items() if before.get(name, -1) >= model.min_gpus]
-    current = {gpu: replica.model for replica in state.desired.managed for gpu in replica.gpus}
-    gpus = sorted(state.available_gpus(), key=lambda gpu: gpu.id in current)  # Free GPUs are handed out first.
-    specs = await asyncio.to_thread(resolver.assign, new, gpus, current, no_preempt)
+    current = {replica.id: replica for replica in state.desired.managed}
+    gpus = sorted(state.available_gpus(), key=lambda gpu: bool(state.desired.on_gpu(gpu.id)))  # Free GPUs come first.
+    previous = [replica.placement for replica in current.values()]
+    wanted = await asyncio.to_thread(resolver.assign, new, Layout(gpus, state.fabric), previous, no_preempt)
     for name, reason in new.unservable.items():
         if name not in old.unservable or old.config.models[name] != new.config.models[name]:
             raise PoolError(f"{name} cannot be served: {reason}. Nothing was changed.")
-    return specs
+    kept = {it.id: current[it.id] for it in wanted if it.id in current and current[it.id].spec == it.spec}
+    return [kept.get(it.id) or DesiredReplica(it.spec, it.gpus) for it in wanted]
 
 
-def _plan(transaction: Transaction, specs: dict[str, EngineSpec], dropped: set[str]) -> tuple[list[Step], list[Step]]:
-    """Returns the steps before and after callers switch catalogs. The later ones take each dropped model's last GPU."""
-    state, counts = transaction.state, transaction.state.desired.gpu_counts()
-    current = {gpu: replica.spec for replica in state.desired.managed for gpu in replica.gpus}
+def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[str]) -> tuple[list[Step], list[Step]]:
+    """Returns the steps before and after callers switch catalogs. The later ones stop dropped models' last replicas."""
+    state, planner, counts = transaction.state, transaction.planner(), transaction.state.desired.gpu_counts()
+    position = {gpu: index for index, gpu in enumerate(state.gpus)}
+    outdated = sorted((it for it in state.staying() if it not in wanted), key=lambda it: it.model in dropped)
+    to_start = [it for it in wanted if not planner.runs(it)]
+    last = {it.model: it for it in sorted(outdated, key=state.serves) if it.model in dropped}.values()
 
-    def order(gpu: str) -> _Order:
-        before, after = current.get(gpu), specs.get(gpu)
-        if before is None:
-            return _Order.GROW if after and counts[after.model] else _Order.START
-        if not after or after.model != before.model:
-            return _Order.HAND_OVER
-        return _Order.SHRINK if before.tiers and before.tiers.exceeds(after.tiers) else _Order.RESTART
+    def pending() -> Iterator[Step]:
+        steps = [Step(tuple(planner.displaced_by(new, outdated)), new) for new in to_start]
+        displaced = {old.id for step in steps for old in step.old}
+        yield from steps
+        yield from (Step((it,), None) for it in outdated if planner.runs(it) and it.id not in displaced)
 
-    gpus = [gpu for gpu in state.gpus if specs.get(gpu) != current.get(gpu)]
-    gpus.sort(key=lambda gpu: (order(gpu), state.serves(gpu)))
-    last = {current[gpu].model: gpu for gpu in gpus if gpu in current and current[gpu].model in dropped}.values()
-    planner = transaction.planner()
-    early = [step for gpu in gpus if gpu not in last for step in planner.assign(gpu, specs.get(gpu))]
-    return early, [step for gpu in last for step in planner.assign(gpu, specs.get(gpu))]
+    def order(step: Step) -> tuple[bool, _Order, bool, bool, int]:
+        old, new, _ = step
+        if not old:
+            kind = _Order.GROW if new and counts[new.model] else _Order.START
+        elif not new or any(it.model != new.model for it in old):
+            kind = _Order.HAND_OVER
+        else:
+            shrinks = old[0].spec.tiers and old[0].spec.tiers.exceeds(new.spec.tiers)
+            kind = _Order.SHRINK if shrinks else _Order.RESTART
+        is_late, strands = any(it in last for it in old), bool(planner.last_ready(old))
+        return is_late, kind, any(map(state.serves, old)), strands, position.get((new or old[0]).gpus[0], 0)
+
+    early: list[Step] = []
+    late: list[Step] = []
+    while step := min(pending(), key=order, default=None):  # Each step changes what the next one would displace.
+        (late if late or order(step)[0] else early).extend(planner.plan(step.old, step.new))
+        to_start = [it for it in to_start if it is not step.new]
+    return early, late
 
 
 def _describe(steps: list[Step]) -> Iterator[str]:
     for step in steps:
-        before, after = (replica.model if replica else "free" for replica in (step.old, step.new))
-        yield (
-            f"{step.gpu}: restart {after}"
-            if step.old and step.new and before == after
-            else f"{step.gpu}: {before} -> {after}"
-        )
-        if step.outage:
-            yield describe_outage(step)
+        subject = step.new or step.old[0]
+        before, after = ", ".join(dict.fromkeys(it.model for it in step.old)), step.new.model if step.new else ""
+        if before == after:
+            yield f"{subject.location}: restart {after}"
+        elif subject.spec.share < 1 and not (before and after):
+            yield f"{subject.location}: {'start' if after else 'stop'} {subject.model}, on {subject.spec.share:g} of it"
+        else:
+            yield f"{subject.location}: {before or 'free'} -> {after or 'free'}"
+        yield from describe_outages(step)
 
 
-def _shortfalls(config: Config, specs: dict[str, EngineSpec]) -> Iterator[str]:
-    counts = Counter(spec.model for spec in specs.values())
+def _shortfalls(config: Config, wanted: list[DesiredReplica]) -> Iterator[str]:
+    counts = Counter(replica.model for replica in wanted for _ in replica.gpus)
     for name, model in config.managed.items():
         if counts[name] < model.min_gpus:
-            yield describe_shortfall(name, counts[name], model.min_gpus)
+            yield describe_shortfall(name, model, counts[name])
 
 
 def _stranded_names(state: PoolState, new: Config, early: list[Step]) -> Iterator[str]:
@@ -163,10 +179,7 @@ async def _connect_urls(transaction: Transaction, new: Catalog) -> list[DesiredR
 
 
 async def _disconnect_urls(transaction: Transaction, outdated: list[DesiredReplica]) -> None:
-    await transaction.stage(
-        lambda desired: replace(desired, replicas=tuple(it for it in desired.replicas if it not in outdated)),
-        vacated=(replica.location for replica in outdated),
-    )
+    await transaction.stage(lambda desired: desired.replacing(outdated, None), evicted=outdated)
     for replica in outdated:
         await transaction.until_gone(replica)
 

@@ -19,7 +19,7 @@ from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica
 from pool.errors import PoolError
 from pool.node.weights.downloader import Downloader
-from pool.scheduling.rollout import RolloutPlanner, Step, describe_outage
+from pool.scheduling.rollout import RolloutPlanner, Step, changes_of, describe_outages
 
 RELOAD_S = 600.0  # A rollback waits the drain time plus this long for each engine that it brings back.
 TIDY_S = 15.0
@@ -56,15 +56,15 @@ class Transaction:
 
     def require_consent(self, steps: Iterable[Step], other_outages: Iterable[str] = ()) -> None:
         """Raises if the steps would cause an outage that the operator has not accepted with --force."""
-        outages = [*(describe_outage(step) for step in steps if step.outage), *other_outages]
+        outages = [*(line for step in steps for line in describe_outages(step)), *other_outages]
         if outages and not self.options.force:
-            fix = "Give the model a second GPU first (`pool add-gpu --model NAME`), or accept that with --force."
+            fix = "Give the model a second replica first (`pool add-gpu --model NAME`), or accept that with --force."
             raise PoolError("\n".join([*outages, fix]))
 
     def require_budget(self, steps: list[Step]) -> None:
         """Raises unless the KV tiers fit the host after the last step, and after every step before it."""
         for count in range(len(steps), 0, -1):
-            if problems := self.state.budget_problems({step.gpu: step.spec for step in steps[:count]}):
+            if problems := self.state.budget_problems(changes_of(steps[:count])):
                 meanwhile = ["That is only while the change is under way. Make it in parts, or with the pool down."]
                 raise PoolError("\n".join(problems + meanwhile * (count < len(steps))))
 
@@ -75,21 +75,28 @@ class Transaction:
         if self.state.desired.quarantine_cause(gpu.id):
             await self.stage(lambda desired: desired.without_quarantine(gpu.id))
 
+    async def require_group(self, replica: DesiredReplica) -> None:
+        """Raises unless a replica's GPUs pass the fabric's checks together. Any replica on them must be leaving."""
+        if not self.context.checks.have_passed(replica.gpus):
+            for occupant in [it for gpu in replica.gpus for it in self.state.occupants(gpu)]:
+                await self.until_gone(occupant)
+            await self.context.checks.require_group(replica.gpus, partial(self.say, replica.title))
+
     async def run(self, steps: list[Step]) -> None:
         """Carries out a rollout. All weights are downloaded before any replica is drained."""
         self.require_consent(steps)
         self.require_budget(steps)
         downloader = self.context.downloader
-        for spec in filter(None, (step.spec for step in steps)):
+        for spec in (step.new.spec for step in steps if step.new):
             if not await downloader.fetch_with_progress(spec.weights, partial(self.say, spec.model)):
                 raise PoolError(f"The download of {spec.source} failed: {downloader.failure(spec.weights)}")
         for step in steps:
             await self._run_step(step)
 
-    async def stage(self, change: Change, vacated: Iterable[str] = ()) -> None:
-        """Changes the desired state. `vacated` names the GPUs or URLs that even a model's last replica must leave."""
+    async def stage(self, change: Change, evicted: Iterable[DesiredReplica] = ()) -> None:
+        """Changes the desired state. The `evicted` replicas leave even if their models have no other."""
         self._were_ready |= {replica.desired.id for replica in self.state.serving()}
-        drain = Drain(self.options.drain_s, frozenset(vacated))
+        drain = Drain(self.options.drain_s, frozenset(replica.id for replica in evicted))
         await self._writer.stage(lambda desired: replace(change(desired), drain=drain))
         self._has_staged = True
 
@@ -102,13 +109,13 @@ class Transaction:
         where = desired.location
         while not ((replica := self.state.live(desired)) and replica.is_ready):
             if all(other.id != desired.id for other in self.state.desired.replicas):
-                raise PoolError(
-                    f"{where} dropped out: {self.state.desired.quarantine_cause(where) or 'it has left the host'}."
-                )
+                causes = filter(None, map(self.state.desired.quarantine_cause, desired.gpus))
+                raise PoolError(f"{where} dropped out: {next(causes, 'it has left the host')}.")
             if replica and replica.is_failing:
                 cause = replica.backoff.error_lines
-                raise PoolError(f"{desired.model} failed to start on {where} (`pool logs {where}`): {cause}")
-            self._say_state(self.state.replica_on(where) or replica)
+                raise PoolError(f"{desired.model} failed to start on {where} (`pool logs {desired.log_name}`): {cause}")
+            leaving = [it for gpu in desired.gpus for it in self.state.replicas_on(gpu) if it.is_leaving]
+            self._say_state(leaving[0] if leaving else replica)
             await asyncio.sleep(POLL_S)
         await self.context.sync_router()
         self.say(desired.title, "ready")
@@ -157,25 +164,32 @@ class Transaction:
         return "The pool is as it was." if is_same else "The other GPUs are as they were."
 
     async def _run_step(self, step: Step) -> None:
-        state, (gpu, old, new, _) = self.state, step
-        if (
-            new
-            and gpu not in self._checked
-            and state.desired.availability(gpu) in (Availability.NEW, Availability.REMOVED)
-        ):
-            await self.check(state.gpus[gpu])
-        must_stay_up = old and old.model in self.needed and not (step.outage or self.options.force)
-        if old and must_stay_up and [it.desired.id for it in state.serving() if it.model == old.model] == [old.id]:
-            raise PoolError(f"{gpu} has become the only ready replica of {old.model}. See `pool status`.")
-        vacated = [] if must_stay_up and state.serves(gpu) else [gpu]
-        await self.stage(lambda desired: desired.with_replica_on(gpu, new), vacated)
+        state, checks, (old, new, _) = self.state, self.context.checks, step
+        for gpu in new.gpus if new else ():
+            if gpu not in self._checked and state.desired.availability(gpu) in (Availability.NEW, Availability.REMOVED):
+                await self.check(state.gpus[gpu])
+        evicted = [replica for replica in old if not self._must_stay_up(replica, step)]
+        if new and not checks.have_passed(new.gpus):  # The checks need idle GPUs.
+            await self.stage(lambda desired: desired.replacing(old, None), evicted)
+            await self.require_group(new)
+        await self.stage(lambda desired: desired.replacing(old, new), evicted)
         if new:
             await self.until_ready(new)
-        elif old:
-            while occupant := state.replica_on(gpu):
-                await self.until_gone(occupant.desired)
-            await self.context.sync_router()
+            return
+        for replica in old:
+            await self.until_gone(replica)
+        await self.context.sync_router()
+        for gpu in dict.fromkeys(gpu for replica in old for gpu in replica.gpus if not state.occupants(gpu)):
             self.say(gpu, "free")
+
+    def _must_stay_up(self, old: DesiredReplica, step: Step) -> bool:
+        """Returns whether an old replica must serve on if the others of its model fail. Raises if they have already."""
+        is_accepted = self.options.force or any(replica.model == old.model for replica in step.outages)
+        if is_accepted or old.model not in self.needed or not self.state.serves(old):
+            return False
+        if {it.desired.id for it in self.state.serving() if it.model == old.model} <= {it.id for it in step.old}:
+            raise PoolError(f"{old.location} has become the only ready replica of {old.model}. See `pool status`.")
+        return True
 
     async def _until_back(self, desired: DesiredReplica) -> None:
         """Waits for a restored replica. Its model counts as lost if the wait fails, or is cut short."""

@@ -30,7 +30,7 @@ def facts_of(plane: ControlPlane) -> PoolFacts:
     def wanted(it: DesiredReplica) -> Wanted:
         if it.endpoint:
             return Wanted(it.id, it.model, url=it.endpoint.url)
-        return Wanted(it.id, it.model, spec(it.spec), it.gpus, it.share, restarted_at=it.restarted_at)
+        return Wanted(it.id, it.model, spec(it.spec), it.gpus, restarted_at=it.restarted_at)
 
     return PoolFacts(
         catalog_path=None if catalog.path == SHIPPED else catalog.path,
@@ -66,8 +66,8 @@ def state_from(facts: PoolFacts, catalog: Catalog, host: Host) -> PoolState:
 
 def adopt_replicas(facts: PoolFacts, plane: ControlPlane, launcher: ServeLauncher) -> None:
     """Takes over the running engines, and what was known about them and their GPUs."""
-    checks, at_urls = plane.context.checks, _at_urls(plane.state.desired.catalog)
-    checks.evidence, checks.report = facts.evidence, facts.report
+    at_urls = _at_urls(plane.state.desired.catalog)
+    plane.context.checks.restore(facts.evidence, facts.report)
     plane.settings_at_start = plane.settings_at_start.model_copy(update=facts.settings_at_start)
     plane.journal.events.extend(facts.events)
     for live in facts.replicas:
@@ -76,7 +76,7 @@ def adopt_replicas(facts: PoolFacts, plane: ControlPlane, launcher: ServeLaunche
             replica.launched_at, replica.ready_at = live.launched_at, live.ready_at
             replica.drain_until, replica.has_load_slot = live.drain_until, live.has_load_slot
             if live.application:
-                replica.deployment = launcher.adopt(live.application, desired.gpus, live.kv_name, live.instance)
+                replica.deployment = launcher.adopt(live.application, desired, live.kv_name, live.instance)
             elif desired.endpoint and live.instance:
                 replica.deployment = Deployment(live.instance)
             elif live.state is State.LOADING:  # Its launch had not been written yet.

@@ -87,6 +87,7 @@ class Spec(Struct, frozen=True):
     folder: Path | None  # The weights' place is one of these three.
     download: Download | None
     name: str | None
+    share: float = 1.0
 
     @classmethod
     def of(cls, spec: EngineSpec, downloaded_to: str | None) -> Self:
@@ -106,11 +107,12 @@ class Spec(Struct, frozen=True):
             folder=place if isinstance(place, Path) else None,
             download=place if isinstance(place, Download) else None,
             name=place if isinstance(place, str) else None,
+            share=spec.share,
         )
 
     def restored(self) -> EngineSpec:
         weights = Weights(self.shape, self.folder or self.download or self.name or "")
-        launch = self.vllm, self.program, self.arguments, self.env, self.tiers
+        launch = self.vllm, self.program, self.arguments, self.env, self.tiers, self.share
         return EngineSpec(self.model, self.task, self.source, weights, *launch)
 
 
@@ -121,13 +123,12 @@ class Wanted(Struct, frozen=True):
     model: str
     spec: Spec | None = None
     gpus: tuple[str, ...] = ()
-    share: float = 1.0
     url: str | None = None
     restarted_at: float = -math.inf
 
     def restored(self, at_urls: Mapping[tuple[str, str | None], DesiredReplica]) -> DesiredReplica | None:
         if self.spec:
-            return DesiredReplica(self.spec.restored(), self.gpus, self.share, None, self.id, self.restarted_at)
+            return DesiredReplica(self.spec.restored(), self.gpus, None, self.id, self.restarted_at)
         return replace(found, id=self.id) if (found := at_urls.get((self.model, self.url))) else None
 
 

@@ -6,17 +6,21 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 from aiohttp import web
 
 from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET
+from pool.engines.stub.adapters import Adapters
 from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.engine import Engine
+from pool.engines.stub.neighbours import Neighbours
 from pool.engines.stub.scheduler import Scheduler
 from pool.engines.stub.setup import hardware, parse_flags
 from pool.errors import PoolError
+from pool.sizing.fit import DEFAULT_UTILIZATION
 
 BACKLOG = 2048
 
@@ -28,18 +32,32 @@ def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
         name=flags.served_model_name or flags.model,
         source=flags.model,
         context_length=flags.max_model_len or min(shape.max_context, kv_tokens - BLOCK_TOKENS),
-        width=min(shape.width or 1024, 1024),
+        width=min(timing.gpus * shape.width or 1024, 1024),
         calls_tools=flags.enable_auto_tool_choice,
         reasons=bool(flags.reasoning_parser),
         pooling=flags.runner == "pooling",
         takes_thinking_budget=flags.reasoning_parser not in PARSERS_WITHOUT_BUDGET or bool(flags.reasoning_config),
     )
-    engine = Engine(Scheduler(timing, limits), served.name)
+    engine = Engine(Scheduler(timing, limits), served.name, _neighbours(flags))
+    loads_adapters = flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
+    adapters = Adapters(served.name, flags.max_lora_rank) if loads_adapters else None
+    billions = timing.gpus * shape.parameters / 1e9
+    where = f"{timing.gpus} MI350Ps" if timing.gpus > 1 else "an MI350P"
     print(
-        f"This is gpu-pool's stub engine. It plays {served.name} as a {shape.parameters / 1e9:.3g}B model on an "
-        f"MI350P, with a context of {served.context_length:,} tokens and a KV cache of {kv_tokens:,}."
+        f"This is gpu-pool's stub engine. It plays {served.name} as a {billions:.3g}B model "
+        f"on {where}, with a context of {served.context_length:,} tokens and a KV cache of {kv_tokens:,}."
     )
-    return engine, Api(engine, served, flags.max_num_queued_reqs).application()
+    return engine, Api(engine, served, flags.max_num_queued_reqs, adapters=adapters).application()
+
+
+def _neighbours(flags: argparse.Namespace) -> Neighbours | None:
+    """Checks the GPUs that the engine was pinned to. If it takes only a part of one, others may be on that GPU."""
+    if not (visible := os.environ.get("ROCR_VISIBLE_DEVICES")):
+        return None
+    if flags.tensor_parallel_size > (count := len(visible.split(","))):
+        raise PoolError(f"--tensor-parallel-size is {flags.tensor_parallel_size}, but {count} GPUs are visible")
+    is_shared = flags.uds and flags.gpu_memory_utilization < DEFAULT_UTILIZATION and count == 1
+    return Neighbours(Path(flags.uds).with_name(f"{visible}.turns")) if is_shared else None
 
 
 async def serve(flags: argparse.Namespace) -> None:

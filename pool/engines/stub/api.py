@@ -16,6 +16,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from pool.engines.stub import answers, choices, messages, requests, responses, resuming, text, wire
+from pool.engines.stub.adapters import Adapters
 from pool.engines.stub.answers import Answer, ServedModel, Tokens
 from pool.engines.stub.cache import block_hashes
 from pool.engines.stub.engine import Engine, Job
@@ -33,12 +34,19 @@ RequestT = TypeVar("RequestT", bound=requests.Request)
 
 class Api:
     def __init__(
-        self, engine: Engine, served: ServedModel, max_queued: int | None = None, script: Script = lambda _: None
+        self,
+        engine: Engine,
+        served: ServedModel,
+        max_queued: int | None = None,
+        script: Script = lambda _: None,
+        adapters: Adapters | None = None,
     ) -> None:
         self._engine = engine
         self._served = served
         self._max_queued = max_queued
         self._script = script
+        self._adapters = adapters
+        self._adapter_paths = adapters.paths if adapters else {}
         # Callers count tokens to find out whether a prompt is too long, so counting ignores the context length.
         self._counter = replace(served, context_length=MAX_REQUEST_TOKENS)
 
@@ -57,6 +65,7 @@ class Api:
         }
         routes = (pooling if self._served.pooling else generating) | {"/tokenize": self.tokenize}
         app.add_routes(web.post(path, handler) for path, handler in routes.items())
+        app.add_routes(self._adapters.routes() if self._adapters else [])
         return app
 
     async def health(self, _: web.Request) -> web.Response:
@@ -69,7 +78,8 @@ class Api:
         served = self._served
         model = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": wire.FINGERPRINT}
         model |= {"root": served.source, "parent": None, "max_model_len": served.context_length}
-        return _json({"object": "list", "data": [model]})
+        adapters = [model | {"id": it, "root": path, "parent": served.name} for it, path in self._adapter_paths.items()]
+        return _json({"object": "list", "data": [model, *adapters]})
 
     async def chat(self, http: web.Request) -> web.StreamResponse:
         request, meta = await self._read(http, Chat)
@@ -126,7 +136,7 @@ class Api:
         request, meta = await self._read(http, Embeddings)
         inputs = requests.each_text(request.input)
         self._script(Question(meta.model, "\n".join(map(str, inputs))))
-        usage = await self._prefill([self._served.tokens(each) for each in inputs])
+        usage = await self._prefill(request, [self._served.tokens(each) for each in inputs])
         data = []
         for index, each in enumerate(inputs):
             vector = text.embedding(str(each), request.dimensions or self._served.width)
@@ -138,7 +148,7 @@ class Api:
         request, meta = await self._read(http, Rerank)
         self._script(Question(meta.model, request.query))
         documents = [request.documents] if isinstance(request.documents, str) else request.documents
-        usage = await self._prefill([self._served.tokens(f"{request.query} {each}") for each in documents])
+        usage = await self._prefill(request, [self._served.tokens(f"{request.query} {each}") for each in documents])
         del usage["completion_tokens"]
         scores = [text.relevance(request.query, each) for each in documents]
         results = [
@@ -149,9 +159,13 @@ class Api:
 
     async def _read(self, http: web.Request, kind: type[RequestT]) -> tuple[RequestT, ResponseMeta]:
         request, name = requests.parse(await http.read(), kind), self._served.name
-        if name and request.model not in (None, name):
+        if name and request.model not in (None, name) and not self._adapter(request):
             raise EngineError(f"The model `{request.model}` does not exist. Valid aliases: {name}.", "model", 404)
         return request, ResponseMeta(http.headers.get("x-request-id") or secrets.token_hex(8), request.model or name)
+
+    def _adapter(self, request: requests.Request) -> str:
+        """Returns the name of the adapter that a request asks for, or "" for the base model."""
+        return request.model if request.model in self._adapter_paths else ""
 
     def _submit(self, sequences: list[Sequence]) -> AbstractContextManager[Job]:
         scheduler = self._engine.scheduler
@@ -159,10 +173,10 @@ class Api:
             raise EngineError("The engine is currently busy and cannot accept new requests.", status=503)
         return self._engine.submit(sequences)
 
-    async def _prefill(self, prompts: list[Tokens]) -> Json:
+    async def _prefill(self, request: requests.Request, prompts: list[Tokens]) -> Json:
         for prompt in prompts:
             self._served.check_length(len(prompt))
-        with self._submit([Sequence(max(len(prompt), 1), 1) for prompt in prompts]) as job:
+        with self._submit([Sequence(max(len(prompt), 1), 1, [], self._adapter(request)) for prompt in prompts]) as job:
             await job.finish()
         return wire.usage(job, completion_tokens=0)
 
@@ -200,7 +214,10 @@ class Api:
         self, request: Generation, prompts: list[Tokens], compose: Compose
     ) -> tuple[list[Answer], list[Sequence]]:
         outputs: list[Answer] = []
-        sequences, tokens = [], 0
+        sequences, tokens, adapter = [], 0, self._adapter(request)
+        # An adapter has its own words, which change with its files, and its own prefix cache.
+        seed = (request.seed, self._adapter_paths[adapter]) if adapter else request.seed
+        salt = f"{request.cache_salt} {adapter}" if adapter else request.cache_salt
         for prompt in prompts:
             if not prompt:
                 raise EngineError("The decoder prompt cannot be empty.", "prompt")
@@ -208,24 +225,24 @@ class Api:
             room = self._served.context_length - len(prompt)
             limit = min(request.max_tokens or room, room)
             ids = [each if isinstance(each, int) else text.token_id(each) for each in prompt]
-            source, begun = self._source(request, prompt, ids)
+            source, begun = self._source(request, prompt, ids, seed)
             for index in range(request.n or 1):
-                answer = replace(compose(text.seeded(source, request.seed, index), limit, begun), prompt_ids=ids)
+                answer = replace(compose(text.seeded(source, seed, index), limit, begun), prompt_ids=ids)
                 tokens += len(prompt) + len(answer.tokens)
                 if tokens > MAX_REQUEST_TOKENS or len(outputs) == requests.MAX_SEQUENCES:
                     limits = f"{requests.MAX_SEQUENCES} sequences and {MAX_REQUEST_TOKENS} tokens"
                     raise EngineError(f"The stub takes at most {limits} in one request.", "n")
-                hashes = block_hashes([*ids, *map(text.token_id, answer.tokens)], request.cache_salt)
+                hashes = block_hashes([*ids, *map(text.token_id, answer.tokens)], salt)
                 outputs.append(answer)
-                sequences.append(Sequence(len(prompt), len(answer.tokens), hashes))
+                sequences.append(Sequence(len(prompt), len(answer.tokens), hashes, adapter))
         return outputs, sequences
 
-    def _source(self, request: Generation, prompt: Tokens, ids: list[int]) -> tuple[object, int]:
+    def _source(self, request: Generation, prompt: Tokens, ids: list[int], seed: object) -> tuple[object, int]:
         """Returns what decides the answer's words, and how many of them the prompt already ends in."""
         if not self._served.name:  # `pool stub` is never asked to continue, and applications' tests hold its words
             return prompt, 0
         is_new_turn = isinstance(request, Chat) and request.add_generation_prompt and not request.kv_transfer_params
-        return (ids, 0) if is_new_turn else resuming.split_prompt(ids, request.seed)
+        return (ids, 0) if is_new_turn else resuming.split_prompt(ids, seed)
 
 
 async def _stream(http: web.Request, events: AsyncIterator[bytes]) -> web.StreamResponse:

@@ -1,11 +1,13 @@
 """Runs the scheduler in real time."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
 from pool.engines.stub.metrics import Metrics
+from pool.engines.stub.neighbours import TURN_S, Neighbours
 from pool.engines.stub.scheduler import Scheduler, Sequence
 
 
@@ -37,9 +39,10 @@ class Job:
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, model: str) -> None:
+    def __init__(self, scheduler: Scheduler, model: str, neighbours: Neighbours | None = None) -> None:
         self.scheduler = scheduler
         self.metrics = Metrics(scheduler, model)
+        self._neighbours = neighbours
         self._jobs: dict[Sequence, Job] = {}
         self._has_work = asyncio.Event()
 
@@ -67,12 +70,21 @@ class Engine:
                 for sequence in step.admitted:
                     job = self._jobs[sequence]
                     job.scheduled_at = job.scheduled_at or now
-                # Each step is timed from the planned end of the last, so that timer delays do not accumulate.
-                now = max(now + step.duration_s, time.monotonic())
-                await asyncio.sleep(now - time.monotonic())
+                for took_s in self._turns(step.duration_s):
+                    # Each turn is timed from the planned end of the last, so that timer delays do not accumulate.
+                    now = max(now + took_s, time.monotonic())
+                    await asyncio.sleep(now - time.monotonic())
                 for sequence in step.advanced:
                     self._emit(sequence, now)
             self._has_work.clear()
+
+    def _turns(self, step_s: float) -> Iterator[float]:
+        """Yields the time of each part of a step. Alone on its GPU, an engine makes a step in one piece."""
+        if not self._neighbours:
+            yield step_s
+            return
+        for _ in range(count := math.ceil(step_s / TURN_S)):
+            yield self._neighbours.take_turn(step_s / count)
 
     def _emit(self, sequence: Sequence, now: float) -> None:
         if job := self._jobs.get(sequence):

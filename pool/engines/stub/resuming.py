@@ -7,7 +7,7 @@ from pool.engines.stub import text
 _NOTICE, _THOUGHT = ([text.token_id(token) for token in text.tokenize(it)] for it in (text.NOTICE, text.THOUGHT))
 
 
-def split_prompt(ids: list[int], seed: int | None) -> tuple[list[int], int]:
+def split_prompt(ids: list[int], seed: object) -> tuple[list[int], int]:
     """Returns the prompt that the answer began from, and how many tokens of that answer's text follow it."""
     for start in range(len(ids) - 1, 0, -1):
         if ids[start] == _NOTICE[0] and ids[start : start + len(_NOTICE)] == _NOTICE[: len(ids) - start]:

@@ -2,7 +2,8 @@
 
 Prefill and decode share one token budget. Running sequences use it first, in order of admission. Waiting sequences get
 the rest if their whole prompt fits the cache. When the cache is full, the newest sequence is preempted. A sequence
-whose prefix is in an offload tier reserves its blocks and waits until the prefix is loaded.
+whose prefix is in an offload tier reserves its blocks and waits until the prefix is loaded. A sequence whose
+LoRA adapter finds no slot is passed over.
 """
 
 from collections import deque
@@ -19,6 +20,7 @@ class Sequence:
     prompt_tokens: int
     output_tokens: int  # how many tokens it will generate; an embedding counts as one
     hashes: list[int] = field(default_factory=list)  # block hashes of prompt and output; empty disables caching
+    adapter: str = ""
     generated: int = 0
     cached_tokens: int | None = None  # set when the sequence is first scheduled
     computed: int = 0
@@ -47,6 +49,7 @@ class Limits:
     batched_tokens: int = 8192
     sequences: int = 256
     tiers: tuple[KvTier, ...] = ()
+    adapters: int = 0
 
 
 class Scheduler:
@@ -54,7 +57,7 @@ class Scheduler:
         self.cache = KvCache(limits.kv_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.passed_over = 0
         self._tiers = TieredCache(limits.tiers)
         self._loading: dict[Sequence, float] = {}  # when each sequence's load from an offload tier ends
         self._elapsed_s = 0.0  # the total duration of all steps
@@ -109,6 +112,7 @@ class Scheduler:
             admitted.append(sequence := self.running[-1])
             if not self._start_load(sequence):
                 self._compute(sequence, work, advanced)
+        work.adapters = len(self._adapters()) if self._limits.adapters else 0
         for sequence in advanced:
             if sequence.generated >= sequence.output_tokens:
                 self._evict(sequence)
@@ -137,7 +141,8 @@ class Scheduler:
     def _admit_next(self) -> bool:
         if not self.waiting or len(self.running) + len(self._loading) >= self._limits.sequences:
             return False
-        sequence = self.waiting[0]
+        if not (sequence := self._next_with_slot() if self._limits.adapters else self.waiting[0]):
+            return False
         reusable = sequence.hashes[: (sequence.length - 1) // BLOCK_TOKENS]  # the last token is always computed
         hits = reusable[: self.cache.hits(reusable)]
         blocks = blocks_for(sequence.length)
@@ -148,8 +153,20 @@ class Scheduler:
         sequence.blocks, sequence.shared_blocks, sequence.computed = blocks, len(hits), len(hits) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
+
+    def _adapters(self) -> set[str]:
+        return {sequence.adapter for sequence in self.running} - {""}
+
+    def _next_with_slot(self) -> Sequence | None:
+        running = self._adapters()
+        for sequence in self.waiting:
+            if not sequence.adapter or sequence.adapter in running or len(running) < self._limits.adapters:
+                return sequence
+            self.passed_over += 1
+        return None
 
     def _make_room(self, sequence: Sequence) -> bool:
         if sequence.length > sequence.blocks * BLOCK_TOKENS:

@@ -2,13 +2,16 @@
 
 import argparse
 
+from pool.config.vllm_flags import LORA_RANKS
 from pool.domain.kv_tiers import FLAG, KvTiers
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing
 from pool.errors import PoolError
-from pool.sizing.fit import DEFAULT_UTILIZATION, Fit
+from pool.sizing.engine_memory import fit_of
+from pool.sizing.fit import DEFAULT_UTILIZATION
 from pool.sizing.model_files import shape_or_guess
+from router.protocol import KvTier
 
 
 def tokens(text: str) -> int:
@@ -30,11 +33,15 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     parser.add_argument("--gpu-memory-utilization", type=float, default=DEFAULT_UTILIZATION)
     parser.add_argument(FLAG, type=KvTiers.parse, default=KvTiers(0), dest="tiers")
     parser.add_argument("--enable-auto-tool-choice", action="store_true")
+    parser.add_argument("--tensor-parallel-size", type=int, default=1)
+    parser.add_argument("--enable-lora", action="store_true")
+    parser.add_argument("--max-loras", type=int, default=1)
+    parser.add_argument("--max-cpu-loras", type=int)
+    parser.add_argument("--max-lora-rank", type=int, default=16, choices=LORA_RANKS)
     for flag in (
         "--uds",
         "--served-model-name",
         "--runner",
-        "--kv-cache-dtype",
         "--reasoning-parser",
         "--reasoning-config",
     ):
@@ -42,14 +49,20 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     flags = parser.parse_known_args([arg.replace("_", "-") if arg.startswith("--") else arg for arg in args])[0]
     if min(flags.max_num_seqs, flags.max_num_batched_tokens) < 1:
         parser.error("--max-num-seqs and --max-num-batched-tokens must be at least 1")
+    if flags.max_loras > (flags.max_cpu_loras or flags.max_loras):
+        parser.error("--max-cpu-loras must be at least --max-loras")
+    flags.arguments = args
     return flags
 
 
 def hardware(flags: argparse.Namespace) -> tuple[Timing, Limits]:
-    shape = shape_or_guess(flags.model).with_kv_dtype(flags.kv_cache_dtype)
-    fit = Fit(shape, MI350P.memory_bytes, flags.max_model_len or None, flags.gpu_memory_utilization)
+    fit = fit_of(shape_or_guess(flags.model), MI350P.memory_bytes, flags.arguments)
     if fit.problem:
         raise PoolError(f"{flags.model}: {fit.problem}")
-    kv_tokens = max(int(fit.cache_bytes / max(shape.kv_bytes_per_token, 1)), flags.max_model_len + BLOCK_TOKENS)
-    tiers = flags.tiers.in_tokens(shape)
-    return Timing(shape), Limits(kv_tokens, flags.max_num_batched_tokens, flags.max_num_seqs, tiers)
+    kv_tokens = max(int(fit.cache_bytes / max(fit.part.kv_bytes_per_token, 1)), flags.max_model_len + BLOCK_TOKENS)
+    return Timing(fit.part, gpus=fit.gpus), limits_of(flags, kv_tokens, flags.tiers.in_tokens(fit.shape))
+
+
+def limits_of(flags: argparse.Namespace, kv_tokens: int, tiers: tuple[KvTier, ...] = ()) -> Limits:
+    slots = flags.max_loras if flags.enable_lora else 0
+    return Limits(kv_tokens, flags.max_num_batched_tokens, flags.max_num_seqs, tiers, slots)

@@ -56,6 +56,9 @@ class StubHost(Host):
     def gpus(self) -> list[Gpu]:
         return [_stub_gpu(index) for index in range(self.count)]
 
+    def visible(self, gpus: Sequence[Gpu]) -> Variables:
+        return amd.pinning([gpu.id for gpu in gpus])
+
     def has(self, fault: Fault, gpus: Sequence[Gpu]) -> bool:
         return any(it.fault is fault and it.gpu_ids <= {gpu.id for gpu in gpus} for it in self._plants)
 

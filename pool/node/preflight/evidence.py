@@ -1,10 +1,13 @@
 """The readings and test results of preflight. A running pool adds to them, to compare a new GPU with the others."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import combinations
 
 from msgspec import Struct
 
+from pool.domain.fabric import Fabric
 from pool.domain.gpu import Vitals
 
 Group = frozenset[str]  # GPU ids
@@ -55,6 +58,23 @@ class Evidence:
     results: dict[Job, Results] = field(default_factory=lambda: {job: {} for job in Job})
     gpus_on_bus: list[str] = field(default_factory=list)
     balances_numa: bool | None = None
+
+    def fabric(self, skipped: Collection[str]) -> Fabric:
+        jobs = [job for job in (Job.PEER, Job.COLLECTIVE) if job not in skipped]
+        return Fabric(frozenset(group for job in jobs for group, it in self.results[job].items() if it.failed))
+
+    def missing_pass(self, gpus: Collection[str], skipped: Collection[str]) -> tuple[Job, Result] | None:
+        """Returns a test that keeps these GPUs from forming a group, with its result, or None if they have passed.
+
+        Every pair must have passed its peer copies, and all must have passed one all-reduce, alone or with others.
+        """
+        untested, group, reduces = Result(Outcome.NOT_RUN), Group(gpus), self.results[Job.COLLECTIVE]
+        tests = [(Job.PEER, self.results[Job.PEER].get(Group(pair), untested)) for pair in combinations(gpus, 2)]
+        if len(group) > 1:
+            wider = next((it for tested, it in reduces.items() if tested >= group and it.passed), untested)
+            tests.append((Job.COLLECTIVE, reduces.get(group, wider)))
+        missing = ((job, result) for job, result in tests if job not in skipped and not result.passed)
+        return max(missing, key=lambda test: test[1].failed, default=None)
 
     def forget(self, gpu_id: str) -> None:
         """Drops a GPU's evidence. If it was in a group of three or more that passed, the others keep that result."""

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import msgspec
 
-from pool.domain.gpu import Gpu
+from pool.domain.gpu import COLLECTIVE_SETTINGS, Gpu
 from pool.node import logs
 from pool.node.child import Child, describe_exit
 from pool.node.hardware.host import Host
@@ -17,14 +17,7 @@ from pool.node.hardware.simulated import Fault, StubHost
 from pool.node.preflight import probe
 from pool.node.preflight.evidence import Job, Outcome, Result
 
-_SETTINGS = {
-    "HSA_FORCE_FINE_GRAIN_PCIE": "1",  # RCCL needs it for peers on PCIe
-    "NCCL_RAS_ENABLE": "0",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-}
+_SETTINGS = {**COLLECTIVE_SETTINGS, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 class Runner(Protocol):

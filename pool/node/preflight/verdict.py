@@ -17,7 +17,7 @@ SLOW_SHARE = 0.5  # a pair is slow below this share of the median for its kind (
 MAX_NAMED = 4
 
 _REPLACE = "reseat the GPU, and replace it if it fails again"
-_FABRIC_FIX = "check the switches' P2P setting, ACS and iommu=pt; serving does not need the fabric"
+_FABRIC_FIX = "check the switches' P2P setting, ACS and iommu=pt; no replica will span the fault"
 _TESTS = {Job.PEER: "peer copies", Job.COLLECTIVE: "the all-reduce"}
 
 

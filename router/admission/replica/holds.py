@@ -14,6 +14,7 @@ from msgspec import Struct
 from router.admission import tuning
 from router.admission.estimate.habits import Habit
 from router.admission.profile import Profile
+from router.admission.replica.contention import Contention
 from router.admission.ticket import Caller
 from router.protocol import Capacity
 
@@ -47,13 +48,14 @@ class _Hold(NamedTuple):
 
 
 class Holds:
-    def __init__(self, profile: Profile, capacity: Capacity) -> None:
+    def __init__(self, profile: Profile, capacity: Capacity, contention: Contention) -> None:
         self.outlooks: dict[object, Outlook] = {}  # by conversation
         self.load = 0.0  # the share of the replica that is held
         self.coming_step_s = 0.0  # the time that the paused conversations may add to each step
         self.coming_prefill_s = 0.0  # the room that a paused conversation's next prompt needs
         self._profile = profile
         self._capacity = capacity
+        self._contention = contention
         self._holds: dict[object, _Hold] = {}
         self._all = self._paused = _Hold()
         self._callers_step_s: dict[Caller | None, float] = {}
@@ -119,11 +121,11 @@ class Holds:
         profile, habit, pace_s = self._profile, outlook.habit, self._pace_s
         chance, growth, step = habit.chance(outlook.turn), habit.growth(outlook.tokens), profile.costs.step
         context = min(outlook.tokens + max(tuning.HORIZON_TURNS - outlook.turn, 0) * growth, profile.context_length)
-        typical_step_s = pace_s - tuning.TYPICAL_SPARE * max(pace_s - profile.best_slowdown * step.likely_s(0, 0), 0)
+        typical_step_s = pace_s - tuning.TYPICAL_SPARE * max(pace_s - self._slowdown * step.likely_s(0, 0), 0)
         answer_s = habit.answer_tokens.value / profile.stats.tokens_per_step * typical_step_s
         turns_per_s = chance / (answer_s + habit.pause_s.value)
         decoding = turns_per_s * answer_s
-        stream_s = profile.best_slowdown * (step.likely_s(1, context) - step.likely_s(0, 0))
+        stream_s = self._slowdown * (step.likely_s(1, context) - step.likely_s(0, 0))
         prefills_s = turns_per_s * self._prefill_s(growth, context) * pace_s
         # A context that can be computed again in time needs no place in the cache.
         is_precious = profile.idle_ttft_s(profile.costs.prompt_s(context)) > profile.sla.ttft_s / 2
@@ -132,7 +134,7 @@ class Holds:
 
     def _load(self, hold: _Hold, time_fill: float = 1) -> float:
         profile, capacity = self._profile, self._capacity
-        stats, empty_s = profile.stats, profile.best_slowdown * profile.costs.step.likely_s(0, 0)
+        stats, empty_s = profile.stats, self._slowdown * profile.costs.step.likely_s(0, 0)
         grace_s = stats.tokens_per_step * tuning.HOLD_GRACE_S / stats.turn_lengths.mean
         spare_s = max(self._pace_s - empty_s, tuning.LEAST_SPARE_SHARE * self._pace_s) + grace_s
         # A KV tier is not counted, because a prefix that it has to load starts late when many do so at once.
@@ -141,7 +143,11 @@ class Holds:
         return max(hold.peak_step_s / spare_s / time_fill, hold.kv_tokens / kv_tokens, hold.streams / slots)
 
     def _prefill_s(self, new_tokens: float, context: float) -> float:
-        return self._profile.best_slowdown * self._profile.costs.prefill.likely_s(new_tokens, new_tokens * context)
+        return self._slowdown * self._profile.costs.prefill.likely_s(new_tokens, new_tokens * context)
+
+    @property
+    def _slowdown(self) -> float:
+        return self._profile.best_slowdown * self._contention.planned
 
     @property
     def _pace_s(self) -> float:
@@ -149,4 +155,4 @@ class Holds:
         profile = self._profile
         if profile.tpot_target_s < math.inf:
             return profile.tpot_target_s
-        return tuning.UNPACED_STEPS * profile.best_slowdown * profile.costs.step.likely_s(0, 0)
+        return tuning.UNPACED_STEPS * self._slowdown * profile.costs.step.likely_s(0, 0)

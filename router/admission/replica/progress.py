@@ -11,11 +11,12 @@ from router.admission import tuning
 from router.admission.estimate.meter import Meter
 from router.admission.profile import Profile
 from router.admission.replica.batch import Batch
+from router.admission.replica.contention import Contention
 from router.admission.replica.flight import Flight
 
 
 class ReplicaProgress:
-    def __init__(self, profile: Profile, has_known_slots: bool) -> None:
+    def __init__(self, profile: Profile, contention: Contention, has_known_slots: bool) -> None:
         self.meter = Meter(profile.costs)
         self.batch = Batch()
         self.prefilling: list[Flight] = []  # in the order sent, which is the order in which the engine serves them
@@ -24,6 +25,7 @@ class ReplicaProgress:
         self._profile, self._costs, self._stats = profile, profile.costs, profile.stats
         self._slice_overrun_s = 0.0  # how long the running slice would go on if it were cut now; 0 if there is none
         self._sliced_until = -math.inf
+        self._contention = contention
         self._has_known_slots = has_known_slots
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
@@ -46,7 +48,7 @@ class ReplicaProgress:
 
     def step_s(self) -> float:
         context = self.batch.context(self._stats.tokens_per_step)
-        return self.meter.slowdown * self._costs.step.likely_s(self.batch.streams, context)
+        return self.meter.slowdown * self._contention.likely * self._costs.step.likely_s(self.batch.streams, context)
 
     def backlog_s(self, now: float) -> float:
         """Returns the prefill time still to run. An overdue prefill is expected to need as long again as it is late."""
@@ -65,13 +67,13 @@ class ReplicaProgress:
             self.prefilling[0].overtaken = True
 
     def begin_slice(self, overrun_s: float, now: float) -> None:
-        self._advance(now)
+        self.advance(now)
         self._checkpoint()
         self.meter.discard_window()
         self._slice_overrun_s = overrun_s
 
     def end_slice(self, now: float, was_cut: bool) -> None:
-        self._advance(now)
+        self.advance(now)
         self.free_at = self._sliced_until = now + self._slice_overrun_s * was_cut
         self._slice_overrun_s = 0
 
@@ -87,7 +89,7 @@ class ReplicaProgress:
         return self.ended_at > just_now and not flight.overtaken and self._decodes_past(flight, now)
 
     def send(self, flight: Flight, now: float) -> None:
-        self._advance(now)
+        self.advance(now)
         if self.batch.flights and not self.prefilling:
             self._checkpoint()
         flight.sent_step = self.batch.steps
@@ -113,7 +115,7 @@ class ReplicaProgress:
             self._requeue(now)
             self._checkpoint()
         else:
-            self._advance(now)
+            self.advance(now)
             if not flight.is_decoding:
                 self._start(flight, now)
                 self._requeue(now)
@@ -124,7 +126,7 @@ class ReplicaProgress:
         self.batch.watch(flight)
 
     def end(self, flight: Flight, now: float, completed: bool) -> None:
-        self._advance(now)
+        self.advance(now)
         if not flight.is_decoding and completed:
             self._start(flight, now)
             self._requeue(now)
@@ -142,7 +144,7 @@ class ReplicaProgress:
             self._checkpoint()
 
     def tick(self, now: float) -> None:
-        self._advance(now)
+        self.advance(now)
         if self.prefilling:
             self._check_withheld(self.prefilling[0], now)
         if not self.prefilling and self._moved_at == now:
@@ -161,7 +163,7 @@ class ReplicaProgress:
                 for queued in self.prefilling:
                     queued.due_at += late_s
 
-    def _advance(self, now: float) -> None:
+    def advance(self, now: float) -> None:
         """Brings the progress up to `now`.
 
         An unstreamed prefill ends when it is due, unless the sentinels are stalled.
@@ -231,7 +233,8 @@ class ReplicaProgress:
     def _pass_time(self, now: float) -> None:
         """Counts the time as busy, unless every request is still on its way to the engine."""
         arrived_at = self.prefilling[0].sent_at + self._stats.overlap_s if self.prefilling else self._at
-        self.meter.busy_s += max(now - (self._at if self.batch.flights else max(self._at, arrived_at)), 0)
+        busy_s = max(now - (self._at if self.batch.flights else max(self._at, arrived_at)), 0)
+        self.meter.busy_s += busy_s / self._contention.current
         self._at = now
 
     def _start(self, flight: Flight, now: float) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from router.admission import tuning
 from router.admission.estimate.statistics import GRACE_S
 from router.admission.profile import Profile
+from router.admission.replica.adapters import Adapters
 from router.admission.replica.breaker import CircuitBreaker
+from router.admission.replica.contention import Contention
 from router.admission.replica.flight import Flight
 from router.admission.replica.holds import Holds
 from router.admission.replica.kv_offload import TieredIndex
@@ -24,11 +26,13 @@ class ReplicaState:
         self.name, self.is_vllm, self.profile = spec.id, spec.is_vllm, profile
         self.capacity = capacity = spec.capacity
         self.slots = Slots(capacity.streams, spec.is_vllm)
-        self.progress = progress = ReplicaProgress(profile, has_known_slots=bool(capacity.streams))
+        self.adapters = Adapters(capacity.adapter_slots)
+        self.shared_gpu, self.contention = spec.shared_gpu, Contention()
+        self.progress = progress = ReplicaProgress(profile, self.contention, has_known_slots=bool(capacity.streams))
         self.prefilling, self.batch, self.meter = progress.prefilling, progress.batch, progress.meter
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
-        self.holds = Holds(profile, capacity)
+        self.holds = Holds(profile, capacity, self.contention)
         self.breaker = CircuitBreaker()
         self.unmetered: set[Ticket] = set()
         self.solo: Flight | None = None  # the latest request, if it has had the replica to itself
@@ -44,6 +48,22 @@ class ReplicaState:
     def is_healthy(self) -> bool:
         return self.meter.fitted_slowdown <= tuning.HEALTHY_SLOWDOWN * self.profile.best_slowdown
 
+    @property
+    def is_busy(self) -> bool:
+        return self.in_flight > 0 or self.progress.is_slicing
+
+    @property
+    def likely_slowdown(self) -> float:
+        """How many times as long work takes here as the cost model says, with the turns of its GPU's other engines."""
+        return self.meter.slowdown * self.contention.likely
+
+    @property
+    def planned_slowdown(self) -> float:
+        return self.meter.slowdown * self.contention.planned
+
+    def advance(self, now: float) -> None:
+        self.progress.advance(now)
+
     def is_monopolized(self, caller: Caller | None) -> bool:
         """Returns whether most of the replica's streams belong to one request of a caller other than `caller`."""
         least = max(self.streams / 2, tuning.MONOPOLY_STREAMS)
@@ -57,14 +77,14 @@ class ReplicaState:
         if not flight.streams:
             return 0
         streams = self.streams + flight.streams
-        return self.meter.slowdown * self.profile.costs.step.at_most_s(streams, self.context_with(flight))
+        return self.planned_slowdown * self.profile.costs.step.at_most_s(streams, self.context_with(flight))
 
     def plan(self, ticket: Ticket, blocks: int, now: float, choice: Choice | None = None) -> Flight:
         """Returns the flight that the request would have here, with `blocks` of its prompt cached."""
         demand, profile, terms, is_held = ticket.demand, self.profile, ticket.terms, ticket.is_held
         cached = profile.cached(demand, ticket.tokens, blocks)
         work = demand.prefill_work(ticket.tokens, cached)
-        prefill_s = self.meter.slowdown * profile.costs.prefill.likely_s(*work)
+        prefill_s = self.likely_slowdown * profile.costs.prefill.likely_s(*work)
         if not demand.shows_first_token:
             if terms.flex:  # it may be far longer than any timed prefill, and an overrun would not show
                 prefill_s = max(prefill_s, profile.costs.prefill.at_most_s(*work))
@@ -101,6 +121,10 @@ class ReplicaState:
         self.solo = None if self.in_flight or self.progress.is_disturbed(now) else flight
         self.peak_context = self.context_with(flight)
         self._add(flight, 1)
+        if flight.demand.adapter:
+            self.adapters.take(flight.demand.adapter)
+        if self.shared_gpu and self.in_flight == 1:
+            self.contention.update(now)
         self.remember_prompt(flight)
 
     def remember_prompt(self, flight: Flight) -> None:
@@ -134,8 +158,12 @@ class ReplicaState:
                 self.breaker.note_success(flight.sent_at)
         self._add(flight, -1)
         self.slots.note_end(self.streams)
+        if flight.demand.adapter:
+            self.adapters.release(flight.demand.adapter, now)
         if not self.in_flight:
             self.answer_tokens = self.peak_context = 0.0
+            if self.shared_gpu:
+                self.contention.update(now)
 
     def generated(self, flight: Flight) -> float:
         """Returns an estimate of the tokens that a running request has generated, over all of its streams."""
@@ -145,6 +173,8 @@ class ReplicaState:
         return flight.streams * min(tokens, flight.demand.max_tokens or tokens)
 
     def tick(self, now: float, eager: bool) -> None:
+        if self.shared_gpu:
+            self.contention.update(now)
         if self.in_flight:
             self.progress.tick(now)
             if self._is_too_slow(now):

@@ -1,0 +1,102 @@
+"""Replicas that span several GPUs."""
+
+import asyncio
+
+import pytest
+
+from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Restart
+from pool.domain.gpu import Errors
+from router.protocol import Outcome
+from tests.control.fakes import gpu_id
+from tests.control.harness import catalog, eventually, said
+
+PAIR = "gpus_per_replica = 2\n"
+
+
+def groups(pool, model="big"):
+    return sorted([int(gpu[-4:], 16) for gpu in it.gpus] for it in pool.launcher.running if it.spec.model == model)
+
+
+async def test_one_engine_gets_all_the_gpus_of_a_group_and_keeps_them_over_a_restart(up):
+    pool = await up(catalog(small="max_gpus = 1", big=PAIR + "max_gpus = 4"), 5)
+    assert (groups(pool), pool.model("big").ready_replicas) == ([[0, 2], [1, 3]], 2)
+    assert pool.launcher.on(1).spec.flag("--tensor-parallel-size") == "2"
+    await pool.restart()
+    assert groups(pool) == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("fault", ["corrupt-copies", "hanging-collective"])
+@pytest.mark.parametrize("pair", [(0, 2), (0, 4), (2, 6), (1, 7)])
+async def test_no_group_spans_a_fault_of_the_fabric(up, fault, pair):
+    pool = await up(catalog(big="gpus_per_replica = 4\nmax_gpus = 4"), 10, f"{pair[0]},{pair[1]}={fault}")
+    (group,) = groups(pool)
+    assert not set(pair) <= set(group) and len({index % 2 for index in group}) == 1
+
+
+async def test_the_loss_of_a_gpu_drains_its_group_and_the_next_gpu_completes_another(up):
+    pool = await up(catalog(big="gpus_per_replica = 4\nmin_gpus = 8\nmax_gpus = 8", small="max_gpus = 1"), 9)
+    hit = groups(pool)[0]
+    untouched = [it for it in pool.launcher.running if gpu_id(hit[0]) not in it.gpus]
+    with pool.serving_throughout("big", "small"):
+        pool.host.errors[gpu_id(hit[1])] = Errors(0, 1)
+        await eventually(lambda: [pool.gpus()[index] for index in hit] == ["free", "quarantined", "free", "free"])
+        await pool.do(AddGpu())
+    assert [hit[0], *hit[2:], 9] in groups(pool) and all(it in pool.launcher.running for it in untouched)
+
+
+async def test_add_gpu_says_how_many_more_are_needed_and_the_last_one_starts_the_model(up):
+    pool = await up(catalog(small="", big="gpus_per_replica = 4"), 2)
+    assert "big needs 2 more GPUs for a replica of 4" in said(await pool.do(AddGpu()))
+    await pool.restart()  # The GPU that waits is not given to another model.
+    assert "big needs 1 more GPU for" in said(await pool.do(AddGpu()))
+    assert "serves big" in said(await pool.do(AddGpu()))
+    assert pool.gpus() == ["small"] + ["big"] * 4
+
+
+async def test_a_gpu_that_fails_beside_the_others_completes_no_group(up):
+    pool = await up(catalog(small="max_gpus = 1", big=PAIR), 2, "1,2=corrupt-copies")
+    assert "failed the fabric's checks together" in said(await pool.do(AddGpu()))
+    await pool.do(AddGpu())
+    assert groups(pool) == [[1, 3]] or groups(pool) == [[2, 3]]
+
+
+async def test_moves_and_removals_take_whole_replicas(up):
+    pool = await up(catalog(big=PAIR + "min_gpus = 4", small=""), 5)
+    with pool.serving_throughout("big", "small"):
+        assert "given up its whole replica" in said(await pool.do(Move(gpu=str(groups(pool)[0][0]), model="small")))
+        assert sorted(pool.gpus()) == ["big", "big", "free", "small", "small"]
+        await pool.do(Move(gpu=str(pool.gpus().index("small")), model="big"))
+        assert sorted(pool.gpus()) == ["big"] * 4 + ["small"]
+        await pool.do(RemoveGpu(gpu=str(pool.gpus().index("big"))))
+    assert len(groups(pool)) == 1
+    last = str(groups(pool)[0][0])
+    assert "no group of free GPUs can stand in" in await pool.refused(RemoveGpu(gpu=last))
+
+
+async def test_a_rollout_keeps_a_group_serving_with_a_surge_group(up):
+    pool = await up(catalog(big=PAIR + "max_gpus = 2"), 4)
+    with pool.serving_throughout("big"):
+        await pool.do(Restart(model="big"))
+        pool.toml = catalog(big=PAIR + 'max_gpus = 2\nvllm_args = ["--new"]')
+        await pool.do(Apply())
+    assert [it.spec.flag("--new") for it in pool.launcher.running] == [""]
+
+
+async def test_apply_changes_the_size_of_the_replicas_with_no_outage(up):
+    pool = await up(catalog(big=""), 4)
+    with pool.serving_throughout("big"):
+        for size, expected in ((2, [[0, 2], [1, 3]]), (1, [[0], [1], [2], [3]])):
+            pool.toml = catalog(big=f"gpus_per_replica = {size}")
+            await pool.do(Apply())
+            assert groups(pool) == expected
+
+
+async def test_a_group_on_demand_takes_several_gpus_and_gives_all_of_them_back(up):
+    pool = await up(catalog("idle_s = 60", small="", big=PAIR + "min_gpus = 0\nmax_gpus = 2"), 1)
+    for _ in range(2):
+        await pool.do(AddGpu(model="small"))
+    with pool.serving_throughout("small"):
+        pool.call("big", Outcome.UNAVAILABLE)
+        await eventually(lambda: sorted(pool.gpus()) == ["big", "big", "small"])
+        await asyncio.sleep(60)
+        await eventually(lambda: pool.gpus() == ["small"] * 3)
