@@ -1,15 +1,17 @@
 """Finds, reads and checks models.toml."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from pool.config import toml_file
+from pool.config import toml_file, vllm_yaml
 from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model, Overrides, PoolTable, Price, SlaTable
 from pool.config.toml_file import fix_for, key, mistakes, show
+from pool.config.vllm_flags import adapter_names
 from pool.errors import UsageError
 
 _PACKAGE = Path(__file__).parent.parent
@@ -23,6 +25,8 @@ _TABLES: dict[str | int, type[BaseModel]] = {
     "bmc": BmcTable,
     "kv_tiers": KvTiersTable,
 }
+# What other tools call a key of a model's table.
+_SYNONYMS = dict.fromkeys(("gpus", "num_gpus", "tp", "tensor_parallel", "tensor_parallel_size"), "gpus_per_replica")
 _TABLE_HINT = 'A model\'s table looks like [models."org/name-1.5"], with the name in quotes.'
 
 
@@ -36,7 +40,12 @@ def load(path: Path, flags: dict[str, Any] | None = None) -> Config:
 
 
 def read(path: Path) -> dict[str, Any]:
-    return toml_file.read(path, "--config or POOL_CONFIG", _TABLE_HINT)
+    """Returns the file's tables, unchecked. They include the flags of each YAML file that vllm_args names."""
+    document = toml_file.read(path, "--config or POOL_CONFIG", _TABLE_HINT)
+    for name, table in models.items() if isinstance(models := document.get("models"), dict) else ():
+        if isinstance(table, dict) and isinstance(args := table.get("vllm_args"), list):
+            table["vllm_args"] = vllm_yaml.expanded(args, path.parent, key(("models", name, "vllm_args")))
+    return document
 
 
 def check(document: dict[str, Any], path: Path, flags: dict[str, Any] | None = None) -> Config:
@@ -69,7 +78,8 @@ def _explain(mistake: ErrorDetails) -> str:
     *table, name = mistake["loc"]
     if len(table) == 2 and table[0] == "models":
         hint = f' A name with a dot needs quotes: [models."{table[1]}.{name}"].'
-        return toml_file.unknown_key(mistake, Model, hint if isinstance(mistake["input"], dict) else "")
+        meant = _SYNONYMS.get(str(name).lower().replace("-", "_"))
+        return toml_file.unknown_key(mistake, Model, hint if isinstance(mistake["input"], dict) else "", meant)
     return toml_file.unknown_key(mistake, _TABLES[table[-1]] if table else Config)
 
 
@@ -91,6 +101,13 @@ def _mistakes_between_models(config: Config) -> Iterator[str]:
             if owners.setdefault(alias, name) != name:
                 aliases = key(("models", name, "aliases"))
                 yield f"{aliases} holds {show(alias)}, which already names {show(owners[alias])}. Use another alias."
+        for adapter in adapter_names(model.vllm_args):
+            if adapter not in config.models and any(fnmatchcase(adapter, alias) for alias in model.aliases):
+                yield (
+                    f"{key(('models', name, 'aliases'))} covers {show(adapter)}, an adapter in --lora-modules, so the "
+                    "base's weights would answer for the adapter. Remove the alias and the flag, and give the adapter "
+                    f"a table of its own: [{key(('models', adapter))}] with base = {show(name)}."
+                )
     for name, model in config.models.items():
         choices = [each for each, owner in owners.items() if owner != name and config.models[owner].task == model.task]
         for fallback in model.fallbacks:

@@ -13,12 +13,13 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, reject_reserved
+from pool.config.vllm_flags import OFFLOAD_FLAGS, adapter_names, flag_value, flag_values, mentions, reject_reserved
 from router import protocol
 from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
+LOWEST_LIKELY_PRICE = 0.001  # USD per million tokens. A lower figure was probably meant for one token.
 MAX_GPUS_PER_REPLICA = 64
 _LOST_WITHOUT = {
     "cache_salt": "all API keys share its prefix cache, and one key could tell by timing what another has sent",
@@ -42,6 +43,12 @@ def _source(text: str) -> str:
     if not text.strip() or text[0] == "-" or "://" in text:
         raise ValueError('use a Hub id such as "org/repo", or a folder')
     return _argument(text)
+
+
+def _revision(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./+-]{0,199}", text) or ".." in text:
+        raise ValueError('use a commit, a tag or a branch of the repository, such as "v1.0"')
+    return text
 
 
 def _command(text: str) -> str:
@@ -178,6 +185,7 @@ class KvTiersTable(Table):
 
 class Model(Table):
     source: Annotated[str, AfterValidator(_source)] | None = None
+    revision: Annotated[str, AfterValidator(_revision)] | None = None
     task: Annotated[Task, AnyCase] = "generate"
     aliases: list[Name] = []
     context_length: Annotated[int, Field(ge=1, le=100_000_000)] | None = None
@@ -222,9 +230,16 @@ class Model(Table):
     def _can_have_tiers(self) -> Self:
         if self.kv_tiers and (self.urls or self.task != "generate"):
             raise ValueError("kv_tiers is for models that generate on the pool's own GPUs; remove it")
-        given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # vLLM also takes --flag.key
-        if self.kv_tiers and (flag := next((each for each in given if each in OFFLOAD_FLAGS), None)):
+        if self.kv_tiers and (flag := next((each for each in OFFLOAD_FLAGS if mentions(self.vllm_args, each)), None)):
             raise ValueError(f"kv_tiers and {flag} in vllm_args both set up offloading; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _can_have_revision(self) -> Self:
+        if self.revision and self.urls:
+            raise ValueError("someone else chooses the weights of the engines at urls; remove revision")
+        if self.revision and mentions(self.vllm_args, "--revision"):
+            raise ValueError("revision and --revision in vllm_args set the same thing; remove one")
         return self
 
 
@@ -306,12 +321,18 @@ class Config(Table):
             needed = {"input", "output"} if model.task == "generate" else {"input"}
             for side in sorted(needed - model.price.model_fields_set) if model.price else ():
                 yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
+            if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):
+                yield f"Warning: {name} is almost free. Prices are per million tokens, in USD, and not per token."
+            if model.revision and self.source_of(name).startswith(("/", ".", "~")):
+                yield f"Warning: the source of {name} is a folder, so its revision pins nothing. Remove revision."
+            for adapter in (each for each in adapter_names(model.vllm_args) if each != name):
+                yield f'Warning: no caller can reach {adapter} in --lora-modules. Give it a table with base = "{name}".'
 
     def source_of(self, name: str) -> str:
         return self.models[name].source or name
 
     def revision_of(self, name: str) -> str:
-        return flag_value(self.models[name].vllm_args, "--revision") or "main"
+        return self.models[name].revision or flag_value(self.models[name].vllm_args, "--revision") or "main"
 
     def media_domains_of(self, name: str) -> tuple[str, ...]:
         own = flag_values(self.models[name].vllm_args, "--allowed-media-domains")

@@ -65,10 +65,10 @@ def explain(mistake: ErrorDetails) -> str:
     return f"{key(location)} = {show(value)}: {fix_for(mistake)}."
 
 
-def unknown_key(mistake: ErrorDetails, table: type[BaseModel], hint: str = "") -> str:
-    """Returns the message for an unknown key. `hint` is shown if the key resembles no valid key."""
+def unknown_key(mistake: ErrorDetails, table: type[BaseModel], hint: str = "", meant: str | None = None) -> str:
+    """Returns the message for an unknown key. `hint` is shown if the key, or `meant`, resembles no valid key."""
     location, choices = mistake["loc"], table.model_fields
-    hint = did_you_mean(str(location[-1]), choices) or hint
+    hint = did_you_mean(meant or str(location[-1]), choices) or hint
     return f"{key(location)} = {show(mistake['input'])}: unknown key.{hint} The valid keys are {', '.join(choices)}."
 
 

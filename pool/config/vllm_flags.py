@@ -1,12 +1,38 @@
-"""Reads vLLM's flags as vLLM does: `--a-b X`, `--a-b=X` and `--a_b X` are the same."""
+"""Reads vLLM's flags as vLLM does: `--a-b X`, `--a-b=X`, `--a_b X`, `--a-b.key X` and `--a X` are one flag."""
 
+import json
+import re
 from collections.abc import Sequence
 from itertools import takewhile
 
 # vLLM enforces a thinking budget with the strings that open and close reasoning, which these parsers do not have.
 PARSERS_WITHOUT_BUDGET = (None, "openai_gptoss", "granite", "hunyuan_a13b", "minimax_m2_append_think", "muse_glimmer")
 OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
+# Each of these is a whole flag, and so does not abbreviate the longer flag that starts with it.
+WHOLE_FLAGS = {
+    "--chat-template",
+    "--config",
+    "--data-parallel-size",
+    "--grpc",
+    "--kv-cache-dtype",
+    "--kv-cache-metrics",
+    "--long-prefill-token-threshold",
+    "--model",
+    "--numa-bind",
+    "--quantization",
+    "--reasoning-parser",
+    "--tokenizer",
+    "--watermark",
+}
+SHORT_FLAGS = {
+    "--attention-config": "-ac",
+    "--data-parallel-size": "-dp",
+    "--pipeline-parallel-size": "-pp",
+    "--quantization": "-q",
+    "--tensor-parallel-size": "-tp",
+}
 
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*")
 _LISTENS = "the pool gives each engine a private socket"
 _RESERVED = {
     "--host": _LISTENS,
@@ -16,25 +42,32 @@ _RESERVED = {
     "--model": "source names the model",
     "--served-model-name": "the table's name and aliases name the model",
 }
-_PARALLEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
+_PARALLEL = {
+    "--tensor-parallel-size": "gpus_per_replica sets it",
+    "--pipeline-parallel-size": "gpus_per_replica splits a model over several GPUs",
+    "--data-parallel-size": "min_gpus adds replicas",
+}
 
 
 def flag_value(args: Sequence[str], flag: str) -> str | None:
     """Returns a flag's last value: "" if the flag has no value, and None if the flag is absent."""
-    for index in reversed(range(len(args))):
-        name, equals, value = args[index].partition("=")
-        if name.replace("_", "-") == flag:
-            following = args[index + 1] if index + 1 < len(args) else "--"
-            return value if equals else "" if following.startswith("--") else following
-    return None
+    values = _last_values(args, flag)
+    return None if values is None else next(iter(values), "")
 
 
 def flag_values(args: Sequence[str], flag: str) -> list[str]:
     """Returns the values of a flag that takes several."""
-    if not (first := flag_value(args, flag)):
-        return []
-    start = max(index for index, arg in enumerate(args) if arg.partition("=")[0].replace("_", "-") == flag)
-    return list(takewhile(lambda arg: not arg.startswith("-"), args[start + 1 :])) or [first]
+    return list(filter(None, _last_values(args, flag) or ()))
+
+
+def mentions(args: Sequence[str], flag: str) -> bool:
+    """Returns whether a flag is given, or is turned off by its --no- form."""
+    return any(_spells(arg, each) for arg in args for each in (flag, f"--no-{flag[2:]}"))
+
+
+def adapter_names(args: Sequence[str]) -> list[str]:
+    """Returns the names of the adapters in --lora-modules, each of which is given as NAME=PATH or as JSON."""
+    return [_adapter_name(module) for module in flag_values(args, "--lora-modules")]
 
 
 def reject_reserved(args: list[str]) -> list[str]:
@@ -44,12 +77,35 @@ def reject_reserved(args: list[str]) -> list[str]:
     for flag, reason in _RESERVED.items():
         if flag_value(args, flag) is not None:
             raise ValueError(f"remove {flag}, because {reason}")
-    for flag in _PARALLEL:
+    for flag, reason in _PARALLEL.items():
         if flag_value(args, flag) not in (None, "1"):
-            raise ValueError(f"remove {flag}, because each replica has one GPU; min_gpus adds replicas")
+            raise ValueError(f"remove {flag}, because {reason}")
     if (share := flag_value(args, "--gpu-memory-utilization")) is not None and not _is_share(share):
         raise ValueError("--gpu-memory-utilization takes a number above 0 and at most 1")
     return args
+
+
+def _last_values(args: Sequence[str], flag: str) -> list[str] | None:
+    for index in reversed(range(len(args))):
+        if _spells(args[index], flag):
+            _, equals, value = args[index].partition("=")
+            return [value] if equals else list(takewhile(lambda arg: not _FLAG.match(arg), args[index + 1 :]))
+    return None
+
+
+def _spells(arg: str, flag: str) -> bool:
+    """Returns whether an argument is a spelling of a flag. An ambiguous prefix counts too, and vLLM refuses it."""
+    if not (found := _FLAG.match(arg)):
+        return False
+    name = found[0].replace("_", "-")
+    return name == flag if name in WHOLE_FLAGS else flag.startswith(name) or SHORT_FLAGS.get(flag, "").startswith(name)
+
+
+def _adapter_name(module: str) -> str:
+    try:
+        return str(json.loads(module)["name"])
+    except (ValueError, TypeError, KeyError):
+        return module.partition("=")[0]
 
 
 def _is_share(text: str) -> bool:

@@ -83,7 +83,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
     ("content", "parts"),
     [
         ('[models.a]\ntask = "chat"', ['models.a.task = "chat"', "'generate', 'embed' or 'rerank'"]),
-        ('[models.a]\nalias = ["b"]', ['models.a.alias = ["b"]', "Did you mean aliases?", "source, task"]),
+        ('[models.a]\nalias = ["b"]', ['models.a.alias = ["b"]', "Did you mean aliases?", "source, revision, task"]),
         ("[Models.a]", ["Did you mean models?"]),
         ("[models.a]\n[sla]\nttft = 2", ["sla.ttft = 2", "Did you mean ttft_s?"]),
         ("[models.a.price]\nin = 1", ["models.a.price.in", "input, cached_input, output"]),
@@ -99,7 +99,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
         ('[models.a]\nurls = ["http://h:port"]', ["models.a.urls[0]"]),
         ('[models.a]\nurls = ["http://h"]\nmax_gpus = 1', ["remove urls, or max_gpus"]),
         ('[models.a]\nvllm_args = ["--port=1"]', ["remove --port"]),
-        ('[models.a]\nvllm_args = ["--tensor_parallel_size", "2"]', ["each replica has one GPU"]),
+        ('[models.a]\nvllm_args = ["--tensor_parallel_size", "2"]', ["gpus_per_replica sets it"]),
         ('[models.a]\nvllm_args = ["--dtype half"]', ["two items"]),
         ('[models.a]\nvllm = "\'vllm"', ["models.a.vllm", "quotation"]),
         ('[models."--help"]', ["cannot be a name"]),

@@ -18,7 +18,7 @@ def tokens(text: str) -> int:
 
 
 def parse_flags(args: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="stub", description=__doc__, allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="stub", description=__doc__)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
     parser.add_argument("--port", type=int, default=8000)

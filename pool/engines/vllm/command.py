@@ -6,11 +6,12 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from pool.config import otel
 from pool.config.schema import Config
-from pool.config.vllm_flags import flag_value
+from pool.config.vllm_flags import flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import Gpu
 from pool.engines.vllm.families import LLAMA_3, Family, family_of
@@ -76,6 +77,7 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
     model = config.models[name]
     flags: Flags = {
         "--served-model-name": name,
+        "--revision": model.revision,  # vLLM is given a folder and ignores this, but a change replaces the engines
         "--max-model-len": str(model.context_length or "auto"),
         "--disable-uvicorn-access-log": "",
         "--otlp-traces-endpoint": otel.traces_endpoint(),
@@ -101,9 +103,7 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
     if backend is Backend.CPU:
         flags |= _CPU_FLAGS | (_CPU_GENERATE_FLAGS if model.task == "generate" else {})
 
-    def overridden(flag: str) -> bool:
-        return any(flag_value(model.vllm_args, each) is not None for each in (flag, f"--no-{flag[2:]}"))
-
+    overridden = partial(mentions, model.vllm_args)
     ours = [(flag, value) for flag, value in flags.items() if value is not None and not overridden(flag)]
     # The router already refuses other domains. vLLM treats an empty list as "allow all", so it gets an invalid domain.
     media = ["--allowed-media-domains", *(config.pool.media_domains or ["none.invalid"])]

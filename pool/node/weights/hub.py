@@ -139,7 +139,7 @@ def _explain(repository: str, error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"{repository} is gated; accept its terms at {page}, and set HF_TOKEN to a token of that account"
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repository} has no such revision; correct --revision in vllm_args"
+        return f"{repository} has no such revision; correct revision"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
         return f"{repository} is neither a folder nor a model on the Hub; correct source, or set HF_TOKEN if private"
     if status in (401, 403):
