@@ -19,6 +19,7 @@ from pool.domain.kv_tiers import KvTiers
 from pool.engines.stub.scheduler import Scheduler
 from pool.engines.stub.setup import hardware, parse_flags
 from pool.engines.vllm.command import batch_budget
+from pool.sizing.shape import from_name
 from router.protocol import KvTier, Sla
 
 MODEL = "llama-3.3-70b"
@@ -32,7 +33,8 @@ CASES = {  # the tiers, and how many times slower they are than the router is to
 
 
 def engine(tiers: KvTiers, slowdown: float) -> Engine:
-    flags = ["serve", MODEL, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", batch_budget(MODEL)]
+    budget = str(batch_budget(from_name(MODEL)))
+    flags = ["serve", MODEL, "--kv-cache-dtype", "fp8", "--max-num-batched-tokens", budget]
     timing, limits = hardware(parse_flags(flags))
     it = Engine(timing, replace(limits, tiers=tiers.in_tokens(timing.shape)))
     slower = tuple(KvTier(tier.tokens, slowdown * tier.token_s) for tier in it.limits.tiers)

@@ -80,7 +80,7 @@ def _preflight_notes(gpus: list[GpuStatus], report: Report) -> Iterator[str]:
 def _placement_notes(desired: DesiredState) -> Iterator[str]:
     catalog, counts, shortfalls = desired.catalog, desired.gpu_counts(), desired.shortfalls()
     yield from unservable_lines(catalog)
-    yield from catalog.config.warnings()
+    yield from catalog.warnings()
     if on_call := [name for name in catalog.config.on_demand if name not in catalog.unservable and not counts[name]]:
         yield f"Loaded when called: {', '.join(on_call)}."
     if waiting := [name for name in shortfalls if not counts[name]]:

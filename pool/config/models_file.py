@@ -1,6 +1,6 @@
 """Finds, reads and checks models.toml."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model,
 from pool.config.toml_file import fix_for, key, mistakes, show
 from pool.config.vllm_flags import adapter_names
 from pool.errors import UsageError
+from router.protocol import Task
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel contains a copy of the default catalog. In a checkout, the catalog is at the repository root.
@@ -108,8 +109,15 @@ def _mistakes_between_models(config: Config) -> Iterator[str]:
                     "base's weights would answer for the adapter. Remove the alias and the flag, and give the adapter "
                     f"a table of its own: [{key(('models', adapter))}] with base = {show(name)}."
                 )
+    yield from fallback_mistakes(config, {name: it.task for name, it in config.models.items() if it.names_task})
+
+
+def fallback_mistakes(config: Config, tasks: Mapping[str, Task]) -> Iterator[str]:
+    """`tasks` holds the models whose task is known so far."""
+    owners = config.owners
     for name, model in config.models.items():
-        choices = [each for each, owner in owners.items() if owner != name and config.models[owner].task == model.task]
+        others = {each: tasks.get(owner) for each, owner in owners.items() if owner != name} if model.fallbacks else {}
+        choices = [each for each, task in others.items() if name not in tasks or task in (tasks[name], None)]
         for fallback in model.fallbacks:
             if fallback not in choices:
                 yield (

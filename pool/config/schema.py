@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -205,6 +205,11 @@ class Model(Table):
     sla: SlaTable = SlaTable()
 
     @property
+    def names_task(self) -> bool:
+        """Whether `task` is final. If not, the model's files decide: see Catalog.task_of."""
+        return "task" in self.model_fields_set or bool(self.urls)
+
+    @property
     def min_replicas(self) -> int:
         return math.ceil(self.min_gpus / self.gpus_per_replica)
 
@@ -222,6 +227,8 @@ class Model(Table):
             raise ValueError("api_key_env is the key of the engines at urls; add urls, or remove it")
         if self.omit_fields and not self.urls:
             raise ValueError("omit_fields is for engines at urls, as the pool's own take every field; remove it")
+        if self.gpus_per_replica > 1 and mentions(self.vllm_args, "--tensor-parallel-size"):
+            raise ValueError("gpus_per_replica sets --tensor-parallel-size; remove that flag from vllm_args")
         if self.context_length and flag_value(self.vllm_args, "--max-model-len"):
             raise ValueError("context_length and --max-model-len in vllm_args set the same thing; remove one")
         return self
@@ -314,11 +321,11 @@ class Config(Table):
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, task_of: Callable[[str], Task] | None = None) -> Iterator[str]:
         for name, model in self.models.items():
             for field in (field for field in model.omit_fields if field in _LOST_WITHOUT):
                 yield f"Warning: {name} leaves out {field}, so {_LOST_WITHOUT[field]}."
-            needed = {"input", "output"} if model.task == "generate" else {"input"}
+            needed = {"input", "output"} if (task_of(name) if task_of else model.task) == "generate" else {"input"}
             for side in sorted(needed - model.price.model_fields_set) if model.price else ():
                 yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
             if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):

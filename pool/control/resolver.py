@@ -4,20 +4,22 @@ import contextlib
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from pool.config import models_file, toml_file
 from pool.config.schema import Config
-from pool.config.vllm_flags import flag_value
 from pool.domain.backend import Backend
-from pool.domain.catalog import Catalog
+from pool.domain.catalog import Catalog, Offer
 from pool.domain.desired import DesiredReplica, Endpoint
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
-from pool.engines.vllm import command
+from pool.engines.vllm import command, remote_code
+from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError
-from pool.node.weights import hub
+from pool.node.weights import hub, traits
 from pool.scheduling.placement import Assignments, place
 from pool.sizing.model_files import shape_or_guess
 from pool.sizing.shape import from_name
@@ -37,12 +39,7 @@ def catalog_of(config: Config, backend: Backend, path: Path, environ: Mapping[st
     hub_ids = {
         name: it for name, it in sources.items() if _HUB_ID.fullmatch(it) and not hub.local_folder(it, path.parent)
     }
-    has_tools = {
-        name: flag_value(command.arguments(config, name, backend), "--enable-auto-tool-choice") == ""
-        for name, model in config.managed.items()
-        if model.task == "generate"
-    }
-    return Catalog(config, backend, path, _api_keys(config, environ), hub_ids, has_tools)
+    return Catalog(config, backend, path, _api_keys(config, environ), hub_ids, _offers(config, backend, path))
 
 
 def url_replicas(catalog: Catalog) -> list[DesiredReplica]:
@@ -88,32 +85,64 @@ def assign(
 
 def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> EngineSpec:
     config, model = catalog.config, catalog.config.models[name]
+    weights = _locate(config, name, catalog.backend, catalog.path.parent)
     spec = EngineSpec(
         name,
-        model.task,
+        task_of(config, name, weights.traits),
         config.source_of(name),
-        _locate(catalog, name),
+        weights,
         model.vllm or config.pool.vllm,
         program,
-        command.arguments(config, name, catalog.backend),
-        model.env,
+        command.arguments(config, name, catalog.backend, weights, gpu),
+        command.variables(config, name, catalog.backend, weights, gpu),
         KvTiers.of(model),
     )
     if spec.tiers and catalog.backend is Backend.CPU:
         raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")
+    if spec.tiers and spec.task != "generate":
+        raise PoolError(f"its files show that its task is {spec.task}, and only generation has tiers; remove kv_tiers")
+    if catalog.backend is not Backend.STUB:
+        remote_code.require_consent(weights.traits, model.vllm_args)
     if problem := spec.fit_error(gpu):
         raise PoolError(problem)
     hub.require_space(spec.weights, after=[each.weights for each in catalog.specs.values()])
     return spec
 
 
-def _locate(catalog: Catalog, name: str) -> Weights:
-    source, base = catalog.config.source_of(name), catalog.path.parent
-    if catalog.backend is not Backend.STUB:
+def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:
+    """Returns what each model is expected to do before it has a GPU. Raises if a fallback has another task.
+
+    The Hub is asked only for a task that matters this early: the router must accept the call that loads a model on
+    demand, and a model's fallbacks must share its task.
+    """
+    owners, offers = config.owners, {}
+    tasks = {name: model.task for name, model in config.models.items() if model.names_task}
+    fallbacks = {owners.get(each) for model in config.models.values() for each in model.fallbacks}
+    for name, model in config.managed.items():
+        is_urgent = name not in tasks and (not model.min_gpus or model.fallbacks or name in fallbacks)
+        with contextlib.suppress(PoolError, OSError):  # A model's own trouble is reported when it is resolved.
+            if backend is Backend.STUB or is_urgent:
+                weights: Weights | None = _locate(config, name, backend, path.parent)
+            else:
+                weights = hub.on_this_host(config.source_of(name), config.revision_of(name), path.parent)
+            if weights:
+                tasks[name] = task_of(config, name, weights.traits)
+            offers[name] = Offer.of(tasks.get(name, model.task), command.arguments(config, name, backend, weights))
+    if mistakes := list(models_file.fallback_mistakes(config, tasks)):
+        raise toml_file.mistakes(path, mistakes)
+    return offers
+
+
+def _locate(config: Config, name: str, backend: Backend, base: Path) -> Weights:
+    source = config.source_of(name)
+    if backend is not Backend.STUB:
         log.info("Checking %s", source)
-        return hub.locate(source, catalog.config.revision_of(name), base)
-    location = str(hub.local_folder(source, base) or source)
-    return Weights(shape_or_guess(location), location)
+        return hub.locate(source, config.revision_of(name), base)
+    folder = hub.local_folder(source, base)
+    weights = Weights(shape_or_guess(str(folder or source)), str(folder or source))
+    with contextlib.suppress(PoolError, OSError):  # The stub needs no files, so it also serves a broken folder.
+        return replace(weights, traits=traits.in_folder(folder)) if folder else weights
+    return weights
 
 
 def _api_keys(config: Config, environ: Mapping[str, str]) -> dict[str, str]:

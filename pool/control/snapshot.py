@@ -19,9 +19,10 @@ def _model_spec(state: PoolState, name: str) -> ModelSpec:
     replicas = [replica for replica in state.replicas.values() if replica.model == name]
     answering = [replica for replica in replicas if replica.health in (Health.READY, Health.UNRESPONSIVE)]
     context_lengths = filter(None, (replica.monitor.served.context_length for replica in answering if replica.monitor))
+    offer = catalog.offer_of(name, replicas[0].desired.spec if replicas else None)
     return ModelSpec(
         name,
-        model.task,
+        offer.task,
         tuple(model.aliases),
         config.sla_of(name).for_router(),
         tuple(_replica_specs(state, answering)),
@@ -33,7 +34,7 @@ def _model_spec(state: PoolState, name: str) -> ModelSpec:
         fallbacks=tuple(model.fallbacks),
         media_domains=config.media_domains_of(name),
         hub_id=catalog.hub_ids.get(name),
-        tools=catalog.has_tools.get(name),
+        tools=offer.has_tools,
     )
 
 

@@ -1,8 +1,9 @@
-"""A model's weights: their shape, and where they are or where they come from."""
+"""A model's weights: their shape, their traits, and where they are or where they come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from pool.domain.traits import Traits
 from pool.sizing.shape import Shape
 
 
@@ -21,3 +22,4 @@ class Download:
 class Weights:
     shape: Shape
     location: Path | Download | str  # The stub needs no files, so it gets a bare name.
+    traits: Traits = field(default_factory=Traits)

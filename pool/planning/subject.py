@@ -1,15 +1,18 @@
 """Finds the model to be sized (the subject) and its shape from a name, without fetching its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
 from pool.config import models_file
 from pool.config.schema import MAX_NAME_LENGTH, Config, Model
 from pool.domain.backend import Backend
+from pool.domain.traits import Traits
+from pool.domain.weights import Weights
 from pool.engines.vllm import command
+from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError, did_you_mean
-from pool.node.weights import hub
+from pool.node.weights import hub, traits
 from pool.sizing import model_files
 from pool.sizing import shape as shapes
 from pool.sizing.architecture import Architecture
@@ -33,6 +36,7 @@ class Subject:
     shape: Shape
     origin: Origin
     notes: tuple[str, ...] = ()
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def entry(self) -> Model:
@@ -43,7 +47,7 @@ class Subject:
         return self.config.source_of(self.name)
 
     def arguments(self, backend: Backend = Backend.GPU) -> list[str]:
-        return command.arguments(self.config, self.name, backend)
+        return command.arguments(self.config, self.name, backend, Weights(self.shape, self.source, self.traits))
 
 
 class Finder:
@@ -70,11 +74,12 @@ class Finder:
         hub.keep_quiet()
         try:
             if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):
-                return Subject(name, config, *_in_folder(folder))
+                return _of_files(name, config, *_in_folder(folder), traits.in_folder(folder))
             if source in shapes.SHIPPED_SOURCES:
                 return Subject(name, config, shapes.from_name(source), Origin.BUILT_IN)
             if "/" in source or is_path:
-                return Subject(name, config, hub.locate(source, revision, base).shape, Origin.FILES)
+                weights = hub.locate(source, revision, base)
+                return _of_files(name, config, weights.shape, Origin.FILES, weights.traits)
         except PoolError as error:
             if listed and not (folder or is_path) and (guess := shapes.guess(source)):
                 return Subject(name, config, guess, Origin.GUESS, (f"Its files were not read: {error}.",))
@@ -89,6 +94,17 @@ class Finder:
 
 
 _FORMS = "Give a catalog name, a Hub id such as org/repo, a folder, or a size such as 72b-fp8."
+
+
+def _of_files(name: str, config: Config, shape: Shape, origin: Origin, found: Traits) -> Subject:
+    """Returns a subject whose entry names the task that its files show. A model that is not served is still sized."""
+    notes: tuple[str, ...] = ()
+    try:
+        task = task_of(config, name, found)
+    except PoolError as error:
+        task, notes = "generate", (f"The pool would not serve it as it is: {error}.",)
+    models = config.models | {name: config.models[name].model_copy(update={"task": task})}
+    return Subject(name, config.model_copy(update={"models": models}), shape, origin, notes, found)
 
 
 def _in_folder(folder: Path) -> tuple[Shape, Origin]:

@@ -19,6 +19,7 @@ from pool.bench.workload import Load
 from pool.engines.stub import setup
 from pool.engines.stub.timing import Work
 from pool.engines.vllm.command import batch_budget
+from pool.sizing.shape import from_name
 from router.admission.controller import Admission
 from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
@@ -54,7 +55,7 @@ def sessions(folder: Path, half: str) -> list[list[Turn]]:
 
 def engine_of(model: str) -> Engine:
     source, *flags = MODELS[model]
-    budget = ["--max-num-batched-tokens", tokens] if (tokens := batch_budget(source)) else []
+    budget = ["--max-num-batched-tokens", str(tokens)] if (tokens := batch_budget(from_name(source))) else []
     return Engine(*setup.hardware(setup.parse_flags(["serve", source, "--max-num-seqs", "512", *budget, *flags])))
 
 

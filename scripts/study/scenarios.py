@@ -110,8 +110,8 @@ def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Eng
     """Returns a scenario's engine. `own_flags` uses the pool's batch budget instead of vLLM's default."""
     shape = from_name(SCENARIOS[scenario].model)
     limits = Limits(int(Fit(shape, MI350P.memory_bytes).cache_bytes / shape.kv_bytes_per_token), sequences=256)
-    if own_flags and (budget := batch_budget(SCENARIOS[scenario].model)):
-        limits = replace(limits, batched_tokens=int(budget))
+    if own_flags and (budget := batch_budget(shape)):
+        limits = replace(limits, batched_tokens=budget)
     if kind == "speculative":
         return Engine(Timing(shape), limits, slowdown=lambda now: 2, tokens_per_step=(2.1, 2.9))
     return Engine((Jumpy if kind == "jumpy" else Timing)(shape), limits)

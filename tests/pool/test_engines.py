@@ -9,9 +9,9 @@ import jinja2
 import pytest
 
 from pool.config.schema import Config, Model
+from pool.config.vllm_flags import flag_value
 from pool.domain.backend import Backend
 from pool.engines.vllm.command import arguments, environment
-from pool.engines.vllm.families import family_of
 from pool.node import engine_process, logs
 from pool.node.child import Child
 from pool.node.engine_process import EngineProcess, Launch, ReplicaFiles
@@ -53,7 +53,8 @@ def test_no_setting_can_move_an_engine_off_its_gpu():
 
 
 def render_for_gemma(messages, **more):
-    template = jinja2.Template(family_of("google/gemma-3-27b-it").chat_template.read_text())
+    args = arguments(config_of("gemma-3-27b"), "gemma-3-27b", Backend.GPU)
+    template = jinja2.Template(Path(flag_value(args, "--chat-template")).read_text())
     return template.render(messages=messages, bos_token="<bos>", add_generation_prompt=True, **more)
 
 

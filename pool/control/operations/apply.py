@@ -55,7 +55,7 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
     early, late = _plan(transaction, specs, dropped=old.config.models.keys() - new.config.models.keys())
     stranded = list(_stranded_names(state, new.config, early))
     lines += [*_describe(early + late), *stranded, *_shortfalls(new.config, specs)]
-    for line in [*lines, *new.config.warnings()]:
+    for line in [*lines, *new.warnings()]:
         transaction.say("", line)
     transaction.require_budget(early + late)
     if request.dry_run:

@@ -1,12 +1,12 @@
 """Builds an engine's command line and environment. They are the same for vLLM and the stub, except for the program."""
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pool.config import otel
@@ -14,15 +14,25 @@ from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import Gpu
-from pool.engines.vllm.families import LLAMA_3, Family, family_of
+from pool.domain.weights import Weights
+from pool.engines.vllm.families import Family, Tuning, family_of
+from pool.engines.vllm.tasks import is_qwen3_reranker, task_of
 from pool.errors import PoolError, UsageError
 from pool.interpreter import python_module
-from pool.sizing.shape import from_name
+from pool.sizing.shape import Shape, from_name
 
 Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the flag out
 
 _CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
-_CPU_GENERATE_FLAGS: Flags = {"--max-num-seqs": "16", "--max-num-batched-tokens": "512"}
+_CPU_BATCH_TOKENS = 512
+_TEMPLATES = Path(__file__).parent
+_ANY_STUB = Family(tool_parser="llama3_json")  # The stub calls tools whatever the model's family.
+_QWEN3_RERANKER = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
+_ALSO_SET_BY = {"--attention-backend": "--attention-config"}  # vLLM refuses a backend that is named twice.
 _PRIVATE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -66,15 +76,21 @@ def python_of_engine(config: Config) -> list[str] | None:
     return next(filter(None, (_python_of(Path(found[0])) for found in map(_find, settings) if found)), None)
 
 
-def batch_budget(source: str) -> str | None:
+def batch_budget(shape: Shape) -> int | None:
     """Returns a small batch token limit for a large model, whose long prefill steps would stall its streams."""
-    shape = from_name(source)
-    return "1024" if shape.weight_bytes * shape.active_share >= 60e9 else None
+    return 1024 if shape.weight_bytes * shape.active_share >= 60e9 else None
 
 
-def arguments(config: Config, name: str, backend: Backend) -> list[str]:
-    """Returns the arguments that follow `vllm serve MODEL`. A flag in `vllm_args` overrides the pool's default."""
-    model = config.models[name]
+def arguments(
+    config: Config, name: str, backend: Backend, weights: Weights | None = None, gpu: Gpu | None = None
+) -> list[str]:
+    """Returns the arguments that follow `vllm serve MODEL`. A flag in `vllm_args` overrides the pool's default.
+
+    Without `weights`, the model is known only by its name. Raises if its files show that it cannot be served so.
+    """
+    model, source = config.models[name], config.source_of(name)
+    weights = weights or Weights(from_name(source), source)
+    task = task_of(config, name, weights.traits)
     flags: Flags = {
         "--served-model-name": name,
         "--revision": model.revision,  # vLLM is given a folder and ignores this, but a change replaces the engines
@@ -82,32 +98,42 @@ def arguments(config: Config, name: str, backend: Backend) -> list[str]:
         "--disable-uvicorn-access-log": "",
         "--otlp-traces-endpoint": otel.traces_endpoint(),
     }
-    if model.task == "generate":
-        family = family_of(config.source_of(name), name) or (LLAMA_3 if backend is Backend.STUB else Family())
+    if task == "generate":
+        family = family_of(weights.traits, source, name) or (_ANY_STUB if backend is Backend.STUB else Family())
         parser = flag_value(model.vllm_args, "--tool-call-parser") or family.tool_parser
+        budget = _CPU_BATCH_TOKENS if backend is Backend.CPU else batch_budget(weights.shape)
         flags |= {
             "--enable-prompt-tokens-details": "",
             "--enable-per-request-metrics": "",  # reports the TTFT of unstreamed responses
-            "--max-num-seqs": "512",  # set explicitly, so that admission knows the limit
-            "--max-num-batched-tokens": batch_budget(config.source_of(name)),
+            "--max-num-seqs": "16" if backend is Backend.CPU else "512",  # set, so that admission knows the limit
+            "--max-num-batched-tokens": str(max(budget, family.min_batch_tokens)) if budget else None,
             "--enable-auto-tool-choice": "" if parser else None,
             "--tool-call-parser": parser,
             "--reasoning-parser": family.reasoning_parser,
-            "--chat-template": str(family.chat_template) if family.chat_template else None,
+            "--chat-template": str(_TEMPLATES / family.chat_template) if family.chat_template else None,
         }
     else:
         flags["--runner"] = "pooling"
+    if task == "rerank" and is_qwen3_reranker(weights.traits):
+        flags |= _qwen3_reranker_flags(model.vllm_args)
     if model.gpus_per_replica > 1:
         # vLLM's own all-reduce is made for xGMI and NVLink. Without it, RCCL carries the traffic, as in preflight.
         flags |= {"--tensor-parallel-size": str(model.gpus_per_replica), "--disable-custom-all-reduce": ""}
-    if backend is Backend.CPU:
-        flags |= _CPU_FLAGS | (_CPU_GENERATE_FLAGS if model.task == "generate" else {})
+    flags |= _CPU_FLAGS if backend is Backend.CPU else _tuning(config, name, backend, weights, gpu).flags
 
-    overridden = partial(mentions, model.vllm_args)
+    def overridden(flag: str) -> bool:
+        return mentions(model.vllm_args, flag) or mentions(model.vllm_args, _ALSO_SET_BY.get(flag, flag))
+
     ours = [(flag, value) for flag, value in flags.items() if value is not None and not overridden(flag)]
     # The router already refuses other domains. vLLM treats an empty list as "allow all", so it gets an invalid domain.
     media = ["--allowed-media-domains", *(config.pool.media_domains or ["none.invalid"])]
     return ([] if overridden(media[0]) else media) + [part for pair in ours for part in pair if part] + model.vllm_args
+
+
+def variables(config: Config, name: str, backend: Backend, weights: Weights, gpu: Gpu) -> dict[str, str]:
+    """Returns a model's own variables: its `env`, and those that it needs on this GPU and the operator has not set."""
+    needed = _tuning(config, name, backend, weights, gpu).env
+    return {key: value for key, value in needed.items() if key not in os.environ} | config.models[name].env
 
 
 def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) -> dict[str, str]:
@@ -117,6 +143,20 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) 
     tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": otel.protocol("TRACES")}
     merged = {**gpu.tuning, **inherited, **_PRIVATE, **tracing, **gpu.env, **own, **pinning}
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _qwen3_reranker_flags(own: Sequence[str]) -> Flags:
+    overrides = json.dumps(_QWEN3_RERANKER)
+    if not mentions(own, "--hf-overrides"):
+        return {"--hf-overrides": overrides, "--chat-template": str(_TEMPLATES / "qwen3_reranker.jinja")}
+    if not any("architectures" in arg for arg in own):
+        raise PoolError(f"--hf-overrides in vllm_args replaces those that make it a reranker; add {overrides} to yours")
+    return {}  # The operator has set the reranker up by hand, so its callers may already send its prompt.
+
+
+def _tuning(config: Config, name: str, backend: Backend, weights: Weights, gpu: Gpu | None) -> Tuning:
+    family = family_of(weights.traits, config.source_of(name), name) if backend is Backend.GPU else None
+    return family.gpus.get(gpu.name, Tuning()) if family and gpu else Tuning()
 
 
 def _find(setting: str) -> list[str] | None:

@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
+from pool.node.weights import traits
 from pool.sizing import model_files
 from pool.sizing.architecture import Architecture
 from pool.sizing.fit import gigabytes
@@ -33,7 +34,7 @@ def locate(source: str, revision: str, base: Path) -> Weights:
     """Finds a model's weights. A PoolError's message completes the sentence "the model is not served: ..."."""
     try:
         if folder := local_folder(source, base):
-            return Weights(model_files.shape_of(folder), folder)
+            return _in_folder(folder)
         if folder := cached_folder(source, revision):
             return _completed(source, folder)
     except OSError as error:
@@ -41,6 +42,12 @@ def locate(source: str, revision: str, base: Path) -> Weights:
     if source.startswith(("/", ".", "~")):
         raise PoolError(f"the folder {base / os.path.expanduser(source)} does not exist; correct source")
     return _ask_hub(source, revision)
+
+
+def on_this_host(source: str, revision: str, base: Path) -> Weights | None:
+    """Returns a model's weights if they are in a folder or in the cache. It never calls the Hub."""
+    folder = local_folder(source, base) or cached_folder(source, revision)
+    return _in_folder(folder) if folder else None
 
 
 def local_folder(source: str, base: Path) -> Path | None:
@@ -93,6 +100,10 @@ def require_space(weights: Weights, after: Iterable[Weights]) -> None:
         )
 
 
+def _in_folder(folder: Path) -> Weights:
+    return Weights(model_files.shape_of(folder), folder, traits.in_folder(folder))
+
+
 def _completed(repository: str, cached: Path) -> Weights:
     """Returns a cached model. If another tool fetched only its weights, the tokenizer comes from the same commit."""
     if not model_files.has_tokenizer(path.name for path in cached.iterdir() if path.is_file()):
@@ -100,7 +111,7 @@ def _completed(repository: str, cached: Path) -> Weights:
             found = _ask_hub(repository, cached.name)
             if isinstance(found.location, Download) and model_files.has_tokenizer(found.location.names):
                 return found
-    return Weights(model_files.shape_of(cached), cached)
+    return _in_folder(cached)
 
 
 def _ask_hub(repository: str, revision: str) -> Weights:
@@ -126,11 +137,11 @@ def _on_hub(repository: str, revision: str) -> Weights:
         raise PoolError(f"{repository} holds no {'safetensors weights' if config else 'config.json'}; correct source")
     # Anyone can list a gated repository. Only a request for its weights shows whether access is granted.
     hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
-    settings = model_files.read_json(Path(hub.hf_hub_download(repository, config, revision=revision)))
+    found = traits.read(sizes, lambda name: Path(hub.hf_hub_download(repository, name, revision=revision)))
     names = (*model_files.supporting_files(sizes), *weights)
     blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in map(entries.__getitem__, names))
     download = Download(repository, revision, names, blobs, sum(sizes[name] for name in names))
-    return Weights(Architecture(settings).shape(sum(sizes[name] for name in weights)), download)
+    return Weights(Architecture(found.config).shape(sum(sizes[name] for name in weights)), download, found)
 
 
 def _explain(repository: str, error: Exception) -> str:
