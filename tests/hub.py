@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 STALL_AT = 15_000_000  # a download pauses at this byte until the server's `flowing` event is set
 TOKEN = "hf_accepted"
+COMMITS = {"main": "c" * 40, "v1": "1" * 40}
 CONFIG = json.dumps({"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}).encode()
 _SMALL = {"config.json": CONFIG, "tokenizer.json": b"{}", "model.safetensors": b"w" * 5000}
 # A number in place of a file's content is the size of a file too large to keep in memory.
@@ -17,6 +18,8 @@ REPOSITORIES = {
     "org/huge": _SMALL | {"model.safetensors": 450 * 10**9},
     "org/large": _SMALL | {"model.safetensors": 70 * 10**9},
     "org/long": _SMALL | {"model.safetensors": bytes(range(251)) * 120_000},  # over twice STALL_AT
+    "org/small@v1": _SMALL | {"model.safetensors": b"old" * 1000},  # a tag; every other repository has only main
+    "org/embedder": _SMALL | {"modules.json": b'[{"type": "sentence_transformers.models.Pooling"}]'},
     "org/gguf": {"config.json": CONFIG, "model.gguf": b"w"},
 }
 
@@ -32,11 +35,13 @@ def _etag(content):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0].removeprefix("/api/models")
-        _, org, name, action, _revision, *file = [*path.split("/"), "", "", ""][: max(5, path.count("/") + 1)]
-        files = REPOSITORIES.get(f"{org}/{name}")
+        _, org, name, action, revision, *file = [*path.split("/"), "", "", ""][: max(5, path.count("/") + 1)]
+        revision = next((tag for tag, commit in COMMITS.items() if commit == revision), revision)
+        files = REPOSITORIES.get(f"{org}/{name}" if revision == "main" else f"{org}/{name}@{revision}")
         self.server.asked.append((self.command, self.path))
         if files is None:
-            self._send(404, headers={"x-error-code": "RepoNotFound"})
+            missing = "Revision" if f"{org}/{name}" in REPOSITORIES else "Repo"
+            self._send(404, headers={"x-error-code": f"{missing}NotFound"})
         elif action == "tree":
             tree = [{"type": "file", "oid": _etag(it), "path": each, "size": _size(it)} for each, it in files.items()]
             self._send(200, json.dumps(tree).encode())
@@ -46,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(404, headers={"x-error-code": "EntryNotFound"})
         else:
             content = files["/".join(file)]
-            headers = {"x-repo-commit": "c" * 40, "etag": _etag(content)}
+            headers = {"x-repo-commit": COMMITS[revision], "etag": _etag(content)}
             if wanted := self.headers["range"]:
                 start = int(wanted.removeprefix("bytes=").partition("-")[0])
                 self.server.resumed_at.append(start)

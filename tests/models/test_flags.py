@@ -119,3 +119,23 @@ def test_a_price_for_one_token_draws_a_warning(load):
     (warning,) = load(keys="price = { input = 0.00000002, output = 0 }").warnings()
     assert "per million tokens" in warning
     assert not list(load(keys="price = { input = 0.02, cached_input = 0.002, output = 0 }").warnings())
+
+
+@pytest.mark.parametrize(
+    ("args", "keys", "said"),
+    [
+        ([], 'revision = ""', "use a commit, a tag or a branch"),
+        ([], 'revision = "a/../../b"', "use a commit, a tag or a branch"),
+        ([], "revision = 1234567", "use a text in quotes"),
+        (["--revis", "v1"], 'revision = "v2"', "set the same thing"),
+        (["-tp", "1"], "gpus_per_replica = 2", "gpus_per_replica sets --tensor-parallel-size"),
+    ],
+)
+def test_a_key_that_is_wrong_or_that_a_flag_contradicts_is_refused(load, args, keys, said):
+    with pytest.raises(UsageError, match=said):
+        load(*args, keys=keys)
+
+
+def test_a_revision_of_a_folder_draws_a_warning(load):
+    (warning,) = load(keys='source = "./m"\nrevision = "v1"').warnings()
+    assert "pins nothing" in warning

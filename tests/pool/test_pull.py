@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
 from pool.domain.weights import Download
 from pool.node.weights.hub import blobs_of, missing_bytes
@@ -15,26 +15,6 @@ from tests.in_process import run_pool
 from tests.running import Pool, eventually
 
 LONG = hub.REPOSITORIES["org/long"]["model.safetensors"]
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """A fake Hub, which both this process and its children use. The working directory is `tmp_path`."""
-    with hub.serving(tmp_path / "hf") as server:
-        monkeypatch.chdir(tmp_path)
-        for name, value in (server.env | {"POOL_STATE_DIR": str(tmp_path / "state")}).items():
-            monkeypatch.setenv(name, value)
-        # The Hub's client read its variables when this process imported it.
-        url = server.env["HF_ENDPOINT"]
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", server.env["HF_HUB_CACHE"])
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        server.part_bytes = lambda: sum(part.stat().st_size for part in tmp_path.rglob("*.part"))
-        server.weights_fetched = lambda: sum(how == "GET" and ".safetensors" in path for how, path in server.asked)
-        yield server
 
 
 def write_catalog(text):
@@ -47,7 +27,7 @@ def pulled(name):
     return json.loads(result.stdout)["models"]
 
 
-def test_it_goes_on_after_a_failure_and_fetches_a_shared_source_once(server, monkeypatch):
+def test_it_goes_on_after_a_failure_and_fetches_a_shared_source_once(hub_server, monkeypatch):
     monkeypatch.setitem(hub.REPOSITORIES, "org/vast", hub.REPOSITORIES["org/small"] | {"model.safetensors": 10**16})
     write_catalog(
         '[models."org/gated"]\n[models."org/vast"]\n[models."org/small"]\n[models.twin]\nsource = "org/small"\n'
@@ -58,30 +38,30 @@ def test_it_goes_on_after_a_failure_and_fetches_a_shared_source_once(server, mon
     assert result.returncode == 1
     assert "HF_TOKEN" in gated["problem"]
     assert "make space" in vast["problem"]
-    assert (small["state"], small["path"], server.weights_fetched()) == ("downloaded", twin["path"], 1)
+    assert (small["state"], small["path"], hub_server.weights_fetched()) == ("downloaded", twin["path"], 1)
 
-    server.asked.clear()
+    hub_server.asked.clear()
     assert pulled("other") == [twin | {"state": "present"}]
-    assert not server.asked
+    assert not hub_server.asked
     typo = run_pool("pull", "twim")
     assert (typo.returncode, typo.stderr) == (2, "The catalog has no model 'twim'. Did you mean twin?\n")
 
 
-def test_a_killed_pull_resumes_within_a_file_and_two_pulls_fetch_the_rest_once(server, tmp_path):
+def test_a_killed_pull_resumes_within_a_file_and_two_pulls_fetch_the_rest_once(hub_server, tmp_path):
     pool = Pool(tmp_path, '[models."org/long"]\n')
-    server.flowing.clear()
+    hub_server.flowing.clear()
     with pool.begin("pull", until="downloading") as killed:
-        kept = eventually(server.part_bytes)
+        kept = eventually(hub_server.part_bytes)
         killed.send_signal(signal.SIGKILL)
 
     def weights_checked():
-        return server.asked.count(("HEAD", "/org/long/resolve/main/model.safetensors"))
+        return hub_server.asked.count(("HEAD", "/org/long/resolve/main/model.safetensors"))
 
     def release_when_both_download():
         try:  # each pull checks the file once to plan its download, and once more to begin it
             eventually(lambda: weights_checked() >= checked_before + 4)
         finally:
-            server.flowing.set()
+            hub_server.flowing.set()
 
     checked_before = weights_checked()
     with pool.begin("pull", until="downloading") as first, ThreadPoolExecutor(1) as thread:
@@ -91,23 +71,25 @@ def test_a_killed_pull_resumes_within_a_file_and_two_pulls_fetch_the_rest_once(s
         released.result()
 
     assert (first.returncode, second.returncode) == (0, 0), (said, second)
-    (resumed_at,) = server.resumed_at
+    (resumed_at,) = hub_server.resumed_at
     assert kept <= resumed_at < len(LONG)
-    assert server.weights_fetched() == 2
+    assert hub_server.weights_fetched() == 2
     assert Path(said.split()[-1], "model.safetensors").read_bytes() == LONG
 
 
-def test_a_damaged_part_is_deleted(server, tmp_path):
+def test_a_damaged_part_is_deleted(hub_server, tmp_path):
     blobs = tmp_path / "hf/hub/models--org--small/blobs"
     blobs.mkdir(parents=True)
     (blobs / f"{hashlib.sha256(b'w' * 5000).hexdigest()}.part").write_bytes(bytes(100))
     write_catalog('[models."org/small"]\n')
     result = run_pool("pull")
-    assert (result.returncode, server.part_bytes()) == (1, 0)
+    assert (result.returncode, hub_server.part_bytes()) == (1, 0)
     assert "does not match its checksum" in result.stderr
 
 
-def test_what_is_missing_from_the_cache_is_fetched_again_and_a_folder_that_lacks_a_shard_is_refused(server, tmp_path):
+def test_what_is_missing_from_the_cache_is_fetched_again_and_a_folder_that_lacks_a_shard_is_refused(
+    hub_server, tmp_path
+):
     (tmp_path / "half").mkdir()
     for name in ("config.json", "model-1-of-2.safetensors"):
         (tmp_path / "half" / name).write_text("{}")
@@ -127,3 +109,20 @@ def test_another_revisions_files_do_not_count_as_fetched(tmp_path, monkeypatch):
         (blobs / name).write_bytes(random.randbytes(1 << 20))
     missing = missing_bytes(Download("org/m", "main", (), frozenset({"new"}), 3 << 20))
     assert missing == pytest.approx(2 << 20, rel=0.1)
+
+
+@pytest.mark.parametrize("revision", ["v1", hub.COMMITS["v1"]])
+def test_a_revision_is_downloaded_beside_main_and_then_found_in_the_cache(hub_server, revision):
+    write_catalog(f'[models."org/small"]\n[models.pinned]\nsource = "org/small"\nrevision = "{revision}"\n')
+    (newest,), (pinned,) = pulled("org/small"), pulled("pinned")
+    assert pinned["state"] == "downloaded"
+    assert [Path(it["path"], "model.safetensors").read_bytes()[:3] for it in (newest, pinned)] == [b"www", b"old"]
+    hub_server.asked.clear()
+    assert (pulled("pinned"), hub_server.asked) == ([pinned | {"state": "present"}], [])
+
+
+def test_a_revision_that_does_not_exist_is_named_as_the_cause(hub_server):
+    write_catalog('[models."org/small"]\nrevision = "v9"\n')
+    result = run_pool("pull")
+    assert (result.returncode, hub_server.weights_fetched()) == (1, 0)
+    assert "has no such revision; correct revision" in result.stderr
