@@ -54,10 +54,8 @@ def test_a_template_is_found_wherever_it_is_kept(tmp_path, files):
 
 
 def test_a_name_breaks_a_tie(tmp_path):
-    specs = [
-        spec_of(write(tmp_path / f"LFM2.5-{it}", "Lfm2ForCausalLM", TEMPLATES["lfm"])) for it in ("Thinking", "JP")
-    ]
-    assert list(map(parsers, specs)) == [("lfm2", "qwen3"), ("lfm2", None)]
+    folders = [write(tmp_path / f"LFM2.5-{it}", "Lfm2ForCausalLM", TEMPLATES["lfm"]) for it in ("Thinking", "JP")]
+    assert [parsers(spec_of(it)) for it in folders] == [("lfm2", "qwen3"), ("lfm2", None)]
 
 
 @pytest.mark.parametrize(
