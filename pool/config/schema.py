@@ -5,7 +5,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -13,12 +13,13 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, reject_reserved
+from pool.config.vllm_flags import OFFLOAD_FLAGS, adapter_names, flag_value, flag_values, mentions, reject_reserved
 from router import protocol
 from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
 MAX_NAME_LENGTH = 200
+LOWEST_LIKELY_PRICE = 0.001  # USD per million tokens. A lower figure was probably meant for one token.
 MAX_GPUS_PER_REPLICA = 64
 _ADAPTER_KEYS = ("base", "source", "revision", "aliases", "price", "fallbacks")
 _ENGINE_KEYS = {"min_gpus", "max_gpus", "gpus_per_replica", "gpu_share", "vllm", "vllm_args", "env"}
@@ -44,6 +45,12 @@ def _source(text: str) -> str:
     if not text.strip() or text[0] == "-" or "://" in text:
         raise ValueError('use a Hub id such as "org/repo", or a folder')
     return _argument(text)
+
+
+def _revision(text: str) -> str:
+    if not re.fullmatch(r"\w[\w./+-]{0,199}", text) or ".." in text:
+        raise ValueError('use a commit, a tag or a branch of the repository, such as "v1.0"')
+    return text
 
 
 def _command(text: str) -> str:
@@ -180,6 +187,7 @@ class KvTiersTable(Table):
 
 class Model(Table):
     source: Annotated[str, AfterValidator(_source)] | None = None
+    revision: Annotated[str, AfterValidator(_revision)] | None = None
     task: Annotated[Task, AnyCase] = "generate"
     aliases: list[Name] = []
     base: Name | None = None  # This makes the model a LoRA adapter of another.
@@ -198,6 +206,11 @@ class Model(Table):
     api_key_env: Variable | None = None
     omit_fields: Annotated[list[Annotated[str, AfterValidator(_omittable)]], Field(max_length=64)] = []
     sla: SlaTable = SlaTable()
+
+    @property
+    def names_task(self) -> bool:
+        """Whether `task` is final. If not, the model's files decide: see Catalog.task_of."""
+        return "task" in self.model_fields_set or bool(self.urls)
 
     @property
     def min_replicas(self) -> int:
@@ -221,6 +234,8 @@ class Model(Table):
             raise ValueError("api_key_env is the key of the engines at urls; add urls, or remove it")
         if self.omit_fields and not self.urls:
             raise ValueError("omit_fields is for engines at urls, as the pool's own take every field; remove it")
+        if self.gpus_per_replica > 1 and mentions(self.vllm_args, "--tensor-parallel-size"):
+            raise ValueError("gpus_per_replica sets --tensor-parallel-size; remove that flag from vllm_args")
         if self.context_length and flag_value(self.vllm_args, "--max-model-len"):
             raise ValueError("context_length and --max-model-len in vllm_args set the same thing; remove one")
         return self
@@ -248,9 +263,16 @@ class Model(Table):
     def _can_have_tiers(self) -> Self:
         if self.kv_tiers and (self.urls or self.task != "generate"):
             raise ValueError("kv_tiers is for models that generate on the pool's own GPUs; remove it")
-        given = [re.split("[.=]", arg)[0].replace("_", "-") for arg in self.vllm_args]  # vLLM also takes --flag.key
-        if self.kv_tiers and (flag := next((each for each in given if each in OFFLOAD_FLAGS), None)):
+        if self.kv_tiers and (flag := next((each for each in OFFLOAD_FLAGS if mentions(self.vllm_args, each)), None)):
             raise ValueError(f"kv_tiers and {flag} in vllm_args both set up offloading; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _can_have_revision(self) -> Self:
+        if self.revision and self.urls:
+            raise ValueError("someone else chooses the weights of the engines at urls; remove revision")
+        if self.revision and mentions(self.vllm_args, "--revision"):
+            raise ValueError("revision and --revision in vllm_args set the same thing; remove one")
         return self
 
 
@@ -336,19 +358,25 @@ class Config(Table):
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, task_of: Callable[[str], Task] | None = None) -> Iterator[str]:
         for name, model in self.models.items():
             for field in (field for field in model.omit_fields if field in _LOST_WITHOUT):
                 yield f"Warning: {name} leaves out {field}, so {_LOST_WITHOUT[field]}."
-            needed = {"input", "output"} if model.task == "generate" else {"input"}
+            needed = {"input", "output"} if (task_of(name) if task_of else model.task) == "generate" else {"input"}
             for side in sorted(needed - model.price.model_fields_set) if model.price else ():
                 yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
+            if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):
+                yield f"Warning: {name} is almost free. Prices are per million tokens, in USD, and not per token."
+            if model.revision and self.source_of(name).startswith(("/", ".", "~")):
+                yield f"Warning: the source of {name} is a folder, so its revision pins nothing. Remove revision."
+            for adapter in (each for each in adapter_names(model.vllm_args) if each != name):
+                yield f'Warning: no caller can reach {adapter} in --lora-modules. Give it a table with base = "{name}".'
 
     def source_of(self, name: str) -> str:
         return self.models[name].source or name
 
     def revision_of(self, name: str) -> str:
-        return flag_value(self.models[name].vllm_args, "--revision") or "main"
+        return self.models[name].revision or flag_value(self.models[name].vllm_args, "--revision") or "main"
 
     def media_domains_of(self, name: str) -> tuple[str, ...]:
         own = flag_values(self.models[name].vllm_args, "--allowed-media-domains")
