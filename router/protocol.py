@@ -113,7 +113,7 @@ class ModelSpec(Struct, frozen=True):
     media_domains: tuple[str, ...] = ()
     hub_id: str | None = None
     tools: bool | None = None  # whether it supports tool calls; None if unknown, or if the model does not generate
-    # These are set for a LoRA adapter. It has no replicas of its own, and is admitted together with its base.
+    # These are set for a LoRA adapter. It runs on its base's replicas, and is admitted together with its base.
     base: str = ""
     adapter: str = ""  # the engines' name for it, which changes with its weights
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pool.admin.view import History, Notice, View
 from pool.control.main import RunningPool
 from pool.control.plane import ControlPlane
-from pool.control.snapshot import model_specs
+from pool.control.snapshot import model_specs, with_replicas
 from pool.domain.descriptions import describe_gpu, describe_replica
 from pool.domain.gpu import Gpu
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, ReplicaStatus, Status, UrlStatus
@@ -30,7 +30,8 @@ class StatusReporter:
 
     def status(self, ready: bool = False) -> Status:
         pool, state, now = self._pool, self._state, self._pool.clock()
-        models = [model_status(pool.plane, spec, now, now - self._started_at) for spec in model_specs(state)]
+        specs = with_replicas(model_specs(state))
+        models = [model_status(pool.plane, spec, now, now - self._started_at) for spec in specs]
         tokens_per_s = sum(it.recent.output_tokens_per_s for it in models if not state.config.models[it.name].urls)
         bmc, keys, replicas = pool.sensors.bmc, pool.key_watcher.keys, state.replicas.values()
         return Status(
@@ -73,7 +74,9 @@ class StatusReporter:
                     it.circuit,
                     it.load.faults if it.load else 0,
                     it.desired.spec.share,
-                    (),
+                    tuple(
+                        sorted({name.rpartition("@")[0] for name in it.adapters.loaded} & state.config.models.keys())
+                    ),
                     it.desired.log_name if it.desired.gpus else "",
                 )
                 for it in replicas
@@ -133,6 +136,11 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
     detail = (state.paused | state.desired.catalog.unservable).get(spec.name, spec.unavailable_reason)
     if ready_replicas:
         detail = ""
+    elif spec.base and (adapter := state.desired.catalog.adapters.get(spec.name)):
+        downloader = plane.context.downloader
+        detail = state.adapter_failure(adapter) or (
+            detail if downloader.path(adapter) else downloader.progress(adapter)
+        )
     elif not spec.placed and (problems := state.budget_problems_for(spec.name)):
         detail += f"; beside the running KV tiers there is no room for its own. {problems[0].rstrip('.')}"
     return ModelStatus(

@@ -91,6 +91,7 @@ def _stub_of(model: str) -> tuple[list[str], Sla]:
             raise UsageError(f"--model {model!r:.80} is not a name. Use one such as qwen-72b-fp8.") from None
         size = gigabytes(from_name(model).weight_bytes)
         say(f"{model} is not in the catalog, so the stub guesses {size} of weights.{close}", aside=True)
+    name = config.base_of(name)
     if config.models[name].task != "generate":
         raise UsageError(f"pool bench measures generation, and {model!r} does not generate. Name another --model.")
     args = ["serve", config.source_of(name), *command.arguments(config, name, Backend.STUB)]

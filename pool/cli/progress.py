@@ -63,7 +63,12 @@ class StartProgress:
         replica, downloader = self._state.live(desired), self._pool.plane.context.downloader
         if replica and desired.endpoint:
             return replica.has_been_checked
-        return bool(replica and (replica.is_ready or replica.is_failing or downloader.failure(desired.spec.weights)))
+        if replica and replica.is_ready:
+            return all(
+                self._state.adapter_failure(it) or downloader.failure(it)
+                for it in self._state.missing_adapters(replica)
+            )
+        return bool(replica and (replica.is_failing or downloader.failure(desired.spec.weights)))
 
 
 def unservable_lines(catalog: Catalog) -> list[str]:
@@ -92,6 +97,7 @@ def _placement_notes(desired: DesiredState) -> Iterator[str]:
         yield f"Waiting for a GPU: {', '.join(waiting)}. `pool add-gpu` adds one."
     yield from (describe_shortfall(name, models[name], counts[name]) for name in shortfalls if name not in waiting)
     locations = {replica.model: replica.spec.weights.location for replica in desired.managed}
+    locations |= {it.name: it.location for replica in desired.managed for it in desired.adapters_for(replica.spec)}
     if sizes := [f"{name} ({gigabytes(it.total_bytes)})" for name, it in locations.items() if isinstance(it, Download)]:
         cache, free = hub.free_space()
         yield f"To download into {cache}, which has {gigabytes(free)} free: {', '.join(sizes)}."

@@ -12,9 +12,10 @@ from msgspec import Struct
 from pool.cli.output import Narrator, say, say_json, say_table
 from pool.config import models_file
 from pool.config.schema import Config, Locations
+from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError, UsageError, did_you_mean
-from pool.node.weights import hub
+from pool.node.weights import adapters, hub
 from pool.node.weights.downloader import Downloader
 from pool.sizing.fit import gigabytes
 
@@ -61,28 +62,38 @@ def _chosen(config: Config, wanted: Sequence[str]) -> list[str]:
         if name not in owners:
             hint = did_you_mean(name, owners) or " Add it to models.toml."
             raise UsageError(f"The catalog has no model {name[:100]!r}.{hint}")
-        if owners[name] not in config.managed:
+        if config.models[owners[name]].urls:
             raise UsageError(f"{name} has no weights to download: someone else runs it, at its urls. Leave it out.")
-    return list(dict.fromkeys(owners[name] for name in wanted)) or list(config.managed)
+    return list(dict.fromkeys(owners[name] for name in wanted)) or [
+        name for name, it in config.models.items() if not it.urls
+    ]
 
 
-def _locate(models: list[Pulled], config: Config, base: Path, narrator: Narrator) -> list[tuple[Pulled, Weights]]:
+def _locate(
+    models: list[Pulled], config: Config, base: Path, narrator: Narrator
+) -> list[tuple[Pulled, Weights | Adapter]]:
     """Finds every model's weights before any download starts, so that a problem shows now and not hours later."""
-    found: list[tuple[Pulled, Weights]] = []
+    found: list[tuple[Pulled, Weights | Adapter]] = []
     for model in models:
         try:
-            weights = hub.locate(model.source, config.revision_of(model.name), base)
+            weights: Weights | Adapter
+            if config.models[model.name].base:
+                weights = adapters.locate(config, model.name, base)
+            else:
+                weights = hub.locate(model.source, config.revision_of(model.name), base)
             hub.require_space(weights, after=(earlier for _, earlier in found))
         except PoolError as error:
             model.problem = str(error)
             narrator.tell(model.name, model.problem)
         else:
-            model.weight_bytes = int(weights.shape.weight_bytes)
+            model.weight_bytes = (
+                weights.weight_bytes if isinstance(weights, Adapter) else int(weights.shape.weight_bytes)
+            )
             found.append((model, weights))
     return found
 
 
-async def _fetch(found: list[tuple[Pulled, Weights]], downloader: Downloader, narrator: Narrator) -> None:
+async def _fetch(found: list[tuple[Pulled, Weights | Adapter]], downloader: Downloader, narrator: Narrator) -> None:
     for model, weights in found:
         if await downloader.fetch_with_progress(weights, partial(narrator.tell, model.name)):
             model.state = "downloaded" if isinstance(weights.location, Download) else "present"

@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 from pool.config import toml_file, vllm_yaml
 from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model, Overrides, PoolTable, Price, SlaTable
 from pool.config.toml_file import fix_for, key, mistakes, show
-from pool.config.vllm_flags import adapter_names
-from pool.errors import UsageError
+from pool.config.vllm_flags import adapter_names, flag_value
+from pool.errors import UsageError, did_you_mean
 from router.protocol import Task
 
 _PACKAGE = Path(__file__).parent.parent
@@ -109,7 +109,21 @@ def _mistakes_between_models(config: Config) -> Iterator[str]:
                     "base's weights would answer for the adapter. Remove the alias and the flag, and give the adapter "
                     f"a table of its own: [{key(('models', adapter))}] with base = {show(name)}."
                 )
+    yield from _base_mistakes(config)
     yield from fallback_mistakes(config, {name: it.task for name, it in config.models.items() if it.names_task})
+
+
+def _base_mistakes(config: Config) -> Iterator[str]:
+    bases = config.managed
+    for name, base in ((name, model.base) for name, model in config.models.items() if model.base):
+        where = f"{key(('models', name, 'base'))} = {show(base)}"
+        if base not in bases:
+            hint = (
+                did_you_mean(config.owners.get(base, base), bases) or f" The choices are: {', '.join(bases) or 'none'}."
+            )
+            yield f"{where}: name a model that runs on the pool's own GPUs, and is not an adapter itself.{hint}"
+        elif flag_value(bases[base].vllm_args, "--no-enable-lora") is not None:
+            yield f"{where}: that model has --no-enable-lora in its vllm_args. Remove the flag."
 
 
 def fallback_mistakes(config: Config, tasks: Mapping[str, Task]) -> Iterator[str]:

@@ -220,6 +220,12 @@ class Model(Table):
     def max_replicas(self) -> float:
         return self.max_gpus // self.gpus_per_replica if self.max_gpus else math.inf
 
+    @property
+    def engine_args(self) -> tuple[str, ...]:
+        """The operator's choices that decide an engine's speed, as flags."""
+        split = ("--tensor-parallel-size", str(self.gpus_per_replica)) if self.gpus_per_replica > 1 else ()
+        return *split, *self.vllm_args
+
     def can_grow(self, gpus: int) -> bool:
         """Returns whether max_gpus allows another replica, when the model has this many GPUs."""
         return gpus // self.gpus_per_replica < self.max_replicas
@@ -367,6 +373,8 @@ class Config(Table):
                 yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
             if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):
                 yield f"Warning: {name} is almost free. Prices are per million tokens, in USD, and not per token."
+            if model.base and self.models[model.base].price and not model.price:
+                yield f"Warning: {name} is free, because an adapter does not get its base's price. Add a price."
             if model.revision and self.source_of(name).startswith(("/", ".", "~")):
                 yield f"Warning: the source of {name} is a folder, so its revision pins nothing. Remove revision."
             for adapter in (each for each in adapter_names(model.vllm_args) if each != name):

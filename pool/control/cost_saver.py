@@ -25,7 +25,7 @@ class CostSaver:
         for replica in self._state.serving():
             spec, gpu = replica.desired.spec, self._state.gpus.get(replica.desired.label)
             if gpu and gpu.memory_bytes and catalog.is_current(spec):
-                args = tuple(catalog.config.models[spec.model].vllm_args)
+                args = catalog.config.models[spec.model].engine_args
                 setup = Setup(spec.model, spec.source, args, catalog.backend, gpu.name, gpu.memory_bytes)
                 self._setups[spec.model, spec.kind_on(gpu)] = setup
 

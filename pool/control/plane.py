@@ -155,11 +155,13 @@ class ControlPlane:
         return self.queue.submit(f"`pool {request.kind}`", work, request)
 
     async def _download(self, now: float) -> None:
-        """Fetches the weights of the desired replicas, in catalog order."""
-        weights = {replica.model: replica.spec.weights for replica in self.state.desired.managed}
-        fetched = [
-            await self.context.downloader.fetch(weights[name]) for name in self.state.config.models if name in weights
-        ]
+        """Fetches the weights of the desired replicas and of their adapters, in catalog order."""
+        desired = self.state.desired
+        specs = {replica.model: replica.spec for replica in desired.managed}
+        in_order = [specs[name] for name in self.state.config.models if name in specs]
+        fetch, fetched = self.context.downloader.fetch, []
+        for spec in in_order:
+            fetched += [await fetch(spec.weights), *[await fetch(each) for each in desired.adapters_for(spec)]]
         if not all(fetched):
             await asyncio.sleep(DOWNLOAD_AGAIN_S)
 

@@ -10,8 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Protocol
 
+from pool.control.adapter_loader import AdapterLoader
 from pool.control.health import EXTERNAL, MANAGED, Monitor
 from pool.control.supervisor import Supervisor
+from pool.domain.adapter import AdapterReport
 from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
@@ -24,6 +26,7 @@ from pool.scheduling.holding import must_hold
 from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
 
+ADAPTER_LINGER_S = 60.0  # An unwanted adapter stays loaded for this much longer than a request may wait for it.
 _STARTING = (State.LOADING, State.CALIBRATING)
 
 
@@ -52,6 +55,7 @@ class Reconciler:
         self._load_of = load_of
         self._supervisor = supervisor
         self._monitors: dict[Replica, Monitor] = {}
+        self._loaders: dict[Replica, AdapterLoader] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
@@ -75,15 +79,18 @@ class Reconciler:
                         del state.replicas[replica_id]
         state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
 
-    def adopt(self, replica: Replica, report: HealthReport | None, now: float) -> None:
+    def adopt(self, replica: Replica, report: HealthReport | None, adapters: frozenset[str], now: float) -> None:
         """Takes over a replica from the version before an upgrade, with what that version knew of its health."""
         self._state.replicas[replica.desired.id] = replica
         self._follow(replica, replica.deployment.instance if replica.deployment else None)
         if report and replica in self._monitors:
             self._monitors[replica].resume(report, now)
+            replica.adapters.loaded = adapters
 
     async def close(self) -> None:
         self._is_closed = True
+        for loader in self._loaders.values():
+            loader.cancel()
         await asyncio.gather(*self._closing, *(monitor.close() for monitor in self._monitors.values()))
 
     def _observe(self, replica: Replica, now: float) -> None:
@@ -103,7 +110,10 @@ class Reconciler:
             if monitor.health is Health.HUNG or monitor.stays_bad:
                 deployment.kill()
         is_healthy = replica.health is Health.READY
-        if is_healthy and replica.state in (State.LOADING, State.UNRESPONSIVE):
+        if is_healthy and replica.instance:
+            self._supply_adapters(replica, now)
+        is_loaded = replica.state is State.LOADING and not replica.adapters.pending
+        if is_healthy and (is_loaded or replica.state is State.UNRESPONSIVE):
             replica.apply(Event.ANSWERED)
         if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
             replica.apply(Event.CALIBRATED)
@@ -112,6 +122,15 @@ class Reconciler:
             replica.apply(Event.WENT_SILENT)
         if replica.ready_at is not None and replica.backoff.failed_launches and now >= replica.ready_at + STABLE_S:
             replica.backoff = Backoff()
+
+    def _supply_adapters(self, replica: Replica, now: float) -> None:
+        state, config = self._state, self._state.config
+        wanted = {it.engine_name: self._downloader.path(it) for it in state.desired.adapters_for(replica.desired.spec)}
+        if wanted or replica.adapters.loaded or replica.adapters.failures or replica.adapters.pending:
+            wait_s = (config.sla_of(replica.model) if replica.model in config.models else config.sla).flex_wait_s
+            self._loaders[replica].follow(
+                {it: path for it, path in wanted.items() if path}, wait_s + ADAPTER_LINGER_S, now
+            )
 
     def _on_exit(self, replica: Replica, ended: Exit, now: float) -> None:
         """Lets Ray Serve restart the engine at once, or stops the deployment so that the replica backs off."""
@@ -177,16 +196,19 @@ class Reconciler:
         return replica.deployment is None
 
     def _follow(self, replica: Replica, instance: Instance | None) -> None:
-        """Moves the replica's health monitor to another instance of its engine."""
+        """Moves the replica's health monitor and adapter loader to another instance of its engine."""
         if monitor := self._monitors.pop(replica, None):
+            self._loaders.pop(replica).cancel()
             self._closing.add(task := asyncio.create_task(monitor.close()))
             task.add_done_callback(self._closing.discard)
         replica.instance = replica.monitor = replica.load = None
+        replica.adapters = AdapterReport()
         if instance:
             spec, endpoint = replica.desired.spec, replica.desired.endpoint
             client = self._launcher.connect(instance.address, endpoint.api_key if endpoint else None)
             names, timeouts = ((spec.source, spec.model), EXTERNAL) if endpoint else ((spec.model,), MANAGED)
             replica.monitor = self._monitors[replica] = Monitor(client, names, spec.task, timeouts)
+            replica.adapters = self._loaders[replica] = AdapterLoader(client)
             replica.instance = instance
 
     def _obstacle(self, replica: Replica, now: float) -> str:

@@ -19,7 +19,7 @@ from pool.domain.weights import Weights
 from pool.engines.vllm import command, remote_code
 from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError
-from pool.node.weights import hub, traits
+from pool.node.weights import adapters, hub, traits
 from pool.scheduling.layout import Layout
 from pool.scheduling.placement import place
 from pool.sizing.model_files import shape_or_guess
@@ -62,6 +62,7 @@ def resolve(catalog: Catalog, name: str, gpu: Gpu) -> EngineSpec:
         except PoolError as error:
             catalog.unservable[name] = str(error)
             raise RefusedError(name, str(error)) from None
+        _resolve_adapters(catalog, catalog.specs[name])
     elif problem := catalog.specs[name].fit_error(gpu):
         raise RefusedError(name, problem)
     catalog.unservable.pop(name, None)
@@ -97,7 +98,7 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
         weights,
         model.vllm or config.pool.vllm,
         program,
-        command.arguments(config, name, catalog.backend, weights, gpu),
+        command.arguments(config, name, catalog.backend, weights, gpu, had_adapters=name in catalog.former_bases),
         command.variables(config, name, catalog.backend, weights, gpu),
         KvTiers.of(model),
         model.gpu_share,
@@ -114,6 +115,27 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
     return spec
 
 
+def _resolve_adapters(catalog: Catalog, base: EngineSpec) -> None:
+    """An adapter that cannot be served is no obstacle to its base, or to the other adapters."""
+    config, folder, max_rank = catalog.config, catalog.path.parent, base.flag("--max-lora-rank") or ""
+    for name in config.adapters_of(base.model):
+        source = config.source_of(name)
+        try:
+            if catalog.backend is Backend.STUB and not (hub.is_path(source) or hub.local_folder(source, folder)):
+                adapter = adapters.imagined(config, name)
+            else:
+                adapter = adapters.locate(
+                    config, name, folder, base.weights, int(max_rank) if max_rank.isdecimal() else None
+                )
+            hub.require_space(
+                adapter, after=[*(it.weights for it in catalog.specs.values()), *catalog.adapters.values()]
+            )
+        except PoolError as error:
+            catalog.unservable[name] = str(error)
+        else:
+            catalog.adapters[name] = adapter
+
+
 def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:
     """Returns what each model is expected to do before it has a GPU. Raises if a fallback has another task.
 
@@ -124,7 +146,8 @@ def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:
     tasks = {name: model.task for name, model in config.models.items() if model.names_task}
     fallbacks = {owners.get(each) for model in config.models.values() for each in model.fallbacks}
     for name, model in config.managed.items():
-        is_urgent = name not in tasks and (not model.min_gpus or model.fallbacks or name in fallbacks)
+        has_fallback = any(it.fallbacks or each in fallbacks for each, it in config.family(name).items())
+        is_urgent = name not in tasks and (not model.min_gpus or has_fallback)
         with contextlib.suppress(PoolError, OSError):  # A model's own trouble is reported when it is resolved.
             if backend is Backend.STUB or is_urgent:
                 weights: Weights | None = _locate(config, name, backend, path.parent)
@@ -133,6 +156,7 @@ def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:
             if weights:
                 tasks[name] = task_of(config, name, weights.traits)
             offers[name] = Offer.of(tasks.get(name, model.task), command.arguments(config, name, backend, weights))
+    tasks |= {name: tasks[model.base] for name, model in config.models.items() if model.base in tasks}
     if mistakes := list(models_file.fallback_mistakes(config, tasks)):
         raise toml_file.mistakes(path, mistakes)
     return offers

@@ -2,16 +2,54 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from pool.domain.deployment import Health
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
 from router.protocol import Capacity, ModelSpec, ReplicaSpec, Software
 
 _TAKING_REQUESTS = (State.CALIBRATING, State.READY)
+_NOT_LOADED = "it could not be loaded; `pool status` says why"
 
 
 def model_specs(state: PoolState) -> tuple[ModelSpec, ...]:
-    return tuple(_model_spec(state, name) for name in state.config.models)
+    specs = {name: _model_spec(state, name) for name in state.config.models}
+    return tuple(
+        _as_adapter(state, it, specs[base]) if (base := state.config.models[it.name].base) else it
+        for it in specs.values()
+    )
+
+
+def with_replicas(specs: tuple[ModelSpec, ...]) -> list[ModelSpec]:
+    """Gives each adapter the replicas of its base that have loaded it. The router works that out by itself."""
+    replicas = {spec.name: spec.replicas for spec in specs}
+    return [
+        replace(spec, replicas=tuple(it for it in replicas[spec.base] if spec.adapter in it.adapters))
+        if spec.base
+        else spec
+        for spec in specs
+    ]
+
+
+def _as_adapter(state: PoolState, spec: ModelSpec, base: ModelSpec) -> ModelSpec:
+    """An adapter has replicas of its own only while `pool apply` turns a model into it, or it into a model."""
+    catalog = state.desired.catalog
+    adapter, is_unservable = catalog.adapters.get(spec.name), spec.name in catalog.unservable
+    has_failed = is_unservable or (adapter and state.adapter_failure(adapter))
+    return replace(
+        base,
+        name=spec.name,
+        aliases=spec.aliases,
+        replicas=spec.replicas,
+        listed=base.listed and not is_unservable,
+        unavailable_reason=_NOT_LOADED if has_failed else base.unavailable_reason,
+        price=spec.price,
+        fallbacks=spec.fallbacks,
+        hub_id=spec.hub_id,
+        base=base.name,
+        adapter=adapter.engine_name if adapter else f"{spec.name}@",  # No engine has an adapter with no version.
+    )
 
 
 def _model_spec(state: PoolState, name: str) -> ModelSpec:
@@ -62,6 +100,7 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
                 served.kv_tokens,
                 spec.tiers_in_tokens(),
                 spec.step_tokens(),
+                spec.adapter_slots,
             ),
             is_vllm=is_vllm,
             calibrate=not endpoint and replica.ready_at is None,
@@ -74,6 +113,7 @@ def _replica_specs(state: PoolState, replicas: list[Replica]) -> Iterator[Replic
             context_length=served.context_length,
             is_stuck=_looks_stuck(replica) or (not endpoint and replica.health is Health.UNRESPONSIVE),
             shared_gpu=replica.desired.label if spec.share < 1 else "",
+            adapters=replica.adapters.loaded,
         )
 
 
@@ -95,11 +135,12 @@ def _unavailable_reason(state: PoolState, name: str, replicas: list[Replica]) ->
     if state.config.models[name].urls:
         return "its engines do not answer"
     if name in state.desired.catalog.unservable or (name in state.paused and not replicas):
-        return "it could not be loaded; `pool status` says why"
+        return _NOT_LOADED
     if not replicas and state.loads_on_demand(name):
         return "it starts loading when it is called, as soon as a GPU can be spared"
     if not (replicas or state.desired.gpu_counts()[name]) and state.started:
-        return "it has no GPU, and waits for `pool add-gpu`"
+        size = state.config.models[name].gpus_per_replica
+        return f"it has no {'GPU' if size == 1 else f'group of {size} GPUs'}, and waits for `pool add-gpu`"
     if replicas and all(replica.is_failing for replica in replicas):
         return "it failed to start and is loading again; `pool status` says why"
     return "it is loading"

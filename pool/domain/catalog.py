@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
+from pool.domain.adapter import Adapter
 from pool.domain.backend import Backend
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
@@ -33,14 +34,17 @@ class Catalog:
     api_keys: Mapping[str, str]  # The keys of `urls` engines, by model.
     hub_ids: Mapping[str, str]
     offers: Mapping[str, Offer]  # What was expected of each of the pool's own models when the catalog was read.
-    # Resolving a model may call the Hub, so the resolver fills these two caches only when a model needs a GPU.
+    # Resolving a model may call the Hub, so the resolver fills these three caches only when a model needs a GPU.
     specs: dict[str, EngineSpec] = field(default_factory=dict)
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # An adapter is resolved together with its base.
     unservable: dict[str, str] = field(default_factory=dict)  # Why a model cannot be served.
     document: Mapping[str, Any] = field(default_factory=dict)  # The file as it was read, for the next version to check.
+    # These models keep their slots for adapters although they have none now, so that no engine restarts for the last.
+    former_bases: frozenset[str] = frozenset()
 
     def offer_of(self, model: str, running: EngineSpec | None = None) -> Offer:
         """`running` is the spec of one of the model's replicas. During `pool apply` it may be from another catalog."""
-        table = self.config.models[model]
+        table = self.config.models[model := self.config.base_of(model)]
         if spec := None if table.urls else self.specs.get(model) or running:
             return Offer.of(spec.task, spec.arguments)
         return self.offers.get(model) or Offer(table.task)

@@ -43,6 +43,8 @@ def describe_replica(replica: Replica) -> str:
     match replica.state:
         case State.PENDING | State.BACKOFF:
             return "; ".join(filter(None, (replica.waiting_for, failure)))
+        case State.LOADING if replica.adapters.pending:
+            return "loading its adapters"
         case State.LOADING if replica.instance and replica.deployment:
             stage = replica.deployment.stage
             return failure if failure and stage == "loading" else stage
@@ -50,6 +52,8 @@ def describe_replica(replica: Replica) -> str:
             return failure or "waiting for Ray"
         case State.READY if replica.circuit is not Circuit.CLOSED:
             return _describe_circuit(replica)
+        case State.READY if failures := replica.adapters.failures:
+            return f"it could not load {', '.join(name.rpartition('@')[0] for name in failures):.200}"
         case State.READY:
             return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
         case State.UNRESPONSIVE:

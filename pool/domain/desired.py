@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Self
 
+from pool.domain.adapter import Adapter
 from pool.domain.catalog import Catalog
 from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError
@@ -133,11 +134,18 @@ class DesiredState:
     admitted: frozenset[str] = frozenset()  # The GPUs that were present at the start, or were added since.
     suspended: Mapping[str, str] = field(default_factory=dict)  # Quarantines that last only until the next start.
     drain: Drain = field(default_factory=Drain)
+    preloaded: tuple[Adapter, ...] = ()  # `pool apply` loads a catalog's adapters before callers are switched to it.
 
     @property
     def managed(self) -> list[DesiredReplica]:
         """The replicas whose engines the pool runs itself."""
         return [replica for replica in self.replicas if replica.gpus]
+
+    def adapters_for(self, spec: EngineSpec) -> list[Adapter]:
+        """Returns the adapters that an engine should have loaded."""
+        adapters = (*self.catalog.adapters.values(), *self.preloaded)
+        own = [adapter for adapter in adapters if adapter.base == spec.model]
+        return list(dict.fromkeys(own)) if own and spec.adapter_slots else []
 
     def on_gpu(self, gpu: str) -> list[DesiredReplica]:
         return [replica for replica in self.replicas if gpu in replica.gpus]

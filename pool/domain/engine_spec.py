@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET, flag_value
 from pool.domain.gpu import Gpu
@@ -32,6 +33,10 @@ class EngineSpec:
     @property
     def gpu_count(self) -> int:
         return int(self.flag("--tensor-parallel-size") or 1)
+
+    @cached_property
+    def adapter_slots(self) -> int:
+        return 0 if self.flag("--enable-lora") is None else _count(self.flag("--max-loras")) or 1
 
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from pool.config.schema import Config
+from pool.domain.adapter import Adapter
 from pool.domain.desired import Availability, DesiredReplica, DesiredState
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.fabric import Fabric
@@ -41,8 +42,8 @@ class PoolState:
 
     @property
     def is_ready(self) -> bool:
-        """Whether every desired replica serves, and no replica is still leaving."""
-        serving = [replica.desired.id for replica in self.serving() if not replica.is_held]
+        """Whether every desired replica serves, with all its adapters, and no replica is still leaving."""
+        serving = [it.desired.id for it in self.serving() if not (it.is_held or self.missing_adapters(it))]
         return self.started and set(serving) == self.replicas.keys() and all(map(self.live, self.desired.replicas))
 
     @property
@@ -66,6 +67,15 @@ class PoolState:
 
     def serves(self, desired: DesiredReplica) -> bool:
         return any(replica.desired.id == desired.id for replica in self.serving())
+
+    def missing_adapters(self, replica: Replica) -> list[Adapter]:
+        wanted = self.desired.adapters_for(replica.desired.spec)
+        return [adapter for adapter in wanted if adapter.engine_name not in replica.adapters.loaded]
+
+    def adapter_failure(self, adapter: Adapter) -> str:
+        """Returns why an engine could not load the adapter, or "" if none has failed to."""
+        failures = (replica.adapters.failures.get(adapter.engine_name) for replica in self.replicas.values())
+        return next(filter(None, failures), "")
 
     def staying(self) -> list[DesiredReplica]:
         """Returns the replicas that take room on GPUs: the desired ones, and the others that are not leaving yet."""
@@ -109,6 +119,8 @@ class PoolState:
     def loads_on_demand(self, name: str) -> bool:
         """Returns whether a request would load this model: it has no minimum, and the other minimums leave it room."""
         model = self.config.models[name]
+        if model.base:
+            return name not in self.desired.catalog.unservable and self.loads_on_demand(model.base)
         if model.min_gpus or name in self.desired.catalog.unservable or name in self.paused or not self.started:
             return False
         counts = self.desired.gpu_counts()

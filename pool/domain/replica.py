@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
+from pool.domain.adapter import AdapterReport
 from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
 from pool.domain.desired import DesiredReplica
 from router.protocol import Circuit, ReplicaLoad
@@ -93,6 +94,7 @@ class Replica:
     deployment: Deployment | None = None
     instance: Instance | None = None
     monitor: HealthReport | None = None
+    adapters: AdapterReport = field(default_factory=AdapterReport)
     load: ReplicaLoad | None = None  # As the router last reported it.
     backoff: Backoff = field(default_factory=Backoff)
     is_failing: bool = False  # The last engine failed, and no engine has become ready since.

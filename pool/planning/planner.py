@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pool.config import toml_file
@@ -12,7 +12,7 @@ from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import Work
 from pool.errors import UsageError
-from pool.planning import search, speed
+from pool.planning import search, sharing, speed
 from pool.planning.hosts import card_named
 from pool.planning.jobs import Job, JobsFile
 from pool.planning.report import Basis, CostsUsed, JobPlan, ModelPlan, Plan
@@ -50,7 +50,12 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
     for index, job in enumerate(file.job):
         subject = subjects[job.model]
         group = groups.setdefault(subject.name.casefold(), Group(subject, [], speed.measurements(subject, learned)))
-        group.jobs.append(job.model_copy(update={"name": job.name or f"job {index + 1}"}))
+        price = job.price or subject.config.models[subject.adapter or subject.name].price
+        group.jobs.append(job.model_copy(update={"name": job.name or f"job {index + 1}", "price": price}))
+        if job.gpus and job.gpus % (size := subject.entry.gpus_per_replica):
+            mistakes.append(
+                f"job[{index}]: a replica of {subject.name} has {size} GPUs. Set gpus to a multiple of {size}."
+            )
         if subject.entry.task != "generate" and job.agents:
             mistakes.append(f"job[{index}]: {subject.name} generates nothing, so it cannot serve agents. Name another.")
         elif subject.entry.task == "generate" and not (job.output_tokens or job.agents):
@@ -76,11 +81,14 @@ def choose_card(named: str | None, groups: Sequence[Group], sysfs: Path) -> GpuT
 
 
 def plan(file: JobsFile, groups: Sequence[Group], card: GpuType, on_model: Callable[[str], object]) -> Plan:
-    models = []
+    models, shares = [], {it.subject.name: it.subject.entry.gpu_share for it in groups}
     for group in groups:
         on_model(group.subject.name)
-        models.append(plan_model(file, group, card, EFFORT / len(groups)))
-    gpus, jobs = sum(each.gpus or 0 for each in models), [job for each in models for job in each.jobs]
+        models.append(
+            plan_model(file, group, card, EFFORT / len(groups), sharing.most_engines(group.subject.name, shares))
+        )
+    gpus = sharing.gpus_for({each.model: each.gpus or 0 for each in models}, shares)
+    jobs = [job for each in models for job in each.jobs]
     revenues = [job.revenue_usd_per_hour for job in jobs if job.revenue_usd_per_hour is not None]
     return Plan(
         card=card.name,
@@ -103,15 +111,17 @@ def power_kw(file: JobsFile, card: GpuType, gpus: int) -> float | None:
     return (gpus * (watts + power.slot_watts) + math.ceil(gpus / GPUS_PER_HOST) * power.host_watts) / 1000
 
 
-def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> ModelPlan:
+def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float, engines: int = 1) -> ModelPlan:
+    """`engines` take turns on each of the model's GPUs."""
     subject, jobs, measured = group.subject, group.jobs, group.measured.get(card.name)
     arguments = subject.arguments(Backend(measured.setup.backend) if measured else Backend.GPU)
-    fit = fit_of(subject.shape, card.memory_bytes, arguments)
+    fit = fit_of(subject.shape, card.memory_bytes, arguments, subject.entry.gpu_share)
     sla = subject.config.sla_of(subject.name).model_copy(update=file.sla.model_dump(exclude_none=True))
     costs = CostsUsed(Basis.PROJECTED)
     if measured:
         costs = CostsUsed(Basis.MEASURED, measured.day, measured.timed_prompt_tokens, measured.costs)
     result = ModelPlan(subject.name, subject.origin, costs, sla.ttft_s, sla.tokens_per_s, list(_notes(group, card)))
+    result.gpus_per_replica, result.gpu_share = fit.gpus, fit.share
 
     largest = max(jobs, key=lambda job: job.longest_tokens)
     longest = largest.longest_tokens
@@ -122,10 +132,16 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
         return result
     # The scheduler counts its cache in tokens, so a sliding-window model's tokens are sized at the jobs' longest
     # length.
-    kv_tokens = int(fit.cache_bytes * longest / max(fit.shape.kv_bytes(longest), 1))
+    kv_tokens = int(fit.cache_bytes * longest / max(fit.part.kv_bytes(longest), 1))
     kv_tokens = max(kv_tokens, int((1 + ANSWER_SPREAD) * longest) + BLOCK_TOKENS)
     limits = _limits(subject.name, arguments, min(kv_tokens, MAX_KV_TOKENS))
-    timing = speed.timing_of(subject.name, fit.shape, card, measured)
+    limits = replace(limits, sequences=min(limits.sequences, fit.max_streams or limits.sequences))
+    timing = speed.timing_of(subject.name, fit, card, measured)
+    if engines > 1:
+        timing = speed.SharedTiming(timing.shape, alone=timing, engines=engines)
+        result.notes.append(
+            f"It is planned at 1/{engines} of its speed, as if the other models on its GPU never rested."
+        )
     is_near_tpot = timing.step_s(Work(1, 1, streams=1)) * sla.tokens_per_s > NEAR_TPOT_SHARE
     if is_near_tpot and not measured and sla.tokens_per_s <= DEFAULT_TOKENS_PER_S:
         result.notes.append(_GRACE_NOTE)
@@ -135,15 +151,15 @@ def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float) -> Mo
         return result
 
     given = jobs[0].gpus
-    trial = experiment.trial(given) if given else search.fewest_gpus(experiment)
+    trial = experiment.trial(given // fit.gpus) if given else search.fewest_replicas(experiment)
     if given or trial.is_carried:
-        result.gpus, result.simulated_gpus = trial.gpus, trial.simulated_gpus
-        result.jobs = [_job_plan(each, subject) for each in trial.outcomes]
-    result.problem = None if trial.is_carried else _shortfall(trial, searched=not given)
+        result.gpus, result.simulated_gpus = trial.replicas * fit.gpus, trial.simulated_replicas * fit.gpus
+        result.jobs = [_job_plan(each) for each in trial.outcomes]
+    result.problem = None if trial.is_carried else _shortfall(trial, fit.gpus, searched=not given)
     return result
 
 
-def _shortfall(trial: Trial, searched: bool) -> str:
+def _shortfall(trial: Trial, gpus_per_replica: int, searched: bool) -> str:
     failed = [each for each in trial.outcomes if not each.is_carried]
     if long := next((each.job for each in failed if each.summary.flex and not each.agents), None):
         return (
@@ -151,7 +167,7 @@ def _shortfall(trial: Trial, searched: bool) -> str:
             "raise ttft_s under [sla], or shorten them"
         )
     fix = "lower the load, or loosen the targets under [sla]" if searched else "raise or remove gpus"
-    return f"gpus = {trial.gpus} is not enough for {', '.join(map(_failure, failed))}; {fix}"
+    return f"gpus = {trial.replicas * gpus_per_replica} is not enough for {', '.join(map(_failure, failed))}; {fix}"
 
 
 def _failure(outcome: JobOutcome) -> str:
@@ -168,7 +184,7 @@ def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
         flags = setup.parse_flags(["serve", "model", *arguments])
     except SystemExit:  # argparse has already printed which flag is wrong
         raise UsageError(f"Correct that flag in the vllm_args of {name}.") from None
-    return Limits(kv_tokens, flags.max_num_batched_tokens, flags.max_num_seqs)
+    return setup.limits_of(flags, kv_tokens)
 
 
 def _notes(group: Group, card: GpuType) -> Iterator[str]:
@@ -182,9 +198,9 @@ def _notes(group: Group, card: GpuType) -> Iterator[str]:
         yield f'Its costs were measured on another GPU type. To use them, set card = "{other}".'
 
 
-def _job_plan(outcome: JobOutcome, subject: Subject) -> JobPlan:
+def _job_plan(outcome: JobOutcome) -> JobPlan:
     job, summary, rate = outcome.job, outcome.summary, outcome.requests_per_s
-    price, usage, sent = job.price or subject.entry.price, outcome.usage, max(summary.sent, 1)
+    price, usage, sent = job.price, outcome.usage, max(summary.sent, 1)
     usd_each = price.in_nano().cost_nano(usage) / 1e9 if price else None
     return JobPlan(
         name=str(job.name),

@@ -47,6 +47,8 @@ class ModelPlan(Struct):
     simulated_gpus: int | None = None
     jobs: list[JobPlan] = []
     basis: Basis = Basis.PROJECTED
+    gpus_per_replica: int = 1
+    gpu_share: float = 1.0  # if under 1, `gpus` counts GPUs that other models may also be on
 
 
 class Plan(Struct):

@@ -1,4 +1,4 @@
-"""Searches for the fewest GPUs that serve a model's jobs within the SLA."""
+"""Searches for the fewest replicas that serve a model's jobs within the SLA."""
 
 from bisect import bisect_left
 
@@ -33,22 +33,22 @@ def infeasible_reason(experiment: Experiment, job: Job) -> str | None:
     return None
 
 
-def fewest_gpus(experiment: Experiment) -> Trial:
-    """Returns the passing trial with the fewest GPUs, or else the largest trial. Starts from the steady estimate."""
-    gpus = _steady_estimate(experiment)
-    most, stride = min(MOST_OVER_STEADY * gpus, MAX_GPUS), max(gpus // 10, 1)
+def fewest_replicas(experiment: Experiment) -> Trial:
+    """Returns the passing trial with the fewest replicas, or else the largest trial."""
+    replicas = _steady_estimate(experiment)
+    most, stride = min(MOST_OVER_STEADY * replicas, MAX_GPUS), max(replicas // 10, 1)
     too_few, enough = 0, None
     while True:
-        trial = experiment.trial(gpus)
-        too_few, enough = (too_few, trial) if trial.is_carried else (gpus, enough)
-        if enough is None and gpus == most:
+        trial = experiment.trial(replicas)
+        too_few, enough = (too_few, trial) if trial.is_carried else (replicas, enough)
+        if enough is None and replicas == most:
             return trial
         if enough is None:
-            gpus = min(gpus + stride, most)
-        elif enough.gpus - too_few <= max(enough.gpus // 50, 1):  # a finer result would be lost in noise
+            replicas = min(replicas + stride, most)
+        elif enough.replicas - too_few <= max(enough.replicas // 50, 1):  # a finer result would be lost in noise
             return enough
         else:
-            gpus = max(enough.gpus - stride, (too_few + enough.gpus) // 2)
+            replicas = max(enough.replicas - stride, (too_few + enough.replicas) // 2)
         stride *= 2
 
 
@@ -58,8 +58,8 @@ def _steady_estimate(experiment: Experiment) -> int:
     if sla.tokens_per_s:
         step_s = min(step_s, 1 / sla.tokens_per_s + GRACE_S / 2 / longest)
 
-    def holds(gpus: int) -> bool:
-        steady = SteadyState.of(experiment.jobs, gpus, experiment.timing)
+    def holds(replicas: int) -> bool:
+        steady = SteadyState.of(experiment.jobs, replicas, experiment.timing)
         return (steady.streams <= 1 and steady.context_tokens <= experiment.limits.kv_tokens) or steady.is_within(
             experiment.limits, step_s
         )

@@ -8,8 +8,8 @@ from pool.engines.stub.timing import GpuSpec, Timing, Work
 from pool.errors import UsageError
 from pool.planning.hosts import detected_type
 from pool.planning.subject import Subject
+from pool.sizing.fit import Fit
 from pool.sizing.gpu_types import GPU_TYPES, GpuType
-from pool.sizing.shape import Shape
 from pool.store.costs import Learned, UnitCosts
 
 
@@ -29,13 +29,24 @@ class LearnedTiming(Timing):
         )
 
 
+@dataclass(frozen=True)
+class SharedTiming(Timing):
+    """An engine that takes turns on its GPU with others that are always busy."""
+
+    alone: Timing = field(kw_only=True)
+    engines: int = field(kw_only=True)
+
+    def step_s(self, work: Work) -> float:
+        return self.engines * self.alone.step_s(work)
+
+
 def card_of(learned: Learned) -> GpuType:
     return detected_type(learned.setup.card, learned.setup.memory_bytes)
 
 
 def measurements(subject: Subject, learned: Sequence[Learned]) -> dict[str, Learned]:
     """Returns the newest measurement for each GPU type, from real engines with the same model files and flags."""
-    wanted = subject.source, tuple(subject.entry.vllm_args)
+    wanted = subject.source, subject.entry.engine_args
     return {
         card_of(each).name: each
         for each in learned
@@ -43,11 +54,11 @@ def measurements(subject: Subject, learned: Sequence[Learned]) -> dict[str, Lear
     }
 
 
-def timing_of(name: str, shape: Shape, card: GpuType, measured: Learned | None) -> Timing:
+def timing_of(name: str, fit: Fit, card: GpuType, measured: Learned | None) -> Timing:
     if measured:
-        return LearnedTiming(shape, costs=measured.costs)
+        return LearnedTiming(fit.part, costs=measured.costs)
     if card.bytes_per_s and card.fp8_flops:
-        return Timing(shape, GpuSpec(card.memory_bytes, card.bytes_per_s, card.fp8_flops))
+        return Timing(fit.part, GpuSpec(card.memory_bytes, card.bytes_per_s, card.fp8_flops), fit.gpus)
     raise UsageError(
         f"The speed of one {card.name} is not known. Serve {name} on it once with `pool up`, which measures it, "
         f"or set card to one of {', '.join(key for key, each in GPU_TYPES.items() if each.bytes_per_s)}."

@@ -19,18 +19,18 @@ class SteadyState:
     requests_per_s: float
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], gpus: int, timing: Timing) -> "SteadyState":
+    def of(cls, jobs: Sequence[Job], replicas: int, timing: Timing) -> "SteadyState":
         """Iterates to the steady state: longer steps keep more requests open, which in turn lengthens the steps."""
         state = cls(timing.step_s(Work(1, 1, streams=1)), 0, 0, 0)
         for _ in range(ROUNDS):
             streams = context = paused = kv_bytes = prompts = prompt_tokens = pairs = 0.0
             for job in jobs:
                 request = job.request
-                own = (job.users or job.requests_per_s * request.output_tokens * state.step_s) / gpus
+                own = (job.users or job.requests_per_s * request.output_tokens * state.step_s) / replicas
                 length, starting = request.prompt_tokens + request.output_tokens // 2, own / request.output_tokens
                 streams += own
                 context += own * length
-                paused += job.requests_per_s / gpus * request.pause_s * length
+                paused += job.requests_per_s / replicas * request.pause_s * length
                 kv_bytes += own * timing.shape.kv_bytes(length)
                 prompts += starting
                 prompt_tokens += starting * request.new_tokens

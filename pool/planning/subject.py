@@ -1,6 +1,6 @@
 """Finds the model to be sized (the subject) and its shape from a name, without fetching its weights."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 
@@ -37,6 +37,7 @@ class Subject:
     origin: Origin
     notes: tuple[str, ...] = ()
     traits: Traits = field(default_factory=Traits)
+    adapter: str | None = None  # set if an adapter of this model was asked for
 
     @property
     def entry(self) -> Model:
@@ -63,14 +64,18 @@ class Finder:
         for path, config in self._catalogs.items():
             any_case = {each.casefold(): name for each, name in config.owners.items()}
             if name := config.owners.get(wanted) or any_case.get(wanted.casefold()):
-                return self._examine(name, config, path.parent, listed=True)
+                subject = self._examine(base := config.base_of(name), config, path.parent, listed=True)
+                if base == name:
+                    return subject
+                note = f"{name} is an adapter, and runs on the replicas of {base}."
+                return replace(subject, notes=(*subject.notes, note), adapter=name)
         config = self._own.model_copy(update={"models": {wanted: Model()}})
         return self._examine(wanted, config, self._base, listed=False)
 
     def _examine(self, name: str, config: Config, base: Path, listed: bool) -> Subject:
         source = config.source_of(name)
         revision = config.revision_of(name)
-        is_path = source.startswith(("/", ".", "~"))
+        is_path = hub.is_path(source)
         hub.keep_quiet()
         try:
             if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):

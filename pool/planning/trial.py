@@ -1,7 +1,7 @@
-"""Runs a trial: one model's jobs on a number of GPUs, through the real admission code in virtual time.
+"""Runs a trial: one model's jobs on a number of replicas, through the real admission code in virtual time.
 
-A trial is bounded by work and not by a clock, so a plan is the same on every machine. If simulating all GPUs costs too
-much, a few run their share of the load. That errs towards more GPUs, because a large pool evens out bursts.
+A trial is bounded by work and not by a clock, so a plan is the same on every machine. If simulating all replicas costs
+too much, a few run their share of the load. That errs towards more GPUs, because a large pool evens out bursts.
 """
 
 import itertools
@@ -51,8 +51,8 @@ class JobOutcome:
 
 @dataclass(frozen=True)
 class Trial:
-    gpus: int
-    simulated_gpus: int
+    replicas: int
+    simulated_replicas: int
     outcomes: list[JobOutcome]
 
     @property
@@ -78,8 +78,8 @@ class Experiment:
     sla: Sla
     effort: float
 
-    def trial(self, gpus: int) -> Trial:
-        steady = SteadyState.of(self.jobs, gpus, self.timing)
+    def trial(self, replicas: int) -> Trial:
+        steady = SteadyState.of(self.jobs, replicas, self.timing)
         # Admission keeps an overloaded replica's steps near the TPOT target.
         step_s = min(steady.step_s, 2 / (self.sla.tokens_per_s or 1 / steady.step_s))
         answer_s = max(job.answer_tokens + 1 for job in self.jobs) * step_s
@@ -87,26 +87,26 @@ class Experiment:
         turn_s = max((it.request.pause_s + it.answer_tokens * step_s for it in self.jobs if it.agents), default=0)
         run_s = MEAN_TURNS * turn_s
         busy = steps / step_s + EFFORT_OF_REQUEST * steady.requests_per_s
-        gpu_seconds = self.effort / (busy + EFFORT_OF_SECOND)
+        replica_seconds = self.effort / (busy + EFFORT_OF_SECOND)
         if run_s:
-            gpu_seconds = AGENT_EFFORT * self.effort / (busy + EFFORT_OF_AGENT_SECOND)
+            replica_seconds = AGENT_EFFORT * self.effort / (busy + EFFORT_OF_AGENT_SECOND)
         least_s = max(ANSWERS * answer_s, RUNS * run_s, SHORTEST_S)
-        simulated = min(max(int(gpu_seconds / least_s), 1), gpus)
-        seconds = max(least_s, min(gpu_seconds, ENOUGH_REQUESTS / steady.requests_per_s) / simulated)
+        simulated = min(max(int(replica_seconds / least_s), 1), replicas)
+        seconds = max(least_s, min(replica_seconds, ENOUGH_REQUESTS / steady.requests_per_s) / simulated)
         window = _Window(max(WARM_UP_ANSWERS * answer_s, WARM_UP_SHARE * seconds, run_s), seconds, self.sla)
         if run_s and steady.context_tokens > HOPELESS * self.limits.kv_tokens:
-            runs_per_s = sum(job.runs_per_minute or 0 for job in self.jobs) / 60 * simulated / gpus
+            runs_per_s = sum(job.runs_per_minute or 0 for job in self.jobs) / 60 * simulated / replicas
             window = _Window(0, min(seconds, BURST_RUNS / runs_per_s), self.sla, is_burst=True)
-        return Trial(gpus, simulated, self._play(simulated, simulated / gpus, window, answer_s))
+        return Trial(replicas, simulated, self._play(simulated, simulated / replicas, window, answer_s))
 
-    def _play(self, gpus: int, share: float, window: _Window, answer_s: float) -> list[JobOutcome]:
+    def _play(self, replicas: int, share: float, window: _Window, answer_s: float) -> list[JobOutcome]:
         rng, loads, runs = random.Random(0), dict[int, Load](), dict[int, list[AgentRun]]()
         for index, job in enumerate(self.jobs):
             if job.agents and job.runs_per_minute:
                 runs[index] = job.agents.runs(share * job.runs_per_minute, window.end, rng)
             else:
                 loads[index] = _load(job, share, window.end, answer_s, rng)
-        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(gpus)], self.sla)
+        simulation = Simulation([Engine(self.timing, self.limits) for _ in range(replicas)], self.sla)
         samples = dict(
             zip(loads, simulation.run_agents(itertools.chain(*runs.values()), [*loads.values()]), strict=True)
         )

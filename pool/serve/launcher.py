@@ -96,13 +96,14 @@ def plan_launch(
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(spec.program[0])])
     inherited = {key: value for key, value in os.environ.items() if key not in secrets} | {"PATH": path}
     offloading = spec.tiers.arguments(kv_name) if spec.tiers else []
+    adapters = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if spec.adapter_slots else {}
     first, smallest = gpus[0], min(gpus, key=lambda gpu: gpu.memory_bytes or 0)
     as_one = (
         replace(first, env=host.visible(gpus), tuning={**first.tuning, **COLLECTIVE_SETTINGS}) if gpus[1:] else first
     )
     return Launch(
         command=[*spec.program, "serve", weights_path, *spec.arguments_on(smallest), *offloading],
-        env=with_lasting_caches(command.environment(inherited, spec.env, as_one)),
+        env=with_lasting_caches(command.environment(inherited, adapters | dict(spec.env), as_one)),
         cwd=os.getcwd(),
         cpus=tuple(sorted({cpu for gpu in gpus for cpu in gpu.cpus})),
         locks=tuple(str(gpu.device or folder.lock(gpu.id)) for gpu in gpus),

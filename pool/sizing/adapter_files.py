@@ -1,14 +1,18 @@
 """Reads a LoRA adapter's configuration, as PEFT saves it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pool.errors import PoolError
+from pool.sizing.shape import Shape
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _UNSUPPORTED = ("use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
 _SAVED_MODULES = ("classifier", "score")  # vLLM takes no other whole module from an adapter.
+# These matrices of a language model's layer take a vector of the model's hidden size.
+_READS_HIDDEN = re.compile(r"(?!.*(?:vision|visual|audio)).*\.layers\.(\d+)\.\w+\.(?:q|k|v|gate|up)_proj\.lora_A\.")
 
 
 def rank_of(config: Mapping[str, Any]) -> int:
@@ -27,3 +31,13 @@ def rank_of(config: Mapping[str, Any]) -> int:
             f"its {CONFIG} sets {', '.join(settings)}, which vLLM refuses; merge it into a model of its own"
         )
     return int(max(ranks))
+
+
+def require_match(tensors: Mapping[str, Sequence[int]], base: Shape) -> None:
+    """Raises if the adapter's tensors show that it is for another model. vLLM would pad a smaller one, and serve it."""
+    for name, size in tensors.items():
+        if (found := _READS_HIDDEN.match(name)) and size and (size[-1] != base.hidden or int(found[1]) >= base.layers):
+            raise PoolError(
+                f"it was trained on another model: its layer {found[1]} has a width of {size[-1]:,}, and its base has "
+                f"{base.layers} layers of {base.hidden:,}; correct base or source"
+            )

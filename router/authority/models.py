@@ -81,13 +81,13 @@ class Model:
 class Models:
     def __init__(self) -> None:
         self.by_name: dict[str, Model] = {}
-        self.bases: dict[str, Model] = {}  # the models that are not adapters
+        self.bases: dict[str, Model] = {}  # the models that have an admission of their own
         self.engines: dict[str, Engine] = {}
 
     def apply(self, snapshot: Snapshot, now: float) -> None:
         """Applies a snapshot. The models and engines that remain keep their state."""
         before = set(self.engines.values())
-        bases = [spec for spec in snapshot.models if not spec.base]
+        bases = [spec for spec in snapshot.models if spec.replicas or not spec.base]
         for name in self.bases.keys() - {spec.name for spec in bases}:
             self.bases[name].admission.refuse_all(now)
         self.bases = {it.name: self.bases.get(it.name) or Model(it, Admission(it.learned)) for it in bases}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import agents
 import bad_engines
+import catalog
 import changes
 import faults
 import ledger
@@ -16,7 +17,7 @@ import upgrades
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices", "upgrades"
+names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices", "upgrades", "catalog"
 parser.add_argument("drill", choices=names)
 parser.add_argument("--count", type=int, help="of engine faults (default 100), interruptions (8) or upgrades (10)")
 args = parser.parse_args()
@@ -26,6 +27,7 @@ if args.count is not None and not 1 <= args.count <= 1000:
 rig = Rig(Path(tempfile.mkdtemp(prefix="drill-")))
 drills = {
     "agents": lambda: agents.overload(rig),
+    "catalog": lambda: catalog.drill(rig),
     "slices": lambda: agents.slices(rig),
     "faults": lambda: faults.drill(rig, args.count or 100),
     "bad-engines": lambda: bad_engines.drill(rig),

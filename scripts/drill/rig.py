@@ -8,7 +8,7 @@ import random
 import sqlite3
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,9 +65,11 @@ class Rig:
         return output.decode()
 
     @contextlib.asynccontextmanager
-    async def up(self, gpus: int, backend: str = "--stub") -> AsyncIterator[None]:
+    async def up(self, gpus: int, backend: str = "--stub", flags: Sequence[str] = ()) -> AsyncIterator[None]:
         with (self.folder / "up.log").open("a") as log:
-            self.process = await self.start("up", *([backend, str(gpus)] if gpus else []), stdout=log, stderr=log)
+            self.process = await self.start(
+                "up", *([backend, str(gpus)] if gpus else []), *flags, stdout=log, stderr=log
+            )
         try:
             first = json.loads(await self.run("status", "--wait", "300", "--json"))
             self.url, self._ops_url, self._run = first["url"], first["ops_url"], (self.folder / "state/run").resolve()

@@ -6,6 +6,7 @@ from collections import Counter
 
 import msgspec
 
+from pool.control.snapshot import with_replicas
 from pool.domain.deployment import Deployment, Exit, Instance, Served
 from pool.domain.gpu import Errors
 from pool.engines.vllm.client import NotAnsweringError
@@ -14,7 +15,7 @@ from pool.store.desired_state import VERSION, StoredState
 from pool.store.versioned import SaveError
 from router.protocol import ModelLoad, ReplicaLoad
 
-START_S, LOAD_S, STOP_S = 1, 4, 1
+START_S, LOAD_S, ADAPTER_S, STOP_S = 1, 4, 1, 1
 
 
 def now():
@@ -46,7 +47,7 @@ class FakeDeployment(Deployment):
     def __init__(self, launcher, spec, gpus):
         super().__init__()
         self.spec, self.gpus, self.launched_at = spec, [gpu.id for gpu in gpus], now()
-        self.answers, self.bad_answer = False, ""
+        self.answers, self.bad_answer, self.adapters = False, "", {}
         self._launcher, self._is_stopped = launcher, False
         self._timer = self._after(START_S, self._start)
 
@@ -71,7 +72,7 @@ class FakeDeployment(Deployment):
         self._launcher.running = [other for other in self._launcher.running if other is not self]
 
     def _start(self):
-        pid, self.bad_answer = next(self._launcher.pids), ""
+        pid, self.bad_answer, self.adapters = next(self._launcher.pids), "", {}
         self.instance = Instance(f"engine-{pid}", f"/{pid}.sock", engine_pid=pid)
         self._timer = self._after(LOAD_S, self._finish_loading)
 
@@ -95,6 +96,7 @@ class FakeLauncher:
 
     def __init__(self):
         self.fault = lambda deployment: None
+        self.adapter_fault = lambda deployment, name: ""
         self.launched, self.running, self.double_bookings = [], [], []
         self.down_urls, self.pids = set(), itertools.count(1)
 
@@ -135,6 +137,22 @@ class FakeClient:
     async def find_fault(self, model, task):
         return next(it.bad_answer for it in self._launcher.running if it.instance.address == self._address)
 
+    async def load_adapter(self, name, path):
+        await asyncio.sleep(ADAPTER_S)
+        if not (engine := self._engine):
+            return "connection refused"
+        if not (fault := self._launcher.adapter_fault(engine, name)):
+            engine.adapters[name] = path
+        return fault
+
+    async def unload_adapter(self, name):
+        if self._engine:
+            del self._engine.adapters[name]
+
+    @property
+    def _engine(self):
+        return next((it for it in self._launcher.running if it.answers and it.instance.address == self._address), None)
+
     async def progress(self):
         return None
 
@@ -161,7 +179,8 @@ class FakeRouter:
         self.unserved |= {name for name in self.watched if not self.serves(name)}
 
     def serves(self, name):
-        replicas = (it for model in self.models if name in (model.name, *model.aliases) for it in model.replicas)
+        models = (model for model in with_replicas(self.models) if name in (model.name, *model.aliases))
+        replicas = (it for model in models for it in model.replicas)
         return any(it.routable and self._launcher.answers(it.address) for it in replicas)
 
     def listed(self):

@@ -10,7 +10,7 @@ from pool.config.schema import Config
 from pool.control.operations.messages import Phase
 from pool.control.plane import ControlPlane, Environment
 from pool.control.resolver import catalog_of
-from pool.control.snapshot import model_specs
+from pool.control.snapshot import model_specs, with_replicas
 from pool.control.startup import initial_state
 from pool.control.waiting import until
 from pool.domain.backend import Backend
@@ -117,7 +117,9 @@ class VirtualPool:
         return [(it.desired.endpoint.url, it.is_ready) for it in self.state.replicas.values() if it.desired.endpoint]
 
     def model(self, name):
-        return model_status(self.plane, next(it for it in model_specs(self.state) if it.name == name), now(), 60)
+        return model_status(
+            self.plane, next(it for it in with_replicas(model_specs(self.state)) if it.name == name), now(), 60
+        )
 
     def _read(self):
         return catalog_of(Config.model_validate(tomllib.loads(self.toml)), self.backend, NOWHERE / "models.toml", {})

@@ -7,7 +7,6 @@ import asyncio
 import logging
 import os
 import random
-from collections import Counter
 
 import pytest
 
@@ -123,13 +122,13 @@ class Sequence:
     def require_no_gpu_given_twice(self):
         stored = self.pool.disk.load()
         for replicas in (self.pool.state.desired.replicas, stored.replicas, (stored.pending or stored).replicas):
-            assert max(Counter(gpu for replica in replicas for gpu in replica.gpus).values(), default=1) == 1
+            assert all(it.fits_beside([other for other in replicas if other is not it]) for it in replicas)
         assert not self.pool.launcher.double_bookings
 
     def require_convergence(self):
         pool, stored = self.pool, self.pool.disk.load()
         running = sorted((engine.gpus, engine.spec.model) for engine in pool.launcher.running)
-        assert (running, stored.pending) == ([(list(it.gpus), it.model) for it in stored.replicas], None)
+        assert (running, stored.pending) == (sorted((list(it.gpus), it.model) for it in stored.replicas), None)
         assert all(pool.state.desired.catalog.is_current(engine.spec) for engine in pool.launcher.running)
         assert not {gpu for it in stored.replicas for gpu in it.gpus} & {*stored.removed, *stored.quarantined}
         assert sorted(pool.urls()) == sorted((url, True) for it in pool.state.config.models.values() for url in it.urls)
@@ -150,6 +149,39 @@ class CarefulSequence(Sequence):
     def require_convergence(self):
         super().require_convergence()
         assert not self.pool.router.unserved
+
+
+class WideCatalog:
+    """Adds groups, shared GPUs and adapters to a sequence, and changes models from one kind to another."""
+
+    def any_catalog(self):
+        pick = self.random.choice
+        models = {
+            "a": pick(["", "gpus_per_replica = 2", "gpus_per_replica = 2\nmax_gpus = 2", "gpu_share = 0.5"]),
+            "b": pick(["gpu_share = 0.5", "gpu_share = 0.3\nmax_gpus = 1", "max_gpus = 1", 'base = "a"']),
+            "c": "min_gpus = 0\n" + pick(["gpus_per_replica = 2\nmax_gpus = 2", "gpu_share = 0.4\nmax_gpus = 1"]),
+            "x": pick(['base = "a"', 'base = "a"\nrevision = "v2"']),
+        }
+        return catalog("idle_s = 20", **{name: it for name, it in models.items() if name == "a" or pick([1, 1, 0])})
+
+    def require_convergence(self):
+        super().require_convergence()
+        for engine in self.pool.launcher.running:
+            assert {
+                it.engine_name for it in self.pool.state.desired.adapters_for(engine.spec)
+            } <= engine.adapters.keys()
+
+
+class WideSequence(WideCatalog, Sequence):
+    pass
+
+
+class CarefulWideSequence(WideCatalog, CarefulSequence):
+    pass
+
+
+def kind_of(seed):
+    return [[CarefulSequence, CarefulWideSequence], [Sequence, WideSequence]][bool(seed % 5)][seed % 2]
 
 
 @pytest.fixture
@@ -189,7 +221,7 @@ def test_properties_hold_over_random_sequences(first_seed, changed_by_failures, 
     for seed in range(first_seed, first_seed + BATCH):
         with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(resolution_s=1)) as runner:
             try:
-                runner.run((Sequence if seed % 5 else CarefulSequence)(seed).run())
+                runner.run(kind_of(seed)(seed).run())
                 assert not changed_by_failures
                 assert not [record.exc_info for record in caplog.records if record.exc_info]
                 assert not [

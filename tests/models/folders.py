@@ -46,3 +46,14 @@ def spec_of(source, keys="", backend=Backend.GPU, **gpu):
 
 def parsers(spec):
     return spec.flag("--tool-call-parser"), spec.flag("--reasoning-parser")
+
+
+def adapter_files(rank=8, width=64, layer=1, **config):
+    """Returns the files of a LoRA adapter, by name."""
+    size = 4 * rank * width
+    tensor = {"dtype": "F32", "shape": [rank, width], "data_offsets": [0, size]}
+    header = json.dumps({f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_A.weight": tensor}).encode()
+    return {
+        "adapter_config.json": json.dumps({"peft_type": "LORA", "r": rank, **config}).encode(),
+        "adapter_model.safetensors": len(header).to_bytes(8, "little") + header + bytes(size),
+    }

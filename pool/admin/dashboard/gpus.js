@@ -37,11 +37,14 @@ function gpuTile({ sensors, ...gpu }, hue) {
     ["temperature", sensors.temperature_c, celsius],
     ["power", sensors.power_w, watts],
   ].map(([name, value, format]) => el("span", "", value === null ? `${name} unknown` : format(value)));
-  const node = tile(`#${gpu.index}`, gpu.state, gpu.model, hue, [gpu.detail, ...errors], [
+  const models = gpu.models.join(" + ") || null;
+  const others = gpu.group.filter((index) => index !== gpu.index).map((index) => `#${index}`);
+  const node = tile(`#${gpu.index}`, gpu.state, models, hue, [gpu.detail, ...errors], [
+    others.length > 0 && el("p", "faint", `one replica with ${others.join(", ")}`),
     sensors.load !== null && load,
     el("p", "faint readings", readings),
   ]);
-  node.title = [gpu.id, gpu.pci_address, gpu.model, gpu.detail, ...gpu.warnings].filter(Boolean).join("\n");
+  node.title = [gpu.id, gpu.pci_address, models, gpu.detail, ...gpu.warnings].filter(Boolean).join("\n");
   return node;
 }
 

@@ -27,8 +27,15 @@ export function modelRow(model, history, hue) {
     el("h3", `named ${hue}`, model.name),
     el("span", `pill ${tone}`, words),
     el("p", "faint", history || model.ready_replicas ? counts : prose(model.recent.why)),
+    footprint(model) && el("p", "faint", footprint(model)),
   );
   return el("article", `panel model ${history ? "" : "unused"}`, about, history && figures(model, history));
+}
+
+function footprint({ base, gpus_per_replica: gpus, gpu_share: share }) {
+  if (base) return `an adapter of ${base}`;
+  if (gpus > 1) return `${gpus} GPUs in each replica`;
+  return share < 1 && `${Math.round(100 * share)}% of a GPU`;
 }
 
 function figures({ recent, ttft_target_s: target, ...model }, history) {

@@ -12,10 +12,12 @@ from enum import IntEnum, auto
 
 from pool.config.diff import AT_NEXT_START, differences
 from pool.config.schema import Config, Model, PoolTable
+from pool.config.vllm_flags import mentions
 from pool.control import resolver
 from pool.control.operations.messages import Apply, Result
 from pool.control.operations.transaction import Transaction
 from pool.control.waiting import until
+from pool.domain.adapter import Adapter
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import DesiredReplica
@@ -40,10 +42,10 @@ class _Order(IntEnum):
 async def apply(transaction: Transaction, request: Apply, reread: Callable[[], Catalog], at_start: PoolTable) -> Result:
     """`at_start` holds the settings with which the pool opened its ports."""
     state, old = transaction.state, transaction.state.desired.catalog
-    new = await asyncio.to_thread(reread)
+    new = replace(await asyncio.to_thread(reread), former_bases=_bases(state))
     await asyncio.to_thread(python_of_engine, new.config)  # A wrong probe_python would make every later check fail.
     wanted = await _assign(state, new)
-    lines = list(differences(old.config, new.config))
+    lines = [*differences(old.config, new.config), *_new_files(old, new)]
     runs_as_assigned = all(replica in wanted for replica in state.desired.managed)
     if not lines and new.unservable.keys() >= old.unservable.keys() and runs_as_assigned:
         later = [key for key in AT_NEXT_START if getattr(new.config.pool, key) != getattr(at_start, key)]
@@ -52,7 +54,8 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
 
     await transaction.context.inventory.measure_budget(new.config)
     transaction.needed &= new.config.managed.keys()
-    early, late = _plan(transaction, wanted, dropped=old.config.models.keys() - new.config.models.keys())
+    remaining = {name for name, model in new.config.models.items() if not model.base}
+    early, late = _plan(transaction, wanted, dropped=old.config.models.keys() - remaining)
     stranded = list(_stranded_names(state, new.config, early))
     lines += [*_describe(early + late), *stranded, *_shortfalls(new.config, wanted)]
     for line in [*lines, *new.warnings()]:
@@ -62,15 +65,60 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
         return Result("Nothing was changed: this was a dry run.", changed=False, differences=lines)
 
     transaction.require_consent(early + late, stranded)
+    await _preload(transaction, new, wanted)
     await _offer(transaction, old, _without_aliases(new.config, but=old.config.models) | old.config.models)
     outdated = await _connect_urls(transaction, new)
     await transaction.run(early)
+    await _until_loaded(transaction, old)
     await _offer(transaction, new, _without_aliases(old.config, but=new.config.models) | new.config.models)
     await transaction.run(late)
     await _disconnect_urls(transaction, outdated)
-    await transaction.stage(lambda desired: replace(desired, catalog=new))
+    await transaction.stage(lambda desired: replace(desired, catalog=new, preloaded=()))
     await transaction.context.sync_router()
     return Result(f"Applied {new.path}.", differences=lines)
+
+
+def _bases(state: PoolState) -> frozenset[str]:
+    """Returns the running models to which the pool has given slots for adapters."""
+    with_slots = {replica.model for replica in state.desired.managed if replica.spec.adapter_slots}
+    models = state.config.managed
+    return frozenset(
+        name
+        for name in with_slots & models.keys()
+        if state.config.adapters_of(name)
+        or name in state.desired.catalog.former_bases
+        or not mentions(models[name].vllm_args, "--enable-lora")
+    )
+
+
+def _new_files(old: Catalog, new: Catalog) -> Iterator[str]:
+    for name, adapter in new.adapters.items():
+        if old.adapters.get(name, adapter) != adapter and old.config.models[name] == new.config.models[name]:
+            yield f"~ {name}: its files have changed"
+
+
+async def _preload(transaction: Transaction, new: Catalog, wanted: list[DesiredReplica]) -> None:
+    """Downloads the new catalog's adapters, and has the engines load them beside the old ones."""
+    bases = {replica.model for replica in wanted}
+    adapters = tuple(adapter for adapter in new.adapters.values() if adapter.base in bases)
+    for adapter in adapters:
+        await transaction.download(adapter, adapter.name, new.config.source_of(adapter.name))
+    await transaction.stage(lambda desired: replace(desired, preloaded=adapters))
+
+
+async def _until_loaded(transaction: Transaction, old: Catalog) -> None:
+    """Waits until every engine that serves has the adapters that are new, and raises if one fails to load."""
+    state = transaction.state
+    added = set(state.desired.preloaded) - set(old.adapters.values())
+
+    def missing() -> list[Adapter]:
+        return [it for replica in state.serving() for it in state.missing_adapters(replica) if it in added]
+
+    await until(lambda: not missing() or any(map(state.adapter_failure, missing())))
+    for adapter in filter(state.adapter_failure, missing()):
+        raise PoolError(f"{adapter.base} could not load {adapter.name}: {state.adapter_failure(adapter)}")
+    for name in sorted(adapter.name for adapter in added):
+        transaction.say(name, "loaded")
 
 
 async def _assign(state: PoolState, new: Catalog) -> list[DesiredReplica]:
@@ -145,15 +193,17 @@ def _shortfalls(config: Config, wanted: list[DesiredReplica]) -> Iterator[str]:
 
 def _stranded_names(state: PoolState, new: Config, early: list[Step]) -> Iterator[str]:
     """Describes each name that is served now, and would be switched to a model with no ready replica."""
-    ready, before = state.serving_counts(), state.config.owners
+    ready, before = state.serving_counts(), {name: state.config.base_of(it) for name, it in state.config.owners.items()}
     serving = {*ready, *(step.new.model for step in early if step.new)}
     for name, owner in new.owners.items():
-        if before.get(name) in ready and owner not in serving and not new.models[owner].urls:
+        if before.get(name) in ready and new.base_of(owner) not in serving and not new.models[owner].urls:
             yield f"{name} would move to {owner} while that has no ready replica, and answer 503 until it has one."
 
 
 def _without_aliases(config: Config, but: Container[str]) -> dict[str, Model]:
-    return {name: it.model_copy(update={"aliases": []}) for name, it in config.models.items() if name not in but}
+    """Returns the other models of a catalog, so that their replicas can start or leave. An adapter has none."""
+    others = {name: model for name, model in config.models.items() if name not in but and not model.base}
+    return {name: model.model_copy(update={"aliases": []}) for name, model in others.items()}
 
 
 async def _offer(transaction: Transaction, catalog: Catalog, models: dict[str, Model]) -> None:

@@ -12,11 +12,13 @@ from pool.control.operations.operation import Operation
 from pool.control.state_writer import Change, StateWriter
 from pool.control.supervisor import Clock
 from pool.control.waiting import POLL_S, until
+from pool.domain.adapter import Adapter
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import Availability, DesiredReplica, DesiredState, Drain
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica
+from pool.domain.weights import Weights
 from pool.errors import PoolError
 from pool.node.weights.downloader import Downloader
 from pool.scheduling.rollout import RolloutPlanner, Step, changes_of, describe_outages
@@ -86,12 +88,15 @@ class Transaction:
         """Carries out a rollout. All weights are downloaded before any replica is drained."""
         self.require_consent(steps)
         self.require_budget(steps)
-        downloader = self.context.downloader
         for spec in (step.new.spec for step in steps if step.new):
-            if not await downloader.fetch_with_progress(spec.weights, partial(self.say, spec.model)):
-                raise PoolError(f"The download of {spec.source} failed: {downloader.failure(spec.weights)}")
+            await self.download(spec.weights, spec.model, spec.source)
         for step in steps:
             await self._run_step(step)
+
+    async def download(self, weights: Weights | Adapter, name: str, source: str) -> None:
+        downloader = self.context.downloader
+        if not await downloader.fetch_with_progress(weights, partial(self.say, name)):
+            raise PoolError(f"The download of {source} failed: {downloader.failure(weights)}")
 
     async def stage(self, change: Change, evicted: Iterable[DesiredReplica] = ()) -> None:
         """Changes the desired state. The `evicted` replicas leave even if their models have no other."""

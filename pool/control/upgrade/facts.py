@@ -6,7 +6,7 @@ from pool.config.diff import AT_NEXT_START
 from pool.config.models_file import SHIPPED
 from pool.control import resolver
 from pool.control.plane import ControlPlane
-from pool.control.upgrade.handover import Live, PoolFacts, Spec, Wanted
+from pool.control.upgrade.handover import Live, Lora, PoolFacts, Spec, Wanted
 from pool.domain.catalog import Catalog
 from pool.domain.deployment import Deployment, HealthReport
 from pool.domain.desired import DesiredReplica
@@ -48,6 +48,7 @@ def facts_of(plane: ControlPlane) -> PoolFacts:
         evidence=context.checks.evidence,
         report=context.checks.report,
         events=list(plane.journal.events),
+        adapters=[Lora.of(it, context.downloader.path(it)) for it in catalog.adapters.values()],
     )
 
 
@@ -55,6 +56,7 @@ def state_from(facts: PoolFacts, catalog: Catalog, host: Host) -> PoolState:
     """Returns the state without its live replicas, which `adopt_replicas` adds. It blocks."""
     stored, at_urls = facts.stored, _at_urls(catalog)
     catalog.specs.update({spec.model: spec.restored() for spec in facts.specs})
+    catalog.adapters.update({adapter.name: adapter.restored() for adapter in facts.adapters})
     catalog.unservable.update(facts.unservable)
     if isinstance(host, StubHost) and stored.stub_gpus:
         host.count = stored.stub_gpus[1]
@@ -81,7 +83,7 @@ def adopt_replicas(facts: PoolFacts, plane: ControlPlane, launcher: ServeLaunche
                 replica.deployment = Deployment(live.instance)
             elif live.state is State.LOADING:  # Its launch had not been written yet.
                 replica.state = State.PENDING
-            plane.reconciler.adopt(replica, live.monitor, plane.environment.clock())
+            plane.reconciler.adopt(replica, live.monitor, live.adapters, plane.environment.clock())
 
 
 def _live(replica: Replica, wanted: Wanted) -> Live:
@@ -101,6 +103,7 @@ def _live(replica: Replica, wanted: Wanted) -> Live:
         kv_name=deployment.kv_name if deployment else "",
         instance=replica.instance,
         monitor=HealthReport(*(getattr(monitor, it.name) for it in fields(HealthReport))) if monitor else None,
+        adapters=replica.adapters.loaded,
     )
 
 

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from pool.control.router.router import RouterHandle
+from pool.domain.adapter import Adapter
 from pool.domain.deployment import HealthReport, Instance
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
@@ -91,9 +92,7 @@ class Spec(Struct, frozen=True):
 
     @classmethod
     def of(cls, spec: EngineSpec, downloaded_to: str | None) -> Self:
-        place = spec.weights.location
-        if isinstance(place, Download) and downloaded_to:
-            place = Path(downloaded_to)
+        folder, download, name = _places(spec.weights.location, downloaded_to)
         return cls(
             model=spec.model,
             task=spec.task,
@@ -104,9 +103,9 @@ class Spec(Struct, frozen=True):
             env=dict(spec.env),
             tiers=spec.tiers,
             shape=spec.weights.shape,
-            folder=place if isinstance(place, Path) else None,
-            download=place if isinstance(place, Download) else None,
-            name=place if isinstance(place, str) else None,
+            folder=folder,
+            download=download,
+            name=name,
             share=spec.share,
         )
 
@@ -114,6 +113,30 @@ class Spec(Struct, frozen=True):
         weights = Weights(self.shape, self.folder or self.download or self.name or "")
         launch = self.vllm, self.program, self.arguments, self.env, self.tiers, self.share
         return EngineSpec(self.model, self.task, self.source, weights, *launch)
+
+
+class Lora(Struct, frozen=True):
+    """An adapter as it was resolved."""
+
+    name: str
+    base: str
+    version: str
+    folder: Path | None  # Its place is one of these three.
+    download: Download | None
+    bare_name: str | None
+
+    @classmethod
+    def of(cls, adapter: Adapter, downloaded_to: str | None) -> Self:
+        return cls(adapter.name, adapter.base, adapter.version, *_places(adapter.location, downloaded_to))
+
+    def restored(self) -> Adapter:
+        return Adapter(self.name, self.base, self.version, self.folder or self.download or self.bare_name or "")
+
+
+def _places(place: Path | Download | str, downloaded_to: str | None) -> tuple[Path | None, Download | None, str | None]:
+    if isinstance(place, Download):
+        return (Path(downloaded_to), None, None) if downloaded_to else (None, place, None)
+    return (place, None, None) if isinstance(place, Path) else (None, None, place)
 
 
 class Wanted(Struct, frozen=True):
@@ -148,6 +171,7 @@ class Live(Struct, frozen=True):
     kv_name: str
     instance: Instance | None
     monitor: HealthReport | None
+    adapters: frozenset[str] = frozenset()
 
 
 class PoolFacts(Struct, frozen=True):
@@ -168,6 +192,7 @@ class PoolFacts(Struct, frozen=True):
     evidence: Evidence
     report: Report | None
     events: list[Event]
+    adapters: list[Lora] = []
 
 
 class Handover(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Asks an engine about its health and its model, for the control plane. Callers' requests never come this way."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -11,6 +12,7 @@ from router.answers.engine_errors import NO_SUCH_ROUTE, is_queue_full
 from router.protocol import Software, Task
 
 TIMEOUT_S = 5.0
+ADAPTER_TIMEOUT_S = 120.0
 MAX_ANSWER_BYTES = 8 << 20
 MAX_CONTEXT_TOKENS = 10**12  # An engine that states a longer context is treated as stating none.
 
@@ -51,6 +53,14 @@ class _Listed(msgspec.Struct):
 
 class _Listing(msgspec.Struct):
     data: list[_Listed] | None  # Ollama gives null if it has no model
+
+
+class _Message(msgspec.Struct):
+    message: str
+
+
+class _Failure(msgspec.Struct):
+    error: _Message
 
 
 class NotAnsweringError(Exception):
@@ -142,6 +152,26 @@ class EngineClient:
         """Returns the lines of /metrics that change while the engine works, or None if it has none."""
         return _PROGRESS.findall(await self._metrics()) or None
 
+    async def load_adapter(self, name: str, path: str) -> str:
+        """Returns why the engine could not load the adapter, or "" if it has it now."""
+        try:
+            status, body = await self._ask(
+                "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, ADAPTER_TIMEOUT_S
+            )
+            # An earlier try may have succeeded unseen, and vLLM refuses a name that is in use.
+            if status == 200 or (status == 400 and (await self.served((name,))).name == name):
+                return ""
+        except NotAnsweringError as error:
+            return str(error)
+        try:
+            return f"{msgspec.json.decode(body, type=_Failure).error.message:.500}"
+        except msgspec.DecodeError:
+            return f"it answers {status}"
+
+    async def unload_adapter(self, name: str) -> None:
+        with contextlib.suppress(NotAnsweringError):  # An adapter that stays loaded takes only host memory.
+            await self._ask("/v1/unload_lora_adapter", {"lora_name": name})
+
     async def close(self) -> None:
         await self._session.close()
 
@@ -170,6 +200,6 @@ class EngineClient:
                         raise NotAnsweringError(f"its answer to {path} is over {MAX_ANSWER_BYTES >> 20} MiB")
                 return response.status, bytes(answer)
         except TimeoutError:
-            raise SlowError(f"no answer within {TIMEOUT_S:g} s") from None
+            raise SlowError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
             raise NotAnsweringError(str(error)) from error

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pool.config import otel
-from pool.config.schema import Config
+from pool.config.schema import Config, Model
 from pool.config.vllm_flags import flag_value, mentions
 from pool.domain.backend import Backend
-from pool.domain.gpu import Gpu
+from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
 from pool.domain.weights import Weights
 from pool.engines.vllm.families import Family, Tuning, family_of
 from pool.engines.vllm.tasks import is_qwen3_reranker, task_of
@@ -25,6 +25,8 @@ Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the f
 
 _CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
 _CPU_BATCH_TOKENS = 512
+_ADAPTER_RANK, _ADAPTER_MEMORY_SHARE, _ADAPTERS_IN_HOST_MEMORY = 64, 0.08, 64
+_MOST_ADAPTER_SLOTS = {Backend.GPU: 32, Backend.STUB: 32, Backend.CPU: 4}
 _TEMPLATES = Path(__file__).parent
 _ANY_STUB = Family(tool_parser="llama3_json")  # The stub calls tools whatever the model's family.
 _QWEN3_RERANKER = {
@@ -82,7 +84,12 @@ def batch_budget(shape: Shape) -> int | None:
 
 
 def arguments(
-    config: Config, name: str, backend: Backend, weights: Weights | None = None, gpu: Gpu | None = None
+    config: Config,
+    name: str,
+    backend: Backend,
+    weights: Weights | None = None,
+    gpu: Gpu | None = None,
+    had_adapters: bool = False,
 ) -> list[str]:
     """Returns the arguments that follow `vllm serve MODEL`. A flag in `vllm_args` overrides the pool's default.
 
@@ -119,6 +126,8 @@ def arguments(
     if model.gpus_per_replica > 1:
         # vLLM's own all-reduce is made for xGMI and NVLink. Without it, RCCL carries the traffic, as in preflight.
         flags |= {"--tensor-parallel-size": str(model.gpus_per_replica), "--disable-custom-all-reduce": ""}
+    if had_adapters or config.adapters_of(name):
+        flags |= _adapter_flags(model, weights.shape, backend, gpu)
     flags |= _CPU_FLAGS if backend is Backend.CPU else _tuning(config, name, backend, weights, gpu).flags
 
     def overridden(flag: str) -> bool:
@@ -143,6 +152,20 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) 
     tracing = {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": otel.protocol("TRACES")}
     merged = {**gpu.tuning, **inherited, **_PRIVATE, **tracing, **gpu.env, **own, **pinning}
     return {key: value for key, value in merged.items() if value is not None}
+
+
+def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None) -> Flags:
+    """vLLM fixes its adapter slots when it starts, so they do not depend on the adapters that the model has now."""
+    rank, given_slots = (flag_value(model.vllm_args, flag) or "" for flag in ("--max-lora-rank", "--max-loras"))
+    room = _ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
+    fitting = int(room / max(shape.adapter_bytes(int(rank) if rank.isdecimal() else _ADAPTER_RANK), 1))
+    slots = int(given_slots) if given_slots.isdecimal() else min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend])
+    return {
+        "--enable-lora": "",
+        "--max-loras": str(slots),
+        "--max-lora-rank": str(_ADAPTER_RANK),
+        "--max-cpu-loras": str(max(slots, _ADAPTERS_IN_HOST_MEMORY)),
+    }
 
 
 def _qwen3_reranker_flags(own: Sequence[str]) -> Flags:

@@ -1,6 +1,8 @@
 """Simulated GPUs and CPU slots, for hosts without GPUs."""
 
 import os
+import re
+import time
 from collections.abc import Collection, Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -31,19 +33,22 @@ class Plant(NamedTuple):
 
     gpu_ids: frozenset[str]
     fault: Fault
+    after_s: int = 0  # The fault appears this long after the pool has started.
 
     @classmethod
     def parse(cls, text: str) -> "Plant":
         index_list, _, name = text.lower().replace("_", "-").replace(" ", "").partition("=")
+        name, after_s = (found[1], int(found[2])) if (found := re.fullmatch(r"(.*)@([0-9]{1,6})", name)) else (name, 0)
         indices = [index for index in range(MAX_GPUS) if str(index) in index_list.split(",")]
         is_fabric_fault = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
         given, most = index_list.count(",") + 1, 2 if is_fabric_fault else 1
         if name not in list(Fault) or len(indices) != given or given > most:
             raise UsageError(
                 f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_GPUS} and one of "
-                f"{', '.join(Fault)}. The last two also take a pair, as in 0,1=corrupt-copies."
+                f"{', '.join(Fault)}. The last two also take a pair, as in 0,1=corrupt-copies. "
+                "With @SECONDS after it, a fault appears only then."
             )
-        return cls(frozenset(map(_stub_id, indices)), Fault(name))
+        return cls(frozenset(map(_stub_id, indices)), Fault(name), after_s)
 
 
 class StubHost(Host):
@@ -52,6 +57,7 @@ class StubHost(Host):
     def __init__(self, count: int, plants: Collection[Plant] = ()) -> None:
         self.count = count
         self._plants = plants
+        self._started_at = time.monotonic()
 
     def gpus(self) -> list[Gpu]:
         return [_stub_gpu(index) for index in range(self.count)]
@@ -60,7 +66,8 @@ class StubHost(Host):
         return amd.pinning([gpu.id for gpu in gpus])
 
     def has(self, fault: Fault, gpus: Sequence[Gpu]) -> bool:
-        return any(it.fault is fault and it.gpu_ids <= {gpu.id for gpu in gpus} for it in self._plants)
+        present = (it for it in self._plants if time.monotonic() >= self._started_at + it.after_s)
+        return any(it.fault is fault and it.gpu_ids <= {gpu.id for gpu in gpus} for it in present)
 
     def vitals(self, gpu: Gpu) -> Vitals:
         def hop(address: str, width: int) -> Hop:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
+from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.interpreter import python_module
 from pool.node import logs
@@ -22,22 +23,22 @@ class Downloader:
         self._fetched_bytes: dict[Download, int] = {}  # Holds only the download that is running.
         self._lock = asyncio.Lock()
 
-    def path(self, weights: Weights) -> str | None:
+    def path(self, weights: Weights | Adapter) -> str | None:
         """Returns the model argument for `vllm serve`, or None until the weights are downloaded."""
         location = self._folders.get(weights.location) if isinstance(weights.location, Download) else weights.location
         return None if location is None else str(location)
 
-    def failure(self, weights: Weights) -> str | None:
+    def failure(self, weights: Weights | Adapter) -> str | None:
         return self._failures.get(weights.location) if isinstance(weights.location, Download) else None
 
-    def progress(self, weights: Weights) -> str:
+    def progress(self, weights: Weights | Adapter) -> str:
         if isinstance(download := weights.location, Download) and download in self._fetched_bytes:
             share = self._fetched_bytes[download] / max(download.total_bytes, 1)
             return f"downloading {gigabytes(download.total_bytes)}: {share:.0%}"
         failure = self.failure(weights)
         return f"the download failed and will resume: {failure}" if failure else "waiting to download"
 
-    async def fetch(self, weights: Weights) -> bool:
+    async def fetch(self, weights: Weights | Adapter) -> bool:
         """Returns whether the weights are on disk afterwards."""
         if isinstance(download := weights.location, Download) and download not in self._folders:
             async with self._lock:
@@ -45,7 +46,7 @@ class Downloader:
                     await self._download(download)
         return self.path(weights) is not None
 
-    async def fetch_with_progress(self, weights: Weights, on_progress: Callable[[str], None]) -> bool:
+    async def fetch_with_progress(self, weights: Weights | Adapter, on_progress: Callable[[str], None]) -> bool:
         fetching = asyncio.create_task(self.fetch(weights))
         try:
             while not (await asyncio.wait([fetching], timeout=PROGRESS_S))[0]:
@@ -66,7 +67,8 @@ class Downloader:
             exited.cancel()
             self._fetched_bytes.clear()
         status = exited.result()
-        if not status and (folder := await asyncio.to_thread(cached_folder, download.repository, download.revision)):
+        wanted = download.repository, download.revision, download.names
+        if not status and (folder := await asyncio.to_thread(cached_folder, *wanted)):
             self._folders[download] = folder
             self._failures.pop(download, None)
         else:

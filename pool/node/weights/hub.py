@@ -4,23 +4,28 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.logging import set_verbosity
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
 from pool.node.weights import traits
-from pool.sizing import model_files
+from pool.sizing import adapter_files, model_files
 from pool.sizing.architecture import Architecture
 from pool.sizing.fit import gigabytes
 
 SPARE_DISK_BYTES = 1 << 30
+
+T = TypeVar("T")
 
 
 def keep_quiet() -> None:
@@ -32,16 +37,46 @@ def keep_quiet() -> None:
 
 def locate(source: str, revision: str, base: Path) -> Weights:
     """Finds a model's weights. A PoolError's message completes the sentence "the model is not served: ..."."""
-    try:
+    with readable():
         if folder := local_folder(source, base):
             return _in_folder(folder)
         if folder := cached_folder(source, revision):
-            return _completed(source, folder)
+            return _completed(source, folder, base)
+    return ask(source, base, partial(_on_hub, source, revision))
+
+
+@contextmanager
+def readable() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise PoolError(f"{error.filename} cannot be read ({error.strerror}); let the pool's user read it") from None
-    if source.startswith(("/", ".", "~")):
+
+
+def ask(source: str, base: Path, question: Callable[[], T]) -> T:
+    """Asks the Hub about a source that is not on this host, and explains any failure."""
+    if is_path(source):
         raise PoolError(f"the folder {base / os.path.expanduser(source)} does not exist; correct source")
-    return _ask_hub(source, revision)
+    if constants.HF_HUB_OFFLINE:
+        raise PoolError(f"{source} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set; unset it")
+    try:
+        return question()
+    except PoolError:
+        raise
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        raise PoolError(_explain(source, error)) from error
+
+
+def list_files(repository: str, revision: str) -> dict[str, hub.RepoFile]:
+    with suppress(errors.HfHubHTTPError):  # without a network this fails at once; the listing would retry for 23 s
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, model_files.CONFIGS[0], revision=revision))
+    tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
+    return {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+
+
+def download_of(repository: str, revision: str, files: Sequence[hub.RepoFile]) -> Download:
+    blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in files)
+    return Download(repository, revision, tuple(it.path for it in files), blobs, sum(it.size for it in files))
 
 
 def on_this_host(source: str, revision: str, base: Path) -> Weights | None:
@@ -50,14 +85,19 @@ def on_this_host(source: str, revision: str, base: Path) -> Weights | None:
     return _in_folder(folder) if folder else None
 
 
+def is_path(source: str) -> bool:
+    return source.startswith(("/", ".", "~"))
+
+
 def local_folder(source: str, base: Path) -> Path | None:
     folder = base / os.path.expanduser(source)
     return folder if os.path.isdir(folder) else None
 
 
-def cached_folder(repository: str, revision: str) -> Path | None:
+def cached_folder(repository: str, revision: str, names: Iterable[str] = model_files.CONFIGS) -> Path | None:
+    """Returns the cached folder that has one of these files, and all of its weights."""
     try:
-        configs = [hub.try_to_load_from_cache(repository, name, revision=revision) for name in model_files.CONFIGS]
+        configs = [hub.try_to_load_from_cache(repository, name, revision=revision) for name in names]
     except errors.HFValidationError:
         return None
     folders = (Path(config).parent for config in configs if isinstance(config, str))
@@ -85,7 +125,7 @@ def free_space() -> tuple[Path, int]:
     return cache, shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists())).free
 
 
-def require_space(weights: Weights, after: Iterable[Weights]) -> None:
+def require_space(weights: Weights | Adapter, after: Iterable[Weights | Adapter]) -> None:
     if not isinstance(weights.location, Download):
         return
     own = missing_bytes(weights.location)
@@ -100,47 +140,42 @@ def require_space(weights: Weights, after: Iterable[Weights]) -> None:
         )
 
 
+def _reject_adapter(source: str | Path, names: Collection[str]) -> None:
+    if adapter_files.CONFIG in names and "config.json" not in names:
+        raise PoolError(
+            f"{source} is a LoRA adapter; set base to the catalog's name for the model that it was made for"
+        )
+
+
 def _in_folder(folder: Path) -> Weights:
+    _reject_adapter(folder, os.listdir(folder))
     return Weights(model_files.shape_of(folder), folder, traits.in_folder(folder))
 
 
-def _completed(repository: str, cached: Path) -> Weights:
+def _completed(repository: str, cached: Path, base: Path) -> Weights:
     """Returns a cached model. If another tool fetched only its weights, the tokenizer comes from the same commit."""
     if not model_files.has_tokenizer(path.name for path in cached.iterdir() if path.is_file()):
         with suppress(PoolError):
-            found = _ask_hub(repository, cached.name)
+            found = ask(repository, base, partial(_on_hub, repository, cached.name))
             if isinstance(found.location, Download) and model_files.has_tokenizer(found.location.names):
                 return found
     return _in_folder(cached)
 
 
-def _ask_hub(repository: str, revision: str) -> Weights:
-    if constants.HF_HUB_OFFLINE:
-        raise PoolError(f"{repository} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set; unset it")
-    try:
-        return _on_hub(repository, revision)
-    except PoolError:
-        raise
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        raise PoolError(_explain(repository, error)) from error
-
-
 def _on_hub(repository: str, revision: str) -> Weights:
-    with suppress(errors.HfHubHTTPError):  # without a network this fails at once; the listing would retry for 23 s
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, model_files.CONFIGS[0], revision=revision))
-    tree = hub.list_repo_tree(repository, recursive=True, revision=revision)
-    entries = {entry.path: entry for entry in tree if isinstance(entry, hub.RepoFile)}
+    entries = list_files(repository, revision)
     sizes = {name: entry.size for name, entry in entries.items()}
     weights = model_files.weight_files(sizes)
     config = next((name for name in model_files.CONFIGS if name in sizes), None)
     if config is None or not weights:
+        _reject_adapter(repository, sizes)
         raise PoolError(f"{repository} holds no {'safetensors weights' if config else 'config.json'}; correct source")
     # Anyone can list a gated repository. Only a request for its weights shows whether access is granted.
     hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
     found = traits.read(sizes, lambda name: Path(hub.hf_hub_download(repository, name, revision=revision)))
-    names = (*model_files.supporting_files(sizes), *weights)
-    blobs = frozenset(it.lfs.sha256 if it.lfs else it.blob_id for it in map(entries.__getitem__, names))
-    download = Download(repository, revision, names, blobs, sum(sizes[name] for name in names))
+    download = download_of(
+        repository, revision, [entries[it] for it in (*model_files.supporting_files(sizes), *weights)]
+    )
     return Weights(Architecture(found.config).shape(sum(sizes[name] for name in weights)), download, found)
 
 

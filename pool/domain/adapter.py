@@ -1,0 +1,29 @@
+"""A LoRA adapter, and what one engine has loaded."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pool.domain.weights import Download
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    base: str
+    version: str  # It changes with the weights.
+    location: Path | Download | str = field(compare=False)  # The stub needs no files, so it may get a bare name.
+    weight_bytes: int = field(default=0, compare=False)
+
+    @property
+    def engine_name(self) -> str:
+        """The name that engines know it by. New weights get a new name, so both can be loaded and share no cache."""
+        return f"{self.name}@{self.version}"
+
+
+@dataclass
+class AdapterReport:
+    """The adapters of one instance of an engine, by their engine names."""
+
+    loaded: frozenset[str] = frozenset()
+    failures: dict[str, str] = field(default_factory=dict)  # Why the last try to load an adapter failed.
+    pending: int = 0  # How many wanted adapters have not been tried yet.
