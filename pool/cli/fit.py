@@ -53,7 +53,7 @@ def show_fit(locations: Locations, model: str, card: str, choices: Choices, as_j
     share = choices.share or (1 if (choices.gpus or 1) > 1 else subject.entry.gpu_share)
     fit = fit_of(subject.shape, gpu_type.memory_bytes, subject.arguments(), share)
     shape = fit.shape.with_weights(weight_bytes) if weight_bytes else fit.shape
-    shape = replace(shape, kv_value_bytes=int(kv_bytes or shape.kv_value_bytes))
+    shape = shape.with_kv_bytes(int(kv_bytes)) if kv_bytes else shape
     gpus = choices.gpus or (1 if share < 1 else fit.gpus)
     fit = replace(fit, shape=shape, context_length=choices.context or fit.context_length, gpus=gpus)
     notes = list(subject.notes)
@@ -127,7 +127,7 @@ def _cache_rows(fit: Fit) -> Iterator[tuple[str, str, str]]:
         yield "KV cache", cache, "for an unknown number of tokens"
     else:
         kv_tokens = f"{fit.kv_tokens:,} tokens, " if fit.fits else ""
-        state = f", with {gigabytes(part.state_bytes)} of state" if part.state_bytes else ""
+        state = f", with {gigabytes(part.session_bytes(0))} of state" if part.state_bytes else ""
         yield "KV cache", cache, f"{kv_tokens}{8 * part.kv_value_bytes}-bit"
         yield (
             "One session",

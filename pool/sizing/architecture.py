@@ -1,135 +1,121 @@
-"""Reads a model's dimensions from config.json, whose key names vary by family. A missing number counts as 0."""
+"""Sums a model's layers into its shape, and says when config.json does not give a cache layout that can be trusted."""
 
-import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from pool.sizing.shape import PRECISIONS, Shape, precision_in
+from pool.sizing.families import FAMILIES
+from pool.sizing.feed_forward import feed_forward_of
+from pool.sizing.mixers import KINDS, RECURRENT, Matrix, Mixer, kind_of, mixers_of
+from pool.sizing.model_config import ModelConfig
+from pool.sizing.quantization import quantization_of
+from pool.sizing.shape import Shape
 
-MAX_FIGURE = 1 << 31
-
-_GEMMA_3 = {
-    "sliding_window_pattern": 6,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "vocab_size": 262208,
-    "tie_word_embeddings": True,
-}
-# The values that these families omit from config.json, because their code has defaults for them.
-_DEFAULTS: dict[str, Mapping[str, object]] = {
-    "gemma": {"tie_word_embeddings": True},
-    "gemma2": {"sliding_window_pattern": 2, "tie_word_embeddings": True},
-    "gemma3": _GEMMA_3,
-    "gemma3_text": _GEMMA_3,
-    "cohere2": {"sliding_window_pattern": 4, "tie_word_embeddings": True},
-    "gpt_oss": {"sliding_window_pattern": 2},
-}
-_UNGATED = re.compile(r"bert|^(gpt2|gptj|gpt_neox|gpt_bigcode|opt|phi|falcon|starcoder2|nemotron)$")
-
-
-class Parameters(NamedTuple):
-    embeddings: int
-    layers: int
-    inactive: int  # the part of `layers` in experts that a given token does not use
+_VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple of this
 
 
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        text = config.get("text_config")
-        given = {**config, **(text if isinstance(text, dict) else {})}
-        self._family = str(given.get("model_type"))
-        self._keys = {**_DEFAULTS.get(self._family, {}), **given}
-        self.layers = self._number("num_hidden_layers", "n_layers", "n_layer", "num_layers")
-        self.hidden = self._number("hidden_size", "dim", "n_embd", "d_model")
-        self.heads = self._number("num_attention_heads", "n_heads", "n_head")
-        self.head_size = self._number("head_dim") or self.hidden // max(self.heads, 1)
+        self._config = keys = ModelConfig(config)
+        self.layers, self.heads, self.head_size = keys.layers, keys.heads, keys.head_size
+        self._mixers = mixers_of(keys)
+        self._feed_forwards = [feed_forward_of(keys, layer) for layer in range(keys.layers)]
+        self._bytes_each = quantization_of(keys)
 
     def shape(self, file_bytes: float | None) -> Shape:
         """Returns the model's shape. If `file_bytes` is None, the weights' size comes from the parameter count."""
-        counted, each = self.parameters(), self._bytes_per_parameter()
-        total = counted.embeddings + counted.layers
-        if file_bytes is None:  # embeddings are never quantized
-            parameters, weight_bytes = float(total), 2 * counted.embeddings + min(each, 2) * counted.layers
-        else:  # vLLM loads 32-bit files as 16-bit
-            parameters, weight_bytes = file_bytes / each, file_bytes / 2 if each == 4 else file_bytes
-        window = self._number("sliding_window", "attention_chunk_size")
-        window *= self._keys.get("use_sliding_window") is not False
+        config, each = self._config, self._bytes_each
+        embeddings = self._embeddings()
+        attention = sum(_size(mixer.matrices) for mixer in self._mixers)
+        common = sum(_size(part.common) for part in self._feed_forwards)
+        experts = sum(part.experts * _size(part.expert) for part in self._feed_forwards)
+        active = sum(part.active_experts * _size(part.expert) for part in self._feed_forwards)
+        total = embeddings + attention + common + experts
+        counted_bytes = embeddings * max(each.rest, 2) + attention * each.attention + common * each.rest
+        counted_bytes += experts * each.experts
+        stored_bytes = counted_bytes if file_bytes is None else file_bytes
+        scale = stored_bytes / max(counted_bytes, 1)  # the files may also hold a vision tower or draft layers
+
+        full = [mixer for mixer in self._mixers if mixer.kv_values and not mixer.window]
+        windowed = [mixer for mixer in self._mixers if mixer.kv_values and mixer.window]
         return Shape(
-            parameters,
-            weight_bytes,
-            self.layers,
-            self.heads * self.head_size,
-            0 if "bert" in self._family else self._kv_values(),
-            self._number("max_position_embeddings", "n_positions") or Shape.max_context,
-            window_layers=self.layers - self._full_layers(window),
-            window=window,
-            active_share=1 - counted.inactive / max(total, 1),
-            heads=self.heads,
-            kv_heads=1 if self._number("kv_lora_rank") else self._kv_values() // max(2 * self.head_size, 1),
-            hidden_size=self.hidden,
+            parameters=total * scale or stored_bytes / each.rest,
+            weight_bytes=stored_bytes / 2 if each.rest == 4 else stored_bytes,  # vLLM loads 32-bit files as 16-bit
+            layers=config.layers,
+            width=config.heads * config.head_size,
+            kv_values=_mean_values(full or windowed),
+            max_context=config.number("max_position_embeddings", "n_positions") or Shape.max_context,
+            kv_value_bytes=each.cache,
+            window_layers=0 if config.is_encoder else config.layers - len(full),
+            window=config.window if windowed else 0,
+            active_share=1 - (experts - active) / max(total, 1),
+            heads=config.heads,
+            kv_heads=_fewest_heads(full or windowed),
+            hidden_size=config.hidden,
+            embeddings=int(embeddings * scale),
+            adapter_values=self._adapter_values(),
+            divided=self._divided(),
+            uncached_layers=0 if config.is_encoder else config.layers - len(full) - len(windowed),
+            window_kv_values=_mean_values(windowed),
+            window_kv_heads=_fewest_heads(windowed),
+            packed_bytes=math.ceil(sum(mixer.packed_bytes for mixer in self._mixers)),
+            state_bytes=sum(mixer.state_bytes for mixer in self._mixers),
+            unknown_layout=self._doubt(),
         )
 
-    def parameters(self) -> Parameters:
-        """Counts the language model's parameters. Norms and biases are too small to matter."""
-        number, hidden = self._number, self.hidden
-        matrices = 2 if _UNGATED.search(self._family) else 3
-        inner = number("intermediate_size", "hidden_dim", "n_inner", "ffn_dim") or 4 * hidden
-        experts = number("num_local_experts", "n_routed_experts", "num_experts")
-        expert = number("moe_intermediate_size") or inner
-        shared = number("shared_expert_intermediate_size") or number("n_shared_experts") * expert
-        sparse_step = number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq") or 1
-        sparse = max(self.layers - number("first_k_dense_replace"), 0) // sparse_step if experts else 0
-        dense = (self.layers - sparse) * (number("intermediate_size_mlp") or inner)
-        feed_forward = matrices * hidden * (dense + sparse * (experts * expert + shared))
-        idle_experts = max(experts - (number("num_experts_per_tok", "experts_per_token") or experts), 0)
-        tables = 1 if self._keys.get("tie_word_embeddings", "bert" in self._family) else 2
-        return Parameters(
-            embeddings=tables * number("vocab_size") * hidden,
-            layers=self.layers * self._attention() + feed_forward,
-            inactive=matrices * hidden * sparse * idle_experts * expert,
-        )
+    def _embeddings(self) -> int:
+        config, number = self._config, self._config.number
+        tables = 1 if config["tie_word_embeddings"] else 2
+        per_layer = number("vocab_size_per_layer_input") * number("hidden_size_per_layer_input")
+        positions = number("n_positions", "max_position_embeddings") if config["pool_position_table"] else 0
+        return (tables * number("vocab_size") + positions) * config.hidden + config.layers * per_layer
 
-    def _attention(self) -> int:
-        number, hidden, heads = self._number, self.hidden, self.heads
-        if not (latent := number("kv_lora_rank")):
-            return hidden * (2 * heads * self.head_size + self._kv_values())
-        plain, value, rank = number("qk_nope_head_dim"), number("v_head_dim"), number("q_lora_rank")
-        query = heads * (plain + number("qk_rope_head_dim"))
-        queries = rank * (hidden + query) if rank else hidden * query
-        return queries + hidden * self._kv_values() + latent * heads * (plain + value) + heads * value * hidden
+    def _adapter_values(self) -> int:
+        mixers = sum(sum(map(sum, mixer.matrices)) for mixer in self._mixers)
+        parts = self._feed_forwards
+        return mixers + sum(sum(map(sum, part.common)) + part.experts * sum(map(sum, part.expert)) for part in parts)
 
-    def _kv_values(self) -> int:
-        if latent := self._number("kv_lora_rank"):  # latent attention caches one compressed vector and the RoPE key
-            return latent + self._number("qk_rope_head_dim")
-        one_head = self._keys.get("multi_query") and not self._keys.get("new_decoder_architecture")
-        kv_heads = 1 if one_head else self._number("num_key_value_heads", "n_kv_heads", "num_kv_heads") or self.heads
-        return 2 * kv_heads * self.head_size
+    def _divided(self) -> tuple[tuple[str, int], ...]:
+        counts = [count for mixer in self._mixers for count in mixer.divided]
+        block = self._bytes_each.block
+        for part in self._feed_forwards:
+            if part.expert:  # vLLM refines the experts' blocks to suit the split
+                counts.append(("channels in each expert", part.expert[0].outputs))
+            elif part.common and block:
+                counts.append(("FP8 blocks across each MLP", part.common[0].outputs // block))
+            elif part.common:
+                counts.append(("channels in each MLP", part.common[0].outputs))
+        rows = _VOCABULARY_STEP * math.ceil(self._config.number("vocab_size") / _VOCABULARY_STEP)
+        return tuple(dict.fromkeys(each for each in [*counts, ("embedding rows", rows)] if each[1]))
 
-    def _full_layers(self, window: int) -> int:
-        """Returns the number of layers that cache the whole context."""
-        if isinstance(kinds := self._keys.get("layer_types"), list):
-            return min(sum(kind in ("full_attention", "attention") for kind in kinds), self.layers)
-        if every := self._number("full_attention_interval"):
-            return self.layers // every
-        if not window:
-            return self.layers
-        if isinstance(pattern := self._keys.get("sliding_window_pattern"), str) and pattern:  # such as "LLLG"
-            return self.layers * pattern.count("G") // len(pattern)
-        if every := self._number("sliding_window_pattern", "_sliding_window_pattern"):
-            return self.layers // every
-        return min(self._number("max_window_layers"), self.layers)
+    def _doubt(self) -> str:
+        """Returns why the cache's figures are only a guess, or "" if they can be trusted."""
+        config = self._config
+        if config.is_encoder:
+            return ""
+        if config.family and config.family not in FAMILIES:
+            return f"its model_type, {config.family!r:.60}, is not one that the pool knows"
+        if not (config.layers and config.heads and config.head_size):
+            return "its config lacks the number of layers, the number of heads or their size"
+        if config.layer_names and len(config.layer_names) != config.layers:
+            return f"its config names {len(config.layer_names)} layers but counts {config.layers}"
+        for layer, mixer in enumerate(self._mixers):
+            if (kind := kind_of(config, layer)) not in KINDS:
+                return f"it has layers of the kind {kind!r:.60}, which the pool does not know"
+            if kind in RECURRENT and not mixer.state_bytes:
+                return f"its config does not give the state of its {kind!r} layers"
+        if not any(mixer.kv_values or mixer.state_bytes for mixer in self._mixers):
+            return "none of its layers seems to have a cache"
+        return ""
 
-    def _bytes_per_parameter(self) -> float:
-        scheme = str(self._keys.get("quantization_config")).lower()
-        # Use the smallest bit width listed, since activations may have more bits than the weights.
-        bits = re.findall(r"'(?:num_)?bits': ([1-8])\b", scheme) + re.findall(r"load_in_([48])bit': true", scheme)
-        if bits:
-            return 1 if min(bits) == "8" else int(min(bits)) / 4 * PRECISIONS["fp4"]
-        if (each := precision_in(scheme)) and each < 2:
-            return each
-        return 4 if (self._keys.get("dtype") or self._keys.get("torch_dtype")) == "float32" else 2
 
-    def _number(self, *keys: str) -> int:
-        values = map(self._keys.get, keys)
-        return next((value for value in values if isinstance(value, int) and 0 < value < MAX_FIGURE), 0)
+def _size(matrices: Iterable[Matrix]) -> int:
+    return sum(inputs * outputs for inputs, outputs in matrices)
+
+
+def _mean_values(mixers: list[Mixer]) -> int:
+    return math.ceil(sum(mixer.kv_values for mixer in mixers) / max(len(mixers), 1))
+
+
+def _fewest_heads(mixers: list[Mixer]) -> int:
+    return min((mixer.kv_heads for mixer in mixers), default=0)

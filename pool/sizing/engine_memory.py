@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from pool.config.vllm_flags import flag_value
@@ -16,7 +15,7 @@ def fit_of(shape: Shape, memory_bytes: int, arguments: Sequence[str], share: flo
     """Returns a replica's fit. On a shared GPU, `share` decides the utilization, whatever the arguments say."""
     flag = partial(flag_value, arguments)
     if flag("--dtype") in ("float32", "float"):
-        shape = replace(shape.with_weights(4) if shape.is_16_bit else shape, kv_value_bytes=4)
+        shape = (shape.with_weights(4) if shape.is_16_bit else shape).with_kv_bytes(4)
     if shape.is_16_bit and flag("--quantization") and (each := precision_in(flag("--quantization") or "")):
         shape = shape.with_weights(each)
     slots = (_amount(flag("--max-loras")) or 1) if flag("--enable-lora") is not None else 0

@@ -88,12 +88,12 @@ class Fit:
     def max_streams(self) -> int | None:
         """The highest --max-num-seqs for a model that keeps a state for each sequence, or None for any other model.
 
-        vLLM refuses to start unless each sequence can have a block of the cache. A short session takes several blocks,
-        so this limit leaves a margin, and more sessions than this could not run at once anyway.
+        vLLM refuses to start unless each sequence can have a block of the cache. A sequence's state and a short context
+        take several blocks, so this limit leaves a margin, and few more sequences than this could run at once anyway.
         """
         if not self.shape.state_bytes:
             return None
-        return max(self.cache_bytes // self.part.session_bytes(SHORTEST_CONTEXT), 1)
+        return max(self.cache_bytes // (self.part.state_bytes + self.part.kv_bytes(SHORTEST_CONTEXT)), 1)
 
     @property
     def gpus_allowed(self) -> list[int]:

@@ -60,14 +60,23 @@ class Shape:
         return context * self.kv_bytes_per_token + min(context, self.window) * windowed * self.kv_value_bytes
 
     def session_bytes(self, context: int) -> int:
-        return self.kv_bytes(context) + self.state_bytes
+        """Returns a session's cache. With prefix caching, vLLM keeps a checkpoint beside each current state."""
+        return self.kv_bytes(context) + 2 * self.state_bytes
 
     def adapter_bytes(self, rank: int) -> int:
         """Returns the size of one 16-bit LoRA slot. The fallback has the proportions of a Llama layer."""
         return 2 * rank * (self.adapter_values or 20 * self.hidden * self.layers)
 
     def with_kv_dtype(self, dtype: str | None) -> "Shape":
-        return replace(self, kv_value_bytes=1) if dtype and "fp" in dtype else self
+        """Applies a value of --kv-cache-dtype. None and "auto" keep the type that the checkpoint asks for."""
+        if dtype in ("bfloat16", "float16"):
+            return self.with_kv_bytes(2)
+        return self.with_kv_bytes(1) if dtype and "fp" in dtype else self
+
+    def with_kv_bytes(self, bytes_each: int) -> "Shape":
+        """Changes the cache's precision, unless all of a long context is packed in the model's own format."""
+        is_fixed = self.packed_bytes and self.window_layers == self.layers
+        return self if is_fixed else replace(self, kv_value_bytes=bytes_each)
 
     def with_weights(self, bytes_each: float) -> "Shape":
         return replace(self, weight_bytes=self.parameters * bytes_each + self.embeddings * max(2 - bytes_each, 0))
