@@ -59,7 +59,9 @@ RENAMED: dict[str, Json] = {
     | {"norm_topk_prob": True, "compress_rope_theta": 160000, "rope_theta": 10000, "rope_scaling": YARN},
     "minimax_m3": {"model_type": "minimax_m3_text", "architectures": ["MiniMaxM3SparseForCausalLM"]},
 }
-ARCHITECTURES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+ARCHITECTURES = (
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+)
 
 
 class Attributes(dict[str, Any]):

@@ -42,7 +42,12 @@ FAMILIES: dict[str, Defaults] = {
         "num_key_value_heads": 4,
         "vocab_size": 262208,
     },
-    "gemma4_text": {**_GEMMA, "sliding_window_pattern": 6, "global_head_dim": 512, "vocab_size_per_layer_input": 262144},
+    "gemma4_text": {
+        **_GEMMA,
+        "sliding_window_pattern": 6,
+        "global_head_dim": 512,
+        "vocab_size_per_layer_input": 262144,
+    },
     "glm4": _PLAIN,
     "glm4_moe": _PLAIN,
     "glm4_moe_lite": _PLAIN,

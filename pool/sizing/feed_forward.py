@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from pool.sizing.mixers import Matrix, kind_of
-from pool.sizing.model_config import MAX_FIGURE, ModelConfig, figure, table
+from pool.sizing.mixers import FEED_FORWARD_KINDS, Matrix, kind_of
+from pool.sizing.model_config import MAX_FIGURE, ModelConfig
 
 _SHARED_WIDTH = ("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size")
 
@@ -19,7 +19,7 @@ class FeedForward:
 
 def feed_forward_of(config: ModelConfig, layer: int) -> FeedForward:
     number, hidden, kind = config.number, config.hidden, kind_of(config, layer)
-    if config.family == "nemotron_h" and kind not in ("mlp", "moe", "-", "E"):  # each of its layers has one job
+    if config.family == "nemotron_h" and kind not in FEED_FORWARD_KINDS:  # each of its layers has one job
         return FeedForward()
     inner = number("intermediate_size", "hidden_dim", "n_inner", "ffn_dim") or 4 * hidden
     experts = number("num_local_experts", "n_routed_experts", "num_experts")
@@ -44,18 +44,19 @@ def _is_dense(config: ModelConfig, layer: int) -> bool:
     step = config.number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq") or 1
     return (
         layer < config.number("first_k_dense_replace")
-        or layer in config.listed("mlp_only_layers")
-        or config.of_layer("moe_layer_freq", layer) == 0
+        or layer in list(config.listed("mlp_only_layers"))
+        or config.item("moe_layer_freq", layer) == 0
         or (layer + 1) % step != 0
     )
 
 
 def _dense_width(config: ModelConfig, layer: int, usual: int) -> int:
-    if block := table(table(config.of_layer("block_configs", layer)).get("ffn")):
-        multiple = block.get("ffn_mult")
+    if config["block_configs"]:
+        block = config.block(layer, "ffn")
+        multiple = block["ffn_mult"]
         if isinstance(multiple, int | float) and 0 < multiple < MAX_FIGURE:  # Llama's rule for a gated MLP's width
             usual = 256 * math.ceil(int(multiple * config.hidden * 2 / 3) / 256)
-        return 0 if block.get("no_op") else figure(block.get("intermediate_size")) or usual
+        return 0 if block["no_op"] else block.number("intermediate_size") or usual
     if config["use_double_wide_mlp"] and layer >= config.layers - config.number("num_kv_shared_layers"):
         return 2 * usual
     return config.number("intermediate_size_mlp", "dense_intermediate_size", "shared_intermediate_size") or usual

@@ -6,7 +6,7 @@ The sizes follow the cache specs of vLLM 0.32. Where a format depends on the GPU
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pool.sizing.model_config import ModelConfig, figure, table
+from pool.sizing.model_config import ModelConfig, figure
 
 _SCALE_BYTES = 4  # an indexer's 8-bit key has one 32-bit scale
 _COMPRESSED_BYTES = 584  # DeepSeek V4's entry: 448 values of 8 bits, 64 of 16 bits, and 8 bytes of scales
@@ -82,13 +82,14 @@ def _sliding_attention(config: ModelConfig, layer: int) -> Mixer:
 def _full_attention(config: ModelConfig, layer: int) -> Mixer:
     if config.number("kv_lora_rank"):
         return _latent_attention(config, layer)
-    if block := table(table(config.of_layer("block_configs", layer)).get("attention")):
-        group = 0 if block.get("no_op") else figure(block.get("n_heads_in_group"))
+    if config["block_configs"]:
+        block = config.block(layer, "attention")
+        group = 0 if block["no_op"] else block.number("n_heads_in_group")
         return _attention(config, config.heads // group, config.head_size) if group else Mixer()
     global_heads = config.number("num_global_key_value_heads") if config["attention_k_eq_v"] else 0
     mixer = _attention(config, global_heads or _kv_heads(config), config.number("global_head_dim") or config.head_size)
-    indexer = ModelConfig(table(config["sparse_attention_config"]))  # MiniMax M3 caches one 16-bit key to rank blocks
-    indexed = bool(indexer.of_layer("sparse_attention_freq", layer))
+    indexer = config.part("sparse_attention_config")  # MiniMax M3 caches one 16-bit key to rank blocks
+    indexed = bool(indexer.item("sparse_attention_freq", layer))
     return replace(mixer, packed_bytes=indexed * 2 * indexer.number("sparse_index_dim"))
 
 
@@ -112,7 +113,7 @@ def _has_indexer(config: ModelConfig, layer: int) -> bool:
     if not config.number("index_topk"):
         return False
     if config["index_topk_pattern"]:
-        return bool(config.of_layer("index_topk_pattern", layer) != "S")
+        return bool(config.item("index_topk_pattern", layer) != "S")
     offset = 2 if config["index_skip_topk_offset"] is None else config.number("index_skip_topk_offset")
     return max(layer + 1 - offset, 0) % (config.number("index_topk_freq") or 1) == 0
 
@@ -124,7 +125,7 @@ def _compressed_attention(config: ModelConfig, layer: int) -> Mixer:
     matrices = [Matrix(hidden, rank), Matrix(rank, width), Matrix(hidden, config.head_size)]
     matrices += [Matrix(width, output_rank), Matrix(groups * output_rank, hidden)]
     window_bytes, packed_bytes = config.window * _COMPRESSED_BYTES, 0.0
-    if (ratio := figure(config.of_layer("compress_ratios", layer))) > 1:
+    if (ratio := figure(config.item("compress_ratios", layer))) > 1:
         overlap, key = (2, number("index_head_dim")) if ratio == _INDEXED_RATIO else (1, 0)
         compressor = Matrix(hidden, 2 * overlap * (config.head_size + key))
         matrices += [compressor, Matrix(rank, key * number("index_n_heads"))]
@@ -163,10 +164,11 @@ def _no_mixer(config: ModelConfig, layer: int) -> Mixer:
 
 
 # The names that a config gives its layers. The single characters are those of Nemotron-H's pattern.
+FEED_FORWARD_KINDS = ("mlp", "moe", "-", "E")
 RECURRENT = {"linear_attention": _delta_net, "mamba": _mamba, "M": _mamba}
 KINDS = {
     **dict.fromkeys(("full_attention", "attention", "deepseek_sparse_attention", "*"), _full_attention),
     **dict.fromkeys(("sliding_attention", "chunked_attention"), _sliding_attention),
-    **dict.fromkeys(("mlp", "moe", "-", "E"), _no_mixer),
+    **dict.fromkeys(FEED_FORWARD_KINDS, _no_mixer),
     **RECURRENT,
 }

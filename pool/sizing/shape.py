@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 # Bytes per parameter. The 4-bit values include the quantization scales.
 PRECISIONS: dict[str, float] = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.55, "int4": 0.55}
 _SPELLINGS = {"fp4": "fp4|int4|awq|gptq|w4a", "fp8": "fp8|int8|w8a", "fp16": "fp16|bf16", "fp32": "fp32"}
+_STATES_PER_SESSION = 3  # vLLM reserves the current state and up to two checkpoints for its prefix cache
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ class Shape:
         return context * self.kv_bytes_per_token + min(context, self.window) * windowed * self.kv_value_bytes
 
     def session_bytes(self, context: int) -> int:
-        """Returns a session's cache. With prefix caching, vLLM keeps a checkpoint beside each current state."""
-        return self.kv_bytes(context) + 2 * self.state_bytes
+        return self.kv_bytes(context) + _STATES_PER_SESSION * self.state_bytes
 
     def adapter_bytes(self, rank: int) -> int:
         """Returns the size of one 16-bit LoRA slot. The fallback has the proportions of a Llama layer."""
@@ -85,6 +85,8 @@ class Shape:
         """Returns why tensor parallelism cannot split the model over this many GPUs, or None if it can."""
         if self.heads % gpus:
             return f"{gpus} GPUs cannot divide its {self.heads} attention heads evenly"
+        if self.unknown_layout:  # the other counts may have been misread
+            return None
         for kv_heads in (self.kv_heads, self.window_kv_heads):
             if kv_heads % gpus and gpus % kv_heads:
                 return f"{gpus} GPUs can neither divide nor copy its {kv_heads} KV heads evenly"
@@ -109,7 +111,7 @@ class Shape:
             kv_values=self.kv_values // kv_parts,
             window_kv_heads=self.window_kv_heads // window_parts,
             window_kv_values=self.window_kv_values // window_parts,
-            state_bytes=self.state_bytes // gpus,
+            state_bytes=math.ceil(self.state_bytes / gpus),
         )
 
 

@@ -47,7 +47,7 @@ def test_parameters_are_counted_from_a_config(model, billions, active):
         (LLAMA_70B | {"sliding_window": 4096}, 80 * 4096 * 4096),
         (LLAMA_70B | {"sliding_window": 4096, "use_sliding_window": False}, 80 * 10_000 * 4096),
         (LLAMA_70B | {"sliding_window": 100, "sliding_window_pattern": "LLLG"}, (20 * 10_000 + 60 * 100) * 4096),
-        (LLAMA_70B | {"sliding_window": 100, "model_type": "gemma2"}, (40 * 10_000 + 40 * 100) * 4096),
+        (LLAMA_70B | {"sliding_window": 100, "model_type": "gemma2"}, (40 * 10_000 + 40 * 100) * 8192),
         (LLAMA_70B | {"layer_types": ["linear_attention", "full_attention"] * 40}, 40 * 10_000 * 4096),
         (LLAMA_70B | {"multi_query": True}, 80 * 10_000 * 512),
     ],

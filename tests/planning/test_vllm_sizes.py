@@ -87,5 +87,5 @@ def test_a_hybrids_streams_and_sessions_fit_vllms_blocks(name):
     shape, builds = builds_of(name)
     for gpus in (1, 8):
         fit = Fit(shape, 1 << 50, RECORD["context"], fixed_cache_bytes=RECORD["cache_bytes"], gpus=gpus)
-        assert builds[gpus]["blocks"] / 10 < fit.max_streams <= builds[gpus]["blocks"]
+        assert builds[gpus]["sessions"] < fit.max_streams <= builds[gpus]["blocks"]
         assert fit.kv_tokens / fit.context == pytest.approx(builds[gpus]["sessions"], rel=0.15)
