@@ -80,6 +80,9 @@ def _say_json(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -
             "memory_bytes": gpu_type.memory_bytes,
             "fits": fit.fits,
             "weights_gb": round(fit.shape.weight_bytes / 1e9, 3),
+            "parameters": round(fit.shape.parameters),
+            "active_parameters": round(fit.shape.parameters * fit.shape.active_share),
+            "kv_bytes_per_token": None if fit.shape.unknown_layout else fit.shape.kv_bytes_per_token,
             "kv_cache_gb": round(max(fit.cache_bytes, 0) / 1e9, 3),
             "kv_tokens": fit.kv_tokens,
             "context": fit.context,
@@ -110,6 +113,9 @@ def _say_text(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -
         weights = ("Weights", gigabytes(fit.part.weight_bytes), _ORIGINS[subject.origin])
         say_table(("Usable memory", gigabytes(max(fit.usable_bytes, 0)), memory), [weights, *_cache_rows(fit)])
         say("")
+    if fit.shape.active_share < 1:
+        billions = fit.shape.parameters / 1e9
+        say(f"Each token uses {billions * fit.shape.active_share:,.1f} of its {billions:,.1f} billion parameters.")
     say(_needs(fit))
     if not fit.fits:
         say("\n  ".join([f"\n{fit.shortfall[0].upper()}{fit.shortfall[1:]}. Ways out:", *fit.ways_out()]))

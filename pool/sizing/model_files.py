@@ -10,9 +10,11 @@ from typing import Any
 
 from pool.errors import PoolError
 from pool.sizing.architecture import Architecture
+from pool.sizing.model_config import Keys
 from pool.sizing.shape import Shape, from_name
 
 CONFIGS = ("config.json", "params.json")
+QUANTIZATION = "hf_quant_config.json"
 
 # In vLLM's order of preference. A repository often holds the same weights in several of these formats.
 _WEIGHTS = ("consolidated*.safetensors", "*.safetensors", "pytorch_model*.bin")
@@ -68,7 +70,7 @@ def shape_of(folder: Path) -> Shape:
         raise PoolError(f"{folder} holds no {'weights' if config else 'config.json'}; set source to a model's folder")
     if not is_complete(folder):
         raise PoolError(f"{folder} lacks some of its shards of weights; copy or download it again")
-    return Architecture(read_json(config)).shape(sum(weights.values()))
+    return Architecture(read_config(config)).shape(sum(weights.values()))
 
 
 def shape_or_guess(source: str) -> Shape:
@@ -77,10 +79,19 @@ def shape_or_guess(source: str) -> Shape:
         return shape_of(Path(source))
     for name in CONFIGS:
         with suppress(PoolError):
-            architecture = Architecture(read_json(Path(source, name)))
+            architecture = Architecture(read_config(Path(source, name)))
             if architecture.layers and architecture.heads and architecture.head_size:
                 return architecture.shape(None)
     return from_name(source)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Returns a model's config, with the quantization that NVIDIA's ModelOpt may have left in a file beside it."""
+    config, beside = read_json(path), path.with_name(QUANTIZATION)
+    if config.get("quantization_config") or not beside.is_file():
+        return config
+    scheme = Keys(read_json(beside)).part("quantization").given
+    return config | {"quantization_config": {"quant_method": "modelopt", **scheme}}
 
 
 def read_json(path: Path) -> dict[str, Any]:

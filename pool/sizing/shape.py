@@ -170,6 +170,7 @@ _KNOWN = {
         kv_heads=8,
         hidden_size=2880,
         adapter_values=80_700_000,
+        divided=(("KV heads", 8),),
     ),
     "llama-3.3-70b": Shape(70.6e9, 70e9, 80, 8192, 2048, heads=64, kv_heads=8),
     "gemma-3-27b": Shape(

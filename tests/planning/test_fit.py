@@ -10,11 +10,13 @@ from pool.domain.backend import Backend
 from pool.node.hardware.simulated import StubHost
 from pool.sizing.shape import SHIPPED_SOURCES
 from tests import hub
-from tests.planning.test_architecture import LLAMA_70B, QWEN_480B, SMOL
+from tests.planning.test_architecture import LLAMA_70B, QWEN_27B_HYBRID, QWEN_30B, QWEN_480B, SMOL
 from tests.running import Pool
 
 VLLM = os.environ.get("POOL_VLLM")
 SMOL_ON_CPU = '[models.chat]\nsource = "{}"\nvllm_args = ["--dtype", "float32", "--kv-cache-memory-bytes", "1G"]\n'
+CODER = QWEN_480B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+CODER |= {"model_type": "qwen3_moe", "max_position_embeddings": 262144}
 
 
 def folder(path, config):
@@ -47,9 +49,8 @@ def test_a_model_that_is_too_large_exits_1_with_fixes_that_work(pool):
     ran = pool("fit", "96b-fp16", "--card=mi308x", "--json")
     assert (ran.status, ran.json["fits"], ran.json["sessions"], ran.json["origin"]) == (1, False, 0, "guess")
     gpus, precision, card = ran.json["ways_out"]
-    assert (
-        gpus.startswith("set gpus_per_replica = 2") and pool("fit", "96b-fp16", "--card=mi308x", "--gpus=2").status == 0
-    )
+    assert gpus.startswith("set gpus_per_replica = 2")
+    assert pool("fit", "96b-fp16", "--card=mi308x", "--gpus=2").status == 0
     assert "FP8 weights of 96.9 GB" in precision
     assert pool("fit", "96b-fp16", "--card=mi308x", "--weights=fp8").status == 0
     least = int(re.search(r"(\d+) GiB", card)[1])
@@ -82,6 +83,76 @@ def test_a_folder_with_only_a_config_is_counted(pool, tmp_path):
     assert (ran.status, ran.json["origin"], round(ran.json["weights_gb"])) == (1, "config", 482)
 
 
+@pytest.mark.parametrize("model", ["coder", "Qwen3-Coder-480B-A35B-Instruct-FP8"])
+@pytest.mark.parametrize(("card", "gpus", "sessions"), [("mi350p", 4, 1), ("mi308x", 8, 15), ("mi308x", 4, 4)])
+def test_qwen3_coder_in_fp8_fits_with_its_whole_context(pool, tmp_path, model, card, gpus, sessions):
+    folder(tmp_path / "coder", CODER)
+    ran = pool("fit", model, f"--card={card}", f"--gpus={gpus}", "--json")
+    assert (ran.status, ran.json["gpus_needed"], ran.json["context"]) == (0, 4, 262144)
+    assert ran.json["sessions"] == sessions
+
+
+def test_a_catalog_can_make_two_replicas_of_qwen3_coder_from_8_mi308x(pool, tmp_path):
+    catalog = tmp_path / "models.toml"
+    source = folder(tmp_path / "coder", CODER)
+    catalog.write_text(f'[models.a]\nsource = "{source}"\ngpus_per_replica = 4\nmin_gpus = 8')
+    assert models_file.load(catalog).models["a"].min_replicas == 2
+    assert "a fits 4 MI308Xs." in pool("fit", "a", "--card=mi308x").out
+    assert pool("fit", "a", "--card=mi308x", "--gpus=2").status == 1
+
+
+def test_a_number_of_gpus_that_the_heads_forbid_is_refused_with_those_that_they_allow(pool, tmp_path):
+    folder(tmp_path / "coder", CODER)
+    ran = pool("fit", "coder", "--gpus=6")
+    assert ran.status == 1 and "8 KV heads" in ran.out
+    assert "It needs 4 GPUs. Its heads allow gpus_per_replica = 1, 2, 4, 8, 16 or 32." in ran.out
+
+
+def test_the_share_that_a_small_model_needs_is_the_least_that_fits(pool, tmp_path):
+    def fit(*args):
+        return pool("fit", "a", "--context=8192", "--json", *args).json
+
+    (tmp_path / "models.toml").write_text('[models.a]\nsource = "llama-3.1-8b"\ngpu_share = 0.05')
+    least = fit()["share_needed"]
+    assert (fit()["share"], fit()["fits"], fit("--gpus=2")["share"]) == (0.05, False, 1)
+    assert [fit(f"--share={share:.2f}")["fits"] for share in (least - 0.01, least)] == [False, True]
+
+
+def test_lora_slots_take_memory_from_the_cache(pool, tmp_path):
+    source = folder(tmp_path / "m", LLAMA_70B | {"quantization_config": {"quant_method": "fp8"}})
+    args = '["--enable-lora", "--max-loras", "4", "--max-lora-rank", "64"]'
+    (tmp_path / "models.toml").write_text(f'[models.a]\nsource = "{source}"\nvllm_args = {args}')
+    plain, adapted = (pool("fit", name, "--json").json for name in ("m", "a"))
+    slot_gb = 2 * 4 * 207_093_760 / 1e9  # PEFT counts that many parameters in an adapter of rank 16 on Llama 70B
+    assert (plain["adapters_gb"], adapted["adapters_gb"]) == (0, round(4 * slot_gb, 3))
+    assert plain["kv_cache_gb"] - adapted["kv_cache_gb"] == pytest.approx(4 * slot_gb, abs=0.01)
+    assert re.search(r"LoRA slots +6.6 GB", pool("fit", "a").out) and "LoRA" not in pool("fit", "m").out
+
+
+@pytest.mark.parametrize(("model", "total", "active"), [("renamed", 30.5, 3.3), ("235b-a22b-fp4", 235, 22)])
+def test_a_mixture_of_experts_shows_its_active_parameters(pool, tmp_path, model, total, active):
+    folder(tmp_path / "renamed", QWEN_30B)
+    fit = pool("fit", model, "--json").json
+    assert (fit["parameters"], fit["active_parameters"]) == pytest.approx((total * 1e9, active * 1e9), rel=0.02)
+    assert f"Each token uses {active:.1f} of its" in pool("fit", model).out
+
+
+def test_a_hybrid_that_nearly_fills_the_gpu_gets_only_the_streams_whose_states_fit(pool, tmp_path):
+    folder(tmp_path / "hybrid", QWEN_27B_HYBRID)
+    fit = pool("fit", "hybrid", "--card=64GB", "--json").json
+    assert fit["fits"] and 16 < fit["max_streams"] < fit["kv_cache_gb"] * 1e9 / 153_944_064  # vLLM's size of a state
+    assert re.search(rf"Streams +{fit['max_streams']} ", pool("fit", "hybrid", "--card=64GB").out)
+    assert pool("fit", "large", "--json").json["max_streams"] is None
+
+
+def test_an_unknown_layout_says_so_and_only_its_weights_can_be_refused(pool, tmp_path):
+    folder(tmp_path / "novel", LLAMA_70B | {"model_type": "novel", "num_key_value_heads": 3})
+    ran = pool("fit", "novel", "--gpus=2", "--context=100000000", "--json")
+    assert (ran.status, ran.json["cache_known"], ran.json["kv_bytes_per_token"]) == (0, False, None)
+    assert "layout is unknown, because its model_type, 'novel'," in pool("fit", "novel", "--gpus=2").out
+    assert pool("fit", "novel", "--card=h100").status == 1
+
+
 def test_a_partial_download_is_sized_by_its_index(pool, tmp_path):
     path, shards = folder(tmp_path / "m", LLAMA_70B), {"a": "m-1-of-2.safetensors", "b": "m-2-of-2.safetensors"}
     (path / "m.index.json").write_text(json.dumps({"metadata": {"total_size": 50 * 10**9}, "weight_map": shards}))
@@ -109,6 +180,10 @@ def test_a_hub_model_is_sized_without_fetching_its_weights(tmp_path):
         (["large", "--card=host"], "no usable GPU"),
         (["large", "--kv=fp3"], "fp8"),
         (["large", "--context=0"], "--context"),
+        (["large", "--gpus=0"], "from 1 to"),
+        (["large", "--share=25"], "such as 0.25"),
+        (["large", "--share=nan"], "such as 0.25"),
+        (["large", "--gpus=2", "--share=0.5"], "either --gpus or --share"),
     ],
 )
 def test_bad_input_exits_2_with_its_cause(pool, tmp_path, args, said):

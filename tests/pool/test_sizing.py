@@ -68,3 +68,12 @@ def test_an_interrupted_download_is_not_taken_for_a_model(tmp_path, has_index):
         assert not model_files.is_complete(tmp_path)
         (tmp_path / shard).touch()
     assert model_files.is_complete(tmp_path)
+
+
+def test_the_quantization_in_a_file_beside_the_config_is_read(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    plain = model_files.shape_or_guess(str(tmp_path))
+    scheme = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(scheme))
+    shape = model_files.shape_or_guess(str(tmp_path))
+    assert (shape.weight_bytes, shape.kv_bytes(1)) == (plain.weight_bytes / 2, plain.kv_bytes(1) / 2)
