@@ -53,7 +53,7 @@ def show_fit(locations: Locations, model: str, card: str, choices: Choices, as_j
     share = choices.share or (1 if (choices.gpus or 1) > 1 else subject.entry.gpu_share)
     fit = fit_of(subject.shape, gpu_type.memory_bytes, subject.arguments(), share)
     shape = fit.shape.with_weights(weight_bytes) if weight_bytes else fit.shape
-    shape = replace(shape, kv_value_bytes=int(kv_bytes or shape.kv_value_bytes))
+    shape = shape.with_kv_bytes(int(kv_bytes)) if kv_bytes else shape
     gpus = choices.gpus or (1 if share < 1 else fit.gpus)
     fit = replace(fit, shape=shape, context_length=choices.context or fit.context_length, gpus=gpus)
     notes = list(subject.notes)
@@ -80,6 +80,9 @@ def _say_json(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -
             "memory_bytes": gpu_type.memory_bytes,
             "fits": fit.fits,
             "weights_gb": round(fit.shape.weight_bytes / 1e9, 3),
+            "parameters": round(fit.shape.parameters),
+            "active_parameters": round(fit.shape.parameters * fit.shape.active_share),
+            "kv_bytes_per_token": None if fit.shape.unknown_layout else fit.shape.kv_bytes_per_token,
             "kv_cache_gb": round(max(fit.cache_bytes, 0) / 1e9, 3),
             "kv_tokens": fit.kv_tokens,
             "context": fit.context,
@@ -110,6 +113,9 @@ def _say_text(subject: Subject, gpu_type: GpuType, fit: Fit, notes: list[str]) -
         weights = ("Weights", gigabytes(fit.part.weight_bytes), _ORIGINS[subject.origin])
         say_table(("Usable memory", gigabytes(max(fit.usable_bytes, 0)), memory), [weights, *_cache_rows(fit)])
         say("")
+    if fit.shape.active_share < 1:
+        billions = fit.shape.parameters / 1e9
+        say(f"Each token uses {billions * fit.shape.active_share:,.1f} of its {billions:,.1f} billion parameters.")
     say(_needs(fit))
     if not fit.fits:
         say("\n  ".join([f"\n{fit.shortfall[0].upper()}{fit.shortfall[1:]}. Ways out:", *fit.ways_out()]))
@@ -127,7 +133,7 @@ def _cache_rows(fit: Fit) -> Iterator[tuple[str, str, str]]:
         yield "KV cache", cache, "for an unknown number of tokens"
     else:
         kv_tokens = f"{fit.kv_tokens:,} tokens, " if fit.fits else ""
-        state = f", with {gigabytes(part.state_bytes)} of state" if part.state_bytes else ""
+        state = f", with {gigabytes(part.session_bytes(0))} of state" if part.state_bytes else ""
         yield "KV cache", cache, f"{kv_tokens}{8 * part.kv_value_bytes}-bit"
         yield (
             "One session",
