@@ -65,6 +65,6 @@ class KvTiers:
 
         Tiers keep old blocks, so sliding-window layers count fully.
         """
-        each = shape.layers * shape.kv_values * shape.kv_value_bytes
+        each = shape.kv_bytes(1)
         sizes = (self.memory_bytes, MEMORY_BYTES_PER_S), (self.disk_bytes, DISK_BYTES_PER_S)
         return tuple(KvTier(size // each, each / speed) for size, speed in sizes if size and each)

@@ -116,7 +116,7 @@ def _in_folder(folder: Path) -> tuple[Shape, Origin]:
     path = next((folder / name for name in model_files.CONFIGS if (folder / name).is_file()), None)
     if path is None:
         raise PoolError(f"{folder} holds no config.json")
-    architecture = Architecture(model_files.read_json(path))
+    architecture = Architecture(model_files.read_config(path))
     if not (architecture.layers and architecture.heads and architecture.head_size):
         raise PoolError(f"{path} lacks num_hidden_layers, num_attention_heads or hidden_size; use the model's own file")
     if file_bytes := _file_bytes(folder):

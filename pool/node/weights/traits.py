@@ -49,9 +49,11 @@ def read(names: Collection[str], fetch: Fetch) -> Traits:
     """Returns the traits of the model that has these files. `fetch` returns a file's path, and may download it."""
     files = _Files(names, fetch)
     config = next((name for name in model_files.CONFIGS if name in names), None)
+    if model_files.QUANTIZATION in names:
+        fetch(model_files.QUANTIZATION)  # The config is read together with this file.
     tokenizer = files.decode("tokenizer_config.json", _TokenizerConfig)
     return Traits(
-        model_files.read_json(fetch(config)) if config else {},
+        model_files.read_config(fetch(config)) if config else {},
         _template(files, tokenizer),
         _special_tokens(files, tokenizer) if files.has("tokenizer_config.json", *_STANDARD_TOKENIZERS) else None,
         frozenset(module.type.rpartition(".")[2] for module in files.decode("modules.json", list[_Module])),
