@@ -205,14 +205,18 @@ class Study:
         _table(["Load", "P99 TTFT, on pace", "Refused", "Good requests/s"], rows)
 
     def sharing(self) -> None:
-        floods, rows = [catalog.Flood(*each) for each in product(catalog.SHARERS, LOADS)], []
-        unaware = self._outcomes(replace(flood, is_aware=False) for flood in floods)
-        for flood, summaries, others in zip(floods, self._outcomes(floods), unaware, strict=True):
-            for it in summaries:
-                self._expect(it.promise_kept, f"{it.label} beside {flood}: {_sla(it)}")
-            refused = max(it.refused / it.sent for it in summaries if it.label != flood.flooded)
-            rows.append([flood.flooded, f"{flood.load}x", _sla(*summaries), f"{refused:.1%}", _sla(*others)])
-        _table(["Flooded", "Load", "Worst P99 TTFT, on pace", "Neighbours refused", "If admission did not know"], rows)
+        """Prints the worst result over the loads, for each model that floods and each load of the other two."""
+        rows = []
+        for flooded, beside in product(catalog.SHARERS, (0.1, 1)):
+            floods = [catalog.Flood(flooded, load, beside) for load in LOADS]
+            aware = list(chain(*self._outcomes(floods)))
+            unaware = chain(*self._outcomes(replace(flood, is_aware=False) for flood in floods))
+            self._expect(all(it.promise_kept for it in aware), f"beside {flooded} at {beside}x: {_sla(*aware)}")
+            refused = max(it.refused / it.sent for it in aware if it.label != flooded)
+            rows.append([flooded, f"{beside}x", _sla(*aware), f"{refused:.1%}", _sla(*unaware)])
+        _table(
+            ["Floods", "The other two", "P99 TTFT, on pace", "The others refused", "If admission did not know"], rows
+        )
 
     def adapters(self) -> None:
         cases, rows = [catalog.Adapters(*each) for each in product(("32 slots", "8 slots"), LOADS)], []

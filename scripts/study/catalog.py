@@ -24,7 +24,6 @@ SLA = Sla()
 ADAPTERS = [f"adapter-{rank}" for rank in range(1, 51)]
 POPULARITY = [rank**-1.2 for rank in range(1, 51)]  # the first has 30% of the requests, and the last 0.3%
 SHARERS = ("embed", "rerank", "chat")
-NEIGHBOUR_LOAD = 0.1  # of a model's capacity with the GPU to itself
 
 _SMALL = "amd/Llama-3.1-8B-Instruct-FP8-KV"
 _MODELS = {
@@ -91,10 +90,11 @@ class Group:
 
 @dataclass(frozen=True)
 class Flood:
-    """One of three models on a GPU gets the load, and the other two a light one."""
+    """One of three models on a GPU gets the load, as a multiple of its capacity with the GPU to itself."""
 
     flooded: str
     load: float
+    beside: float  # the load of each of the other two
     is_aware: bool = True  # false hides from admission that the GPU is shared
 
     def outcome(self, folder: Path) -> list[Summary]:
@@ -104,7 +104,7 @@ class Flood:
             Simulation([engine_of(name, gpu=gpu)], SLA, generates=generates(name), timeline=timeline): (
                 self._bursts(_load(name, self.load, seconds, folder))
                 if name == self.flooded
-                else _load(name, NEIGHBOUR_LOAD, seconds, folder)
+                else _load(name, self.beside, seconds, folder)
             )
             for name in SHARERS
         }

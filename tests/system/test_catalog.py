@@ -64,11 +64,10 @@ def pool(request, tmp_path_factory):
 
 
 def answer(pool, model):
-    found = pool.client().completions.create(
-        model=model, prompt="The capital of France is", temperature=0, max_tokens=24
-    )
-    assert found.model == model
-    return found.choices[0].text
+    body = {"model": model, "prompt": "The capital of France is", "temperature": 0, "max_tokens": 24}
+    found = httpx.post(f"{pool.status()['url']}/v1/completions", json=body, timeout=120).raise_for_status().json()
+    assert found["model"] == model
+    return found["choices"][0]["text"]
 
 
 def engines(pool):
@@ -104,3 +103,13 @@ def test_apply_replaces_adds_and_drops_an_adapter_in_the_running_engine(pool):
     apply(pool, CATALOG + adapter(pool.folder, "one", 7) + pool.tables[1].replace("models.two", "models.three"))
     assert answer(pool, "one") != before["one"] and answer(pool, "three") == before["two"]
     assert "two" not in [model.id for model in pool.client().models.list()] and engines(pool) == running
+
+
+def test_a_replica_of_two_gpus_serves(pool):
+    """SmolLM2 has 9 heads, which two GPUs cannot divide."""
+    (pool.folder / "models.toml").write_text(BASE + "gpus_per_replica = 2")
+    assert pool.ray == ("cannot divide its 9 attention heads" in pool.run("apply", "--dry-run").stderr)
+    apply(pool, '[sla]\nttft_s = 30\n[models.pair]\nsource = "distilbert/distilgpt2"\ngpus_per_replica = 2')
+    assert pool.gpus("models", "group") == [(["pair"], [0, 1])] * 2 and answer(pool, "pair")
+    command = psutil.Process(engines(pool)["pair"]).cmdline()
+    assert command[command.index("--tensor-parallel-size") + 1] == "2"
