@@ -158,7 +158,7 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         ttft_p99_all_s=p99(recent.ttfts + recent.flex_ttfts),
         ttft_estimated_share=share(recent.estimated, recent.timed) or 0,
         waiting=load.waiting,
-        pace_dropped=load.pace_dropped,
+        pace_dropped=plane.environment.router.model_load(spec.base or spec.name).pace_dropped,
         tools=spec.tools,
         detail=detail,
         on_demand=on_demand,

@@ -1,6 +1,7 @@
 """Keeps one instance of an engine supplied with its LoRA adapters. A new instance has none, and gets a new loader."""
 
 import asyncio
+import math
 from collections.abc import Mapping
 
 from pool.domain.adapter import AdapterReport
@@ -15,6 +16,7 @@ class AdapterLoader(AdapterReport):
         self._client = client
         self._wanted_at: dict[str, float] = {}
         self._retry_at: dict[str, float] = {}
+        self._pending_since = math.inf
         self._task: asyncio.Task[None] | None = None
 
     def follow(self, paths: Mapping[str, str], linger_s: float, now: float) -> None:
@@ -29,6 +31,8 @@ class AdapterLoader(AdapterReport):
         self.failures = {name: cause for name, cause in self.failures.items() if name in paths}
         missing = {name: path for name, path in paths.items() if name not in self.loaded}
         self.pending = len(missing.keys() - self.failures.keys())
+        self._pending_since = min(self._pending_since, now) if self.pending else math.inf
+        self.pending_s = max(now - self._pending_since, 0)
         if self._task:
             return
         if due := {it: path for it, path in missing.items() if it not in self.failures or now >= self._retry_at[it]}:

@@ -27,6 +27,7 @@ from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
 
 ADAPTER_LINGER_S = 60.0  # An unwanted adapter stays loaded for this much longer than a request may wait for it.
+ADAPTER_WAIT_S = 10.0
 _STARTING = (State.LOADING, State.CALIBRATING)
 
 
@@ -112,7 +113,7 @@ class Reconciler:
         is_healthy = replica.health is Health.READY
         if is_healthy and replica.instance:
             self._supply_adapters(replica, now)
-        is_loaded = replica.state is State.LOADING and not replica.adapters.pending
+        is_loaded = replica.state is State.LOADING and not self._waits_for_adapters(replica)
         if is_healthy and (is_loaded or replica.state is State.UNRESPONSIVE):
             replica.apply(Event.ANSWERED)
         if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
@@ -131,6 +132,13 @@ class Reconciler:
             self._loaders[replica].follow(
                 {it: path for it, path in wanted.items() if path}, wait_s + ADAPTER_LINGER_S, now
             )
+
+    def _waits_for_adapters(self, replica: Replica) -> bool:
+        """Loading adapters would distort the calibration, but a model's only replica must not stay down for that."""
+        adapters = replica.adapters
+        return bool(
+            adapters.pending and (adapters.pending_s < ADAPTER_WAIT_S or self._state.serving_counts()[replica.model])
+        )
 
     def _on_exit(self, replica: Replica, ended: Exit, now: float) -> None:
         """Lets Ray Serve restart the engine at once, or stops the deployment so that the replica backs off."""

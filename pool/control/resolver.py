@@ -127,13 +127,11 @@ def _resolve_adapters(catalog: Catalog, base: EngineSpec) -> None:
                 adapter = adapters.locate(
                     config, name, folder, base.weights, int(max_rank) if max_rank.isdecimal() else None
                 )
-            hub.require_space(
-                adapter, after=[*(it.weights for it in catalog.specs.values()), *catalog.adapters.values()]
-            )
+            hub.require_space(adapter, after=[base.weights])
         except PoolError as error:
             catalog.unservable[name] = str(error)
         else:
-            catalog.adapters[name] = adapter
+            catalog.adapters[name] = replace(adapter, base_weights=base.weights_name)
 
 
 def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:

@@ -14,15 +14,16 @@ _NOT_LOADED = "it could not be loaded; `pool status` says why"
 
 
 def model_specs(state: PoolState) -> tuple[ModelSpec, ...]:
-    specs = {name: _model_spec(state, name) for name in state.config.models}
+    models, with_engines = state.config.models, {replica.model for replica in state.replicas.values()}
+    specs = {name: _model_spec(state, name) for name, model in models.items() if not model.base or name in with_engines}
+    failed = {name for replica in state.replicas.values() for name in replica.adapters.failures}
     return tuple(
-        _as_adapter(state, it, specs[base]) if (base := state.config.models[it.name].base) else it
-        for it in specs.values()
+        _adapter_spec(state, name, specs, failed) if model.base else specs[name] for name, model in models.items()
     )
 
 
 def with_replicas(specs: tuple[ModelSpec, ...]) -> list[ModelSpec]:
-    """Gives each adapter the replicas of its base that have loaded it. The router works that out by itself."""
+    """Gives each adapter the replicas of its base that have loaded it, as the status needs to count them."""
     replicas = {spec.name: spec.replicas for spec in specs}
     return [
         replace(spec, replicas=tuple(it for it in replicas[spec.base] if spec.adapter in it.adapters))
@@ -32,23 +33,24 @@ def with_replicas(specs: tuple[ModelSpec, ...]) -> list[ModelSpec]:
     ]
 
 
-def _as_adapter(state: PoolState, spec: ModelSpec, base: ModelSpec) -> ModelSpec:
+def _adapter_spec(state: PoolState, name: str, specs: dict[str, ModelSpec], failed: set[str]) -> ModelSpec:
     """An adapter has replicas of its own only while `pool apply` turns a model into it, or it into a model."""
-    catalog = state.desired.catalog
-    adapter, is_unservable = catalog.adapters.get(spec.name), spec.name in catalog.unservable
-    has_failed = is_unservable or (adapter and state.adapter_failure(adapter))
+    catalog, model = state.desired.catalog, state.config.models[name]
+    base, is_unservable = specs[state.config.base_of(name)], name in catalog.unservable
+    # No engine has an adapter with no version.
+    engine_name = adapter.engine_name if (adapter := catalog.adapters.get(name)) else f"{name}@"
     return replace(
         base,
-        name=spec.name,
-        aliases=spec.aliases,
-        replicas=spec.replicas,
+        name=name,
+        aliases=tuple(model.aliases),
+        replicas=specs[name].replicas if name in specs else (),
         listed=base.listed and not is_unservable,
-        unavailable_reason=_NOT_LOADED if has_failed else base.unavailable_reason,
-        price=spec.price,
-        fallbacks=spec.fallbacks,
-        hub_id=spec.hub_id,
+        unavailable_reason=_NOT_LOADED if is_unservable or engine_name in failed else base.unavailable_reason,
+        price=model.price.in_nano() if model.price else None,
+        fallbacks=tuple(model.fallbacks),
+        hub_id=catalog.hub_ids.get(name),
         base=base.name,
-        adapter=adapter.engine_name if adapter else f"{spec.name}@",  # No engine has an adapter with no version.
+        adapter=engine_name,
     )
 
 

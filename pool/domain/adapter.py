@@ -1,6 +1,7 @@
 """A LoRA adapter, and what one engine has loaded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from pool.domain.weights import Download
@@ -13,8 +14,9 @@ class Adapter:
     version: str  # It changes with the weights.
     location: Path | Download | str = field(compare=False)  # The stub needs no files, so it may get a bare name.
     weight_bytes: int = field(default=0, compare=False)
+    base_weights: str = ""  # The base's EngineSpec.weights_name. No engine with other weights may load the adapter.
 
-    @property
+    @cached_property
     def engine_name(self) -> str:
         """The name that engines know it by. New weights get a new name, so both can be loaded and share no cache."""
         return f"{self.name}@{self.version}"
@@ -27,3 +29,4 @@ class AdapterReport:
     loaded: frozenset[str] = frozenset()
     failures: dict[str, str] = field(default_factory=dict)  # Why the last try to load an adapter failed.
     pending: int = 0  # How many wanted adapters have not been tried yet.
+    pending_s: float = 0.0  # How long some have been pending without a break.

@@ -142,10 +142,23 @@ class DesiredState:
         return [replica for replica in self.replicas if replica.gpus]
 
     def adapters_for(self, spec: EngineSpec) -> list[Adapter]:
-        """Returns the adapters that an engine should have loaded."""
-        adapters = (*self.catalog.adapters.values(), *self.preloaded)
-        own = [adapter for adapter in adapters if adapter.base == spec.model]
-        return list(dict.fromkeys(own)) if own and spec.adapter_slots else []
+        """Returns the adapters that an engine should have loaded.
+
+        While `pool apply` changes a base's weights, the router still asks for the old versions of its adapters. So an
+        engine with the new weights loads each new version under the old version's name too.
+        """
+        if not spec.adapter_slots:
+            return []
+        offered, key = self.catalog.adapters, (spec.model, spec.weights_name)
+        current, coming = (
+            [it for it in each if (it.base, it.base_weights) == key] for each in (offered.values(), self.preloaded)
+        )
+        stand_ins = [
+            replace(it, version=old.version)
+            for it in coming
+            if (old := offered.get(it.name)) and old.base == it.base and old.base_weights != it.base_weights
+        ]
+        return list({it.engine_name: it for it in (*stand_ins, *coming, *current)}.values())
 
     def on_gpu(self, gpu: str) -> list[DesiredReplica]:
         return [replica for replica in self.replicas if gpu in replica.gpus]

@@ -38,6 +38,10 @@ class EngineSpec:
     def adapter_slots(self) -> int:
         return 0 if self.flag("--enable-lora") is None else _count(self.flag("--max-loras")) or 1
 
+    @cached_property
+    def weights_name(self) -> str:
+        return f"{self.source}@{self.flag('--revision') or 'main'}"
+
     def flag(self, name: str) -> str | None:
         return flag_value(self.arguments, name)
 

@@ -32,8 +32,11 @@ def place(
             if not (grown := _grown(layout, needs[name]) or _preempted(layout, needs[name], donors)):
                 break
             layout = grown
-    waiting = (model for name, model in models.items() if layout.count(name) < model.min_replicas)
-    if not any(len(layout.free) < model.gpus_per_replica > 1 for model in waiting):  # It keeps the GPUs it has so far.
+    waiting = [model.gpus_per_replica for name, model in models.items() if layout.count(name) < model.min_replicas]
+    is_gathering = any(
+        size > max(len(layout.free), 1) for size in waiting
+    )  # A group keeps the GPUs that it has so far.
+    if not is_gathering:
         layout = _spread(layout, models, needs)
     order = {gpu.id: index for index, gpu in enumerate(layout.gpus)}
     return sorted(layout.placements, key=lambda it: order[it.gpus[0]])

@@ -1,6 +1,6 @@
 """Plans a rollout: the order of an operation's steps, with a surge replica wherever a model would lose its last one."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,15 +49,26 @@ class RolloutPlanner:
         """Returns the steps that start a replica in place of those that it displaces."""
         return self.plan(self.displaced_by(new, first), new)
 
-    def plan(self, old: Sequence[DesiredReplica], new: DesiredReplica | None = None, avoided: str = "") -> list[Step]:
-        """Returns the steps that replace the old replicas with the new one. No stand-in uses the `avoided` GPU."""
+    def plan(
+        self,
+        old: Sequence[DesiredReplica],
+        new: DesiredReplica | None = None,
+        avoided: str = "",
+        may_stand_in: Container[str] | None = None,
+    ) -> list[Step]:
+        """Returns the steps that replace the old replicas with the new one.
+
+        No stand-in uses the `avoided` GPU. If `may_stand_in` is given, only those models get a stand-in.
+        """
         step, begin, surges, outages = Step(tuple(old), new), len(self._steps), [], []
         for replica in self.last_ready(old):
             if new and new.model == replica.model:
                 # The surge replica is temporary, so even a removed GPU can run it. It also tries the new spec first.
                 surges.append(spare := self._spare(new.spec, step, Availability.REMOVED, avoided, is_surge=True))
-            else:
+            elif may_stand_in is None or replica.model in may_stand_in:
                 spare = self._spare(replica.spec, step, Availability.NEW, avoided, is_surge=False)
+            else:
+                spare = None
             if spare:
                 self._record(Step((), spare))
             else:

@@ -309,6 +309,8 @@ class Admission:
         as_new = replace(flight, start_by=flight.start_by + now - ticket.terms.counted_from)
         if obstacle := rule.obstacle(replica, as_new, 0, now):
             return f"{which} ran {replica.in_flight} requests, and {obstacle}."
+        if replica.adapters.is_draining(ticket.demand.adapter, now):
+            return "Its adapter was giving up its slot, because other adapters had found none."
         if ticket.flex:
             return "Flex had had its share of the time, or older flex requests came first."
         return "Room came too late, or went to older requests, or to keys that had had less than their share."

@@ -123,6 +123,7 @@ class Dispatcher:
             return None
         profile, candidates = self._fleet.profile, self._open_to(ticket, candidates, now)
         if not candidates:
+            self._ask_for_slot(ticket.demand.adapter, now)
             return None
         if ticket.slicing and not ticket.slicing.is_done_on(candidates):
             return self._try_slice(ticket, candidates, now)
@@ -192,17 +193,22 @@ class Dispatcher:
         return [each for each in candidates if each.replica in ticket.homes]
 
     def _with_slot(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
-        """Returns the candidates that have the request's adapter, and a slot for it. If none has, one makes room."""
+        """Returns the candidates that have the request's adapter, and a slot for it."""
         if not (adapter := ticket.demand.adapter):
             return candidates
-        is_protected = ticket.terms.line is Line.TURNS
-        serving = [each for each in candidates if each.replica.adapters.serves(adapter)]
-        free = [each for each in serving if each.replica.adapters.has_slot(adapter, is_protected)]
-        if serving and not free:
-            min(serving, key=lambda each: each.load_s).replica.adapters.make_room(now)
-        if is_protected or not any(each.replica.adapters.is_running(adapter) for each in free):
+        free = [each for each in candidates if each.replica.adapters.can_run(adapter)]
+        if ticket.terms.line is Line.TURNS:
+            return free
+        free = [each for each in free if not each.replica.adapters.is_draining(adapter, now)]
+        if not any(each.replica.adapters.is_running(adapter) for each in free):
             return free
         return [it for it in free if it.replica.adapters.is_running(adapter) or not it.replica.adapters.is_crowded]
+
+    def _ask_for_slot(self, adapter: str, now: float) -> None:
+        """If no replica has a slot for the adapter, tells the first of them, which thus sees how long that lasts."""
+        serving = [each.replica.adapters for each in self._fleet.usable(now, adapter=adapter)]
+        if serving and not any(each.can_run(adapter) for each in serving):
+            serving[0].note_shortage(now)
 
     def _goes_ahead(self, ticket: Ticket, now: float) -> bool:
         """Returns whether a later turn goes before newcomers, by its priority or by its key's fair share."""
@@ -216,9 +222,10 @@ class Dispatcher:
         if not (self.turns or for_flex):
             return candidates
         claimed = {
-            ticket.turn.conversation.home
+            home
             for ticket in self.turns
-            if ticket.turn and (not ticket.slicing or slices.is_pressed(ticket, now)) and self._goes_ahead(ticket, now)
+            if ticket.turn and (home := ticket.turn.conversation.home) and home.adapters.can_run(ticket.demand.adapter)
+            if (not ticket.slicing or slices.is_pressed(ticket, now)) and self._goes_ahead(ticket, now)
         }
         return [each for each in candidates if each is not for_flex and each.replica not in claimed]
 

@@ -33,7 +33,7 @@ def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float
             replica.contention.likely * profile.costs.prefill.likely_s(*flight.prefill_work)
         )
         return Obstacle.LATE if now + replica.progress.backlog_s(now) + idle_ttft_s > start_by else None
-    if (adapter := flight.demand.adapter) and not replica.adapters.has_slot(adapter, is_protected=True):
+    if not replica.adapters.can_run(flight.demand.adapter):
         return Obstacle.NO_ADAPTER_SLOT
     if is_full(replica, flight):
         return Obstacle.FULL

@@ -51,7 +51,7 @@ PROMPT_CACHE_SHARE = 0.85  # the share of the KV cache that holds prompts; answe
 ADAPTER_SLOT_FILL = (
     0.75  # of a replica's slots; a popular adapter takes no more on another replica, so rare ones find one
 )
-ADAPTER_TURN_S = 5.0  # if no slot has come free for this long, a busy adapter is drained; about the time of one answer
+ADAPTER_TURN_S = 5.0  # a busy adapter is drained once others have lacked a slot for this long; about one answer
 NEIGHBOUR_MEMORY_S = 10.0  # the time over which a neighbour's work fades, so that a pause in a flood does not count
 
 # Conversations

@@ -67,7 +67,7 @@ class Model:
     def load(self, waiting: int, saving: bool) -> ModelLoad:
         admission = self.admission
         if self.spec.base:
-            return ModelLoad(self.in_flight, self.flex_in_flight, waiting, admission.profile.tpot_unreachable)
+            return ModelLoad(self.in_flight, self.flex_in_flight, waiting)
         return ModelLoad(
             self.in_flight,
             self.flex_in_flight,

@@ -70,6 +70,8 @@ class OpenRequest:
         try:
             if (model := state.models.by_name.get(submit.model)) is None:
                 raise errors.model_unavailable(submit.model, "it has just left the catalog")
+            if model.spec.base and not demand.adapter:  # the worker does not know yet, and would ask for the base
+                raise errors.model_unavailable(submit.model, "it has just become an adapter")
             if submit.fingerprint:
                 state.poison.check(submit.fingerprint, state.now)
             if self._permit.needs_tokens and self._route.task:

@@ -58,7 +58,8 @@ class Delivery:
             raise errors.shutting_down()
         state.link.require_authority()
         self.model.check(request)
-        request.demand.adapter = self.model.spec.adapter
+        # A fallback may be tried long after it was chosen, and its weights may have changed since.
+        request.demand.adapter = state.catalog.models.get(self.model.spec.name, self.model).spec.adapter
         is_suspect = state.pool.poison_sizes and request.size in state.pool.poison_sizes
         fingerprint = request.fingerprint() if is_suspect else None
         self._session.submit(self.model.spec.name, request.demand, arrived_at, fingerprint, is_shed)

@@ -11,7 +11,7 @@ from pool.bench.simulation import Simulation
 from pool.bench.virtual_time import SharedGpu, Timeline
 from pool.bench.workload import Load, RequestSpec
 from tests.accounts import assert_settled
-from tests.admission.conftest import CHAT, SLA, engines, run
+from tests.admission.conftest import CHAT, SLA, engines, play, run
 
 ADAPTERS = [f"a{rank}" for rank in range(1, 51)]
 
@@ -71,3 +71,24 @@ def test_no_request_waits_in_an_engine_for_an_adapter_slot(rate):
 def test_adapters_that_are_never_idle_do_not_keep_every_slot():
     samples = with_adapters(1, 30, 40, [1, 1, 1], slots=2)
     assert {it.request.adapter for it in samples if it.sent_at > 10 and it.is_good(SLA)} == set(ADAPTERS[:3])
+
+
+TURN = RequestSpec(200, 5, 0, history=(1,), conversation_id="c", adapter="a2")
+
+
+@pytest.mark.parametrize(
+    ("slotless", "others"),
+    [
+        ([RequestSpec(200, 50, 2, flex=True, adapter="a2")], ""),
+        ([TURN, replace(TURN, at=3, history=(1, 2))], ""),
+        ([RequestSpec(200, 50, 2, adapter="a2")], "a1"),
+    ],
+    ids=["flex", "a later turn", "standard"],
+)
+def test_one_request_that_lacks_a_slot_keeps_no_other_out(slotless, others):
+    sim = Simulation(engines(1, "8b-fp8", "--enable-lora", adapters=frozenset(ADAPTERS)), SLA)
+    stream, rest = (
+        RequestSpec(200, 4000, 1, adapter="a1"),
+        [RequestSpec(100, 50, at, adapter=others) for at in range(4, 14)],
+    )
+    assert all(it.is_good(SLA) for it in play(sim, [stream, *slotless, *rest]) if it.request in rest)

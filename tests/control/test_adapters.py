@@ -106,3 +106,36 @@ async def test_a_call_to_an_adapter_loads_its_base_on_demand(up):
 async def test_a_command_for_gpus_points_from_an_adapter_to_its_base(up):
     pool = await up(catalog(a="", x=OF_A), 1)
     assert "runs on the replicas of a. Name a instead" in await pool.refused(Move(gpu="0", model="x"))
+
+
+async def test_while_a_base_changes_its_weights_each_engine_serves_the_adapter_made_for_its_own(up):
+    pool, pairs = await up(catalog(a='source = "old"', x=OF_A + 'source = "for-old"'), 2), set()
+    pool.toml = catalog(a='source = "new"', x=OF_A + 'source = "for-new"')
+    with pool.serving_throughout("x"):
+        operation = pool.plane.submit(Apply())
+        while not operation.ended.is_set():
+            pairs |= {(it.spec.source, path) for it in pool.launcher.running for path in it.adapters.values()}
+            await asyncio.sleep(0.1)
+    assert pairs == {("old", "for-old@main"), ("new", "for-new@main")} and "Applied" in said(operation)
+
+
+async def test_a_rollout_stops_at_an_engine_that_refuses_an_adapter(up):
+    pool = await up(catalog(a="", x=OF_A), 2)
+    pool.launcher.adapter_fault = lambda engine, name: "no kernel" * (engine.spec.flag("--new") is not None)
+    pool.toml = catalog(a='vllm_args = ["--new"]', x=OF_A)
+    with pool.serving_throughout("x"):
+        assert "could not load x: no kernel" in await pool.refused(Apply())
+
+
+async def test_many_adapters_do_not_keep_the_only_replica_down(up):
+    pool = await up(catalog(a="", **{f"x{number}": OF_A for number in range(60)}), 1)
+    pool.launcher.on(0).end()
+    await asyncio.sleep(20)
+    assert pool.router.serves("a") and pool.router.serves("x0") and not pool.router.serves("x59")
+
+
+async def test_the_slots_do_not_carry_over_to_another_source(up):
+    pool = await up(catalog(a="", x=OF_A), 2)
+    pool.toml = catalog(a='source = "other"')
+    await pool.do(Apply())
+    assert not any(engine.spec.adapter_slots for engine in pool.launcher.running)

@@ -100,3 +100,17 @@ async def test_a_group_on_demand_takes_several_gpus_and_gives_all_of_them_back(u
         await eventually(lambda: sorted(pool.gpus()) == ["big", "big", "small"])
         await asyncio.sleep(60)
         await eventually(lambda: pool.gpus() == ["small"] * 3)
+
+
+async def test_a_group_that_cannot_be_formed_is_an_outage_and_leaves_no_old_replica_running(up):
+    pool = await up(catalog(big="max_gpus = 1"), 2)
+    pool.toml = catalog(big="gpus_per_replica = 4")
+    assert "would answer 503" in await pool.refused(Apply())
+    assert "waits for a group of 4" in said(await pool.do(Apply(force=True))) and not pool.launcher.running
+
+
+async def test_apply_follows_its_own_skip_checks(up):
+    pool = await up(catalog(small="max_gpus = 1"), 3, "1,2=corrupt-copies")
+    pool.toml = catalog('skip_checks = ["peer", "collective"]', small="max_gpus = 1", big=PAIR)
+    await pool.do(Apply())
+    assert groups(pool) == [[1, 2]]

@@ -32,8 +32,8 @@ def resolved(tmp_path):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        (adapter_files(rank=128), "its rank is 128, and m takes 64; raise --max-lora-rank"),
-        (adapter_files(rank_pattern={"q_proj": 65}), "its rank is 65"),
+        (adapter_files(rank=128), "its rank is 128, and m takes 64; add --max-lora-rank 128"),
+        (adapter_files(rank_pattern={"q_proj": 65}), "its rank is 65, and m takes 64; add --max-lora-rank 128"),
         (adapter_files(width=32), "trained on another model"),
         (adapter_files(layer=2), "trained on another model"),
         (adapter_files(use_dora=True), "sets use_dora, which vLLM refuses"),
@@ -53,6 +53,13 @@ def test_an_adapter_that_cannot_be_served_says_why(resolved, files, expected):
 
 def test_the_base_decides_the_highest_rank(resolved):
     assert resolved(adapter_files(rank=128), 'vllm_args = ["--max-lora-rank", "128"]').base == "m"
+
+
+def test_the_pool_chooses_no_slots_that_vllm_would_refuse(resolved, tmp_path):
+    keys = 'vllm_args = ["--max-cpu-loras", "8"]\n[models.x]\nbase = "m"'
+    assert spec_of(tmp_path / "base", keys).adapter_slots == 8
+    with pytest.raises(PoolError, match="--max-lora-rank takes 1, 8, 16"):
+        resolved({}, 'vllm_args = ["--max-lora-rank", "96"]')
 
 
 def test_new_files_in_the_same_folder_are_a_new_version(resolved):

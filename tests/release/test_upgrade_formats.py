@@ -1,4 +1,4 @@
-"""An upgrade needs the next version to understand this one's handover and its router's messages.
+"""An upgrade needs the next version to understand this one's handover, launch files and router messages.
 
 upgrade_formats.txt lists their fields. To add new fields to the list: python -m tests.release.test_upgrade_formats
 """
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pool.control.upgrade.handover import VERSION, Handover, Release
 from pool.errors import PoolError
+from pool.node.engine_process import Launch, ProcessStatus
 from router import messages, protocol
 
 PINNED = Path(__file__).with_name("upgrade_formats.txt")
@@ -35,7 +36,9 @@ def parts(node, seen):
 
 def formats():
     """Returns the fields of each record in order. A field without a default ends in "!"."""
-    types = inspect.multi_type_info([Handover, messages.ToAuthority, messages.ToWorker, *COMMANDS_AND_REPORTS])
+    types = inspect.multi_type_info(
+        [Handover, Launch, ProcessStatus, messages.ToAuthority, messages.ToWorker, *COMMANDS_AND_REPORTS]
+    )
     return {
         f"{it.cls.__module__.partition('.')[0]}.{it.cls.__name__}": [
             f.encode_name + "!" * f.required for f in it.fields

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from router.protocol import Capacity, ModelSpec, Price
+from router.protocol import Capacity, ModelSpec, Price, Snapshot
 from tests.router.conftest import bearer, chat, key, settle
 from tests.wire import delta, post, until, whole
 
@@ -81,3 +81,10 @@ async def test_a_model_that_becomes_an_adapter_finishes_its_streams_on_its_own_r
     assert (await rig.send(chat(model="x")))[1].engine == "a"
     call.finish(delta(content="last"))
     assert b"last" in (await response.read_body()).body
+
+
+async def test_the_base_never_answers_for_a_model_that_has_just_become_an_adapter(rig):
+    base = ModelSpec("m", replicas=(having(rig.a, "x@1"),))
+    await rig.serve(base, ModelSpec("x", replicas=(rig.b,)))
+    rig.authority.state.models.apply(Snapshot((base, X)), rig.now)  # The worker has not heard yet.
+    assert (await rig.ask(chat(model="x"))).status == 503 and rig.calls.empty()

@@ -129,7 +129,11 @@ class Repair:
         catalog, adopted, gpu = self._state.desired.catalog, orphan.desired, orphan.desired.gpus[0]
         if not catalog.is_current(adopted.spec):  # It runs with the settings of a `pool apply` that was rolled back.
             spec = await asyncio.to_thread(resolve, catalog, orphan.model, self._state.gpus[gpu])
-            adopted = DesiredReplica(spec, adopted.gpus)
+            if (need := Need.of_spec(spec)) == Need.of_spec(adopted.spec):
+                adopted = DesiredReplica(spec, adopted.gpus)
+            elif found := next(Layout.of(self._state).without([adopted.placement]).choices(need), None):
+                await transaction.run(transaction.planner().start(DesiredReplica(spec, found.gpus)))
+                return Result(f"{orphan.model} has a new replica.", found.gpus[0], orphan.model)
         displaced = [orphan.desired, *transaction.planner().displaced_by(adopted)]
         await transaction.stage(lambda desired: desired.replacing(displaced, adopted))
         log.info("%s keeps %s, because it has no other GPU.", orphan.model, gpu)

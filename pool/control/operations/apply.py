@@ -12,15 +12,15 @@ from enum import IntEnum, auto
 
 from pool.config.diff import AT_NEXT_START, differences
 from pool.config.schema import Config, Model, PoolTable
-from pool.config.vllm_flags import mentions
 from pool.control import resolver
+from pool.control.operations import adapters
 from pool.control.operations.messages import Apply, Result
 from pool.control.operations.transaction import Transaction
 from pool.control.waiting import until
-from pool.domain.adapter import Adapter
 from pool.domain.catalog import Catalog
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import DesiredReplica
+from pool.domain.fabric import Fabric
 from pool.domain.pool_state import PoolState
 from pool.engines.vllm.command import python_of_engine
 from pool.errors import PoolError
@@ -42,11 +42,12 @@ class _Order(IntEnum):
 async def apply(transaction: Transaction, request: Apply, reread: Callable[[], Catalog], at_start: PoolTable) -> Result:
     """`at_start` holds the settings with which the pool opened its ports."""
     state, old = transaction.state, transaction.state.desired.catalog
-    new = replace(await asyncio.to_thread(reread), former_bases=_bases(state))
+    new = adapters.keeping_slots(state, await asyncio.to_thread(reread))
     await asyncio.to_thread(python_of_engine, new.config)  # A wrong probe_python would make every later check fail.
-    wanted = await _assign(state, new)
-    lines = [*differences(old.config, new.config), *_new_files(old, new)]
-    runs_as_assigned = all(replica in wanted for replica in state.desired.managed)
+    wanted = await _assign(state, new, transaction.context.checks.evidence.fabric(new.config.pool.skip_checks))
+    lines = [*differences(old.config, new.config), *adapters.describe_new_files(old, new)]
+    running, short = state.desired.managed, state.desired.shortfalls()
+    runs_as_assigned = all(it in wanted for it in running) and all(it in running for it in wanted if it.model in short)
     if not lines and new.unservable.keys() >= old.unservable.keys() and runs_as_assigned:
         later = [key for key in AT_NEXT_START if getattr(new.config.pool, key) != getattr(at_start, key)]
         but = f", but for {', '.join(later)}, which the next `pool up` takes" if later else ""
@@ -65,11 +66,15 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
         return Result("Nothing was changed: this was a dry run.", changed=False, differences=lines)
 
     transaction.require_consent(early + late, stranded)
-    await _preload(transaction, new, wanted)
-    await _offer(transaction, old, _without_aliases(new.config, but=old.config.models) | old.config.models)
+    await adapters.preload(transaction, new, wanted)
+    await _offer(
+        transaction,
+        _with_checks(old, new.config.pool),
+        _without_aliases(new.config, but=old.config.models) | old.config.models,
+    )
     outdated = await _connect_urls(transaction, new)
     await transaction.run(early)
-    await _until_loaded(transaction, old)
+    await adapters.until_loaded(transaction, old)
     await _offer(transaction, new, _without_aliases(old.config, but=new.config.models) | new.config.models)
     await transaction.run(late)
     await _disconnect_urls(transaction, outdated)
@@ -78,50 +83,7 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
     return Result(f"Applied {new.path}.", differences=lines)
 
 
-def _bases(state: PoolState) -> frozenset[str]:
-    """Returns the running models to which the pool has given slots for adapters."""
-    with_slots = {replica.model for replica in state.desired.managed if replica.spec.adapter_slots}
-    models = state.config.managed
-    return frozenset(
-        name
-        for name in with_slots & models.keys()
-        if state.config.adapters_of(name)
-        or name in state.desired.catalog.former_bases
-        or not mentions(models[name].vllm_args, "--enable-lora")
-    )
-
-
-def _new_files(old: Catalog, new: Catalog) -> Iterator[str]:
-    for name, adapter in new.adapters.items():
-        if old.adapters.get(name, adapter) != adapter and old.config.models[name] == new.config.models[name]:
-            yield f"~ {name}: its files have changed"
-
-
-async def _preload(transaction: Transaction, new: Catalog, wanted: list[DesiredReplica]) -> None:
-    """Downloads the new catalog's adapters, and has the engines load them beside the old ones."""
-    bases = {replica.model for replica in wanted}
-    adapters = tuple(adapter for adapter in new.adapters.values() if adapter.base in bases)
-    for adapter in adapters:
-        await transaction.download(adapter, adapter.name, new.config.source_of(adapter.name))
-    await transaction.stage(lambda desired: replace(desired, preloaded=adapters))
-
-
-async def _until_loaded(transaction: Transaction, old: Catalog) -> None:
-    """Waits until every engine that serves has the adapters that are new, and raises if one fails to load."""
-    state = transaction.state
-    added = set(state.desired.preloaded) - set(old.adapters.values())
-
-    def missing() -> list[Adapter]:
-        return [it for replica in state.serving() for it in state.missing_adapters(replica) if it in added]
-
-    await until(lambda: not missing() or any(map(state.adapter_failure, missing())))
-    for adapter in filter(state.adapter_failure, missing()):
-        raise PoolError(f"{adapter.base} could not load {adapter.name}: {state.adapter_failure(adapter)}")
-    for name in sorted(adapter.name for adapter in added):
-        transaction.say(name, "loaded")
-
-
-async def _assign(state: PoolState, new: Catalog) -> list[DesiredReplica]:
+async def _assign(state: PoolState, new: Catalog, fabric: Fabric) -> list[DesiredReplica]:
     """A model may take another model's GPU only if it is new, has become servable, or has a higher min_gpus."""
     old = state.desired.catalog
     before = {name: model.min_gpus for name, model in old.config.managed.items() if name not in old.unservable}
@@ -129,7 +91,7 @@ async def _assign(state: PoolState, new: Catalog) -> list[DesiredReplica]:
     current = {replica.id: replica for replica in state.desired.managed}
     gpus = sorted(state.available_gpus(), key=lambda gpu: bool(state.desired.on_gpu(gpu.id)))  # Free GPUs come first.
     previous = [replica.placement for replica in current.values()]
-    wanted = await asyncio.to_thread(resolver.assign, new, Layout(gpus, state.fabric), previous, no_preempt)
+    wanted = await asyncio.to_thread(resolver.assign, new, Layout(gpus, fabric), previous, no_preempt)
     for name, reason in new.unservable.items():
         if name not in old.unservable or old.config.models[name] != new.config.models[name]:
             raise PoolError(f"{name} cannot be served: {reason}. Nothing was changed.")
@@ -144,12 +106,15 @@ def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[s
     outdated = sorted((it for it in state.staying() if it not in wanted), key=lambda it: it.model in dropped)
     to_start = [it for it in wanted if not planner.runs(it)]
     last = {it.model: it for it in sorted(outdated, key=state.serves) if it.model in dropped}.values()
+    placed, stand_ins = {replica.model for replica in wanted}, list[DesiredReplica]()
 
     def pending() -> Iterator[Step]:
         steps = [Step(tuple(planner.displaced_by(new, outdated)), new) for new in to_start]
         displaced = {old.id for step in steps for old in step.old}
         yield from steps
-        yield from (Step((it,), None) for it in outdated if planner.runs(it) and it.id not in displaced)
+        # A stand-in runs with the old settings, and leaves once its model's own replicas have started.
+        finished = [it for it in stand_ins if all(new.model != it.model for new in to_start)]
+        yield from (Step((it,), None) for it in (*outdated, *finished) if planner.runs(it) and it.id not in displaced)
 
     def order(step: Step) -> tuple[bool, _Order, bool, bool, int]:
         old, new, _ = step
@@ -166,7 +131,9 @@ def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[s
     early: list[Step] = []
     late: list[Step] = []
     while step := min(pending(), key=order, default=None):  # Each step changes what the next one would displace.
-        (late if late or order(step)[0] else early).extend(planner.plan(step.old, step.new))
+        phase = late if late or order(step)[0] else early
+        phase += (planned := planner.plan(step.old, step.new, may_stand_in=placed))
+        stand_ins += [it.new for it in planned if it.new and it.new is not step.new and planner.runs(it.new)]
         to_start = [it for it in to_start if it is not step.new]
     return early, late
 
@@ -198,6 +165,14 @@ def _stranded_names(state: PoolState, new: Config, early: list[Step]) -> Iterato
     for name, owner in new.owners.items():
         if before.get(name) in ready and new.base_of(owner) not in serving and not new.models[owner].urls:
             yield f"{name} would move to {owner} while that has no ready replica, and answer 503 until it has one."
+
+
+def _with_checks(catalog: Catalog, new: PoolTable) -> Catalog:
+    """Returns the catalog with the new settings of preflight, which the new replicas must pass."""
+    pool = catalog.config.pool.model_copy(
+        update=new.model_dump(include={"skip_checks", "probe_python", "probe_timeout_s"})
+    )
+    return replace(catalog, config=catalog.config.model_copy(update={"pool": pool}))
 
 
 def _without_aliases(config: Config, but: Container[str]) -> dict[str, Model]:

@@ -51,6 +51,7 @@ class Transaction:
         self._lost: set[str] = set()  # The models with a replica that the rollback could not bring back.
         self._quarantined = dict(self.state.desired.quarantined)
         self._rollback_drain = Drain(self.options.drain_s, protected=frozenset(self.state.serving_counts()))
+        self._served_adapters = {name for replica in self.state.serving() for name in replica.adapters.loaded}
         self._has_staged = False
 
     def planner(self) -> RolloutPlanner:
@@ -92,6 +93,8 @@ class Transaction:
             await self.download(spec.weights, spec.model, spec.source)
         for step in steps:
             await self._run_step(step)
+            if step.new and any(each.old for each in steps) and not self.options.force:
+                self._require_adapters(step.new)
 
     async def download(self, weights: Weights | Adapter, name: str, source: str) -> None:
         downloader = self.context.downloader
@@ -112,7 +115,7 @@ class Transaction:
     async def until_ready(self, desired: DesiredReplica) -> None:
         """Waits until a replica serves, and raises if its engine fails or its GPU drops out."""
         where = desired.location
-        while not ((replica := self.state.live(desired)) and replica.is_ready):
+        while not ((replica := self.state.live(desired)) and replica.is_ready and not replica.adapters.pending):
             if all(other.id != desired.id for other in self.state.desired.replicas):
                 causes = filter(None, map(self.state.desired.quarantine_cause, desired.gpus))
                 raise PoolError(f"{where} dropped out: {next(causes, 'it has left the host')}.")
@@ -186,6 +189,15 @@ class Transaction:
         await self.context.sync_router()
         for gpu in dict.fromkeys(gpu for replica in old for gpu in replica.gpus if not state.occupants(gpu)):
             self.say(gpu, "free")
+
+    def _require_adapters(self, new: DesiredReplica) -> None:
+        """Stops a rollout whose new engine refuses an adapter that was served when the operation began."""
+        replica = self.state.live(new)
+        for name, cause in replica.adapters.failures.items() if replica else ():
+            if name in self._served_adapters:
+                raise PoolError(
+                    f"The new engine of {new.model} on {new.location} could not load {name.rpartition('@')[0]}: {cause}"
+                )
 
     def _must_stay_up(self, old: DesiredReplica, step: Step) -> bool:
         """Returns whether an old replica must serve on if the others of its model fail. Raises if they have already."""

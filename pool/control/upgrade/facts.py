@@ -30,7 +30,7 @@ def facts_of(plane: ControlPlane) -> PoolFacts:
     def wanted(it: DesiredReplica) -> Wanted:
         if it.endpoint:
             return Wanted(it.id, it.model, url=it.endpoint.url)
-        return Wanted(it.id, it.model, spec(it.spec), it.gpus, restarted_at=it.restarted_at)
+        return Wanted(it.id, it.model, spec(it.spec), it.gpus, share=it.spec.share, restarted_at=it.restarted_at)
 
     return PoolFacts(
         catalog_path=None if catalog.path == SHIPPED else catalog.path,

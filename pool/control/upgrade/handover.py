@@ -121,16 +121,20 @@ class Lora(Struct, frozen=True):
     name: str
     base: str
     version: str
+    base_weights: str
     folder: Path | None  # Its place is one of these three.
     download: Download | None
     bare_name: str | None
 
     @classmethod
     def of(cls, adapter: Adapter, downloaded_to: str | None) -> Self:
-        return cls(adapter.name, adapter.base, adapter.version, *_places(adapter.location, downloaded_to))
+        return cls(
+            adapter.name, adapter.base, adapter.version, adapter.base_weights, *_places(adapter.location, downloaded_to)
+        )
 
     def restored(self) -> Adapter:
-        return Adapter(self.name, self.base, self.version, self.folder or self.download or self.bare_name or "")
+        location = self.folder or self.download or self.bare_name or ""
+        return Adapter(self.name, self.base, self.version, location, base_weights=self.base_weights)
 
 
 def _places(place: Path | Download | str, downloaded_to: str | None) -> tuple[Path | None, Download | None, str | None]:
@@ -147,6 +151,7 @@ class Wanted(Struct, frozen=True):
     spec: Spec | None = None
     gpus: tuple[str, ...] = ()
     url: str | None = None
+    share: float = 1.0  # The same as the spec's. An earlier version reads it here.
     restarted_at: float = -math.inf
 
     def restored(self, at_urls: Mapping[tuple[str, str | None], DesiredReplica]) -> DesiredReplica | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pool.config import otel
 from pool.config.schema import Config, Model
-from pool.config.vllm_flags import flag_value, mentions
+from pool.config.vllm_flags import LORA_RANKS, flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
 from pool.domain.weights import Weights
@@ -19,6 +19,7 @@ from pool.engines.vllm.families import Family, Tuning, family_of
 from pool.engines.vllm.tasks import is_qwen3_reranker, task_of
 from pool.errors import PoolError, UsageError
 from pool.interpreter import python_module
+from pool.sizing.fit import one_of
 from pool.sizing.shape import Shape, from_name
 
 Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the flag out
@@ -156,10 +157,15 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) 
 
 def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None) -> Flags:
     """vLLM fixes its adapter slots when it starts, so they do not depend on the adapters that the model has now."""
-    rank, given_slots = (flag_value(model.vllm_args, flag) or "" for flag in ("--max-lora-rank", "--max-loras"))
+    given = {
+        flag: flag_value(model.vllm_args, flag) or "" for flag in ("--max-lora-rank", "--max-loras", "--max-cpu-loras")
+    }
+    rank, slots, in_memory = (int(value) if value.isdecimal() else None for value in given.values())
+    if given["--max-lora-rank"] and rank not in LORA_RANKS:
+        raise PoolError(f"--max-lora-rank takes {one_of(LORA_RANKS)}; correct vllm_args")
     room = _ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
-    fitting = int(room / max(shape.adapter_bytes(int(rank) if rank.isdecimal() else _ADAPTER_RANK), 1))
-    slots = int(given_slots) if given_slots.isdecimal() else min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend])
+    fitting = int(room / max(shape.adapter_bytes(rank or _ADAPTER_RANK), 1))
+    slots = slots or min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend], in_memory or _ADAPTERS_IN_HOST_MEMORY)
     return {
         "--enable-lora": "",
         "--max-loras": str(slots),

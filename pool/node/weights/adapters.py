@@ -10,6 +10,7 @@ from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils._safetensors import SafetensorsFileMetadata
 
 from pool.config.schema import Config
+from pool.config.vllm_flags import LORA_RANKS
 from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
@@ -32,7 +33,7 @@ def locate(
 ) -> Adapter:
     """Finds an adapter. A PoolError's message completes the sentence "the adapter is not served: ..."."""
     source, revision, base_name = config.source_of(name), config.revision_of(name), config.base_of(name)
-    identity: list[object] = [source, revision]
+    identity: list[object] = []
     with hub.readable():
         if local := hub.local_folder(source, folder):
             files = _in_folder(local)
@@ -44,10 +45,11 @@ def locate(
         else:
             files = hub.ask(source, folder, partial(_on_hub, source, revision))
     if (rank := rank_of(read_json(files.config))) > (max_rank or rank):
-        raise PoolError(f"its rank is {rank}, and {base_name} takes {max_rank}; raise --max-lora-rank in its vllm_args")
+        raise PoolError(f"its rank is {rank}, and {base_name} takes {max_rank}; {_rank_fix(rank, base_name)}")
     if base and base.traits.config:  # Otherwise the base's shape is a guess.
         require_match({key: it.shape for key, it in files.header.tensors.items()}, base.shape)
-    return Adapter(name, base_name, _digest(identity), files.location, files.weight_bytes)
+    version = _digest(identity or [source, files.config.parent.name])  # The cache names a folder by its commit.
+    return Adapter(name, base_name, version, files.location, files.weight_bytes)
 
 
 def imagined(config: Config, name: str) -> Adapter:
@@ -79,6 +81,12 @@ def _on_hub(repository: str, revision: str) -> _Files:
     config = Path(huggingface_hub.hf_hub_download(repository, CONFIG, revision=revision))
     download = hub.download_of(repository, revision, [entries[CONFIG], entries[WEIGHTS]])
     return _Files(download, config, header, entries[WEIGHTS].size)
+
+
+def _rank_fix(rank: int, base: str) -> str:
+    if enough := next((each for each in LORA_RANKS if each >= rank), None):
+        return f"add --max-lora-rank {enough} to the vllm_args of {base}"
+    return "vLLM takes no such rank, so merge it into a model of its own"
 
 
 def _digest(identity: list[object]) -> str:

@@ -30,7 +30,10 @@ class FlexQueue:
     @property
     def claimed(self) -> Candidate | None:
         """The replica that takes no newcomers, so that a large request can be placed."""
-        return self._claim[0] if self._claim and self._claim[1] in self.waiting else None
+        if not (self._claim and self._claim[1] in self.waiting):
+            return None
+        candidate, ticket = self._claim
+        return candidate if candidate.replica.adapters.can_run(ticket.demand.adapter) else None
 
     def note_standard(self, now: float) -> None:
         self._standard_at = now
@@ -67,8 +70,9 @@ class FlexQueue:
                 is_due = slices.is_pressed(ticket, now)
             else:
                 is_due = now >= ticket.arrived_at + tuning.CLAIM_AFTER_S and self._spent_s < self._saved_s
-            if is_due:
-                homes = [each for each in routable if each.replica in ticket.homes] or routable
+            # Keeping newcomers off a replica makes room on it, but frees no slot for an adapter.
+            if is_due and (able := [it for it in routable if it.replica.adapters.can_run(ticket.demand.adapter)]):
+                homes = [each for each in able if each.replica in ticket.homes] or able
                 self._claim = min(homes, key=lambda candidate: candidate.load_s), ticket
                 return
 

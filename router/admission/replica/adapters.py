@@ -15,8 +15,13 @@ class Adapters:
         self.loaded: frozenset[str] = frozenset()
         self._slots = slots
         self._running: Counter[str] = Counter()  # the open requests of each adapter that has a slot
-        self._yielding = ""  # this adapter gets no newcomers here, so that its slot comes free
-        self._freed_at = -math.inf
+        self._draining = ""  # this adapter gets no newcomers here, so that its slot comes free
+        self._short_since = self._short_at = -math.inf  # the first and the latest of a series of requests with no slot
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the free slots are so few that they are kept for adapters that run on no other replica."""
+        return len(self._running) >= tuning.ADAPTER_SLOT_FILL * self._slots
 
     def serves(self, adapter: str) -> bool:
         """Returns whether the engine has the adapter. "" stands for the base model, which needs no slot."""
@@ -25,27 +30,30 @@ class Adapters:
     def is_running(self, adapter: str) -> bool:
         return adapter in self._running
 
-    @property
-    def is_crowded(self) -> bool:
-        """Whether the free slots are so few that they are kept for adapters that run on no other replica."""
-        return len(self._running) >= tuning.ADAPTER_SLOT_FILL * self._slots
+    def can_run(self, adapter: str) -> bool:
+        """Returns whether the engine has the adapter, and a slot for it."""
+        has_slot = adapter in self._running or len(self._running) < self._slots
+        return not adapter or (has_slot and adapter in self.loaded)
 
-    def has_slot(self, adapter: str, is_protected: bool) -> bool:
-        if adapter in self._running:
-            return is_protected or adapter != self._yielding
-        return len(self._running) < self._slots
+    def is_draining(self, adapter: str, now: float) -> bool:
+        return bool(adapter) and adapter == self._draining and now < self._short_at + tuning.ADAPTER_TURN_S
 
     def take(self, adapter: str) -> None:
         self._running[adapter] += 1
 
-    def release(self, adapter: str, now: float) -> None:
+    def release(self, adapter: str) -> None:
         self._running[adapter] -= 1
         if not self._running[adapter]:
             del self._running[adapter]
-            self._yielding, self._freed_at = "", now
+            self._draining, self._short_at = "", -math.inf
 
-    def make_room(self, now: float) -> None:
-        """Drains the least busy adapter, if none has left lately. Busy adapters could otherwise keep every slot."""
-        is_full = len(self._running) >= self._slots > 0
-        if is_full and not self._yielding and now >= self._freed_at + tuning.ADAPTER_TURN_S:
-            self._yielding = min(self._running, key=self._running.__getitem__)
+    def note_shortage(self, now: float) -> None:
+        """Notes that a request found no slot. While that goes on, the least busy adapter is drained.
+
+        Busy adapters could otherwise keep every slot for ever. One request alone is refused before a drain begins.
+        """
+        if now > self._short_at + tuning.ADAPTER_TURN_S:
+            self._short_since, self._draining = now, ""
+        self._short_at = now
+        if not self._draining and now >= self._short_since + tuning.ADAPTER_TURN_S:
+            self._draining = min(self._running, key=self._running.__getitem__, default="")

@@ -159,7 +159,7 @@ class ReplicaState:
         self._add(flight, -1)
         self.slots.note_end(self.streams)
         if flight.demand.adapter:
-            self.adapters.release(flight.demand.adapter, now)
+            self.adapters.release(flight.demand.adapter)
         if not self.in_flight:
             self.answer_tokens = self.peak_context = 0.0
             if self.shared_gpu:
