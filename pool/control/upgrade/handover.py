@@ -150,8 +150,8 @@ class Wanted(Struct, frozen=True):
     model: str
     spec: Spec | None = None
     gpus: tuple[str, ...] = ()
-    url: str | None = None
     share: float = 1.0  # The same as the spec's. An earlier version reads it here.
+    url: str | None = None
     restarted_at: float = -math.inf
 
     def restored(self, at_urls: Mapping[tuple[str, str | None], DesiredReplica]) -> DesiredReplica | None:
