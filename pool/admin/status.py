@@ -1,6 +1,7 @@
 """Builds the status and the dashboard's view of a running pool. Only `fresh_status` waits for anything."""
 
 import os
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -10,8 +11,12 @@ from pool.control.plane import ControlPlane
 from pool.control.snapshot import model_specs, with_replicas
 from pool.domain.descriptions import describe_gpu, describe_replica
 from pool.domain.gpu import Gpu
+from pool.domain.pool_state import PoolState
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, ReplicaStatus, Status, UrlStatus
 from pool.node.preflight.report import Level, Report
+from pool.scheduling.layout import Layout, Need
+from pool.scheduling.moves import to_minimum
+from pool.scheduling.placement import describe_gap
 from pool.telemetry.sla_status import judge
 from pool.telemetry.traffic import SPAN_S, WINDOW_S, Span, p99, share
 from router.protocol import Circuit, ModelSpec
@@ -143,6 +148,8 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         )
     elif not spec.placed and (problems := state.budget_problems_for(spec.name)):
         detail += f"; beside the running KV tiers there is no room for its own. {problems[0].rstrip('.')}"
+    elif not spec.placed and state.started and spec.name in state.desired.shortfalls():
+        detail += _ways_to_a_replica(state, spec.name)
     return ModelStatus(
         name=spec.name,
         task=spec.task,
@@ -179,6 +186,15 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
             late=recent.late,
         ),
     )
+
+
+def _ways_to_a_replica(state: PoolState, name: str) -> str:
+    layout, need, ways = Layout.of(state), Need.of(name, state.config.models[name]), ""
+    if need.gpus > 1 and not any(layout.choices(need)):
+        ways += f"; it needs {describe_gap(layout, need)}"
+    if move := to_minimum(state, name):
+        ways += f"; {move.old[0].model} can spare some: `pool move {move.old[0].gpus[0]} {shlex.quote(name)}`"
+    return ways
 
 
 def _history(spans: list[Span]) -> History:

@@ -44,6 +44,8 @@ def _move(advice: Advice) -> str:
     gained = f"it would gain {move.tokens_per_s:,.0f} output tokens/s"
     lost = f"{move.from_model} would lose {move.lost_tokens_per_s:,.0f}"
     moved = f"{move.gpu} and {move.gpus - 1} more" if move.gpus > 1 else move.gpu
+    if not move.tokens_per_s:
+        return f"Move {moved} to {move.model}, which has too few GPUs; {lost} output tokens/s.\n{how}"
     return f"Move {moved} to {move.model}: {gained}, and {lost}.{_money(move)}\n{how}"
 
 

@@ -62,10 +62,14 @@ def _of_running(status: Status, wanted: str, names: Collection[str]) -> list[str
         if matches_gpu(wanted, gpu.id, gpu.index, gpu.pci_address):
             own = dict.fromkeys(replica.log for replica in status.replicas if gpu.id in replica.gpus)
             if not (found := [name for name in own or [gpu.id] if name in names]):
-                raise PoolError(f"{gpu.id} has no log yet. It is {gpu.state}: {gpu.detail or 'it has no model'}.")
+                detail = gpu.detail or "it has no model"
+                raise PoolError(f"{gpu.id} has no log yet. It is {gpu.state}: {detail}. A group logs on its first GPU.")
             return found
     bases = [model.base or model.name for model in status.models if wanted in (model.name, *model.aliases)]
-    return list(dict.fromkeys(it.log for it in status.replicas if it.model in bases and it.log in names))
+    found = list(dict.fromkeys(it.log for it in status.replicas if it.model in bases and it.log in names))
+    if bases and not found:
+        raise PoolError(f"{wanted} has no engine in this pool now, and so no log. `pool status` says why.")
+    return found
 
 
 def _follow(prefixes: Mapping[Path, str]) -> None:

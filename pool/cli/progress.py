@@ -49,7 +49,8 @@ class StartProgress:
         """Prints what has changed, and announces the pool's address once every first start has had a result."""
         if self._pool.stopping.is_set():
             return
-        for replica in self._state.replicas.values():
+        # A surge replica on a shared GPU has the same title as the replica that it covers, so only the later one shows.
+        for replica in {it.desired.title: it for it in self._state.replicas.values()}.values():
             if text := describe_replica(replica) or ("ready" if replica.is_ready else ""):
                 is_down = replica.desired.endpoint and replica.state in (State.LOADING, State.UNRESPONSIVE)
                 self._narrator.tell(replica.desired.title, f"down: {text}" if is_down else text)

@@ -8,6 +8,7 @@ from itertools import takewhile
 # vLLM enforces a thinking budget with the strings that open and close reasoning, which these parsers do not have.
 PARSERS_WITHOUT_BUDGET = (None, "openai_gptoss", "granite", "hunyuan_a13b", "minimax_m2_append_think", "muse_glimmer")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # The values that --max-lora-rank takes.
+DEFAULT_ADAPTER_RANK = 64  # The pool's own default for that flag.
 OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
 # Each of these is a whole flag, and so does not abbreviate the longer flag that starts with it.
 WHOLE_FLAGS = {

@@ -74,14 +74,18 @@ def assign(
 ) -> list[DesiredReplica]:
     """Returns the replicas for a layout's GPUs.
 
-    Only models that get a GPU are resolved, and unservable ones lose theirs. A replica that stays keeps its id.
+    A model is resolved only if it gets a GPU, or free GPUs would be kept for its group. An unservable model loses its
+    GPUs. A replica that stays keeps its id.
     """
     models = catalog.config.managed
     claims = place(models, empty, previous, no_preempt)
     while True:
         servable = {name: model for name, model in models.items() if name not in catalog.unservable}
         placed = place(servable, replace(empty, fits=catalog.may_fit), claims, no_preempt)
-        wanted = {placement.model for placement in placed}
+        gathering = (
+            name for name, model in servable.items() if model.gpus_per_replica > 1 and model.min_gpus and empty.gpus
+        )
+        wanted = {*(placement.model for placement in placed), *gathering}
         if (unresolved := next((it for it in servable if it in wanted and it not in catalog.specs), None)) is None:
             return [DesiredReplica(catalog.specs[it.model], it.gpus, id=it.id or new_replica_id()) for it in placed]
         with contextlib.suppress(RefusedError):
@@ -107,8 +111,7 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
         raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")
     if spec.tiers and spec.task != "generate":
         raise PoolError(f"its files show that its task is {spec.task}, and only generation has tiers; remove kv_tiers")
-    if catalog.backend is not Backend.STUB:
-        remote_code.require_consent(weights.traits, model.vllm_args)
+    remote_code.require_consent(weights.traits, model.vllm_args)
     if problem := spec.fit_error(gpu):
         raise PoolError(problem)
     hub.require_space(spec.weights, after=[each.weights for each in catalog.specs.values()])
@@ -117,16 +120,14 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
 
 def _resolve_adapters(catalog: Catalog, base: EngineSpec) -> None:
     """An adapter that cannot be served is no obstacle to its base, or to the other adapters."""
-    config, folder, max_rank = catalog.config, catalog.path.parent, base.flag("--max-lora-rank") or ""
+    config, folder = catalog.config, catalog.path.parent
     for name in config.adapters_of(base.model):
         source = config.source_of(name)
         try:
             if catalog.backend is Backend.STUB and not (hub.is_path(source) or hub.local_folder(source, folder)):
                 adapter = adapters.imagined(config, name)
             else:
-                adapter = adapters.locate(
-                    config, name, folder, base.weights, int(max_rank) if max_rank.isdecimal() else None
-                )
+                adapter = adapters.locate(config, name, folder, base.weights)
             hub.require_space(adapter, after=[base.weights])
         except PoolError as error:
             catalog.unservable[name] = str(error)
@@ -166,6 +167,8 @@ def _locate(config: Config, name: str, backend: Backend, base: Path) -> Weights:
         log.info("Checking %s", source)
         return hub.locate(source, config.revision_of(name), base)
     folder = hub.local_folder(source, base)
+    if folder:
+        hub.reject_adapter(folder)
     weights = Weights(shape_or_guess(str(folder or source)), str(folder or source))
     with contextlib.suppress(PoolError, OSError):  # The stub needs no files, so it also serves a broken folder.
         return replace(weights, traits=traits.in_folder(folder)) if folder else weights

@@ -22,7 +22,7 @@ class Gain(Struct):
     gpu: str | None
     from_model: str | None
     lost_tokens_per_s: float
-    gpus: int = 1  # The GPUs that the recipient would get.
+    gpus: int = 1  # The GPUs that the recipient would get, or that must be added for its next replica.
     replicas: int = 1
 
 

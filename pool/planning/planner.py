@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pool.config import toml_file
@@ -41,6 +41,9 @@ class Group:
     subject: Subject
     jobs: list[Job]
     measured: dict[str, Learned]  # the costs that a real pool measured, by GPU type
+    notes: dict[str, None] = field(
+        default_factory=dict
+    )  # those of the model, and of each of its adapters that has a job
 
 
 def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learned]) -> list[Group]:
@@ -50,6 +53,7 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
     for index, job in enumerate(file.job):
         subject = subjects[job.model]
         group = groups.setdefault(subject.name.casefold(), Group(subject, [], speed.measurements(subject, learned)))
+        group.notes.update(dict.fromkeys(subject.notes))
         price = job.price or subject.config.models[subject.adapter or subject.name].price
         group.jobs.append(job.model_copy(update={"name": job.name or f"job {index + 1}", "price": price}))
         if job.gpus and job.gpus % (size := subject.entry.gpus_per_replica):
@@ -188,7 +192,7 @@ def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
 
 
 def _notes(group: Group, card: GpuType) -> Iterator[str]:
-    yield from group.subject.notes
+    yield from group.notes
     measured = group.measured.get(card.name)
     if group.subject.origin is Origin.GUESS:
         yield "Its size is a guess from its name."

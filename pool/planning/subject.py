@@ -12,7 +12,7 @@ from pool.domain.weights import Weights
 from pool.engines.vllm import command
 from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError, did_you_mean
-from pool.node.weights import hub, traits
+from pool.node.weights import adapters, hub, traits
 from pool.sizing import model_files
 from pool.sizing import shape as shapes
 from pool.sizing.architecture import Architecture
@@ -65,10 +65,7 @@ class Finder:
             any_case = {each.casefold(): name for each, name in config.owners.items()}
             if name := config.owners.get(wanted) or any_case.get(wanted.casefold()):
                 subject = self._examine(base := config.base_of(name), config, path.parent, listed=True)
-                if base == name:
-                    return subject
-                note = f"{name} is an adapter, and runs on the replicas of {base}."
-                return replace(subject, notes=(*subject.notes, note), adapter=name)
+                return subject if base == name else _with_adapter(subject, name, path.parent)
         config = self._own.model_copy(update={"models": {wanted: Model()}})
         return self._examine(wanted, config, self._base, listed=False)
 
@@ -101,6 +98,15 @@ class Finder:
 _FORMS = "Give a catalog name, a Hub id such as org/repo, a folder, or a size such as 72b-fp8."
 
 
+def _with_adapter(base: Subject, name: str, folder: Path) -> Subject:
+    note = f"{name} is an adapter, and runs on the replicas of {base.name}."
+    try:
+        adapters.locate(base.config, name, folder, Weights(base.shape, base.source, base.traits))
+    except PoolError as error:
+        note += f" The pool would not serve it as it is: {error}."
+    return replace(base, notes=(*base.notes, note), adapter=name)
+
+
 def _of_files(name: str, config: Config, shape: Shape, origin: Origin, found: Traits) -> Subject:
     """Returns a subject whose entry names the task that its files show. A model that is not served is still sized."""
     notes: tuple[str, ...] = ()
@@ -115,6 +121,7 @@ def _of_files(name: str, config: Config, shape: Shape, origin: Origin, found: Tr
 def _in_folder(folder: Path) -> tuple[Shape, Origin]:
     path = next((folder / name for name in model_files.CONFIGS if (folder / name).is_file()), None)
     if path is None:
+        hub.reject_adapter(folder)
         raise PoolError(f"{folder} holds no config.json")
     architecture = Architecture(model_files.read_config(path))
     if not (architecture.layers and architecture.heads and architecture.head_size):

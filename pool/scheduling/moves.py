@@ -63,3 +63,14 @@ def propose(
     if state.budget_problems_for(name, [placement.id for placement in gone], len(new)):
         return None
     return ProposedMove(tuple(donor for donor in donors if donor.placement in gone), tuple(new), why)
+
+
+def to_minimum(state: PoolState, name: str) -> ProposedMove | None:
+    """Returns a move that gives a model below its min_gpus a replica, out of what one other model has above its own."""
+    for donor in sorted(state.config.managed, key=lambda model: -surplus_of(state, model)):
+        if not (surplus := surplus_of(state, donor)):
+            break
+        move = propose(state, name, quickest_to_drain(state, donor)[:surplus], "it is below its min_gpus")
+        if move and move.old:
+            return move
+    return None

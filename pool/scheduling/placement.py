@@ -67,13 +67,17 @@ def describe_shortfall(name: str, model: Model, count: int) -> str:
     )
 
 
+def missing_gpus(layout: Layout, need: Need) -> int:
+    """Returns how many GPUs must join the free ones for a replica. It is at least 1."""
+    sizes = range(min(len(layout.free), need.gpus - 1), 0, -1)
+    return need.gpus - next((size for size in sizes if any(layout.choices(need._replace(gpus=size)))), 0)
+
+
 def describe_gap(layout: Layout, need: Need) -> str:
     """Says what a model that spans GPUs lacks for its next replica. The text follows the word "needs"."""
-    free = [gpu for gpu in layout.free if layout.fits(need.model, gpu)]
-    sizes = range(min(len(free), need.gpus - 1), 0, -1)
-    usable = next((size for size in sizes if any(layout.choices(need._replace(gpus=size)))), 0)
-    missing = need.gpus - usable
-    why = ", because some of the free GPUs failed the fabric's checks together" if usable < len(free) else ""
+    missing, free = missing_gpus(layout, need), sum(layout.fits(need.model, gpu) for gpu in layout.free)
+    is_split = need.gpus - missing < free and not any(layout.choices(need))
+    why = ", because some of the free GPUs failed the fabric's checks together" if is_split else ""
     return f"{missing} more GPU{'s' * (missing > 1)} for a replica of {need.gpus}{why}"
 
 

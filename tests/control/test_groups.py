@@ -7,7 +7,7 @@ import pytest
 from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Restart
 from pool.domain.gpu import Errors
 from router.protocol import Outcome
-from tests.control.fakes import gpu_id
+from tests.control.fakes import gpu_id, now
 from tests.control.harness import catalog, eventually, said
 
 PAIR = "gpus_per_replica = 2\n"
@@ -114,3 +114,22 @@ async def test_apply_follows_its_own_skip_checks(up):
     pool.toml = catalog('skip_checks = ["peer", "collective"]', small="max_gpus = 1", big=PAIR)
     await pool.do(Apply())
     assert groups(pool) == [[1, 2]]
+
+
+@pytest.mark.parametrize("rebalance", ["false", "true"])
+async def test_a_model_that_has_lost_its_group_is_offered_what_another_can_spare(up, rebalance):
+    pool = await up(catalog(f"rebalance = {rebalance}", big=PAIR + "max_gpus = 2", small=""), 5)
+    with pool.serving_throughout("small"):
+        pool.host.errors[gpu_id(groups(pool)[0][0])] = Errors(0, 1)
+        await asyncio.sleep(30)
+        if rebalance == "false":
+            advice = pool.plane.rebalancer.adviser.advise(now())
+            assert "it needs 1 more GPU" in pool.model("big").detail and advice.next_card.gpus == 1
+            assert f"`pool move {advice.move.gpu} big`" in pool.model("big").detail
+            await pool.do(Move(gpu=advice.move.gpu, model="big"))
+    assert pool.router.serves("big")
+
+
+async def test_no_gpu_is_kept_for_a_group_that_the_heads_do_not_allow(up):
+    pool = await up(catalog(small="", big="gpus_per_replica = 6"), 3)
+    assert pool.gpus() == ["small"] * 3 and "cannot divide its 32 attention heads" in pool.model("big").detail

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pool.control.resolver import resolve
+from pool.domain.backend import Backend
 from pool.errors import PoolError, UsageError
 from tests import hub
 from tests.in_process import run_pool
@@ -69,8 +70,9 @@ def test_new_files_in_the_same_folder_are_a_new_version(resolved):
 
 def test_an_adapter_without_a_base_is_told_to_name_one(resolved, tmp_path):
     resolved(adapter_files())
-    with pytest.raises(PoolError, match="is a LoRA adapter; set base"):
-        spec_of(tmp_path / "adapter")
+    for backend in (Backend.GPU, Backend.STUB):
+        with pytest.raises(PoolError, match="is a LoRA adapter; set base"):
+            spec_of(tmp_path / "adapter", backend=backend)
 
 
 @pytest.mark.parametrize(

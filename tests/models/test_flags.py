@@ -1,6 +1,7 @@
 """Every spelling of a flag in vllm_args counts as that flag."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,10 @@ from pool.domain.backend import Backend
 from pool.engines.stub.setup import parse_flags
 from pool.engines.vllm.command import arguments
 from pool.errors import UsageError
+from pool.node.hardware.simulated import StubHost
+from pool.serve.launcher import plan_launch
+from pool.store.folder import StateFolder
+from tests.models.folders import MI350P, spec_of
 
 
 @pytest.fixture
@@ -139,3 +144,19 @@ def test_a_key_that_is_wrong_or_that_a_flag_contradicts_is_refused(load, args, k
 def test_a_revision_of_a_folder_draws_a_warning(load):
     (warning,) = load(keys='source = "./m"\nrevision = "v1"').warnings()
     assert "pins nothing" in warning
+
+
+def test_the_engine_of_a_group_sees_and_locks_exactly_its_gpus(tmp_path):
+    host, spec = StubHost(4), spec_of("70b-fp8", "gpus_per_replica = 2", Backend.STUB)
+    launch = plan_launch(spec, gpus := host.gpus()[1::2], host, "weights", "", StateFolder(tmp_path))
+    assert launch.env["ROCR_VISIBLE_DEVICES"] == ",".join(gpu.id for gpu in gpus)
+    assert launch.env["HIP_VISIBLE_DEVICES"] == launch.env["CUDA_VISIBLE_DEVICES"] == "0,1"
+    assert len({launch.lock, *launch.more_locks}) == 2 and launch.env["NCCL_SOCKET_IFNAME"] == "lo"
+    assert "--disable-custom-all-reduce" in launch.command
+
+
+def test_a_hybrid_that_nearly_fills_its_gpu_gets_no_more_streams_than_it_has_states_for():
+    spec = spec_of("8b", backend=Backend.STUB)
+    shape = replace(spec.weights.shape, weight_bytes=130e9, state_bytes=50 << 20)
+    hybrid = replace(spec, weights=replace(spec.weights, shape=shape))
+    assert spec.streams_on(MI350P) == 512 and 1 < hybrid.streams_on(MI350P) < 12e9 / shape.state_bytes

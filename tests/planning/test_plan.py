@@ -202,3 +202,34 @@ def test_a_broken_costs_file_is_named_and_does_not_stop_a_plan(plan, path, learn
         save(path, learned)
     ran = plan(JOB + "users = 1")
     assert ran.status == 0 and "costs.json" in ran.json["notes"][0]
+
+
+WIDE = """
+[models.coder]
+source = "480b-a35b-fp8"
+gpus_per_replica = 4
+[models.small]
+source = "8b-fp8"
+gpu_share = 0.5
+price = { input = 1, output = 1 }
+[models.tuned]
+base = "small"
+price = { input = 3, output = 3 }
+[models.guard]
+source = "1b"
+gpu_share = 0.25
+"""
+
+
+def light_jobs(*models):
+    return "".join(f'[[job]]\nmodel = "{it}"\nrate = 0.5\nprompt_tokens = 500\noutput_tokens = 50\n' for it in models)
+
+
+def test_a_plan_counts_whole_groups_packs_shares_and_runs_adapters_on_their_base(plan):
+    Path("models.toml").write_text(WIDE)
+    result = json.loads(plan(light_jobs("coder", "small", "tuned", "guard")).stdout)
+    assert [(it["model"], it["gpus"]) for it in result["models"]] == [("coder", 4), ("small", 1), ("guard", 1)]
+    assert (result["gpus"], result["promise_kept"]) == (5, True)
+    base, tuned = (job["revenue_usd_per_hour"] for job in result["models"][1]["jobs"])
+    assert tuned == pytest.approx(3 * base) and "1/2 of its speed" in " ".join(result["models"][1]["notes"])
+    assert "Set gpus to a multiple of 4" in plan(light_jobs("coder") + "gpus = 6").stderr

@@ -1,12 +1,15 @@
 """The stub's scheduler and timing, in virtual time."""
 
+import os
 import random
+import time
 
 import pytest
 
 from pool.engines.stub.cache import block_hashes
+from pool.engines.stub.neighbours import Neighbours
 from pool.engines.stub.scheduler import Limits, Scheduler, Sequence
-from pool.engines.stub.timing import MI350P, Timing
+from pool.engines.stub.timing import MI350P, Timing, Work
 from pool.sizing.fit import Fit
 from pool.sizing.shape import from_name
 
@@ -117,3 +120,26 @@ def test_a_crowded_cache_preempts_yet_finishes_all_and_ends_empty(seed):
     assert scheduler.preemptions > 0
     assert all(sequence.generated == sequence.output_tokens for sequence in live)
     assert scheduler.cache.free == scheduler.cache.capacity
+
+
+def test_a_group_pays_for_its_all_reduces_and_most_in_a_prefill():
+    shape, decode, prefill = from_name("70b-fp8"), Work(1, 1), Work(1, 8192)
+    alone, ideal, group = Timing(shape), Timing(shape.on_each_of(4)), Timing(shape.on_each_of(4), gpus=4)
+    assert ideal.step_s(decode) < group.step_s(decode) < alone.step_s(decode) / 1.5
+    # Each GPU sends three quarters of the activations twice, in two all-reduces for each of 80 layers.
+    assert group.step_s(prefill) - ideal.step_s(prefill) == pytest.approx(160 * 1.5 * 8192 * 8192 * 2 / 45e9, rel=0.02)
+
+
+def test_a_sequence_whose_adapter_has_no_slot_is_passed_over():
+    scheduler = scheduler_for("8b-fp8", adapters=1)
+    for adapter in ("a", "b", "a", ""):
+        scheduler.add(Sequence(10, 2, adapter=adapter))
+    assert [[it.adapter for it in scheduler.step().admitted] for _ in range(3)] == [["a", "a", ""], [], ["b"]]
+
+
+def test_stub_processes_on_one_gpu_slow_each_other_only_while_they_are_busy(tmp_path):
+    own, neighbour = Neighbours(tmp_path), tmp_path / "1"
+    neighbour.touch()
+    for busy_until, expected_s in ((time.time() + 600, 2), (0, 1)):
+        os.utime(neighbour, (0, busy_until))
+        assert own.take_turn(1) == expected_s

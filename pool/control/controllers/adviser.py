@@ -1,11 +1,16 @@
 """Feeds a running pool's figures to the rebalancing policy, and finds the replicas for the moves that it advises."""
 
 from collections.abc import Iterator
+from itertools import chain
+
+from msgspec.structs import replace
 
 from pool.domain.advice import Advice, Gain, ModelUtilization
 from pool.domain.pool_state import PoolState
 from pool.scheduling import rebalance
-from pool.scheduling.moves import ProposedMove, donors_with, propose, quickest_to_drain
+from pool.scheduling.layout import Layout, Need
+from pool.scheduling.moves import ProposedMove, donors_with, propose, quickest_to_drain, to_minimum
+from pool.scheduling.placement import missing_gpus
 from pool.scheduling.rebalance import Cooldown, ModelDemand
 from pool.telemetry.traffic import SPAN_S, Span, Traffic, share
 
@@ -32,18 +37,24 @@ class Adviser:
         waiting = next(iter(state.desired.shortfalls()), None)
         with_room = [demand for demand in demands if not state.budget_problems_for(demand.name)]
         neediest = next((it for it in with_room if it.name == waiting), None) or rebalance.best_recipient(with_room)
-        moves = (_gain(recipient, donor, move) for donor, recipient, move in self._as_moves(self._trades(demands)))
+        by_name = {demand.name: demand for demand in demands}
+        moves = chain(
+            (_gain(by_name[move.model], by_name[move.old[0].model], move) for move in self._to_minimums()),
+            (_gain(recipient, donor, move) for donor, recipient, move in self._as_moves(self._trades(demands))),
+        )
         return Advice(
             round(self._window_s(now)),
             state.config.pool.rebalance,
             [self._utilization(demand, now) for demand in demands],
             next(moves, None),
-            _gain(neediest) if neediest else None,
+            self._next_gpus(neediest) if neediest else None,
         )
 
     def confirmed_moves(self, now: float) -> Iterator[ProposedMove]:
         trades = self._trades(self.demands(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
-        return (move for _, _, move in self._as_moves(self._cooldown.confirmed(trades, now)))
+        return chain(
+            self._to_minimums(), (move for _, _, move in self._as_moves(self._cooldown.confirmed(trades, now)))
+        )
 
     def demands(self, now: float) -> list[ModelDemand]:
         ready, window_s, demands = self._state.serving_counts(), max(self._window_s(now), SPAN_S), []
@@ -66,6 +77,15 @@ class Adviser:
             if window_s >= Cooldown.LEAST_S:
                 self.capacities[name] = demand.seen_capacity
         return demands
+
+    def _to_minimums(self) -> Iterator[ProposedMove]:
+        """Yields the moves for the models that are below their min_gpus, as they are after the loss of a GPU."""
+        state = self._state
+        return filter(None, (to_minimum(state, name) for name in state.desired.shortfalls() if state.is_reconciled))
+
+    def _next_gpus(self, recipient: ModelDemand) -> Gain:
+        missing = missing_gpus(Layout.of(self._state), Need(recipient.name, recipient.size))
+        return replace(_gain(recipient), gpus=missing)
 
     def _utilization(self, it: ModelDemand, now: float) -> ModelUtilization:
         config, recent = self._state.config, self._recent(it.name, now)

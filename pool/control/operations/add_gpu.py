@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pool.control.gpu_checks import MAX_GROUP_TRIES, GroupError
-from pool.control.operations.gpus import model_named, spec_for
+from pool.control.operations.gpus import describe_service, model_named, spec_for
 from pool.control.operations.messages import AddGpu, Result
 from pool.control.operations.transaction import Transaction
 from pool.control.resolver import RefusedError
@@ -41,9 +41,7 @@ async def add_gpu(transaction: Transaction, request: AddGpu, refusals: Mapping[s
     await transaction.run(transaction.planner().plan((), replica))
     if spec.share < 1 and not name:
         await _fill(transaction, gpu)
-    others = ", ".join(each for each in replica.gpus if each != gpu.id)
-    served = " and ".join(state.models_on(gpu.id)) + f", together with {others}" * bool(others)
-    return Result(f"{gpu.id} serves {served}.", gpu.id, spec.model)
+    return Result(describe_service(state, gpu.id), gpu.id, spec.model)
 
 
 async def _next_gpu(transaction: Transaction, names: list[str], is_named: bool) -> Gpu:

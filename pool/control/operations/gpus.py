@@ -48,7 +48,7 @@ async def move(transaction: Transaction, request: Move) -> Result:
             gap = describe_gap(layout.without([donor.placement for donor in donors]), need)
             raise RefusedError(name, f"it needs {gap}; `pool add-gpu --model {name}` adds one")
         await _reassign(transaction, transaction.planner().start(DesiredReplica(spec, found.gpus), first=donors))
-    return Result(f"{gpu.id} serves {name}.", gpu.id, name)
+    return Result(describe_service(state, gpu.id), gpu.id, name)
 
 
 async def restart(transaction: Transaction, request: Restart) -> Result:
@@ -74,6 +74,11 @@ async def check(transaction: Transaction) -> Result:
     disks = await asyncio.to_thread(storage.examine, catalog.config, catalog.path.parent)
     transaction.operation.report = msgspec.structs.replace(report, storage=disks)
     return Result("The checks passed." if report.ok else "A check failed.", changed=False)
+
+
+def describe_service(state: PoolState, gpu: str) -> str:
+    others = ", ".join(each for replica in state.desired.on_gpu(gpu) for each in replica.gpus if each != gpu)
+    return f"{gpu} serves {' and '.join(state.models_on(gpu))}{f', together with {others}' * bool(others)}."
 
 
 def model_named(state: PoolState, wanted: str) -> str:

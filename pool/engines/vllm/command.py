@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pool.config import otel
 from pool.config.schema import Config, Model
-from pool.config.vllm_flags import LORA_RANKS, flag_value, mentions
+from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
 from pool.domain.weights import Weights
@@ -26,7 +26,7 @@ Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the f
 
 _CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
 _CPU_BATCH_TOKENS = 512
-_ADAPTER_RANK, _ADAPTER_MEMORY_SHARE, _ADAPTERS_IN_HOST_MEMORY = 64, 0.08, 64
+_ADAPTER_MEMORY_SHARE, _ADAPTERS_IN_HOST_MEMORY = 0.08, 64
 _MOST_ADAPTER_SLOTS = {Backend.GPU: 32, Backend.STUB: 32, Backend.CPU: 4}
 _TEMPLATES = Path(__file__).parent
 _ANY_STUB = Family(tool_parser="llama3_json")  # The stub calls tools whatever the model's family.
@@ -164,12 +164,12 @@ def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None
     if given["--max-lora-rank"] and rank not in LORA_RANKS:
         raise PoolError(f"--max-lora-rank takes {one_of(LORA_RANKS)}; correct vllm_args")
     room = _ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
-    fitting = int(room / max(shape.adapter_bytes(rank or _ADAPTER_RANK), 1))
+    fitting = int(room / max(shape.adapter_bytes(rank or DEFAULT_ADAPTER_RANK), 1))
     slots = slots or min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend], in_memory or _ADAPTERS_IN_HOST_MEMORY)
     return {
         "--enable-lora": "",
         "--max-loras": str(slots),
-        "--max-lora-rank": str(_ADAPTER_RANK),
+        "--max-lora-rank": str(DEFAULT_ADAPTER_RANK),
         "--max-cpu-loras": str(max(slots, _ADAPTERS_IN_HOST_MEMORY)),
     }
 

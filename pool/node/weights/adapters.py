@@ -10,7 +10,7 @@ from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils._safetensors import SafetensorsFileMetadata
 
 from pool.config.schema import Config
-from pool.config.vllm_flags import LORA_RANKS
+from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_value
 from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
@@ -28,9 +28,7 @@ class _Files(NamedTuple):
     weight_bytes: int
 
 
-def locate(
-    config: Config, name: str, folder: Path, base: Weights | None = None, max_rank: int | None = None
-) -> Adapter:
+def locate(config: Config, name: str, folder: Path, base: Weights | None = None) -> Adapter:
     """Finds an adapter. A PoolError's message completes the sentence "the adapter is not served: ..."."""
     source, revision, base_name = config.source_of(name), config.revision_of(name), config.base_of(name)
     identity: list[object] = []
@@ -44,7 +42,10 @@ def locate(
             files = _in_folder(cached)
         else:
             files = hub.ask(source, folder, partial(_on_hub, source, revision))
-    if (rank := rank_of(read_json(files.config))) > (max_rank or rank):
+    given = flag_value(config.models[base_name].vllm_args, "--max-lora-rank") or ""
+    if (rank := rank_of(read_json(files.config))) > (
+        max_rank := int(given) if given.isdecimal() else DEFAULT_ADAPTER_RANK
+    ):
         raise PoolError(f"its rank is {rank}, and {base_name} takes {max_rank}; {_rank_fix(rank, base_name)}")
     if base and base.traits.config:  # Otherwise the base's shape is a guess.
         require_match({key: it.shape for key, it in files.header.tensors.items()}, base.shape)

@@ -140,15 +140,19 @@ def require_space(weights: Weights | Adapter, after: Iterable[Weights | Adapter]
         )
 
 
-def _reject_adapter(source: str | Path, names: Collection[str]) -> None:
-    if adapter_files.CONFIG in names and "config.json" not in names:
+def reject_adapter(source: str | Path, names: Collection[str] = ()) -> None:
+    """Raises if a folder, or a repository with files of these names, holds an adapter and no model."""
+    held = [
+        name for name in (adapter_files.CONFIG, "config.json") if name in names or os.path.isfile(Path(source, name))
+    ]
+    if held == [adapter_files.CONFIG]:
         raise PoolError(
             f"{source} is a LoRA adapter; set base to the catalog's name for the model that it was made for"
         )
 
 
 def _in_folder(folder: Path) -> Weights:
-    _reject_adapter(folder, os.listdir(folder))
+    reject_adapter(folder)
     return Weights(model_files.shape_of(folder), folder, traits.in_folder(folder))
 
 
@@ -168,7 +172,7 @@ def _on_hub(repository: str, revision: str) -> Weights:
     weights = model_files.weight_files(sizes)
     config = next((name for name in model_files.CONFIGS if name in sizes), None)
     if config is None or not weights:
-        _reject_adapter(repository, sizes)
+        reject_adapter(repository, sizes)
         raise PoolError(f"{repository} holds no {'safetensors weights' if config else 'config.json'}; correct source")
     # Anyone can list a gated repository. Only a request for its weights shows whether access is granted.
     hub.get_hf_file_metadata(hub.hf_hub_url(repository, weights[0], revision=revision))
