@@ -227,9 +227,9 @@ def light_jobs(*models):
 
 def test_a_plan_counts_whole_groups_packs_shares_and_runs_adapters_on_their_base(plan):
     Path("models.toml").write_text(WIDE)
-    result = json.loads(plan(light_jobs("coder", "small", "tuned", "guard")).stdout)
+    result = plan(light_jobs("coder", "small", "tuned", "guard")).json
     assert [(it["model"], it["gpus"]) for it in result["models"]] == [("coder", 4), ("small", 1), ("guard", 1)]
     assert (result["gpus"], result["promise_kept"]) == (5, True)
     base, tuned = (job["revenue_usd_per_hour"] for job in result["models"][1]["jobs"])
     assert tuned == pytest.approx(3 * base) and "1/2 of its speed" in " ".join(result["models"][1]["notes"])
-    assert "Set gpus to a multiple of 4" in plan(light_jobs("coder") + "gpus = 6").stderr
+    assert "Set gpus to a multiple of 4" in plan(light_jobs("coder") + "gpus = 6").err
