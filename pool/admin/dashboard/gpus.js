@@ -7,7 +7,7 @@ export function sockets({ gpus, urls }, hueOf) {
   const groups = nodes.map((node) => {
     const own = gpus.filter((gpu) => gpu.numa_node === node);
     const title = `${node === null ? "Socket unknown" : `Socket ${node}`} · ${plural(own.length, "GPU")}`;
-    return group(title, own.map((gpu) => gpuTile(gpu, hueOf(gpu.model))));
+    return group(title, own.map((gpu) => gpuTile(gpu, hueOf)));
   });
   return urls.length ? [...groups, group("Engines elsewhere", urls.map((url) => remote(url, hueOf(url.model))))] : groups;
 }
@@ -23,7 +23,7 @@ function group(title, tiles) {
   return el("div", "socket", el("h3", "faint", title), el("div", "tiles", tiles));
 }
 
-function gpuTile({ sensors, ...gpu }, hue) {
+function gpuTile({ sensors, ...gpu }, hueOf) {
   const load = el("meter", "");
   load.value = sensors.load ?? 0;
   const errors = [
@@ -37,14 +37,14 @@ function gpuTile({ sensors, ...gpu }, hue) {
     ["temperature", sensors.temperature_c, celsius],
     ["power", sensors.power_w, watts],
   ].map(([name, value, format]) => el("span", "", value === null ? `${name} unknown` : format(value)));
-  const models = gpu.models.join(" + ") || null;
   const others = gpu.group.filter((index) => index !== gpu.index).map((index) => `#${index}`);
-  const node = tile(`#${gpu.index}`, gpu.state, models, hue, [gpu.detail, ...errors], [
+  const node = tile(`#${gpu.index}`, gpu.state, gpu.model, hueOf(gpu.model), [gpu.detail, ...errors], [
+    ...gpu.models.slice(1).map((name) => el("p", `named ${hueOf(name)}`, name)),
     others.length > 0 && el("p", "faint", `one replica with ${others.join(", ")}`),
     sensors.load !== null && load,
     el("p", "faint readings", readings),
   ]);
-  node.title = [gpu.id, gpu.pci_address, models, gpu.detail, ...gpu.warnings].filter(Boolean).join("\n");
+  node.title = [gpu.id, gpu.pci_address, ...gpu.models, gpu.detail, ...gpu.warnings].filter(Boolean).join("\n");
   return node;
 }
 
