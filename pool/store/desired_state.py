@@ -28,7 +28,7 @@ class StoredState(versioned.Versioned, omit_defaults=True):
 
     @classmethod
     def of(cls, it: DesiredState) -> "StoredState":
-        replicas = tuple(sorted((replica.placement for replica in it.managed), key=lambda placement: placement.gpus))
+        replicas = tuple(sorted((replica.placement for replica in it.managed), key=lambda it: (it.gpus, it.model)))
         return cls(VERSION, replicas, it.reserved, it.removed, dict(it.quarantined), dict(it.no_preempt), it.stub_gpus)
 
     def restored(self, catalog: Catalog, replicas: tuple[DesiredReplica, ...]) -> DesiredState:

@@ -23,6 +23,7 @@ from tests.virtual_time import VirtualTimeLoop
 
 SEQUENCES = int(os.environ.get("SEQUENCES", "100"))
 BATCH = 50
+RARE = (317, 892)  # A restart on a shared GPU that fails midway, and a stand-in for a model that is still loading.
 EVENTS = 14
 
 
@@ -216,9 +217,9 @@ def apart_from(quarantined, stored):
     return replicas, stored.removed, stored.no_preempt, plugged
 
 
-@pytest.mark.parametrize("first_seed", range(0, SEQUENCES, BATCH))
-def test_properties_hold_over_random_sequences(first_seed, changed_by_failures, caplog):
-    for seed in range(first_seed, first_seed + BATCH):
+@pytest.mark.parametrize("seeds", [*(range(it, it + BATCH) for it in range(0, SEQUENCES, BATCH)), RARE], ids=str)
+def test_properties_hold_over_random_sequences(seeds, changed_by_failures, caplog):
+    for seed in seeds:
         with asyncio.Runner(loop_factory=lambda: VirtualTimeLoop(resolution_s=1)) as runner:
             try:
                 runner.run(kind_of(seed)(seed).run())

@@ -132,7 +132,8 @@ def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[s
     late: list[Step] = []
     while step := min(pending(), key=order, default=None):  # Each step changes what the next one would displace.
         phase = late if late or order(step)[0] else early
-        phase += (planned := planner.plan(step.old, step.new, may_stand_in=placed))
+        is_stand_in = step.new is None and step.old[0] in stand_ins  # If it got a stand-in too, the plan would not end.
+        phase += (planned := planner.plan(step.old, step.new, may_stand_in=() if is_stand_in else placed))
         stand_ins += [it.new for it in planned if it.new and it.new is not step.new and planner.runs(it.new)]
         to_start = [it for it in to_start if it is not step.new]
     return early, late
