@@ -13,7 +13,7 @@ from pool.cli.bench_options import BenchOptions
 from pool.cli.common import Json, state_folder, with_options_of
 from pool.cli.output import printable
 from pool.cli.usage import UsageOptions, show_usage
-from pool.config.schema import Locations
+from pool.config.locations import Locations
 from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart, Upgrade
 from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.errors import PoolError, UsageError

@@ -12,7 +12,9 @@ from pool.bench.simulation import Engine
 from pool.cli.bench_options import BenchOptions
 from pool.cli.output import say
 from pool.config import models_file
-from pool.config.schema import Config, Locations, Model, base_url
+from pool.config.locations import Locations
+from pool.config.schema import Config, Model
+from pool.config.values import base_url
 from pool.domain.backend import Backend
 from pool.domain.status import Status
 from pool.engines.stub import setup

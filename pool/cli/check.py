@@ -12,7 +12,7 @@ from pool.cli.hosts import HostOptions
 from pool.cli.operations import run_operation
 from pool.cli.output import Narrator, say_json
 from pool.config import models_file
-from pool.config.schema import Locations
+from pool.config.locations import Locations
 from pool.control.operations.messages import Check
 from pool.domain.kv_tiers import KvTiers
 from pool.errors import PoolError

@@ -9,7 +9,7 @@ import typer
 from pool.admin.client import AdminClient, NotRunningError
 from pool.cli.output import say
 from pool.config import models_file
-from pool.config.schema import Locations
+from pool.config.locations import Locations
 from pool.domain.status import Status
 from pool.errors import PoolError
 from pool.store.folder import StateFolder

@@ -9,7 +9,7 @@ import typer
 from pool.bench.agent_results import AgentSummary
 from pool.cli.output import say, say_json, say_table
 from pool.config import models_file
-from pool.config.schema import Locations
+from pool.config.locations import Locations
 from pool.errors import PoolError
 from pool.planning import jobs, planner
 from pool.planning.report import ModelPlan, Plan

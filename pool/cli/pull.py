@@ -11,7 +11,8 @@ from msgspec import Struct
 
 from pool.cli.output import Narrator, say, say_json, say_table
 from pool.config import models_file
-from pool.config.schema import Config, Locations
+from pool.config.locations import Locations
+from pool.config.schema import Config
 from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError, UsageError, did_you_mean

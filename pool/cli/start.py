@@ -17,7 +17,7 @@ from pool.cli.inventory import problem_lines
 from pool.cli.output import logging_to_terminal, output_in_background, say
 from pool.cli.progress import StartProgress, unservable_lines
 from pool.config import models_file
-from pool.config.schema import Locations
+from pool.config.locations import Locations
 from pool.control import ports, resolver
 from pool.control.holdings import Holdings
 from pool.control.main import RunningPool

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from pool.config import toml_file, vllm_yaml
-from pool.config.schema import BmcTable, Config, KvTiersTable, Locations, Model, Overrides, PoolTable, Price, SlaTable
+from pool.config.locations import Locations
+from pool.config.schema import BmcTable, Config, KvTiersTable, Model, Overrides, PoolTable, Price, SlaTable
 from pool.config.toml_file import fix_for, key, mistakes, show
 from pool.config.vllm_flags import adapter_names, flag_value
 from pool.errors import UsageError, did_you_mean

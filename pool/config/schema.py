@@ -1,145 +1,42 @@
 """The settings that an operator can change. Flags override POOL_* variables, which override models.toml."""
 
-import ipaddress
 import math
-import os
-import re
-import shlex
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from pool.config.vllm_flags import OFFLOAD_FLAGS, adapter_names, flag_value, flag_values, mentions, reject_reserved
+from pool.config.values import (
+    Amount,
+    AnyCase,
+    Argument,
+    BaseUrl,
+    BmcUrl,
+    BmcUser,
+    Command,
+    Domain,
+    Folder,
+    Name,
+    OmittableField,
+    Origin,
+    Port,
+    Revision,
+    Source,
+    Variable,
+    Words,
+    is_loopback,
+)
+from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, mentions, reject_reserved
 from router import protocol
 from router.protocol import Sla, Task
 
 MAX_MODELS = 1000
-MAX_NAME_LENGTH = 200
-LOWEST_LIKELY_PRICE = 0.001  # USD per million tokens. A lower figure was probably meant for one token.
 MAX_GPUS_PER_REPLICA = 64
 _ADAPTER_KEYS = ("base", "source", "revision", "aliases", "price", "fallbacks")
 _ENGINE_KEYS = {"min_gpus", "max_gpus", "gpus_per_replica", "gpu_share", "vllm", "vllm_args", "env"}
-_LOST_WITHOUT = {
-    "cache_salt": "all API keys share its prefix cache, and one key could tell by timing what another has sent",
-    "stream_options": "its streams are billed by estimate unless the engine reports their usage unasked",
-}
-
-
-def _name(text: str) -> str:
-    if not (0 < len(text) <= MAX_NAME_LENGTH and text.isprintable() and text == text.strip() and text[0] != "-"):
-        raise ValueError(f"use 1 to {MAX_NAME_LENGTH} printable characters, with no leading '-' and no outer spaces")
-    return text
-
-
-def _argument(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("remove the NUL character")
-    return text
-
-
-def _source(text: str) -> str:
-    if not text.strip() or text[0] == "-" or "://" in text:
-        raise ValueError('use a Hub id such as "org/repo", or a folder')
-    return _argument(text)
-
-
-def _revision(text: str) -> str:
-    if not re.fullmatch(r"\w[\w./+-]{0,199}", text) or ".." in text:
-        raise ValueError('use a commit, a tag or a branch of the repository, such as "v1.0"')
-    return text
-
-
-def _command(text: str) -> str:
-    if not shlex.split(_argument(text)):
-        raise ValueError("use the path or the name of a command")
-    return text
-
-
-def _variable(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
-        raise ValueError("use the name of an environment variable: letters, digits and underscores")
-    return text
-
-
-def base_url(text: str) -> str:
-    url = urlsplit(text)
-    plain = text.isascii() and text.isprintable() and " " not in text and not url.query and not url.fragment
-    if not plain or url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError('use an address such as "http://127.0.0.1:9100"')
-    if "@" in url.netloc:
-        raise ValueError("leave credentials out of the address, and name the key's variable in api_key_env")
-    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
-
-
-def _bmc_url(text: str) -> str:
-    if "@" in text:
-        raise ValueError("leave credentials out of the address, and use user and password_env")
-    found = re.fullmatch(r"(https?://(?:[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::\d+)?)(?:/redfish(?:/v1)?)?/?", text.lower())
-    if not found or urlsplit(found[1]).port == 0:
-        raise ValueError('use an address such as "https://bmc.example.com", with no path')
-    return found[1]
-
-
-def _bmc_user(text: str) -> str:
-    if not text or not text.isprintable() or ":" in text:
-        raise ValueError("use the name of an account on the BMC, with no colon")
-    return text
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _domain(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", text.lower()):
-        raise ValueError('use a whole host name such as "images.example.com", with no scheme, port or wildcard')
-    return text.lower()
-
-
-def _origin(text: str) -> str:
-    if not re.fullmatch(r"\*|[a-z-]+://[a-z0-9.:\[\]-]+/?", text.lower()):
-        raise ValueError('use an origin such as "https://app.example.com", with no path; or "*" for all')
-    return text.lower().removesuffix("/")
-
-
-def _folder(text: str) -> str:
-    if not os.path.isabs(path := os.path.expanduser(_argument(text))):
-        raise ValueError('use a whole path such as "/nvme/kv"')
-    return path
-
-
-def _omittable(text: str) -> str:
-    if not re.fullmatch(r"[a-z_][a-z0-9_]{0,63}", name := text.strip().lower()):
-        raise ValueError('use the name of one top-level field of a request, such as "cache_salt"')
-    if name in ("model", "messages", "prompt", "input", "query", "documents", "stream"):
-        raise ValueError(f"no request can be served without {name}; remove it")
-    return name
-
-
-def _number_as_text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value
-
-
-def _words(value: Any) -> Any:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
 
 Check = Literal["link", "aer", "ecc", "memory", "compute", "peer", "collective"]
-AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Words = BeforeValidator(_words)
-Name = Annotated[str, AfterValidator(_name)]
-Argument = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_argument)]
-Command = Annotated[str, AfterValidator(_command)]
-Variable = Annotated[str, AfterValidator(_variable)]
-Amount = Annotated[float, Field(ge=0, le=1e6)]
-Port = Annotated[int, Field(ge=0, le=65535)]
 
 
 class Table(BaseModel):
@@ -174,7 +71,7 @@ class KvTiersTable(Table):
 
     memory_gb: Annotated[Amount, Field(ge=1)]
     disk_gb: Amount = 0
-    disk_path: Annotated[str, AfterValidator(_folder)] | None = None
+    disk_path: Folder | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -186,8 +83,8 @@ class KvTiersTable(Table):
 
 
 class Model(Table):
-    source: Annotated[str, AfterValidator(_source)] | None = None
-    revision: Annotated[str, AfterValidator(_revision)] | None = None
+    source: Source | None = None
+    revision: Revision | None = None
     task: Annotated[Task, AnyCase] = "generate"
     aliases: list[Name] = []
     base: Name | None = None  # This makes the model a LoRA adapter of another.
@@ -202,9 +99,9 @@ class Model(Table):
     kv_tiers: KvTiersTable | None = None
     price: Price | None = None
     fallbacks: list[Name] = []
-    urls: Annotated[list[Annotated[str, AfterValidator(base_url)]], Field(min_length=1, max_length=256)] = []
+    urls: Annotated[list[BaseUrl], Field(min_length=1, max_length=256)] = []
     api_key_env: Variable | None = None
-    omit_fields: Annotated[list[Annotated[str, AfterValidator(_omittable)]], Field(max_length=64)] = []
+    omit_fields: Annotated[list[OmittableField], Field(max_length=64)] = []
     sla: SlaTable = SlaTable()
 
     @property
@@ -298,8 +195,8 @@ class PoolTable(Table):
     probe_timeout_s: Annotated[Amount, Field(gt=0)] = 120
     rebalance: bool = False
     idle_s: Amount = 600
-    media_domains: Annotated[list[Annotated[str, AfterValidator(_domain)]], NoDecode, Words] = []
-    cors_origins: Annotated[list[Annotated[str, AfterValidator(_origin)]], NoDecode, Words] = []
+    media_domains: Annotated[list[Domain], NoDecode, Words] = []
+    cors_origins: Annotated[list[Origin], NoDecode, Words] = []
     public_catalog: bool = False
     list_aliases: bool = False
     keep_alive_after_s: Amount | None = None
@@ -308,8 +205,8 @@ class PoolTable(Table):
 
 
 class BmcTable(Table):
-    url: Annotated[str, AfterValidator(_bmc_url)]
-    user: Annotated[str, AfterValidator(_bmc_user)]
+    url: BmcUrl
+    user: BmcUser
     password_env: Variable
     ca_file: Annotated[Argument, Field(min_length=1)] | None = None
     verify_tls: bool = True
@@ -317,7 +214,7 @@ class BmcTable(Table):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         url = urlsplit(self.url)
-        if url.scheme == "http" and self.verify_tls and not _is_loopback(url.hostname or ""):
+        if url.scheme == "http" and self.verify_tls and not is_loopback(url.hostname or ""):
             raise ValueError("plain http shows the password to the network; use https, or set verify_tls = false")
         if self.ca_file and not (self.verify_tls and url.scheme == "https"):
             raise ValueError("ca_file has no effect with plain http or verify_tls = false; remove one of them")
@@ -364,22 +261,6 @@ class Config(Table):
         names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
-    def warnings(self, task_of: Callable[[str], Task] | None = None) -> Iterator[str]:
-        for name, model in self.models.items():
-            for field in (field for field in model.omit_fields if field in _LOST_WITHOUT):
-                yield f"Warning: {name} leaves out {field}, so {_LOST_WITHOUT[field]}."
-            needed = {"input", "output"} if (task_of(name) if task_of else model.task) == "generate" else {"input"}
-            for side in sorted(needed - model.price.model_fields_set) if model.price else ():
-                yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
-            if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):
-                yield f"Warning: {name} is almost free. Prices are per million tokens, in USD, and not per token."
-            if model.base and self.models[model.base].price and not model.price:
-                yield f"Warning: {name} is free, because an adapter does not get its base's price. Add a price."
-            if model.revision and self.source_of(name).startswith(("/", ".", "~")):
-                yield f"Warning: the source of {name} is a folder, so its revision pins nothing. Remove revision."
-            for adapter in (each for each in adapter_names(model.vllm_args) if each != name):
-                yield f'Warning: no caller can reach {adapter} in --lora-modules. Give it a table with base = "{name}".'
-
     def source_of(self, name: str) -> str:
         return self.models[name].source or name
 
@@ -398,20 +279,3 @@ class Overrides(BaseSettings, PoolTable):
     """The [pool] settings that come from flags and POOL_* variables."""
 
     model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True, strict=False)
-
-
-def _xdg_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gpu-pool"
-
-
-Location = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
-
-
-class Locations(BaseSettings):
-    """File locations. They are not set in models.toml, so `pool down` finds the pool even if that file is broken."""
-
-    model_config = SettingsConfigDict(env_prefix="POOL_", env_ignore_empty=True)
-
-    config: Location | None = None
-    state_dir: Location = Field(default_factory=_xdg_state_dir)
-    sysfs: Location = Path("/sys")

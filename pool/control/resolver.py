@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pool.config import models_file, toml_file
 from pool.config.schema import Config
+from pool.config.values import is_path
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog, Offer
 from pool.domain.desired import DesiredReplica, Endpoint, Placement, new_replica_id
@@ -124,7 +125,7 @@ def _resolve_adapters(catalog: Catalog, base: EngineSpec) -> None:
     for name in config.adapters_of(base.model):
         source = config.source_of(name)
         try:
-            if catalog.backend is Backend.STUB and not (hub.is_path(source) or hub.local_folder(source, folder)):
+            if catalog.backend is Backend.STUB and not (is_path(source) or hub.local_folder(source, folder)):
                 adapter = adapters.imagined(config, name)
             else:
                 adapter = adapters.locate(config, name, folder, base.weights)

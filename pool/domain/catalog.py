@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
+from pool.config.warnings import warnings_of
 from pool.domain.adapter import Adapter
 from pool.domain.backend import Backend
 from pool.domain.engine_spec import EngineSpec
@@ -53,7 +54,7 @@ class Catalog:
         return self.offer_of(model).task
 
     def warnings(self) -> Iterator[str]:
-        return self.config.warnings(self.task_of)
+        return warnings_of(self.config, self.task_of)
 
     def may_fit(self, model: str, gpu: Gpu) -> bool:
         """Returns False only if the model is resolved and known not to fit the GPU."""

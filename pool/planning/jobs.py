@@ -9,7 +9,8 @@ from pydantic_core import ErrorDetails
 from pool.bench.agents import Turn
 from pool.bench.sessions import FULL_CONTEXT, LEAST_CONTEXT, MEAN_TURNS, Agents
 from pool.config import toml_file
-from pool.config.schema import Amount, Name, Price, Table
+from pool.config.schema import Price, Table
+from pool.config.values import Amount, Name
 
 MAX_JOBS = 32
 MAX_GPUS = 1000  # for one model

@@ -5,7 +5,8 @@ from enum import StrEnum
 from pathlib import Path
 
 from pool.config import models_file
-from pool.config.schema import MAX_NAME_LENGTH, Config, Model
+from pool.config.schema import Config, Model
+from pool.config.values import MAX_NAME_LENGTH, is_path
 from pool.domain.backend import Backend
 from pool.domain.traits import Traits
 from pool.domain.weights import Weights
@@ -72,18 +73,17 @@ class Finder:
     def _examine(self, name: str, config: Config, base: Path, listed: bool) -> Subject:
         source = config.source_of(name)
         revision = config.revision_of(name)
-        is_path = hub.is_path(source)
         hub.keep_quiet()
         try:
             if folder := hub.local_folder(source, base) or hub.cached_folder(source, revision):
                 return _of_files(name, config, *_in_folder(folder), traits.in_folder(folder))
             if source in shapes.SHIPPED_SOURCES:
                 return Subject(name, config, shapes.from_name(source), Origin.BUILT_IN)
-            if "/" in source or is_path:
+            if "/" in source or is_path(source):
                 weights = hub.locate(source, revision, base)
                 return _of_files(name, config, weights.shape, Origin.FILES, weights.traits)
         except PoolError as error:
-            if listed and not (folder or is_path) and (guess := shapes.guess(source)):
+            if listed and not (folder or is_path(source)) and (guess := shapes.guess(source)):
                 return Subject(name, config, guess, Origin.GUESS, (f"Its files were not read: {error}.",))
             reason = str(error) if listed else str(error).replace("correct source", "correct the name")
             raise UsageError(f"Cannot size {name:.{MAX_NAME_LENGTH}}: {reason}.\n{_FORMS}") from None

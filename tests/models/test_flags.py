@@ -7,6 +7,7 @@ import pytest
 
 from pool.config import models_file
 from pool.config.vllm_flags import flag_value, flag_values
+from pool.config.warnings import warnings_of
 from pool.domain.backend import Backend
 from pool.engines.stub.setup import parse_flags
 from pool.engines.vllm.command import arguments
@@ -110,7 +111,7 @@ def test_an_alias_cannot_put_the_base_in_an_adapters_place(load, module, alias):
 
 
 def test_an_adapter_that_no_caller_can_reach_draws_a_warning(load):
-    (warning,) = load("--enable-lora", "--lora-modules", "sql=/adapters/sql", "m=/adapters/m").warnings()
+    (warning,) = warnings_of(load("--enable-lora", "--lora-modules", "sql=/adapters/sql", "m=/adapters/m"))
     assert "no caller can reach sql" in warning
 
 
@@ -121,9 +122,9 @@ def test_another_tools_word_for_gpus_per_replica_offers_that_key(load, key):
 
 
 def test_a_price_for_one_token_draws_a_warning(load):
-    (warning,) = load(keys="price = { input = 0.00000002, output = 0 }").warnings()
+    (warning,) = warnings_of(load(keys="price = { input = 0.00000002, output = 0 }"))
     assert "per million tokens" in warning
-    assert not list(load(keys="price = { input = 0.02, cached_input = 0.002, output = 0 }").warnings())
+    assert not list(warnings_of(load(keys="price = { input = 0.02, cached_input = 0.002, output = 0 }")))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def test_a_key_that_is_wrong_or_that_a_flag_contradicts_is_refused(load, args, k
 
 
 def test_a_revision_of_a_folder_draws_a_warning(load):
-    (warning,) = load(keys='source = "./m"\nrevision = "v1"').warnings()
+    (warning,) = warnings_of(load(keys='source = "./m"\nrevision = "v1"'))
     assert "pins nothing" in warning
 
 

@@ -4,6 +4,7 @@ from pool.config import models_file
 from pool.config.diff import differences
 from pool.config.schema import Config
 from pool.config.vllm_flags import flag_value
+from pool.config.warnings import warnings_of
 from pool.control.resolver import catalog_of
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES
@@ -164,7 +165,7 @@ def test_a_price_that_leaves_out_a_side_is_pointed_out():
             "free": {},
         }
     )
-    (warning,) = config.warnings()
+    (warning,) = warnings_of(config)
     assert "half leaves out output" in warning
 
 

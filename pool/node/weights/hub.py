@@ -15,6 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.logging import set_verbosity
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from pool.config.values import is_path
 from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
@@ -83,10 +84,6 @@ def on_this_host(source: str, revision: str, base: Path) -> Weights | None:
     """Returns a model's weights if they are in a folder or in the cache. It never calls the Hub."""
     folder = local_folder(source, base) or cached_folder(source, revision)
     return _in_folder(folder) if folder else None
-
-
-def is_path(source: str) -> bool:
-    return source.startswith(("/", ".", "~"))
 
 
 def local_folder(source: str, base: Path) -> Path | None:
