@@ -9,6 +9,7 @@ from pool.admin.view import History, Notice, View
 from pool.control.main import RunningPool
 from pool.control.plane import ControlPlane
 from pool.control.snapshot import model_specs, with_replicas
+from pool.domain.adapter import catalog_name
 from pool.domain.descriptions import describe_gpu, describe_replica
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
@@ -79,9 +80,7 @@ class StatusReporter:
                     it.circuit,
                     it.load.faults if it.load else 0,
                     it.desired.spec.share,
-                    tuple(
-                        sorted({name.rpartition("@")[0] for name in it.adapters.loaded} & state.config.models.keys())
-                    ),
+                    tuple(sorted(state.config.models.keys() & map(catalog_name, it.adapters.loaded))),
                     it.desired.log_name if it.desired.gpus else "",
                 )
                 for it in replicas

@@ -3,8 +3,8 @@
 import shlex
 
 from pool.admin.client import AdminClient
-from pool.cli.output import say, say_json, say_table
-from pool.domain.advice import Advice, Gain, ModelUtilization
+from pool.cli.output import gpus_cell, say, say_json, say_table
+from pool.domain.advice import Advice, Gain
 from pool.scheduling.rebalance import Cooldown
 from pool.store.folder import StateFolder
 
@@ -18,7 +18,7 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
     rows = [
         (
             f"{it.name} and {it.adapters} adapter{'s' * (it.adapters > 1)}" if it.adapters else it.name,
-            _gpus(it),
+            gpus_cell(it.cards, it.gpus_per_replica, it.gpu_share),
             f"{it.busy:.0%}",
             f"{it.refused:.0%}",
             f"{it.late:.1%}",
@@ -29,12 +29,6 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
     say_table(("MODEL", "GPUS", "BUSY", "WORK REFUSED", "LATE", "LOAD TIME"), rows)
     few = ", which is too little to go by: the GPUs changed then" if advice.window_s < Cooldown.LEAST_S else ""
     say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_gpu(advice)}")
-
-
-def _gpus(model: ModelUtilization) -> str:
-    if model.gpus_per_replica > 1:
-        return f"{model.cards} (in groups of {model.gpus_per_replica})"
-    return f"{model.cards} (at {model.gpu_share:.0%})" if model.gpu_share < 1 else str(model.cards)
 
 
 def _move(advice: Advice) -> str:

@@ -71,6 +71,13 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     say("\n".join(["  ".join(row).rstrip() for row in zip(*columns, strict=True)]))
 
 
+def gpus_cell(gpus: int, per_replica: int, share: float) -> str:
+    """Returns a model's number of GPUs for a table, with the size of its groups or its share of each GPU."""
+    if per_replica > 1:
+        return f"{gpus} (in groups of {per_replica})"
+    return f"{gpus} (at {share:.0%})" if share < 1 else str(gpus)
+
+
 def _padded(column: Sequence[object]) -> list[str]:
     cells = ["-" if cell is None else str(cell) for cell in column]
     widths = list(map(len if "".join(cells).isascii() else cell_len, cells))

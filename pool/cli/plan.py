@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 
 from pool.bench.agent_results import AgentSummary
-from pool.cli.output import say, say_json, say_table
+from pool.cli.output import gpus_cell, say, say_json, say_table
 from pool.config import models_file
 from pool.config.locations import Locations
 from pool.errors import PoolError
@@ -40,7 +40,12 @@ def _say_progress(model: str) -> None:
 
 def _say_text(plan: Plan) -> None:
     models = [
-        (it.model, _gpus(it), it.costs.basis, f"{it.ttft_target_s:g} s, {it.tokens_per_s:g} tokens/s")
+        (
+            it.model,
+            it.gpus and gpus_cell(it.gpus, it.gpus_per_replica, it.gpu_share),
+            it.costs.basis,
+            f"{it.ttft_target_s:g} s, {it.tokens_per_s:g} tokens/s",
+        )
         for it in plan.models
     ]
     say_table(("MODEL", "GPUS (PROJECTED)", "FROM COSTS", "TARGETS"), models)
@@ -55,12 +60,6 @@ def _say_text(plan: Plan) -> None:
         say("\n".join(["", *_totals(plan)]))
     if remarks := [*(f"{it.model}: {remark}" for it in plan.models for remark in _remarks(it)), *plan.notes]:
         say("\n".join(["", *remarks]))
-
-
-def _gpus(model: ModelPlan) -> str | int | None:
-    if model.gpus and model.gpus_per_replica > 1:
-        return f"{model.gpus} (in groups of {model.gpus_per_replica})"
-    return f"{model.gpus} (at {model.gpu_share:.0%})" if model.gpus and model.gpu_share < 1 else model.gpus
 
 
 def _job_rows(model: ModelPlan) -> Iterator[list[str | None]]:

@@ -27,7 +27,7 @@ from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
 
 ADAPTER_LINGER_S = 60.0  # An unwanted adapter stays loaded for this much longer than a request may wait for it.
-ADAPTER_WAIT_S = 10.0
+ADAPTER_WAIT_S = 10.0  # A model's only replica takes traffic after this long, even if adapters are still loading.
 _STARTING = (State.LOADING, State.CALIBRATING)
 
 

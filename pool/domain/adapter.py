@@ -22,6 +22,11 @@ class Adapter:
         return f"{self.name}@{self.version}"
 
 
+def catalog_name(engine_name: str) -> str:
+    """Returns the name that an adapter has in the catalog, which is its engine name without the version."""
+    return engine_name.rpartition("@")[0]
+
+
 @dataclass
 class AdapterReport:
     """The adapters of one instance of an engine, by their engine names."""

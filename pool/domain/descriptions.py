@@ -1,5 +1,6 @@
 """Words the state of a GPU or a replica for operators. No decision depends on these texts."""
 
+from pool.domain.adapter import catalog_name
 from pool.domain.desired import Availability
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
@@ -53,7 +54,7 @@ def describe_replica(replica: Replica) -> str:
         case State.READY if replica.circuit is not Circuit.CLOSED:
             return _describe_circuit(replica)
         case State.READY if failures := replica.adapters.failures:
-            return f"it could not load {', '.join(name.rpartition('@')[0] for name in failures):.200}"
+            return f"it could not load {', '.join(map(catalog_name, failures)):.200}"
         case State.READY:
             return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
         case State.UNRESPONSIVE:

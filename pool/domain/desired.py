@@ -23,6 +23,11 @@ def new_replica_id() -> str:
     return f"replica-{secrets.token_hex(4)}"
 
 
+def shares_fit(total: float, gpus: int = 1) -> bool:
+    """Returns whether a sum of shares fits on the GPUs. It is rounded, as a sum of floats can end just above 1."""
+    return round(total, 6) <= gpus
+
+
 @dataclass(frozen=True)
 class Placement:
     """Says which model a replica serves, and on which GPUs. This is the part of a replica that is stored."""
@@ -35,7 +40,7 @@ class Placement:
     def fits_beside(self, others: Collection["Placement"]) -> bool:
         """Returns whether the other replicas leave this replica its share of each of its GPUs."""
         taken = (sum(other.share for other in others if gpu in other.gpus) for gpu in self.gpus)
-        return all(round(share + self.share, 6) <= 1 for share in taken)
+        return all(shares_fit(share + self.share) for share in taken)
 
 
 @dataclass(frozen=True)

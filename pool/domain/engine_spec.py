@@ -87,7 +87,14 @@ class EngineSpec:
         return self._fit(gpu.memory_bytes).problem if gpu.memory_bytes else None
 
     def _fit(self, memory_bytes: int) -> Fit:
-        return fit_of(self.weights.shape, memory_bytes, self.arguments, self.share)
+        if memory_bytes not in self._fits:
+            self._fits[memory_bytes] = fit_of(self.weights.shape, memory_bytes, self.arguments, self.share)
+        return self._fits[memory_bytes]
+
+    @cached_property
+    def _fits(self) -> dict[int, Fit]:
+        """The fits by GPU memory. Every snapshot and every placement asks for them."""
+        return {}
 
 
 def _count(text: str | None) -> int | None:

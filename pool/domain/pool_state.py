@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pool.config.schema import Config
 from pool.domain.adapter import Adapter
-from pool.domain.desired import Availability, DesiredReplica, DesiredState
+from pool.domain.desired import Availability, DesiredReplica, DesiredState, shares_fit
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.fabric import Fabric
 from pool.domain.gpu import Gpu, matches_gpu
@@ -128,7 +128,7 @@ class PoolState:
             min(counts[each], it.min_replicas * it.gpus_per_replica) * it.gpu_share
             for each, it in self.config.managed.items()
         )
-        return round(kept + model.gpus_per_replica * model.gpu_share, 6) <= len(self.available_gpus())
+        return shares_fit(kept + model.gpus_per_replica * model.gpu_share, len(self.available_gpus()))
 
     def budget_problems(self, changes: Mapping[str, EngineSpec | None]) -> list[str]:
         """Returns why the KV tiers would not fit the host if the replicas with these ids had these specs, or none."""

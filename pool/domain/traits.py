@@ -1,7 +1,9 @@
 """What a model's small files say about it, whatever the model is called."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 
@@ -14,6 +16,10 @@ class Traits:
     special_tokens: frozenset[str] | None = None  # None if the model has no tokenizer files.
     modules: frozenset[str] = frozenset()  # The steps of a Sentence Transformers model, such as "Pooling".
     has_custom_tokenizer: bool = False  # Whether only the repository's own code can read its tokenizer.
+
+    @cached_property
+    def config_json(self) -> str:
+        return json.dumps(self.config)
 
     @property
     def architecture(self) -> str:

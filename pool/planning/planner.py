@@ -41,9 +41,7 @@ class Group:
     subject: Subject
     jobs: list[Job]
     measured: dict[str, Learned]  # the costs that a real pool measured, by GPU type
-    notes: dict[str, None] = field(
-        default_factory=dict
-    )  # those of the model, and of each of its adapters that has a job
+    notes: list[str] = field(default_factory=list)  # those of the model, and of each adapter that has a job
 
 
 def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learned]) -> list[Group]:
@@ -53,7 +51,7 @@ def grouped(file: JobsFile, path: Path, finder: Finder, learned: Sequence[Learne
     for index, job in enumerate(file.job):
         subject = subjects[job.model]
         group = groups.setdefault(subject.name.casefold(), Group(subject, [], speed.measurements(subject, learned)))
-        group.notes.update(dict.fromkeys(subject.notes))
+        group.notes.extend(subject.notes)
         price = job.price or subject.config.models[subject.adapter or subject.name].price
         group.jobs.append(job.model_copy(update={"name": job.name or f"job {index + 1}", "price": price}))
         if job.gpus and job.gpus % (size := subject.entry.gpus_per_replica):
@@ -192,7 +190,7 @@ def _limits(name: str, arguments: list[str], kv_tokens: int) -> Limits:
 
 
 def _notes(group: Group, card: GpuType) -> Iterator[str]:
-    yield from group.notes
+    yield from dict.fromkeys(group.notes)
     measured = group.measured.get(card.name)
     if group.subject.origin is Origin.GUESS:
         yield "Its size is a guess from its name."

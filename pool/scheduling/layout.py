@@ -65,6 +65,10 @@ class Layout:
     def count(self, model: str) -> int:
         return sum(placement.model == model for placement in self.placements)
 
+    def for_spec(self, spec: EngineSpec) -> Self:
+        """Returns the layout in which this spec, and not the catalog's, decides which GPUs are large enough."""
+        return replace(self, fits=lambda _, gpu: not spec.fit_error(gpu))
+
     def adding(self, placement: Placement) -> Self:
         return replace(self, placements=(*self.placements, placement))
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from pool.config.schema import Model
-from pool.domain.desired import Placement
+from pool.domain.desired import Placement, shares_fit
 from pool.scheduling.layout import Layout, Need
 
 MAX_PACKING_STEPS = 300  # This bounds the search for a way to fit several groups around the fabric's faults.
@@ -33,10 +33,8 @@ def place(
                 break
             layout = grown
     waiting = [model.gpus_per_replica for name, model in models.items() if layout.count(name) < model.min_replicas]
-    is_gathering = any(
-        size > max(len(layout.free), 1) for size in waiting
-    )  # A group keeps the GPUs that it has so far.
-    if not is_gathering:
+    # The free GPUs stay free while a group waits for more of them.
+    if not any(size > max(len(layout.free), 1) for size in waiting):
         layout = _spread(layout, models, needs)
     order = {gpu.id: index for index, gpu in enumerate(layout.gpus)}
     return sorted(layout.placements, key=lambda it: order[it.gpus[0]])
@@ -100,7 +98,7 @@ def _grown(layout: Layout, need: Need) -> Layout | None:
         return layout.adding(found)
     proposed = [it for it in layout.placements if not it.id]
     taken = math.fsum(len(it.gpus) * it.share for it in layout.placements)
-    if round(taken + need.gpus * need.share, 6) > len(layout.gpus):
+    if not shares_fit(taken + need.gpus * need.share, len(layout.gpus)):
         return None
     needs = [*(Need(it.model, len(it.gpus), it.share) for it in proposed), need]
     needs.sort(key=lambda it: -it.gpus * it.share)

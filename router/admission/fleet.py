@@ -61,7 +61,7 @@ class Fleet:
         return self._specs[replica.name]
 
     def serving(self, adapter: str) -> list[Candidate]:
-        return [it for it in self.routable if it.replica.adapters.serves(adapter)] if adapter else self.routable
+        return [it for it in self.routable if adapter in it.replica.adapters.loaded] if adapter else self.routable
 
     def others(self, avoided: Container[str], adapter: str) -> list[Candidate]:
         return [candidate for candidate in self.serving(adapter) if candidate.replica.name not in avoided]

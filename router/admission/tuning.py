@@ -48,9 +48,7 @@ PROMPT_CACHE_SHARE = 0.85  # the share of the KV cache that holds prompts; answe
 
 # Adapters and shared GPUs
 
-ADAPTER_SLOT_FILL = (
-    0.75  # of a replica's slots; a popular adapter takes no more on another replica, so rare ones find one
-)
+ADAPTER_SLOT_FILL = 0.75  # of a replica's slots; the rest are left to adapters that run on no other replica
 ADAPTER_TURN_S = 5.0  # a busy adapter is drained once others have lacked a slot for this long; about one answer
 NEIGHBOUR_MEMORY_S = 10.0  # the time over which a neighbour's work fades, so that a pause in a flood does not count
 

@@ -81,7 +81,8 @@ class Adviser:
     def _to_minimums(self) -> Iterator[ProposedMove]:
         """Yields the moves for the models that are below their min_gpus, as they are after the loss of a GPU."""
         state = self._state
-        return filter(None, (to_minimum(state, name) for name in state.desired.shortfalls() if state.is_reconciled))
+        if state.is_reconciled:
+            yield from filter(None, (to_minimum(state, name) for name in state.desired.shortfalls()))
 
     def _next_gpus(self, recipient: ModelDemand) -> Gain:
         missing = missing_gpus(Layout.of(self._state), Need(recipient.name, recipient.size))

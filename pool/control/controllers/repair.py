@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections import deque
-from dataclasses import replace
 from functools import partial
 
 from pool.control.operations.messages import Result
@@ -140,8 +139,7 @@ class Repair:
         return Result(f"{gpu} serves {orphan.model}.", gpu, orphan.model)
 
     def _spare_for(self, spec: EngineSpec) -> Placement | None:
-        layout = replace(Layout.of(self._state), fits=lambda _, gpu: not spec.fit_error(gpu))
-        return next(layout.choices(Need.of_spec(spec)), None)
+        return next(Layout.of(self._state).for_spec(spec).choices(Need.of_spec(spec)), None)
 
     async def _start_spare(self, lost: DesiredReplica, transaction: Transaction) -> Result:
         desired, replica = self._state.desired, self._state.live(lost)

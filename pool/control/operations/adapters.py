@@ -16,12 +16,11 @@ from pool.errors import PoolError
 def keeping_slots(state: PoolState, new: Catalog) -> Catalog:
     """Returns the catalog in which a running model with the same source keeps the slots that the pool gave it."""
     old, former = state.config, set()
+    staying = old.managed.keys() & new.config.managed.keys()
     for spec in (replica.spec for replica in state.desired.managed if replica.spec.adapter_slots):
-        if (
-            spec.model in old.managed.keys() & new.config.managed.keys()
-            and new.config.source_of(spec.model) == spec.source
-        ):
+        if spec.model in staying and new.config.source_of(spec.model) == spec.source:
             had_adapters = old.adapters_of(spec.model) or spec.model in state.desired.catalog.former_bases
+            # Slots that came only from the operator's --enable-lora go when that flag goes.
             if had_adapters or not mentions(old.models[spec.model].vllm_args, "--enable-lora"):
                 former.add(spec.model)
     return replace(new, former_bases=frozenset(former))

@@ -31,10 +31,11 @@ async def add_gpu(transaction: Transaction, request: AddGpu, refusals: Mapping[s
     idle = [gpu for gpu in Layout.of(state).free if request.gpu is None or gpu != state.find_gpu(request.gpu)]
     names = [name] if name else by_need(state.config.managed, state.desired.gpu_counts(), refusals, bool(idle))
     gpu = state.find_gpu(request.gpu) if request.gpu is not None else await _next_gpu(transaction, names, bool(name))
-    if not (is_idle := not state.occupants(gpu.id)):
+    is_occupied = bool(state.occupants(gpu.id))
+    if is_occupied:
         names = _with_room_on(state, gpu, names)
     spec = await spec_for(state, name, gpu) if name else await _neediest(transaction, gpu, names)
-    if is_idle:
+    if not is_occupied:
         await _admit(transaction, gpu, spec.model)
     if not (replica := await _replica_with(transaction, gpu, spec)):
         return await _keep_for(transaction, gpu, spec)

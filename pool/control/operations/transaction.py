@@ -12,7 +12,7 @@ from pool.control.operations.operation import Operation
 from pool.control.state_writer import Change, StateWriter
 from pool.control.supervisor import Clock
 from pool.control.waiting import POLL_S, until
-from pool.domain.adapter import Adapter
+from pool.domain.adapter import Adapter, catalog_name
 from pool.domain.descriptions import describe_replica
 from pool.domain.desired import Availability, DesiredReplica, DesiredState, Drain
 from pool.domain.gpu import Gpu
@@ -196,7 +196,7 @@ class Transaction:
         for name, cause in replica.adapters.failures.items() if replica else ():
             if name in self._served_adapters:
                 raise PoolError(
-                    f"The new engine of {new.model} on {new.location} could not load {name.rpartition('@')[0]}: {cause}"
+                    f"The new engine of {new.model} on {new.location} could not load {catalog_name(name)}: {cause}"
                 )
 
     def _must_stay_up(self, old: DesiredReplica, step: Step) -> bool:

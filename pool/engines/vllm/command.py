@@ -132,7 +132,7 @@ def arguments(
     flags |= _CPU_FLAGS if backend is Backend.CPU else _tuning(config, name, backend, weights, gpu).flags
 
     def overridden(flag: str) -> bool:
-        return mentions(model.vllm_args, flag) or mentions(model.vllm_args, _ALSO_SET_BY.get(flag, flag))
+        return any(mentions(model.vllm_args, each) for each in {flag, _ALSO_SET_BY.get(flag, flag)})
 
     ours = [(flag, value) for flag, value in flags.items() if value is not None and not overridden(flag)]
     # The router already refuses other domains. vLLM treats an empty list as "allow all", so it gets an invalid domain.

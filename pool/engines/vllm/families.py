@@ -1,6 +1,5 @@
 """Finds a model's family in families.toml, which gives its parsers and what else vLLM needs to serve it."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -47,7 +46,7 @@ class Family(Struct, frozen=True, forbid_unknown_fields=True):
     def _findings(self, traits: Traits) -> Iterator[bool | None]:
         """Yields whether each condition holds, or None if the file that would tell is missing."""
         if self.config:
-            yield bool(re.search(self.config, json.dumps(traits.config))) if traits.config else None
+            yield bool(re.search(self.config, traits.config_json)) if traits.config else None
         if self.template:
             yield bool(re.search(self.template, traits.template, re.DOTALL)) if traits.template else None
         if self.template_lacks:

@@ -23,10 +23,6 @@ class Adapters:
         """Whether the free slots are so few that they are kept for adapters that run on no other replica."""
         return len(self._running) >= tuning.ADAPTER_SLOT_FILL * self._slots
 
-    def serves(self, adapter: str) -> bool:
-        """Returns whether the engine has the adapter. "" stands for the base model, which needs no slot."""
-        return not adapter or adapter in self.loaded
-
     def is_running(self, adapter: str) -> bool:
         return adapter in self._running
 
