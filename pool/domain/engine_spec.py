@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET, flag_value
+from pool.config.vllm_flags import PARSERS_WITHOUT_BUDGET, flag_number, flag_value
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.weights import Weights
@@ -36,7 +36,7 @@ class EngineSpec:
 
     @cached_property
     def adapter_slots(self) -> int:
-        return 0 if self.flag("--enable-lora") is None else _count(self.flag("--max-loras")) or 1
+        return 0 if self.flag("--enable-lora") is None else flag_number(self.arguments, "--max-loras") or 1
 
     @cached_property
     def weights_name(self) -> str:
@@ -52,12 +52,12 @@ class EngineSpec:
         fit, sized = self._fit(gpu.memory_bytes), []
         if self.share < 1:  # With a cache of a fixed size, vLLM does not measure a GPU that its neighbours also use.
             sized += ["--gpu-memory-utilization", str(fit.utilization), "--kv-cache-memory-bytes", str(fit.cache_bytes)]
-        if fit.max_streams and fit.max_streams < (_count(self.flag("--max-num-seqs")) or 0):
+        if fit.max_streams and fit.max_streams < (flag_number(self.arguments, "--max-num-seqs") or 0):
             sized += ["--max-num-seqs", str(fit.max_streams)]
         return [*self.arguments, *sized]
 
     def streams_on(self, gpu: Gpu | None) -> int | None:
-        return _count(flag_value(self.arguments_on(gpu) if gpu else self.arguments, "--max-num-seqs"))
+        return flag_number(self.arguments_on(gpu) if gpu else self.arguments, "--max-num-seqs")
 
     def log_name(self, gpu_id: str) -> str:
         """Returns the name of an engine's log. The engines on a shared GPU each have their own."""
@@ -74,7 +74,7 @@ class EngineSpec:
             self.flag(f"--no-enable-{it}") == "" for it in ("prefix-caching", "chunked-prefill")
         ):
             return None
-        return _count(self.flag("--max-num-batched-tokens")) or DEFAULT_STEP_TOKENS
+        return flag_number(self.arguments, "--max-num-batched-tokens") or DEFAULT_STEP_TOKENS
 
     def takes_thinking_budget(self) -> bool:
         return self.flag("--reasoning-parser") not in PARSERS_WITHOUT_BUDGET or bool(self.flag("--reasoning-config"))
@@ -95,7 +95,3 @@ class EngineSpec:
     def _fits(self) -> dict[int, Fit]:
         """The fits by GPU memory. Every snapshot and every placement asks for them."""
         return {}
-
-
-def _count(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None

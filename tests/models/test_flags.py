@@ -55,6 +55,12 @@ def test_a_value_ends_at_the_next_flag_but_may_be_negative():
     assert flag_values(["--allowed-media", "a", "b", "-q", "fp8"], "--allowed-media-domains") == ["a", "b"]
 
 
+@pytest.mark.parametrize(("given", "tokens"), [("2000", 2000), ("2k", 2000), ("2K", 2048), ("1.5k", 1500)])
+def test_the_router_and_the_stub_read_the_same_step_size(given, tokens):
+    spec = spec_of("8b", f'vllm_args = ["--max-num-batched-tokens", "{given}"]', Backend.STUB)
+    assert spec.step_tokens() == parse_flags(["serve", "m", *spec.arguments]).max_num_batched_tokens == tokens
+
+
 YAML = """
 max_num_seqs: 4
 dtype: half

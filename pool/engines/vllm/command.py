@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pool.config import otel
 from pool.config.schema import Config, Model
-from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_value, mentions
+from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_number, flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
 from pool.domain.weights import Weights
@@ -157,11 +157,9 @@ def environment(inherited: Mapping[str, str], own: Mapping[str, str], gpu: Gpu) 
 
 def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None) -> Flags:
     """vLLM fixes its adapter slots when it starts, so they do not depend on the adapters that the model has now."""
-    given = {
-        flag: flag_value(model.vllm_args, flag) or "" for flag in ("--max-lora-rank", "--max-loras", "--max-cpu-loras")
-    }
-    rank, slots, in_memory = (int(value) if value.isdecimal() else None for value in given.values())
-    if given["--max-lora-rank"] and rank not in LORA_RANKS:
+    sizes = "--max-lora-rank", "--max-loras", "--max-cpu-loras"
+    rank, slots, in_memory = (flag_number(model.vllm_args, flag) for flag in sizes)
+    if flag_value(model.vllm_args, "--max-lora-rank") and rank not in LORA_RANKS:
         raise PoolError(f"--max-lora-rank takes {one_of(LORA_RANKS)}; correct vllm_args")
     room = _ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
     fitting = int(room / max(shape.adapter_bytes(rank or DEFAULT_ADAPTER_RANK), 1))
