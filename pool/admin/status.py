@@ -192,7 +192,10 @@ def _ways_to_a_replica(state: PoolState, name: str) -> str:
     if need.gpus > 1 and not any(layout.choices(need)):
         ways += f"; it needs {describe_gap(layout, need)}"
     if move := to_minimum(state, name):
-        ways += f"; {move.old[0].model} can spare some: `pool move {move.old[0].gpus[0]} {shlex.quote(name)}`"
+        if move.old:
+            ways += f"; {' and '.join(move.donors)} can spare some: `pool move {move.gpu} {shlex.quote(name)}`"
+        else:
+            ways += f"; there is room for it: `pool add-gpu {move.gpu} --model {shlex.quote(name)}`"
     return ways
 
 

@@ -34,18 +34,25 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
 def _move(advice: Advice) -> str:
     if (move := advice.move) is None:
         return "No move would pay."
-    how = "The pool does that itself." if advice.rebalance else f"  pool move {move.gpu} {shlex.quote(move.model)}"
+    how = _how(advice, f"move {move.gpu} {shlex.quote(move.model)}")
     gained = f"it would gain {move.tokens_per_s:,.0f} output tokens/s"
-    lost = f"{move.from_model} would lose {move.lost_tokens_per_s:,.0f}"
+    lost = f"{' and '.join(move.donors) or move.from_model} would lose {move.lost_tokens_per_s:,.0f}"
     moved = f"{move.gpu} and {move.gpus - 1} more" if move.gpus > 1 else move.gpu
     if not move.tokens_per_s:
         return f"Move {moved} to {move.model}, which has too few GPUs; {lost} output tokens/s.\n{how}"
     return f"Move {moved} to {move.model}: {gained}, and {lost}.{_money(move)}\n{how}"
 
 
+def _how(advice: Advice, command: str) -> str:
+    return "The pool does that itself." if advice.rebalance else f"  pool {command}"
+
+
 def _next_gpu(advice: Advice) -> str:
     if (gain := advice.next_card) is None:
         return "Another GPU would add nothing: no model that has room to grow refuses requests."
+    if gain.gpu:
+        how = _how(advice, f"add-gpu {gain.gpu} --model {shlex.quote(gain.model)}")
+        return f"{gain.model} has too few GPUs, and {gain.gpu} has room for it.\n{how}"
     more = f"The next {gain.gpus} GPUs" if gain.gpus > 1 else "The next GPU"
     if not gain.tokens_per_s:
         return f"{more} should go to {gain.model}, which has served too little to say what it would add."

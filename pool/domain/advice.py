@@ -22,8 +22,9 @@ class Gain(Struct):
     gpu: str | None
     from_model: str | None
     lost_tokens_per_s: float
-    gpus: int = 1  # The GPUs that the recipient would get, or that must be added for its next replica.
+    gpus: int = 1  # The GPUs that the recipient would get, or that must be added. It is 0 if `gpu` has room.
     replicas: int = 1
+    donors: list[str] = []  # Every model that would give up a replica. `from_model` is the one on `gpu`.
 
 
 class Advice(Struct):

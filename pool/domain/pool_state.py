@@ -123,12 +123,14 @@ class PoolState:
             return name not in self.desired.catalog.unservable and self.loads_on_demand(model.base)
         if model.min_gpus or name in self.desired.catalog.unservable or name in self.paused or not self.started:
             return False
-        counts = self.desired.gpu_counts()
-        kept = sum(
-            min(counts[each], it.min_replicas * it.gpus_per_replica) * it.gpu_share
-            for each, it in self.config.managed.items()
-        )
-        return shares_fit(kept + model.gpus_per_replica * model.gpu_share, len(self.available_gpus()))
+        counts, gpus = self.desired.gpu_counts(), self.available_gpus()
+        least = {each: it.min_replicas * it.gpus_per_replica for each, it in self.config.managed.items()}
+        kept = sum(min(counts[each], least[each]) * it.gpu_share for each, it in self.config.managed.items())
+        # Shares cannot be split, so the room must also be on GPUs beside the replicas that no model can spare.
+        fixed = [it for it in self.desired.managed if counts[it.model] <= least.get(it.model, 0)]
+        taken = (sum(it.spec.share for it in fixed if gpu.id in it.gpus) for gpu in gpus)
+        has_place = sum(shares_fit(share + model.gpu_share) for share in taken) >= model.gpus_per_replica
+        return has_place and shares_fit(kept + model.gpus_per_replica * model.gpu_share, len(gpus))
 
     def budget_problems(self, changes: Mapping[str, EngineSpec | None]) -> list[str]:
         """Returns why the KV tiers would not fit the host if the replicas with these ids had these specs, or none."""

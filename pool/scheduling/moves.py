@@ -1,7 +1,9 @@
 """Turns the wish to give a model more GPUs into a move of whole replicas."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from pool.domain.desired import DesiredReplica, Placement
@@ -19,6 +21,17 @@ class ProposedMove(NamedTuple):
         return self.new[0].model
 
     @property
+    def gpu(self) -> str:
+        """The GPU that an operator would name to make this move."""
+        taken = {gpu for replica in self.old for gpu in replica.gpus}
+        return max(self.new[0].gpus, key=taken.__contains__)
+
+    @property
+    def donors(self) -> Counter[str]:
+        """How many replicas each model gives up."""
+        return Counter(replica.model for replica in self.old)
+
+    @property
     def location(self) -> str:
         return ", ".join(gpu for placement in self.new for gpu in placement.gpus)
 
@@ -32,6 +45,13 @@ def surplus_of(state: PoolState, model: str) -> int:
     """Returns how many ready replicas a model can give up, and still have one and its minimum."""
     settings = state.config.managed.get(model)
     return max(state.serving_counts()[model] - max(settings.min_replicas, 1), 0) if settings else 0
+
+
+def spare_replicas(state: PoolState) -> dict[str, list[DesiredReplica]]:
+    """Returns the replicas that each model could give up. The model that can spare the most comes first."""
+    surplus = {model: count for model in state.config.managed if (count := surplus_of(state, model))}
+    models = sorted(surplus, key=surplus.__getitem__, reverse=True)
+    return {model: quickest_to_drain(state, model)[: surplus[model]] for model in models}
 
 
 def donors_with(state: PoolState, gpu: str) -> list[DesiredReplica]:
@@ -66,11 +86,10 @@ def propose(
 
 
 def to_minimum(state: PoolState, name: str) -> ProposedMove | None:
-    """Returns a move that gives a model below its min_gpus a replica, out of what one other model has above its own."""
-    for donor in sorted(state.config.managed, key=lambda model: -surplus_of(state, model)):
-        if not (surplus := surplus_of(state, donor)):
-            break
-        move = propose(state, name, quickest_to_drain(state, donor)[:surplus], "it is below its min_gpus")
-        if move and move.old:
-            return move
-    return None
+    """Returns a move that gives a model below its min_gpus a replica.
+
+    It uses free room if there is any. Otherwise it takes what one other model can spare, or else what all of them can.
+    """
+    spare = spare_replicas(state)
+    offers = *spare.values(), list(chain(*spare.values()))
+    return next(filter(None, (propose(state, name, donors, "it is below its min_gpus") for donors in offers)), None)

@@ -139,3 +139,32 @@ async def test_the_slots_do_not_carry_over_to_another_source(up):
     pool.toml = catalog(a='source = "other"')
     await pool.do(Apply())
     assert not any(engine.spec.adapter_slots for engine in pool.launcher.running)
+
+
+async def test_a_new_version_waits_for_an_engine_that_is_loading_and_is_rolled_back_if_refused(up):
+    pool = await up(catalog(a="", x=OF_A), 1)
+    good = pool.state.desired.catalog.adapters["x"].engine_name
+    pool.launcher.adapter_fault = lambda engine, name: "bad tensor" * (name != good)
+    pool.launcher.on(0).end()
+    await eventually(lambda: not pool.router.serves("a"))
+    pool.toml = catalog(a="", x=OF_A + 'revision = "v2"')
+    assert "could not load x: bad tensor" in await pool.refused(Apply())
+    assert pool.router.serves("x")
+
+
+async def test_a_call_to_an_unservable_adapter_takes_no_gpu_for_its_base(up):
+    broken = OF_A + 'source = "/no/folder"'
+    pool = await up(catalog("idle_s = 60", b="", a="min_gpus = 0\nmax_gpus = 1", x=broken), 2)
+    await eventually(lambda: pool.gpus() == ["b", "b"])
+    pool.call("x", Outcome.UNAVAILABLE)
+    await asyncio.sleep(20)
+    assert pool.gpus() == ["b", "b"]
+
+
+async def test_apply_does_not_wait_for_a_base_that_cannot_start_or_call_its_adapter_loaded(up):
+    pool = await up(catalog(a="", x=OF_A), 1)
+    pool.launcher.fault = lambda engine: "fails"
+    pool.launcher.on(0).end()
+    await eventually(lambda: not pool.router.serves("a"))
+    pool.toml = catalog(a="", x=OF_A + 'revision = "v2"')
+    assert "x: it loads once a serves" in said(await pool.do(Apply()))

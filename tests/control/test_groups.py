@@ -11,6 +11,7 @@ from tests.control.fakes import gpu_id, now
 from tests.control.harness import catalog, eventually, said
 
 PAIR = "gpus_per_replica = 2\n"
+ON_DEMAND = "min_gpus = 0\nmax_gpus = 1"
 
 
 def groups(pool, model="big"):
@@ -133,3 +134,52 @@ async def test_a_model_that_has_lost_its_group_is_offered_what_another_can_spare
 async def test_no_gpu_is_kept_for_a_group_that_the_heads_do_not_allow(up):
     pool = await up(catalog(small="", big="gpus_per_replica = 6"), 3)
     assert pool.gpus() == ["small"] * 3 and "cannot divide its 32 attention heads" in pool.model("big").detail
+
+
+async def test_a_group_that_loses_a_removed_gpu_loads_again_with_a_spare(up):
+    pool = await up(catalog(big="gpus_per_replica = 4"), 5)
+    await pool.do(RemoveGpu(gpu=str(gone := groups(pool)[0][0]), force=True))
+    assert groups(pool) == [sorted({0, 1, 2, 3, 4} - {gone})] and pool.router.serves("big")
+
+
+@pytest.mark.parametrize("rebalance", ["false", "true"])
+async def test_a_lost_group_is_made_again_from_what_two_models_can_spare(up, rebalance):
+    pool = await up(catalog(f"rebalance = {rebalance}", big="gpus_per_replica = 4\nmax_gpus = 4", a="", b=""), 8)
+    with pool.serving_throughout("a", "b"):
+        for index in (removed := groups(pool)[0][:2]):
+            await pool.do(RemoveGpu(gpu=str(index), force=True))
+        await asyncio.sleep(30)
+        if rebalance == "false":
+            move = pool.plane.rebalancer.adviser.advise(now()).move
+            assert sorted(move.donors) == ["a", "b"] and f"`pool move {move.gpu} big`" in pool.model("big").detail
+            await pool.do(Move(gpu=move.gpu, model="big"))
+    assert sorted(pool.gpus()) == ["a", "b", *["big"] * 4, "free", "free"]
+    assert [pool.gpus()[index] for index in removed] == ["free", "free"]
+
+
+async def test_two_idle_models_give_a_group_its_gpus_back_together(up):
+    pool = await up(catalog("idle_s = 60", big=PAIR, c=ON_DEMAND, d=ON_DEMAND), 2)
+    for _ in range(2):
+        await pool.do(AddGpu(model="big"))
+    for name in "cd":
+        pool.call(name, Outcome.UNAVAILABLE)
+        await eventually(lambda name=name: pool.router.serves(name))
+    await eventually(lambda: pool.gpus() == ["big"] * 4)
+
+
+async def test_a_gpu_that_a_model_on_demand_borrowed_goes_back_to_the_waiting_group(up):
+    pool = await up(catalog("idle_s = 60", small="", big="gpus_per_replica = 4", c=ON_DEMAND), 4)
+    pool.call("c", Outcome.UNAVAILABLE)
+    await eventually(lambda: pool.router.serves("c"))
+    await asyncio.sleep(100)
+    await pool.do(AddGpu())
+    await eventually(lambda: pool.gpus() == ["small"] + ["big"] * 4)
+
+
+async def test_no_spare_replaces_a_replica_that_a_rollback_has_dropped(up):
+    pool = await up(catalog(big=PAIR + "max_gpus = 2"), 6)
+    (kept,), pool.toml = groups(pool), catalog(big=PAIR)
+    operation = await pool.begin(Apply(), until="loading")
+    pool.host.errors[gpu_id(next(it for it in groups(pool) if it != kept)[0])] = Errors(0, 1)
+    await asyncio.sleep(100)
+    assert "dropped out" in said(operation) and groups(pool) == [kept]

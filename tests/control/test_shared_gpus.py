@@ -1,10 +1,15 @@
 """Small models that share a GPU."""
 
+import asyncio
 import itertools
 
-from pool.control.operations.messages import AddGpu, Apply, RemoveGpu, Restart
+import pytest
+
+from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Restart
+from pool.domain.gpu import Errors
 from pool.sizing.engine_memory import fit_of
-from tests.control.fakes import LOAD_S, gpu_id
+from router.protocol import Outcome
+from tests.control.fakes import LOAD_S, gpu_id, now
 from tests.control.harness import catalog, eventually
 
 THIRD = "gpu_share = 0.3\nmax_gpus = 1"
@@ -65,3 +70,36 @@ async def test_removing_a_shared_gpu_moves_all_of_its_models(up):
 async def test_a_model_too_large_for_its_share_is_told_which_share_it_needs(up):
     pool = await up(catalog(chat="", large='source = "70b-fp8"\ngpu_share = 0.3'), 2)
     assert "raise gpu_share to 0.5" in pool.model("large").detail
+
+
+@pytest.mark.parametrize("rebalance", ["false", "true"])
+async def test_all_the_models_of_a_lost_gpu_come_back_on_one_that_another_model_spares(up, rebalance):
+    pool = await up(catalog(f"rebalance = {rebalance}", chat="", embed=THIRD, rerank=THIRD), 3)
+    pool.host.errors[gpu_id(sharers(pool).index(["embed", "rerank"]))] = Errors(0, 1)
+    await asyncio.sleep(60)
+    if rebalance == "false":
+        advise = pool.plane.rebalancer.adviser.advise
+        await pool.do(Move(gpu=advise(now()).move.gpu, model="embed"))
+        room = advise(now()).next_card
+        assert (room.model, room.gpus) == ("rerank", 0)
+        assert f"`pool add-gpu {room.gpu} --model rerank`" in pool.model("rerank").detail
+        await pool.do(AddGpu(gpu=room.gpu, model="rerank"))
+    assert sorted(sharers(pool)) == [["chat"], ["embed", "rerank"], ["quarantined"]]
+
+
+async def test_two_idle_models_give_their_gpu_back_together(up):
+    on_demand = THIRD + "\nmin_gpus = 0"
+    pool = await up(catalog("idle_s = 60", chat="", embed=on_demand, rerank=on_demand), 1)
+    await pool.do(AddGpu(model="chat"))
+    for name in ("embed", "rerank"):
+        pool.call(name, Outcome.UNAVAILABLE)
+        await eventually(lambda name=name: pool.router.serves(name))
+    await eventually(lambda: pool.gpus() == ["chat", "chat"])
+
+
+@pytest.mark.parametrize(("share", "is_listed"), [(0.4, True), (0.6, False)])
+async def test_a_model_on_demand_is_listed_only_if_one_gpu_has_room_for_its_share(up, share, is_listed):
+    pool = await up(catalog(a="gpu_share = 0.6", b="gpu_share = 0.6"), 2)
+    pool.toml += f"[models.c]\ngpu_share = {share}\nmin_gpus = 0"
+    await pool.do(Apply())
+    assert pool.model("c").on_demand == ("c" in pool.router.listed()) == is_listed

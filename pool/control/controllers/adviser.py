@@ -1,6 +1,6 @@
 """Feeds a running pool's figures to the rebalancing policy, and finds the replicas for the moves that it advises."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from msgspec.structs import replace
@@ -38,23 +38,18 @@ class Adviser:
         with_room = [demand for demand in demands if not state.budget_problems_for(demand.name)]
         neediest = next((it for it in with_room if it.name == waiting), None) or rebalance.best_recipient(with_room)
         by_name = {demand.name: demand for demand in demands}
-        moves = chain(
-            (_gain(by_name[move.model], by_name[move.old[0].model], move) for move in self._to_minimums()),
-            (_gain(recipient, donor, move) for donor, recipient, move in self._as_moves(self._trades(demands))),
-        )
+        moves = chain((move for move in self._to_minimums() if move.old), self._as_moves(self._trades(demands)))
         return Advice(
             round(self._window_s(now)),
             state.config.pool.rebalance,
             [self._utilization(demand, now) for demand in demands],
-            next(moves, None),
+            next((_gain_of(move, by_name) for move in moves), None),
             self._next_gpus(neediest) if neediest else None,
         )
 
     def confirmed_moves(self, now: float) -> Iterator[ProposedMove]:
         trades = self._trades(self.demands(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
-        return chain(
-            self._to_minimums(), (move for _, _, move in self._as_moves(self._cooldown.confirmed(trades, now)))
-        )
+        return chain(self._to_minimums(), self._as_moves(self._cooldown.confirmed(trades, now)))
 
     def demands(self, now: float) -> list[ModelDemand]:
         ready, window_s, demands = self._state.serving_counts(), max(self._window_s(now), SPAN_S), []
@@ -85,8 +80,11 @@ class Adviser:
             yield from filter(None, (to_minimum(state, name) for name in state.desired.shortfalls()))
 
     def _next_gpus(self, recipient: ModelDemand) -> Gain:
-        missing = missing_gpus(Layout.of(self._state), Need(recipient.name, recipient.size))
-        return replace(_gain(recipient), gpus=missing)
+        state, name = self._state, recipient.name
+        gain = _gain(recipient, 1, {})
+        if name in state.desired.shortfalls() and (move := propose(state, name, ())):
+            return replace(gain, gpu=move.gpu, gpus=0)
+        return replace(gain, gpus=missing_gpus(Layout.of(state), Need(name, recipient.size)))
 
     def _utilization(self, it: ModelDemand, now: float) -> ModelUtilization:
         config, recent = self._state.config, self._recent(it.name, now)
@@ -115,22 +113,26 @@ class Adviser:
         counts = self._state.desired.gpu_counts()
         return rebalance.best_moves([it for it in demands if it.replicas * it.size == counts[it.name]])
 
-    def _as_moves(self, trades: list[Trade]) -> Iterator[tuple[ModelDemand, ModelDemand, ProposedMove]]:
+    def _as_moves(self, trades: list[Trade]) -> Iterator[ProposedMove]:
         state = self._state
         for donor, recipient in trades:
             why = f"it refuses requests, and {donor.name} is {donor.busy:.0%} busy"
             for gpu in (replica.gpus[0] for replica in quickest_to_drain(state, donor.name)):
                 donors = [replica for replica in donors_with(state, gpu) if replica.model == donor.name]
                 if move := propose(state, recipient.name, donors, why, including=gpu):
-                    yield donor, recipient, move
+                    yield move
 
 
-def _gain(recipient: ModelDemand, donor: ModelDemand | None = None, move: ProposedMove | None = None) -> Gain:
-    replicas = len(move.new) if move else 1
-    sides = [(recipient, recipient.gain(replicas)), *([(donor, -donor.loss(len(move.old)))] if donor and move else [])]
+def _gain_of(move: ProposedMove, demands: Mapping[str, ModelDemand]) -> Gain:
+    gain = _gain(demands[move.model], len(move.new), {demands[name]: count for name, count in move.donors.items()})
+    return replace(gain, gpu=move.gpu, from_model=next(it.model for it in move.old if move.gpu in it.gpus))
+
+
+def _gain(recipient: ModelDemand, replicas: int, given_up: Mapping[ModelDemand, int]) -> Gain:
+    """Returns what more replicas would gain a model, and what the donors would lose with the replicas they give up."""
+    sides = [(recipient, recipient.gain(replicas)), *((donor, -donor.loss(count)) for donor, count in given_up.items())]
     is_priced = all(side.usd is not None for side, _ in sides)
     usd_per_day = round(DAY_S * sum(side.yields(work, side.usd) for side, work in sides), 2) if is_priced else None
-    tokens = [round(side.yields(abs(work), side.tokens), 1) for side, work in sides]
-    gpu = (move.old or move.new)[0].gpus[0] if move else None
-    donor_name, gpus = donor.name if donor else None, replicas * recipient.size
-    return Gain(recipient.name, tokens[0], usd_per_day, gpu, donor_name, sum(tokens[1:]), gpus, replicas)
+    gained, *lost = (round(side.yields(abs(work), side.tokens), 1) for side, work in sides)
+    donors = [donor.name for donor in given_up]
+    return Gain(recipient.name, gained, usd_per_day, None, None, sum(lost), replicas * recipient.size, replicas, donors)

@@ -37,20 +37,25 @@ class OnDemand:
             is_called = not counts[name] and now < self._called_at(name) + CALLED_S
             if is_called and (move := propose(state, name, self._donors(idle_s, now), "it was called")):
                 yield move
-        for name in (name for name in idle_s if idle_s[name] >= config.pool.idle_s):
-            unservable = state.desired.catalog.unservable
-            steady = {
-                each: model for each, model in config.managed.items() if model.min_gpus and each not in unservable
-            }
-            refusals = {each: self._traffic.recent(config.family(each), now).refused for each in steady}
-            donors = quickest_to_drain(state, name)
-            for recipient, donor in product(by_need(steady, counts, refusals), donors):
-                move = propose(state, recipient, donors, f"{name} is idle", including=donor.gpus[0])
-                if move and move.old:
-                    yield move
+        idle = [it for name in idle_s if idle_s[name] >= config.pool.idle_s for it in quickest_to_drain(state, name)]
+        for recipient, donor in product(self._recipients(now) if idle else (), idle):
+            move = propose(state, recipient, idle, f"{donor.model} is idle", including=donor.gpus[0])
+            if move and move.old:
+                yield move
+
+    def _recipients(self, now: float) -> list[str]:
+        """Ranks the models that may take idle GPUs. While a group waits for GPUs, none grows beyond its minimum."""
+        desired, config, short = self._state.desired, self._state.config, self._state.desired.shortfalls()
+        is_gathering = any(config.models[name].gpus_per_replica > 1 for name in short)
+        names = short if is_gathering else config.managed.keys() - config.on_demand - desired.catalog.unservable.keys()
+        models = {name: model for name, model in config.managed.items() if name in names}
+        refusals = {name: self._traffic.recent(config.family(name), now).refused for name in models}
+        return by_need(models, desired.gpu_counts(), refusals)
 
     def _called_at(self, name: str) -> float:
-        return self._traffic.called_at(self._state.config.family(name))
+        """Returns when a model or one of its servable adapters was last called."""
+        adapters = self._state.config.adapters_of(name) - self._state.desired.catalog.unservable.keys()
+        return self._traffic.called_at([name, *adapters])
 
     def _donors(self, idle_s: dict[str, float], now: float) -> list[DesiredReplica]:
         """Returns the replicas of idle models, and then the replicas that busy models would miss least."""

@@ -143,7 +143,10 @@ class Repair:
 
     async def _start_spare(self, lost: DesiredReplica, transaction: Transaction) -> Result:
         desired, replica = self._state.desired, self._state.live(lost)
-        is_needed = any(map(desired.quarantine_cause, lost.gpus)) or (replica and replica.backoff.failed_launches)
+        model = self._state.config.models.get(lost.model)
+        may_grow = model and model.can_grow(desired.gpu_counts()[lost.model])  # A rollback may have lowered max_gpus.
+        is_lost = any(map(desired.quarantine_cause, lost.gpus))
+        is_needed = (is_lost and may_grow) or (replica and replica.backoff.failed_launches)
         if not (is_needed and desired.catalog.is_current(lost.spec) and (found := self._spare_for(lost.spec))):
             return Result("No spare GPU is needed any more.", changed=False)
         spare = DesiredReplica(lost.spec, found.gpus)

@@ -53,6 +53,17 @@ async def until_loaded(transaction: Transaction, old: Catalog) -> None:
                 raise PoolError(f"{replica.model} could not load {added[name].name}: {replica.adapters.failures[name]}")
         return (it for replica in state.serving() for it in state.missing_adapters(replica) if it.engine_name in added)
 
-    await until(lambda: not any(missing()))
-    for name in sorted(adapter.name for adapter in added.values()):
-        transaction.say(name, "loaded")
+    # Only an engine can tell whether it takes an adapter, so a base that is loading is waited for.
+    bases = sorted({adapter.base for adapter in added.values()})
+    for base in (base for base in bases if _is_coming_up(state, base)):
+        transaction.say(base, "waiting for an engine to try its new adapters")
+    await until(lambda: not any(missing()) and not any(_is_coming_up(state, base) for base in bases))
+    loaded = {name for replica in state.serving() for name in replica.adapters.loaded}
+    for name, adapter in sorted(added.items()):
+        transaction.say(adapter.name, "loaded" if name in loaded else f"it loads once {adapter.base} serves")
+
+
+def _is_coming_up(state: PoolState, model: str) -> bool:
+    """Returns whether a model has no ready replica, but has one that did not fail its last start."""
+    replicas = (it for it in state.replicas.values() if it.model == model and state.live(it.desired))
+    return not state.serving_counts()[model] and any(it.backoff.had_served or not it.is_failing for it in replicas)

@@ -165,7 +165,8 @@ def _stranded_names(state: PoolState, new: Config, early: list[Step]) -> Iterato
     serving = {*ready, *(step.new.model for step in early if step.new)}
     for name, owner in new.owners.items():
         if before.get(name) in ready and new.base_of(owner) not in serving and not new.models[owner].urls:
-            yield f"{name} would move to {owner} while that has no ready replica, and answer 503 until it has one."
+            base = new.base_of(owner)
+            yield f"{name} would move to {base} while that has no ready replica, and answer 503 until it has one."
 
 
 def _with_checks(catalog: Catalog, new: PoolTable) -> Catalog:

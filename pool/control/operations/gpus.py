@@ -11,14 +11,14 @@ from pool.control.operations.messages import Move, RemoveGpu, Restart, Result
 from pool.control.operations.transaction import Transaction
 from pool.control.resolver import RefusedError, resolve
 from pool.domain.descriptions import describe_gpu
-from pool.domain.desired import DesiredReplica
+from pool.domain.desired import Availability, DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.preflight import storage
 from pool.scheduling.layout import Layout, Need
-from pool.scheduling.moves import donors_with
+from pool.scheduling.moves import donors_with, spare_replicas
 from pool.scheduling.placement import describe_gap, describe_shortfall
 from pool.scheduling.rollout import Step
 
@@ -30,13 +30,18 @@ DETACHING = (
 
 async def remove_gpu(transaction: Transaction, request: RemoveGpu) -> Result:
     gpu = transaction.state.find_gpu(request.gpu)
-    await _reassign(transaction, transaction.planner().plan(transaction.state.occupants(gpu.id), avoided=gpu.id))
+    steps = transaction.planner().plan(transaction.state.occupants(gpu.id), avoided=gpu.id)
+    await transaction.run(steps)
     await transaction.stage(lambda desired: replace(desired.cleared(gpu.id), removed=desired.removed | {gpu.id}))
+    await _after_losses(transaction, steps)
     return Result(f"{gpu.id} is out of the pool until `pool add-gpu`.\n{DETACHING}", gpu.id)
 
 
 async def move(transaction: Transaction, request: Move) -> Result:
-    """Gives a GPU to another model. A group also takes free GPUs, and then more GPUs from the same model."""
+    """Gives a GPU to another model. A group also takes free GPUs, and then more GPUs from the same model.
+
+    If those are too few for a model below its min_gpus, it also takes what other models can spare.
+    """
     state = transaction.state
     gpu, name = state.find_gpu(request.gpu), model_named(state, request.model)
     if not (occupants := state.desired.on_gpu(gpu.id)):
@@ -44,10 +49,17 @@ async def move(transaction: Transaction, request: Move) -> Result:
     if all(replica.model != name for replica in occupants):
         spec, donors = await spec_for(state, name, gpu, replaced=occupants), donors_with(state, gpu.id)
         layout, need = Layout.of(state), Need.of_spec(spec)
-        if not (found := layout.claim(need, [donor.placement for donor in donors], including=gpu.id)):
+        found = layout.claim(need, [donor.placement for donor in donors], including=gpu.id)
+        if not found and name in state.desired.shortfalls():
+            giving = {donor.model for donor in donors}
+            donors += [it for model, spare in spare_replicas(state).items() if model not in giving for it in spare]
+            found = layout.claim(need, [donor.placement for donor in donors], including=gpu.id)
+        if not found:
             gap = describe_gap(layout.without([donor.placement for donor in donors]), need)
             raise RefusedError(name, f"it needs {gap}; `pool add-gpu --model {name}` adds one")
-        await _reassign(transaction, transaction.planner().start(DesiredReplica(spec, found.gpus), first=donors))
+        steps = transaction.planner().start(DesiredReplica(spec, found.gpus), first=donors)
+        await transaction.run(steps)
+        await _after_losses(transaction, steps)
     return Result(describe_service(state, gpu.id), gpu.id, name)
 
 
@@ -105,10 +117,14 @@ async def spec_for(state: PoolState, name: str, gpu: Gpu, replaced: Sequence[Des
     return spec
 
 
-async def _reassign(transaction: Transaction, steps: list[Step]) -> None:
+async def _after_losses(transaction: Transaction, steps: list[Step]) -> None:
+    """Loads each model that the steps took down again, if the GPUs that it freed now make room. Says what was lost."""
     state, old = transaction.state, [replica for step in steps for replica in step.old]
-    await transaction.run(steps)
     for replica in (it for it in old if len(it.gpus) > 1):
         transaction.say("", f"{replica.model} has given up its whole replica on {replica.location}.")
+    for spec in (replica.spec for step in steps for replica in step.outages):
+        found = next(Layout.of(state, Availability.NEW).for_spec(spec).choices(Need.of_spec(spec)), None)
+        if found and not state.budget_problems_for(spec.model):
+            await transaction.run(transaction.planner().plan((), DesiredReplica(spec, found.gpus)))
     for name in sorted({replica.model for replica in old} & state.desired.shortfalls().keys()):
         transaction.say("", describe_shortfall(name, state.config.models[name], state.desired.gpu_counts()[name]))
