@@ -52,7 +52,7 @@ def show_fit(locations: Locations, model: str, card: str, choices: Choices, as_j
     weight_bytes, kv_bytes = _choice("--weights", choices.weights, PRECISIONS), _choice("--kv", choices.kv, _KV_BYTES)
     subject = Finder(models_file.locate(locations), Path.cwd()).find(model)
     share = choices.share or (1 if (choices.gpus or 1) > 1 else subject.entry.gpu_share)
-    fit = fit_of(subject.shape, gpu_type.memory_bytes, subject.arguments(), share)
+    fit = fit_of(subject.shape, gpu_type.memory_bytes, subject.changed(gpu_share=share).arguments(gpu_type), share)
     shape = fit.shape.with_weights(weight_bytes) if weight_bytes else fit.shape
     shape = shape.with_kv_bytes(int(kv_bytes)) if kv_bytes else shape
     gpus = choices.gpus or (1 if share < 1 else fit.gpus)

@@ -58,8 +58,8 @@ def flag_value(args: Sequence[str], flag: str) -> str | None:
 
 
 def flag_number(args: Sequence[str], flag: str) -> int | None:
-    """Returns a flag's number, written as 4096, 4k (4,000) or 4K (4,096). It is None if absent, 0 or not a number."""
-    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)([kmgKMG]?)", flag_value(args, flag) or "")):
+    """Returns a flag's number, such as 4096, 4.5k (4,500) or 4K (4,096), or None if it is absent, 0 or invalid."""
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+(?=\D))?)([kmgKMG]?)", flag_value(args, flag) or "")):
         return None
     power = " kmg".index(found[2].lower() or " ")
     return int(float(found[1]) * (1024 if found[2].isupper() else 1000) ** power) or None

@@ -16,6 +16,7 @@ from pool.domain.desired import DesiredReplica, Endpoint, Placement, new_replica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
+from pool.domain.traits import Traits
 from pool.domain.weights import Weights
 from pool.engines.vllm import command, remote_code
 from pool.engines.vllm.tasks import task_of
@@ -153,9 +154,10 @@ def _offers(config: Config, backend: Backend, path: Path) -> dict[str, Offer]:
                 weights: Weights | None = _locate(config, name, backend, path.parent)
             else:
                 weights = hub.on_this_host(config.source_of(name), config.revision_of(name), path.parent)
+            task = task_of(config, name, weights.traits if weights else Traits())
             if weights:
-                tasks[name] = task_of(config, name, weights.traits)
-            offers[name] = Offer.of(tasks.get(name, model.task), command.arguments(config, name, backend, weights))
+                tasks[name] = task
+            offers[name] = Offer.of(task, command.arguments(config, name, backend, weights))
     tasks |= {name: tasks[model.base] for name, model in config.models.items() if model.base in tasks}
     if mistakes := list(models_file.fallback_mistakes(config, tasks)):
         raise toml_file.mistakes(path, mistakes)

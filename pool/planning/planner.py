@@ -116,7 +116,7 @@ def power_kw(file: JobsFile, card: GpuType, gpus: int) -> float | None:
 def plan_model(file: JobsFile, group: Group, card: GpuType, effort: float, engines: int = 1) -> ModelPlan:
     """`engines` take turns on each of the model's GPUs."""
     subject, jobs, measured = group.subject, group.jobs, group.measured.get(card.name)
-    arguments = subject.arguments(Backend(measured.setup.backend) if measured else Backend.GPU)
+    arguments = subject.arguments(card, Backend(measured.setup.backend) if measured else Backend.GPU)
     fit = fit_of(subject.shape, card.memory_bytes, arguments, subject.entry.gpu_share)
     sla = subject.config.sla_of(subject.name).model_copy(update=file.sla.model_dump(exclude_none=True))
     costs = CostsUsed(Basis.PROJECTED)

@@ -8,6 +8,7 @@ from pool.config import models_file
 from pool.config.schema import Config, Model
 from pool.config.values import MAX_NAME_LENGTH, is_path
 from pool.domain.backend import Backend
+from pool.domain.gpu import Gpu
 from pool.domain.traits import Traits
 from pool.domain.weights import Weights
 from pool.engines.vllm import command
@@ -17,6 +18,7 @@ from pool.node.weights import adapters, hub, traits
 from pool.sizing import model_files
 from pool.sizing import shape as shapes
 from pool.sizing.architecture import Architecture
+from pool.sizing.gpu_types import GpuType
 from pool.sizing.shape import Shape
 
 MAX_PATH_LENGTH = 1024
@@ -48,8 +50,14 @@ class Subject:
     def source(self) -> str:
         return self.config.source_of(self.name)
 
-    def arguments(self, backend: Backend = Backend.GPU) -> list[str]:
-        return command.arguments(self.config, self.name, backend, Weights(self.shape, self.source, self.traits))
+    def changed(self, **settings: object) -> "Subject":
+        """Returns the subject with other values in its entry."""
+        models = self.config.models | {self.name: self.entry.model_copy(update=settings)}
+        return replace(self, config=self.config.model_copy(update={"models": models}))
+
+    def arguments(self, card: GpuType, backend: Backend = Backend.GPU) -> list[str]:
+        weights, gpu = Weights(self.shape, self.source, self.traits), Gpu("", "", memory_bytes=card.memory_bytes)
+        return command.arguments(self.config, self.name, backend, weights, gpu)
 
 
 class Finder:
@@ -84,7 +92,8 @@ class Finder:
                 return _of_files(name, config, weights.shape, Origin.FILES, weights.traits)
         except PoolError as error:
             if listed and not (folder or is_path(source)) and (guess := shapes.guess(source)):
-                return Subject(name, config, guess, Origin.GUESS, (f"Its files were not read: {error}.",))
+                subject = _of_files(name, config, guess, Origin.GUESS, Traits())
+                return replace(subject, notes=(f"Its files were not read: {error}.",))
             reason = str(error) if listed else str(error).replace("correct source", "correct the name")
             raise UsageError(f"Cannot size {name:.{MAX_NAME_LENGTH}}: {reason}.\n{_FORMS}") from None
         close = "" if listed else did_you_mean(name, [each for it in self._catalogs.values() for each in it.owners])
@@ -114,8 +123,7 @@ def _of_files(name: str, config: Config, shape: Shape, origin: Origin, found: Tr
         task = task_of(config, name, found)
     except PoolError as error:
         task, notes = "generate", (f"The pool would not serve it as it is: {error}.",)
-    models = config.models | {name: config.models[name].model_copy(update={"task": task})}
-    return Subject(name, config.model_copy(update={"models": models}), shape, origin, notes, found)
+    return Subject(name, config, shape, origin, notes, found).changed(task=task)
 
 
 def _in_folder(folder: Path) -> tuple[Shape, Origin]:

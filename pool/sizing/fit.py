@@ -13,6 +13,7 @@ DEFAULT_UTILIZATION = 0.92  # vLLM's default
 DEFAULT_STEP_TOKENS = 8192  # vLLM's --max-num-batched-tokens on a large GPU
 ACTIVATION_BYTES = 1 << 30
 SHORTEST_CONTEXT = 2048
+ADAPTER_MEMORY_SHARE = 0.08  # of a replica's memory; by default the pool makes as many LoRA slots as fit in it
 
 # On a shared GPU vLLM is told its cache's size and measures nothing, so these estimates must not be too low.
 _PROCESS_BYTES = 1 << 30  # the GPU runtime, its kernels and the captured graphs
@@ -102,13 +103,13 @@ class Fit:
     @property
     def gpus_needed(self) -> int | None:
         """The fewest whole GPUs that the model fits, or None if no allowed number is enough."""
-        return next((gpus for gpus in self.gpus_allowed if replace(self, gpus=gpus, share=1).fits), None)
+        return next((gpus for gpus in self.gpus_allowed if self._given(gpus, 1).fits), None)
 
     @property
     def share_needed(self) -> float | None:
         """The least gpu_share that the model fits, or None if it needs a whole GPU or more."""
         shares = (percent / 100 for percent in range(1, 100))
-        return next((share for share in shares if replace(self, gpus=1, share=share).fits), None)
+        return next((share for share in shares if self._given(1, share).fits), None)
 
     @property
     def shortfall(self) -> str:
@@ -136,11 +137,11 @@ class Fit:
         """Yields changes that would make the model fit. Any one of them is enough."""
         shape = self.shape
         if self.share < 1 and (share := self.share_needed):
-            yield f"raise gpu_share to {share:g}{replace(self, share=share)._room}"
+            yield f"raise gpu_share to {share:g}{self._given(1, share)._room}"
         elif gpus := self.gpus_needed:
             changes = ["remove gpu_share"] if self.share < 1 else []
             changes += [f"set gpus_per_replica = {gpus}"] if gpus != self.gpus else []
-            yield " and ".join(changes) + replace(self, gpus=gpus, share=1)._room
+            yield " and ".join(changes) + self._given(gpus, 1)._room
         if self.context_length and replace(self, context_length=None).fits:
             yield f"lower context_length to {self.longest_context:,} or less"
         if (other := replace(self, shape=shape.with_kv_dtype("fp8"))).fits:
@@ -161,6 +162,11 @@ class Fit:
             least = (self.part.weight_bytes + self.adapter_bytes + needed + self._working_bytes) / self._claimed
             larger = "GPUs" if self.gpus > 1 else "a GPU"
             yield f"use a smaller model, or {larger} of at least {math.ceil(least / 2**30):,} GiB"
+
+    def _given(self, gpus: int, share: float) -> "Fit":
+        """Returns the fit on other GPUs or another share. A larger share may also get more LoRA slots."""
+        slots = ADAPTER_MEMORY_SHARE * share * self.memory_bytes if self.adapter_bytes and share > self.share else 0
+        return replace(self, gpus=gpus, share=share, adapter_bytes=max(self.adapter_bytes, int(slots)))
 
     def _least_cache_bytes(self, context: int) -> int:
         """Returns the cache without which the model is refused. A layout that is only guessed refuses nothing."""

@@ -11,7 +11,7 @@ from pool.config.warnings import warnings_of
 from pool.domain.backend import Backend
 from pool.engines.stub.setup import parse_flags
 from pool.engines.vllm.command import arguments
-from pool.errors import UsageError
+from pool.errors import PoolError, UsageError
 from pool.node.hardware.simulated import StubHost
 from pool.serve.launcher import plan_launch
 from pool.store.folder import StateFolder
@@ -59,6 +59,21 @@ def test_a_value_ends_at_the_next_flag_but_may_be_negative():
 def test_the_router_and_the_stub_read_the_same_step_size(given, tokens):
     spec = spec_of("8b", f'vllm_args = ["--max-num-batched-tokens", "{given}"]', Backend.STUB)
     assert spec.step_tokens() == parse_flags(["serve", "m", *spec.arguments]).max_num_batched_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["--max-lora-rank", "64.5"], "--max-lora-rank takes"),
+        (["--max-lora-rank", "64.0"], "--max-lora-rank takes"),
+        (["--max-loras", "0"], "--max-loras takes"),
+        (["--max-cpu-loras", "many"], "--max-cpu-loras takes"),
+        (["--max-loras", "4", "--max-cpu-loras", "2"], "must be at least --max-loras"),
+    ],
+)
+def test_sizes_for_adapters_that_vllm_would_refuse_are_refused_first(load, args, said):
+    with pytest.raises(PoolError, match=said):
+        arguments(load(*args, keys='[models.x]\nbase = "m"'), "m", Backend.STUB)
 
 
 YAML = """

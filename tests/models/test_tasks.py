@@ -8,8 +8,10 @@ import pytest
 
 from pool.config import models_file
 from pool.control.resolver import RefusedError
+from pool.domain.backend import Backend
 from pool.errors import UsageError
 from pool.planning.subject import Finder
+from pool.sizing.gpu_types import GPU_TYPES
 from tests.models.folders import TEMPLATES, catalog, spec_of, write
 
 QWEN3, CHAT = "Qwen3ForCausalLM", TEMPLATES["json_thinks"]
@@ -99,5 +101,11 @@ def test_planning_reads_the_task_too_and_still_sizes_a_model_that_is_not_served(
     write(tmp_path / "embedder", **EMBEDDER)
     write(tmp_path / "bare", "BertModel")
     embedder, bare = map(Finder(models_file.SHIPPED, tmp_path).find, ("embedder", "bare"))
-    assert (embedder.entry.task, "pooling" in embedder.arguments()) == ("embed", True)
+    assert (embedder.entry.task, "pooling" in embedder.arguments(GPU_TYPES["mi350p"])) == ("embed", True)
     assert "set task" in bare.notes[0]
+
+
+@pytest.mark.parametrize(("source", "task"), [("Qwen3-Embedding-0.6B", "embed"), ("Qwen3-Reranker-0.6B", "rerank")])
+def test_the_stub_reads_no_files_and_knows_these_two_by_name(source, task):
+    assert spec_of(f"Qwen/{source}", backend=Backend.STUB).task == task
+    assert catalog(f'[models.m]\nsource = "Qwen/{source}"', Backend.STUB).task_of("m") == task

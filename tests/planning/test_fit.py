@@ -205,3 +205,15 @@ def test_the_cache_of_smollm2_is_what_real_vllm_reports(tmp_path):
         reported = re.search(r"KV cache size: ([\d,]+) tokens", pool.do("logs", "0", "-n", "1000"))[1]
     fit = json.loads(pool.do("fit", "chat", "--json"))
     assert fit["kv_tokens"] == pytest.approx(int(reported.replace(",", "")), rel=0.05)
+
+
+def test_the_slots_for_adapters_follow_the_share_that_is_tried_or_advised(pool, tmp_path):
+    def fit(share, *args):
+        base = f'[models.a]\nsource = "llama-3.1-8b-fp8"\ncontext_length = 131072\ngpu_share = {share}'
+        (tmp_path / "models.toml").write_text(f'{base}\n[models.x]\nbase = "a"')
+        return pool("fit", "a", "--json", *args).json
+
+    small = fit(0.12)
+    assert not small["fits"] and fit(small["share_needed"])["fits"]
+    assert fit(1, "--share=0.12") == small
+    assert 0 < fit(1, "--card=48GB")["adapters_gb"] <= 0.08 * 48 * 2**30 / 1e9

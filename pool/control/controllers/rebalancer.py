@@ -36,9 +36,8 @@ class Rebalancer:
 
     async def step(self, now: float) -> None:
         state = self._state
-        if (
-            self._queue.is_idle and self._catalog is not state.desired.catalog
-        ):  # `pool apply` may have changed any model.
+        if self._queue.is_idle and self._catalog is not state.desired.catalog:
+            # `pool apply` may have changed any model.
             self._catalog, self._paused_until, self._failures = state.desired.catalog, {}, Counter()
             self.adviser.capacities.clear()
         self.adviser.observe(now)

@@ -19,14 +19,14 @@ from pool.engines.vllm.families import Family, Tuning, family_of
 from pool.engines.vllm.tasks import is_qwen3_reranker, task_of
 from pool.errors import PoolError, UsageError
 from pool.interpreter import python_module
-from pool.sizing.fit import one_of
+from pool.sizing.fit import ADAPTER_MEMORY_SHARE, one_of
 from pool.sizing.shape import Shape, from_name
 
 Flags = dict[str, str | None]  # "" is a flag without a value; None leaves the flag out
 
 _CPU_FLAGS: Flags = {"--dtype": "float32", "--enforce-eager": "", "--kv-cache-memory-bytes": "1G"}
 _CPU_BATCH_TOKENS = 512
-_ADAPTER_MEMORY_SHARE, _ADAPTERS_IN_HOST_MEMORY = 0.08, 64
+_ADAPTERS_IN_HOST_MEMORY = 64
 _MOST_ADAPTER_SLOTS = {Backend.GPU: 32, Backend.STUB: 32, Backend.CPU: 4}
 _TEMPLATES = Path(__file__).parent
 _ANY_STUB = Family(tool_parser="llama3_json")  # The stub calls tools whatever the model's family.
@@ -161,7 +161,12 @@ def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None
     rank, slots, in_memory = (flag_number(model.vllm_args, flag) for flag in sizes)
     if flag_value(model.vllm_args, "--max-lora-rank") and rank not in LORA_RANKS:
         raise PoolError(f"--max-lora-rank takes {one_of(LORA_RANKS)}; correct vllm_args")
-    room = _ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
+    for flag in sizes[1:]:
+        if flag_value(model.vllm_args, flag) is not None and not flag_number(model.vllm_args, flag):
+            raise PoolError(f"{flag} takes a whole number above 0; correct vllm_args")
+    if slots and in_memory and in_memory < slots:
+        raise PoolError("--max-cpu-loras must be at least --max-loras; correct vllm_args")
+    room = ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
     fitting = int(room / max(shape.adapter_bytes(rank or DEFAULT_ADAPTER_RANK), 1))
     slots = slots or min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend], in_memory or _ADAPTERS_IN_HOST_MEMORY)
     return {

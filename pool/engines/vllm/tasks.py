@@ -10,15 +10,20 @@ from router.protocol import Task
 _SPEECH = re.compile(r"Whisper|Wav2Vec|ASR|Asr|For(CTC|RNNT)")
 _HAS_NO_HEAD = re.compile(r"(?<!LMHead)(?<!Chat)(?<!ChatGLM)Model$|ForMaskedLM$")
 _HAS_OTHER_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|\w*RewardModel)$")
+_QWEN3_TASKS: dict[str, Task] = {"embedding": "embed", "reranker": "rerank"}
 _TASK_IN_NAME = re.compile(r"(?<![a-z])(embed(dings?)?|rerank(er)?)(?![a-z])")
 
 
 def task_of(config: Config, name: str, traits: Traits) -> Task:
     """Returns the task in models.toml, or else the one that the files show. Raises if they show none that is served."""
     model = config.models[name]
-    if model.names_task or not traits.config:
+    if model.names_task:
         return model.task
     architecture, repository = traits.architecture, config.source_of(name).lower().rstrip("/").rpartition("/")[2]
+    # Without modules.json, these two have the same files as the Qwen 3 that chats.
+    named = _QWEN3_TASKS.get(found[1]) if (found := re.search("qwen3-(embedding|reranker)", repository)) else None
+    if not traits.config:
+        return named or model.task
     if _SPEECH.search(architecture):
         raise PoolError(f"it transcribes speech ({architecture}), which the pool does not serve; remove its table")
     if "ForRanking" in architecture or ("ForSequenceClassification" in architecture and _has_one_label(traits)):
@@ -37,9 +42,8 @@ def task_of(config: Config, name: str, traits: Traits) -> Task:
             f"it labels its input ({architecture}), and the pool only generates, embeds and reranks; "
             "remove its table, or set task if it can do one of those"
         )
-    # Without modules.json, these two have the same files as the Qwen 3 that chats.
-    if architecture == "Qwen3ForCausalLM" and (found := re.search("qwen3-(embedding|reranker)", repository)):
-        return "embed" if found[1] == "embedding" else "rerank"
+    if architecture == "Qwen3ForCausalLM" and named:
+        return named
     if not traits.template and (_HAS_NO_HEAD.search(architecture) or _TASK_IN_NAME.search(repository)):
         raise PoolError('its files do not show what it is for; set task to "embed", "rerank" or "generate"')
     return "generate"
