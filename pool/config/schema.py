@@ -110,6 +110,10 @@ class Model(Table):
         return "task" in self.model_fields_set or bool(self.urls)
 
     @property
+    def is_managed(self) -> bool:
+        return not (self.urls or self.base)
+
+    @property
     def min_replicas(self) -> int:
         return math.ceil(self.min_gpus / self.gpus_per_replica)
 
@@ -233,7 +237,7 @@ class Config(Table):
     @property
     def managed(self) -> dict[str, Model]:
         """The models that have engines on the pool's own GPUs, as opposed to adapters and models at external URLs."""
-        return {name: model for name, model in self.models.items() if not (model.urls or model.base)}
+        return {name: model for name, model in self.models.items() if model.is_managed}
 
     def base_of(self, name: str) -> str:
         """Returns the model whose replicas serve this one. That is the model itself, unless it is an adapter."""

@@ -136,8 +136,9 @@ class ControlPlane:
             self.context.checks.note_fabric()  # `pool apply` may have changed skip_checks.
             match request:
                 case messages.AddGpu():
-                    now, config = self.environment.clock(), self.state.config
-                    refusals = {it: self.traffic.recent(config.family(it), now).refused for it in config.managed}
+                    refusals = self.traffic.refusals(
+                        self.state.config, self.state.config.managed, self.environment.clock()
+                    )
                     return await add_gpu(transaction, request, refusals)
                 case messages.RemoveGpu():
                     return await gpus.remove_gpu(transaction, request)

@@ -124,8 +124,9 @@ class PoolState:
         if model.min_gpus or name in self.desired.catalog.unservable or name in self.paused or not self.started:
             return False
         counts, gpus = self.desired.gpu_counts(), self.available_gpus()
-        least = {each: it.min_replicas * it.gpus_per_replica for each, it in self.config.managed.items()}
-        kept = sum(min(counts[each], least[each]) * it.gpu_share for each, it in self.config.managed.items())
+        running = {each: self.config.models[each] for each in counts if each in self.config.models}
+        least = {each: it.min_replicas * it.gpus_per_replica for each, it in running.items() if it.is_managed}
+        kept = sum(min(counts[each], least[each]) * running[each].gpu_share for each in least)
         # Shares cannot be split, so the room must also be on GPUs beside the replicas that no model can spare.
         fixed = [it for it in self.desired.managed if counts[it.model] <= least.get(it.model, 0)]
         taken = (sum(it.spec.share for it in fixed if gpu.id in it.gpus) for gpu in gpus)

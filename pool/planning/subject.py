@@ -132,7 +132,7 @@ def _in_folder(folder: Path) -> tuple[Shape, Origin]:
         hub.reject_adapter(folder)
         raise PoolError(f"{folder} holds no config.json")
     architecture = Architecture(model_files.read_config(path))
-    if not (architecture.layers and architecture.heads and architecture.head_size):
+    if not architecture.has_dimensions:
         raise PoolError(f"{path} lacks num_hidden_layers, num_attention_heads or hidden_size; use the model's own file")
     if file_bytes := _file_bytes(folder):
         return architecture.shape(file_bytes), Origin.FILES

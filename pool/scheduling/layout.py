@@ -65,10 +65,6 @@ class Layout:
     def count(self, model: str) -> int:
         return sum(placement.model == model for placement in self.placements)
 
-    def for_spec(self, spec: EngineSpec) -> Self:
-        """Returns the layout in which this spec, and not the catalog's, decides which GPUs are large enough."""
-        return replace(self, fits=lambda _, gpu: not spec.fit_error(gpu))
-
     def adding(self, placement: Placement) -> Self:
         return replace(self, placements=(*self.placements, placement))
 
@@ -97,6 +93,11 @@ class Layout:
         within = (group for socket in tightest for group in self._groups(socket, need.gpus, including))
         across = self._groups(list(chain(*reversed(tightest))), need.gpus, including) if len(sockets) > 1 else ()
         return map(need.on, chain(within, filter(self._spans_sockets, across)))
+
+    def place_for(self, spec: EngineSpec, beside_itself: bool = False) -> Placement | None:
+        """Returns the best place for a replica. This spec, not the catalog's, decides which GPUs are large enough."""
+        layout = replace(self, fits=lambda _, gpu: not spec.fit_error(gpu))
+        return next(layout.choices(Need.of_spec(spec), beside_itself=beside_itself), None)
 
     def claim(self, need: Need, donors: Sequence[Placement], including: str = "") -> Placement | None:
         """Returns a place for a replica that takes the GPUs of as few of the donors as it can, in their order."""

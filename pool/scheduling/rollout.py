@@ -99,8 +99,7 @@ class RolloutPlanner:
         # A stand-in stays, so it must not be on a GPU that the step is meant to clear.
         cleared = {avoided, *(gpu for it in step.old for gpu in it.gpus if not is_surge)}
         gpus = [it for it in before.gpus if it.id not in cleared and need.on([it.id]).fits_beside(after.placements)]
-        layout = replace(before, gpus=gpus).for_spec(spec)
-        if found := next(layout.choices(need, beside_itself=is_surge), None):
+        if found := replace(before, gpus=gpus).place_for(spec, beside_itself=is_surge):
             steps = [*self._steps, Step((), spare := DesiredReplica(spec, found.gpus))]
             if not any(self._state.budget_problems(changes_of(each)) for each in (steps, [*steps, step])):
                 return spare

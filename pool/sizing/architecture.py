@@ -17,7 +17,7 @@ _VOCABULARY_STEP = 64  # vLLM pads the vocabulary to a multiple of this
 class Architecture:
     def __init__(self, config: Mapping[str, Any]) -> None:
         self._config = keys = ModelConfig(config)
-        self.layers, self.heads, self.head_size = keys.layers, keys.heads, keys.head_size
+        self.has_dimensions = bool(keys.layers and keys.heads and keys.head_size)
         self._mixers = mixers_of(keys)
         self._feed_forwards = [feed_forward_of(keys, layer) for layer in range(keys.layers)]
         self._bytes_each = quantization_of(keys)
@@ -95,7 +95,7 @@ class Architecture:
             return ""
         if config.family and config.family not in FAMILIES:
             return f"its model_type, {config.family!r:.60}, is not one that the pool knows"
-        if not (config.layers and config.heads and config.head_size):
+        if not self.has_dimensions:
             return "its config lacks the number of layers, the number of heads or their size"
         if config.layer_names and len(config.layer_names) != config.layers:
             return f"its config names {len(config.layer_names)} layers but counts {config.layers}"

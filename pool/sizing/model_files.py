@@ -80,7 +80,7 @@ def shape_or_guess(source: str) -> Shape:
     for name in CONFIGS:
         with suppress(PoolError):
             architecture = Architecture(read_config(Path(source, name)))
-            if architecture.layers and architecture.heads and architecture.head_size:
+            if architecture.has_dimensions:
                 return architecture.shape(None)
     return from_name(source)
 

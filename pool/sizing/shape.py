@@ -206,13 +206,13 @@ _ACTIVE = re.compile(r"[-_]a(\d{1,4}(?:\.\d{1,3})?)([bm])(?![a-z])")
 
 def from_name(name: str) -> Shape:
     """Returns `guess(name)`, or else a small model's shape if the name suggests one, or else an 8B model's."""
-    small = (shape for words, shape in _SMALL.items() if re.search(words, _last_part(name)))
+    small = (shape for words, shape in _SMALL.items() if re.search(words, repository_name(name)))
     return guess(name) or next(small, _LLAMA_8B)
 
 
 def guess(name: str) -> Shape | None:
     """Returns a known model's shape, or a guess from a name like "qwen-72b-fp8" or "235b-a22b", or else None."""
-    name = _last_part(name)
+    name = repository_name(name)
     each = precision_in(name)
     if known := next((shape for key, shape in _KNOWN.items() if key in name), None):
         differs = each and not math.isclose(each, known.weight_bytes / known.parameters, rel_tol=0.1)
@@ -227,7 +227,7 @@ def precision_in(description: str) -> float | None:
     return next((PRECISIONS[name] for name, words in _SPELLINGS.items() if re.search(words, description)), None)
 
 
-def _last_part(name: str) -> str:
+def repository_name(name: str) -> str:
     return name.lower().rstrip("/").rpartition("/")[2]
 
 

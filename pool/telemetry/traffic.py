@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pool.config.schema import Config
 from router.protocol import Outcome, Record
 
 WINDOW_S = 300.0
@@ -125,6 +126,10 @@ class Traffic:
     def recent(self, names: Iterable[str], now: float, seconds: float = WINDOW_S) -> Span:
         """Returns the recent traffic of several models together, such as a base model and its adapters."""
         return Span.merge(self.models[name].recent(now, seconds) for name in names)
+
+    def refusals(self, config: Config, names: Iterable[str], now: float) -> dict[str, int]:
+        """Returns the recent 429s of each of these models, counting those of its adapters."""
+        return {name: self.recent(config.family(name), now).refused for name in names}
 
     def called_at(self, names: Iterable[str]) -> float:
         return max(self.models[name].called_at for name in names)

@@ -49,8 +49,7 @@ class OnDemand:
         is_gathering = any(config.models[name].gpus_per_replica > 1 for name in short)
         names = short if is_gathering else config.managed.keys() - config.on_demand - desired.catalog.unservable.keys()
         models = {name: model for name, model in config.managed.items() if name in names}
-        refusals = {name: self._traffic.recent(config.family(name), now).refused for name in models}
-        return by_need(models, desired.gpu_counts(), refusals)
+        return by_need(models, desired.gpu_counts(), self._traffic.refusals(config, models, now))
 
     def _called_at(self, name: str) -> float:
         """Returns when a model or one of its servable adapters was last called."""

@@ -139,7 +139,7 @@ class Repair:
         return Result(f"{gpu} serves {orphan.model}.", gpu, orphan.model)
 
     def _spare_for(self, spec: EngineSpec) -> Placement | None:
-        return next(Layout.of(self._state).for_spec(spec).choices(Need.of_spec(spec)), None)
+        return Layout.of(self._state).place_for(spec)
 
     async def _start_spare(self, lost: DesiredReplica, transaction: Transaction) -> Result:
         desired, replica = self._state.desired, self._state.live(lost)

@@ -123,7 +123,7 @@ async def _after_losses(transaction: Transaction, steps: list[Step]) -> None:
     for replica in (it for it in old if len(it.gpus) > 1):
         transaction.say("", f"{replica.model} has given up its whole replica on {replica.location}.")
     for spec in (replica.spec for step in steps for replica in step.outages):
-        found = next(Layout.of(state, Availability.NEW).for_spec(spec).choices(Need.of_spec(spec)), None)
+        found = Layout.of(state, Availability.NEW).place_for(spec)
         if found and not state.budget_problems_for(spec.model):
             await transaction.run(transaction.planner().plan((), DesiredReplica(spec, found.gpus)))
     for name in sorted({replica.model for replica in old} & state.desired.shortfalls().keys()):

@@ -5,6 +5,7 @@ import re
 from pool.config.schema import Config
 from pool.domain.traits import Traits
 from pool.errors import PoolError
+from pool.sizing.shape import repository_name
 from router.protocol import Task
 
 _SPEECH = re.compile(r"Whisper|Wav2Vec|ASR|Asr|For(CTC|RNNT)")
@@ -19,7 +20,7 @@ def task_of(config: Config, name: str, traits: Traits) -> Task:
     model = config.models[name]
     if model.names_task:
         return model.task
-    architecture, repository = traits.architecture, config.source_of(name).lower().rstrip("/").rpartition("/")[2]
+    architecture, repository = traits.architecture, repository_name(config.source_of(name))
     # Without modules.json, these two have the same files as the Qwen 3 that chats.
     named = _QWEN3_TASKS.get(found[1]) if (found := re.search("qwen3-(embedding|reranker)", repository)) else None
     if not traits.config:
