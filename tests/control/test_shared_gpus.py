@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Restart
 from pool.domain.gpu import Errors
+from pool.errors import PoolError
 from pool.sizing.engine_memory import fit_of
 from router.protocol import Outcome
 from tests.control.fakes import LOAD_S, gpu_id, now
@@ -103,3 +105,10 @@ async def test_a_model_on_demand_is_listed_only_if_one_gpu_has_room_for_its_shar
     pool.toml += f"[models.c]\ngpu_share = {share}\nmin_gpus = 0"
     await pool.do(Apply())
     assert pool.model("c").on_demand == ("c" in pool.router.listed()) == is_listed
+
+
+async def test_each_share_is_stored_and_a_full_gpu_takes_no_further_replica(up):
+    pool = await up(catalog(**THREE), 1)
+    assert [(len(it.gpus), it.share) for it in pool.disk.load().replicas] == [(1, 0.3)] * 3
+    with pytest.raises(PoolError, match="already has"):
+        pool.state.desired.with_replica(replace(pool.state.desired.replicas[0], id="fourth"))
