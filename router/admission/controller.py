@@ -201,6 +201,8 @@ class Admission:
             self.prober.note_end(replica, flight, completed=result is not None)
             if result:
                 learning.from_result(replica, flight, result, now)
+            if replica.solo is flight:  # the flight refers to its attempt, which refers to the replica
+                replica.solo = None
         elif replica:
             replica.unmetered.remove(ticket)
         if ticket.work_s and ticket.stage is not Stage.REFUSED:  # only the work that was done stays charged

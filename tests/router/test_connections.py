@@ -7,6 +7,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import weakref
 
 import pytest
 from msgspec.structs import replace
@@ -362,3 +363,18 @@ async def test_requests_leave_no_reference_cycles(rig, caplog):
         gc.set_debug(0)
         gc.garbage.clear()
     assert not leaked
+
+
+async def test_a_replaced_replica_does_not_keep_its_last_request_in_a_cycle(rig):
+    _, call, _ = await rig.streaming()
+    await rig.advance(0.1)
+    call.finish()
+    await rig.records(1)
+    replica = weakref.ref(rig.admission.fleet.replicas[0])
+    gc.disable()
+    try:
+        await rig.serve(ModelSpec("m", replicas=(rig.b,)))
+        await rig.advance(1)
+        assert replica() is None
+    finally:
+        gc.enable()
