@@ -23,7 +23,7 @@ from pool.node.preflight.report import Finding, GpuReport, Level, Report
 from pool.store.folder import try_lock
 
 PARTNER_DRAIN_S = 30.0
-MAX_PARTNERS = 2  # Two partners are enough to show whether a fault follows the new GPU.
+MAX_PARTNERS = 3  # Two partners can show that a fault follows the new GPU, but the first may be on another socket.
 MAX_GROUP_TRIES = 3  # Other GPUs are chosen for a group that fails its checks, up to this many times.
 
 _HELD = "another pool's engine holds it; stop that pool, then run `pool add-gpu`"
@@ -148,14 +148,17 @@ class GpuChecks:
         """Returns a probe that the GPU failed before its quarantine, and has not passed since."""
         quarantine = self._state.desired.quarantined.get(report.id, Quarantine(""))
         owed = set(quarantine.must_pass) - set(self._state.config.pool.skip_checks)
-        return next((it for it in report.findings if it.check in owed and it.result is not Level.PASSED), None)
+        # A GPU that is alone on its socket can never pass a test of pairs if the fabric does not join the sockets.
+        is_lone = sum(gpu.numa_node == report.numa_node for gpu in self._state.gpus.values()) == 1
+        enough = (Level.PASSED, Level.WARNING) if is_lone else (Level.PASSED,)
+        return next((it for it in report.findings if it.check in owed and it.result not in enough), None)
 
     async def _with_partners(self, gpu: Gpu, preflight: Preflight, on_progress: OnProgress) -> list[Gpu]:
         """Runs the peer and collective probes with one partner after another, and returns the GPUs that were tried."""
         state = self._state
         partners: list[Gpu] = []
         tried: list[Gpu] = []
-        while len(partners) < MAX_PARTNERS and (partner := self._next_partner(but=[gpu, *tried])):
+        while len(partners) < MAX_PARTNERS and (partner := self._next_partner(gpu, tried)):
             tried.append(partner)
             on_progress(
                 f"testing it with {partner.id}, which is {'free' if state.is_free(partner) else 'drained meanwhile'}"
@@ -164,21 +167,26 @@ class GpuChecks:
                 if is_fit:
                     idle = list(filter(state.is_free, partners))
                     partners.append(partner)
-                    if await preflight.together([gpu, *idle, partner]):
+                    await preflight.together([gpu, *idle, partner])
+                    if not (self.evidence.failed_together(gpu.id, partner.id) and preflight.usable([gpu])):
                         break
                 elif state.occupants(partner.id):
                     on_progress(f"{partner.id} did not drain within {PARTNER_DRAIN_S:g} s")
                     break
         return tried
 
-    def _next_partner(self, but: list[Gpu]) -> Gpu | None:
-        """Returns a free GPU, or else the least busy GPU whose model has another ready replica."""
+    def _next_partner(self, gpu: Gpu, tried: list[Gpu]) -> Gpu | None:
+        """Returns a free GPU, or else the least busy GPU whose model has another ready replica.
+
+        After a failure the GPU's own socket comes first, since only there is a failure sure not to be the fabric's.
+        """
         state, counts = self._state, self._state.serving_counts()
         spare = [replica for replica in state.serving() if counts[replica.model] > 1]
         spare.sort(key=lambda replica: (replica.in_flight, -counts[replica.model]))
         # Testing with a GPU of a group, or with a shared GPU, would drain more than that one GPU's work.
         busy = (state.gpus[replica.desired.gpus[0]] for replica in spare if replica.desired.is_alone)
-        return next((gpu for gpu in (*filter(state.is_free, state.gpus.values()), *busy) if gpu not in but), None)
+        untried = [it for it in (*filter(state.is_free, state.gpus.values()), *busy) if it not in (gpu, *tried)]
+        return min(untried, key=lambda it: bool(tried) and it.numa_node != gpu.numa_node, default=None)
 
     @contextlib.asynccontextmanager
     async def _borrowed(self, partner: Gpu, preflight: Preflight) -> AsyncIterator[bool]:

@@ -82,6 +82,18 @@ async def test_a_link_is_judged_by_what_it_does_under_the_probes(examine, sysfs,
     assert [notable(gpu.findings) for gpu in report.gpus] == [{}, {"aer": Level.FAILED}]
 
 
+async def test_errors_that_a_refused_peer_copy_logs_are_not_held_against_the_gpu(examine, sysfs, paths):
+    class Refusing(Probe):
+        async def run(self, job, gpus):
+            if len(gpus) == 1:
+                return Result(Outcome.PASSED)
+            write(paths[1][1] / "aer_dev_nonfatal", "TOTAL_ERR_NONFATAL 4")
+            return Result(Outcome.WRONG)
+
+    gpu = (await examine(AmdHost(sysfs), Refusing())).gpus[1]
+    assert notable(gpu.findings) == dict.fromkeys(("aer", "peer", "collective"), Level.WARNING)
+
+
 def config_space(acs_control):
     space = bytearray(4096)
     space[0x100:0x104] = (0x0001 | 0x148 << 20).to_bytes(4, "little")  # AER, and then ACS

@@ -152,3 +152,16 @@ def test_the_command_shows_the_matrix_by_socket_and_exits_1_for_a_bad_gpu(tmp_pa
     assert ["SOCKET", "#", "|", "0", "2", "|", "1", "3"] in rows and ["1", "1", "|", "45", "X", "|", ".", "55"] in rows
     healthy = run_pool("check", "--stub", "2", "--json")
     assert (healthy.returncode, json.loads(healthy.stdout)["simulated"]) == (0, True)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.HUNG, Outcome.CRASHED])
+@pytest.mark.parametrize("starved", [{2}, {0, 1, 2, 3}])
+async def test_a_probe_that_does_not_finish_among_the_others_is_tried_again_alone(examine, starved, outcome):
+    runner = Scripted(lambda job, indices: len(runner.ran) < 4 and indices <= starved and outcome)
+    report = await examine(StubHost(4), runner)
+    assert {each.result for gpu in report.gpus for each in gpu.findings} == {Level.PASSED}
+
+
+async def test_a_probe_that_hangs_everywhere_is_not_tried_again_on_every_gpu(examine):
+    runner = Scripted(lambda job, indices: Outcome.HUNG)
+    assert (failures(await examine(StubHost(30), runner)), len(runner.ran)) == ({}, 32)

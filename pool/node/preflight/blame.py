@@ -1,14 +1,43 @@
 """Decides whether a failed test of two GPUs is the fault of one GPU or of the fabric between them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
-from pool.node.preflight.evidence import Results
+from pool.node.preflight.evidence import Group, Results
 
 T = TypeVar("T")
 
 MIN_IMPLICATING_PARTNERS = 2
+
+
+class Slot(NamedTuple):
+    """Where a GPU is attached to the host."""
+
+    socket: int | None = None
+    root_port: str | None = None
+
+
+def over_proven_routes(results: Results, slots: Mapping[str, Slot]) -> Results:
+    """Drops each failed pair whose route has never worked, since such a failure says nothing about either GPU.
+
+    Many healthy hosts cannot copy between two sockets, or between two root ports. The route between two sockets is
+    proven once any pair has passed over it, and the route between root ports once any pair has passed across two.
+    """
+
+    def ends(group: Group) -> set[Slot]:
+        return {slots.get(gpu, Slot()) for gpu in group}
+
+    passed = [ends(group) for group, result in results.items() if result.passed]
+    joined_sockets = {frozenset(slot.socket for slot in each) for each in passed}
+    joins_root_ports = any(len(each) > 1 for each in passed)
+
+    def is_proven(group: Group) -> bool:
+        if len(sockets := {slot.socket for slot in ends(group)}) > 1:
+            return any(sockets <= joined for joined in joined_sockets)
+        return len(ends(group)) == 1 or joins_root_ports
+
+    return {group: result for group, result in results.items() if not result.failed or is_proven(group)}
 
 
 def faulty_gpus(results: Results) -> dict[str, list[str]]:

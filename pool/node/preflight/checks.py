@@ -22,6 +22,9 @@ from pool.store.folder import try_lock
 
 SAMPLE_S = 1.0
 MAX_HANGS = 3  # each hang costs a full timeout, so after this many a GPU is tested only with its neighbours
+MAX_FUTILE_TRIES = 2  # if the probe has worked on no GPU after this many second tries, the software is at fault
+
+_DOUBTFUL = (Outcome.HUNG, Outcome.CRASHED)
 
 OnProgress = Callable[[str], None]
 
@@ -69,26 +72,39 @@ class Preflight:
 
     async def alone(self, gpus: Sequence[Gpu]) -> list[Gpu]:
         """Tests each GPU alone, and returns the GPUs that are fit to be tested with others."""
-        gpus = self._usable(gpus)
+        gpus = self.usable(gpus)
         if Job.COMPUTE in self._settings.skip_checks or not gpus:
             return gpus
         self._on_progress("testing memory and a matrix product")
-        results = await self._run(Job.COMPUTE, [[gpu] for gpu in gpus])
-        return [gpu for gpu, result in zip(gpus, results, strict=True) if result.passed]
+        await self._run(Job.COMPUTE, [[gpu] for gpu in gpus])
+        await self._try_again([gpu for gpu in gpus if self._compute_result(gpu).outcome in _DOUBTFUL])
+        return [gpu for gpu in gpus if self._compute_result(gpu).passed]
 
-    async def together(self, gpus: Sequence[Gpu]) -> bool:
-        """Tests the GPUs in pairs and as one group, and returns whether no test failed."""
+    async def together(self, gpus: Sequence[Gpu]) -> None:
+        """Tests the GPUs in pairs and as one group."""
         gpus = sorted(gpus, key=lambda gpu: gpu.numa_node or 0)  # GPUs on the same socket become neighbours
         if Job.PEER not in self._settings.skip_checks:
             await self._in_pairs(Job.PEER, gpus)
         if Job.COLLECTIVE not in self._settings.skip_checks:
-            await self._in_one_group(self._usable(gpus))
-        ids = {gpu.id for gpu in gpus}
-        return not any(it.failed for each in self._evidence.results.values() for of, it in each.items() if of <= ids)
+            await self._in_one_group(self.usable(gpus))
+
+    def usable(self, gpus: Sequence[Gpu]) -> list[Gpu]:
+        return list(filter(ReportBuilder(self._gpus, self._evidence, self._settings, {}).is_usable, gpus))
 
     def report(self, quarantined: Mapping[str, str]) -> Report:
         builder = ReportBuilder(self._gpus, self._evidence, self._settings, quarantined)
         return builder.report(simulated=isinstance(self._host, StubHost))
+
+    async def _try_again(self, gpus: list[Gpu]) -> None:
+        """Repeats the compute probe on one GPU at a time, since probes that start together can starve each other."""
+        for tried, gpu in enumerate(gpus):
+            if tried == MAX_FUTILE_TRIES and not any(it.passed for it in self._evidence.results[Job.COMPUTE].values()):
+                return
+            self._on_progress(f"testing {gpu.id} again, alone, because its probe did not finish")
+            await self._run(Job.COMPUTE, [[gpu]])
+
+    def _compute_result(self, gpu: Gpu) -> Result:
+        return self._evidence.results[Job.COMPUTE][Group([gpu.id])]
 
     async def _in_one_group(self, gpus: list[Gpu]) -> None:
         if len(gpus) < 2:
@@ -97,7 +113,7 @@ class Preflight:
         (result,) = await self._run(Job.COLLECTIVE, [gpus])
         if result.failed and len(gpus) > 2:
             await self._in_pairs(Job.COLLECTIVE, gpus)
-            if len(rest := self._usable(gpus)) < len(gpus):
+            if len(rest := self.usable(gpus)) < len(gpus):
                 await self._in_one_group(rest)
 
     async def _in_pairs(self, job: Job, gpus: list[Gpu]) -> None:
@@ -132,9 +148,6 @@ class Preflight:
         for gpu in gpus:
             readings = self._evidence.readings[gpu.id]
             readings.after = _with_best_speeds(await asyncio.to_thread(self._host.vitals, gpu), readings.after.path)
-
-    def _usable(self, gpus: Sequence[Gpu]) -> list[Gpu]:
-        return list(filter(ReportBuilder(self._gpus, self._evidence, self._settings, {}).is_usable, gpus))
 
 
 def _lock(gpu: Gpu, locks: contextlib.ExitStack) -> bool:

@@ -63,6 +63,9 @@ class Evidence:
         jobs = [job for job in (Job.PEER, Job.COLLECTIVE) if job not in skipped]
         return Fabric(frozenset(group for job in jobs for group, it in self.results[job].items() if it.failed))
 
+    def failed_together(self, *gpus: str) -> bool:
+        return self.fabric(skipped=()).has_fault(gpus)
+
     def missing_pass(self, gpus: Collection[str], skipped: Collection[str]) -> tuple[Job, Result] | None:
         """Returns a test that keeps these GPUs from forming a group, with its result, or None if they have passed.
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pool.config.schema import PoolTable
 from pool.domain.gpu import Gpu
 from pool.node.preflight import passive
-from pool.node.preflight.blame import faulty_gpus
+from pool.node.preflight.blame import Slot, faulty_gpus, over_proven_routes
 from pool.node.preflight.evidence import Evidence, Group, Job, Outcome, Result
 from pool.node.preflight.report import Finding, GpuReport, Level, PairReport, Report
 
@@ -18,6 +18,7 @@ MAX_NAMED = 4
 
 _REPLACE = "reseat the GPU, and replace it if it fails again"
 _FABRIC_FIX = "check the switches' P2P setting, ACS and iommu=pt; no replica will span the fault"
+_BAD_AER = "aer", Level.FAILED
 _TESTS = {Job.PEER: "peer copies", Job.COLLECTIVE: "the all-reduce"}
 
 
@@ -27,7 +28,9 @@ class ReportBuilder:
         self._evidence = evidence
         self._settings = settings
         self._quarantined = quarantined
-        self._faulty = {job: faulty_gpus(evidence.results[job]) for job in _TESTS}
+        root_ports = {gpu: it.after.path[0].address for gpu, it in evidence.readings.items() if it.after.path}
+        slots = {gpu.id: Slot(gpu.numa_node, root_ports.get(gpu.id)) for gpu in gpus}
+        self._faulty = {job: faulty_gpus(over_proven_routes(evidence.results[job], slots)) for job in _TESTS}
         uses = Counter(hop.address for each in evidence.readings.values() for hop in each.after.path)
         self._shared = {address for address, count in uses.items() if count > 1}
 
@@ -59,7 +62,10 @@ class ReportBuilder:
             return [Finding("setup", Level.NOT_RUN, "it has not been examined")]
         untried = "an engine is using the GPU" if readings.in_use else "an earlier check did not pass"
         probed = [self._compute(gpu, untried), *(self._with_others(gpu, job, untried) for job in _TESTS)]
-        return [self._unless_skipped(each) for each in passive.check_gpu(gpu, readings, self._shared) + probed]
+        read = passive.check_gpu(gpu, readings, self._shared)
+        if any(each.result is Level.WARNING for each in probed):  # A fabric that refuses a copy logs that as an error.
+            read = [replace(it, result=Level.WARNING) if (it.check, it.result) == _BAD_AER else it for it in read]
+        return [self._unless_skipped(each) for each in read + probed]
 
     def _compute(self, gpu: Gpu, untried: str) -> Finding:
         results = self._evidence.results[Job.COMPUTE]
