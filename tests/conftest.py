@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_host(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("POOL_")]:
+    for name in [name for name in os.environ if name.startswith("POOL_") or name.endswith("_VISIBLE_DEVICES")]:
         monkeypatch.delenv(name)
 
 

@@ -10,7 +10,7 @@ from pool.control.main import RunningPool
 from pool.control.plane import ControlPlane
 from pool.control.snapshot import model_specs, with_replicas
 from pool.domain.adapter import catalog_name
-from pool.domain.descriptions import describe_gpu, describe_replica
+from pool.domain.descriptions import describe_gpu, describe_replica, model_warnings
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Recent, ReplicaStatus, Status, UrlStatus
@@ -82,6 +82,7 @@ class StatusReporter:
                     it.desired.spec.share,
                     tuple(sorted(state.config.models.keys() & map(catalog_name, it.adapters.loaded))),
                     it.desired.log_name if it.desired.gpus else "",
+                    it.vllm_version,
                 )
                 for it in replicas
             ],
@@ -174,6 +175,7 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         base=spec.base or None,
         gpus_per_replica=base.gpus_per_replica,
         gpu_share=base.gpu_share,
+        warnings=model_warnings(state, spec.name),
         recent=Recent(
             *judge(recent, spec, detail, on_demand),
             requests=recent.refused + recent.admitted,

@@ -17,7 +17,7 @@ from pool.config.locations import Locations
 from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart, Upgrade
 from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.errors import PoolError, UsageError
-from pool.node.hardware.simulated import MAX_GPUS, Fault
+from pool.node.hardware.simulated import MAX_GPUS, PLANTABLE
 
 app = typer.Typer(
     help="Serve a catalog of models at one address, with one vLLM replica on each GPU.",
@@ -39,7 +39,7 @@ Drain = Annotated[
 ]
 Plants = Annotated[
     list[str] | None,
-    typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated GPU a fault: {', '.join(Fault)}."),
+    typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated GPU a fault: {', '.join(PLANTABLE)}."),
 ]
 Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalog.  [default: ./models.toml]")]
 

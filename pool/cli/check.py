@@ -10,7 +10,7 @@ from pool.admin.client import NotRunningError
 from pool.cli.check_report import say_report
 from pool.cli.hosts import HostOptions
 from pool.cli.operations import run_operation
-from pool.cli.output import Narrator, say_json
+from pool.cli.output import Narrator, say, say_json
 from pool.config import models_file
 from pool.config.locations import Locations
 from pool.control.operations.messages import Check
@@ -54,8 +54,10 @@ def _without_pool(locations: Locations, options: HostOptions, state: StateFolder
     config, host = models_file.load(path), options.host(locations.sysfs)
     if not (gpus := host.gpus()):
         raise PoolError(no_gpu_advice(locations.sysfs))
-    say = partial(Narrator(aside=as_json).tell, "preflight")
-    preflight = Preflight(host, runner_for(host, config, log=None), config, Evidence(), say)
+    if selection := host.describe_selection():
+        say(selection, aside=as_json)
+    on_progress = partial(Narrator(aside=as_json).tell, "preflight")
+    preflight = Preflight(host, runner_for(host, config, log=None), config, Evidence(), on_progress)
     asyncio.run(preflight.examine(gpus))
     stored = StateFile(state.desired_state).load()
     report = preflight.report({gpu: quarantine.cause for gpu, quarantine in stored.quarantined.items()})

@@ -15,7 +15,7 @@ def problem_lines(gpus: list[Gpu]) -> list[str]:
 
 
 def show_gpus(sysfs: Path, as_json: bool) -> None:
-    gpus = detect(sysfs).gpus()
+    gpus = (host := detect(sysfs)).gpus()
     if as_json:
         rows = [{"index": index} | {key: getattr(gpu, key) for key in _JSON_FIELDS} for index, gpu in enumerate(gpus)]
         say_json({"gpus": rows})
@@ -23,8 +23,8 @@ def show_gpus(sysfs: Path, as_json: bool) -> None:
         say(no_gpu_advice(sysfs))
     else:
         say_table(("#", "GPU", "TYPE", "PCI ADDRESS", "MEMORY", "NUMA", "USABLE"), starmap(_row, enumerate(gpus)))
-        if problems := problem_lines(gpus):
-            say("\n".join(["", *problems]))
+        if notes := list(filter(None, [*problem_lines(gpus), host.describe_selection()])):
+            say("\n".join(["", *notes]))
 
 
 def _row(index: int, gpu: Gpu) -> tuple[object, ...]:

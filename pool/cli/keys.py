@@ -11,6 +11,7 @@ from pool.cli.common import Json, known_models, refresh_pool, state_folder, with
 from pool.cli.key_terms import Name, NewTerms, Terms, utc
 from pool.cli.output import say, say_json, say_table
 from pool.domain.status import Status
+from pool.domain.vllm_versions import SHARED_CACHE
 from pool.errors import UsageError, did_you_mean
 from pool.store import keys, ledger
 from pool.store.keys import Key
@@ -93,6 +94,8 @@ def _editing_keys() -> AbstractContextManager[keys.Keys]:
 
 
 def _warn(spec: KeySpec, status: Status | None) -> None:
+    for warning in (each for each in (status.model_warnings if status else ()) if SHARED_CACHE in each):
+        say(warning, aside=True)
     if known := known_models(status):
         for name in (name for name in spec.models if name not in known.owners):
             say(f"Warning: {known.where} has no model {name!r}.{did_you_mean(name, known.owners)}", aside=True)

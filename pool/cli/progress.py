@@ -110,6 +110,8 @@ def _announce(status: Status) -> None:
     say(f"The dashboard is at {status.ops_url}")
     if status.backend == Backend.STUB and status.gpus:
         say("The GPUs are simulated and the engines are stubs: answers are made up.")
+    for warning in status.model_warnings:
+        say(warning)
     if serving:
         example = next((model for model in serving if model.task == "generate"), serving[0])
         path, fields = _EXAMPLES[example.task]

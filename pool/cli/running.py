@@ -83,6 +83,8 @@ def _say_status(status: Status) -> None:
     for model in status.models:
         if model.recent.verdict is SlaVerdict.BROKEN:
             say(f"The SLA of {model.name} is broken: {model.recent.why}.")
+    for warning in status.model_warnings:
+        say(warning)
     if status.lost_records:
         say(f"\nThese figures leave out {status.lost_records} requests, whose records were lost.")
 

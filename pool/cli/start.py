@@ -60,6 +60,8 @@ def _start_afresh(locations: Locations, flags: dict[str, Any], options: HostOpti
         state = initial_state(catalog, stored, host)
         if stored.pending:
             say("The pool last stopped in the middle of a change, so it starts as it was before that change.")
+        if state.gpus and (selection := host.describe_selection()):
+            say(selection)
         if options.stub and state.desired.stub_gpus:
             say(f"`pool add-gpu` has grown these {options.stub} simulated GPUs to {len(state.gpus)}.")
         if catalog.config.managed:

@@ -97,6 +97,7 @@ class Model(Table):
     vllm_args: Annotated[list[Argument], AfterValidator(reject_reserved)] = []
     env: dict[Variable, Argument] = {}
     kv_tiers: KvTiersTable | None = None
+    check_answers: bool | None = None
     price: Price | None = None
     fallbacks: list[Name] = []
     urls: Annotated[list[BaseUrl], Field(min_length=1, max_length=256)] = []
@@ -112,6 +113,11 @@ class Model(Table):
     @property
     def is_managed(self) -> bool:
         return not (self.urls or self.base)
+
+    @property
+    def has_answer_check(self) -> bool:
+        """By default, an engine that someone else runs gets no requests of the pool's own, as it may bill for them."""
+        return not self.urls if self.check_answers is None else self.check_answers
 
     @property
     def min_replicas(self) -> int:
@@ -191,6 +197,7 @@ class PoolTable(Table):
     allow_anonymous: bool = False
     vllm: Command = "vllm"
     drain_s: Amount = 30
+    hang_timeout_s: Annotated[Amount, Field(ge=10)] = 600
     router_workers: Annotated[int, Field(ge=1, le=64)] | None = None
     parallel_loads: Annotated[int, Field(ge=1, le=1000)] = 4
     strict_fabric: bool = False

@@ -3,6 +3,9 @@
 vLLM's /health answers 200 even while its core hangs, so only output counts as a sign of life. Output is a token that
 the router saw, the answer to a probe request, or a change in the engine's own counters.
 
+Silence is also how it looks when an engine compiles a kernel, which takes minutes and starts anew after a kill. So a
+silent engine soon leaves the routing, but counts as hung only much later.
+
 An engine can also be alive and answer only errors. So each fault that the router reports is followed by a test request.
 """
 
@@ -29,12 +32,16 @@ FAILED_TESTS_S, FAILED_REQUESTS_S = 20.0, 60.0
 class HealthTimeouts:
     read_counters_s: float  # Its counters are read after this much silence while requests wait.
     idle_probe_s: float  # An idle engine is probed this often.
-    hung_after_s: float  # A suspect engine counts as hung after this time.
+    hung_after_s: float  # A suspect engine counts as hung after this time,
+    dead_after_s: float  # or after this time if it is not just silent, but refuses connections or reports trouble.
 
 
-MANAGED = HealthTimeouts(read_counters_s=1.5, idle_probe_s=30, hung_after_s=30)
+def managed_timeouts(hang_timeout_s: float) -> HealthTimeouts:
+    return HealthTimeouts(1.5, idle_probe_s=30, hung_after_s=hang_timeout_s, dead_after_s=min(30, hang_timeout_s))
+
+
 # Someone else's engine may charge for a probe, and may have no counters to show that it is only busy.
-EXTERNAL = HealthTimeouts(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300)
+EXTERNAL = HealthTimeouts(read_counters_s=SUSPECT_AFTER_S, idle_probe_s=math.inf, hung_after_s=300, dead_after_s=300)
 
 
 class Monitor(HealthReport):
@@ -43,7 +50,7 @@ class Monitor(HealthReport):
         self._client = client
         self._names = names
         self._task = task
-        self._timeouts = timeouts
+        self.timeouts = timeouts
         self._alive_at = self._idle_at = self._probed_at = 0.0
         self._suspect_at: float | None = None
         self._progress: list[bytes] | None = None
@@ -52,6 +59,7 @@ class Monitor(HealthReport):
         self._check_at = 0.0
         self._test: asyncio.Task[str] | None = None
         self._faults_tested, self._tested_at, self._bad_since = 0, -math.inf, math.inf
+        self._stalled_at = -math.inf
         self.stays_bad = False
 
     def resume(self, report: HealthReport, now: float) -> None:
@@ -87,11 +95,11 @@ class Monitor(HealthReport):
             self.is_reachable = isinstance(error, UnwellError)
             self.problem = str(error) if isinstance(error, NotAnsweringError) else f"its answer is unreadable: {error}"
             if self.health is not Health.LOADING:
-                self._judge(now, at_best=Health.UNRESPONSIVE)
+                self._judge(now, at_best=Health.UNRESPONSIVE, is_silent=isinstance(error, SlowError))
             return
         waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
-        suspect = self._suspect_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self._timeouts.idle_probe_s
-        silent = waited_s >= self._timeouts.read_counters_s
+        suspect = self._suspect_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self.timeouts.idle_probe_s
+        silent = waited_s >= self.timeouts.read_counters_s
         before, self._progress = self._progress, await self._client.progress() if suspect or silent else None
         moved = before != self._progress if before and self._progress else None
         self.stalled = silent and moved is False
@@ -111,7 +119,12 @@ class Monitor(HealthReport):
         if now - load.silent_s > self._tested_at + CHECK_S:  # it has served a caller since
             self.bad_answer = ""
         self._bad_since = min(self._bad_since, now) if self.bad_answer else math.inf
-        self.stays_bad = now >= self._bad_since + FAILED_TESTS_S or load.failing_s >= FAILED_REQUESTS_S
+        if self.stalled or self.health is not Health.READY:
+            self._stalled_at = now
+        failing_s = min(
+            load.failing_s, now - self._stalled_at
+        )  # The requests that left it during a stall do not count.
+        self.stays_bad = now >= self._bad_since + FAILED_TESTS_S or failing_s >= FAILED_REQUESTS_S
         is_wanted = self.bad_answer or load.faults != self._faults_tested
         if is_wanted and not self._test and now >= self._tested_at + TEST_AGAIN_S:
             self._test = asyncio.create_task(self._client.find_fault(self.served.name, self._task))
@@ -138,11 +151,11 @@ class Monitor(HealthReport):
             self._probe.cancel()
             self._probe = None
 
-    def _judge(self, now: float, at_best: Health) -> None:
+    def _judge(self, now: float, at_best: Health, is_silent: bool = True) -> None:
         if self._suspect_at is None:
             self._suspect_at = now
         suspect_s = now - self._suspect_at
-        if suspect_s >= self._timeouts.hung_after_s:
+        if suspect_s >= (self.timeouts.hung_after_s if is_silent else self.timeouts.dead_after_s):
             self.health = Health.HUNG
         else:
             self.health = Health.UNRESPONSIVE if suspect_s >= UNROUTED_AFTER_S else at_best

@@ -8,10 +8,11 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pool.control.adapter_loader import AdapterLoader
-from pool.control.health import EXTERNAL, MANAGED, Monitor
+from pool.control.answer_check import AnswerCheck, References
+from pool.control.health import EXTERNAL, HealthTimeouts, Monitor, managed_timeouts
 from pool.control.supervisor import Supervisor
 from pool.domain.adapter import AdapterReport
 from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
@@ -41,6 +42,19 @@ class Launcher(Protocol):
     def connect(self, address: str, api_key: str | None) -> EngineClient: ...
 
 
+class _Attendants(NamedTuple):
+    """What looks after one instance of an engine. A new instance gets new ones."""
+
+    monitor: Monitor
+    loader: AdapterLoader
+    answers: AnswerCheck
+
+    async def close(self) -> None:
+        self.loader.cancel()
+        self.answers.cancel()
+        await self.monitor.close()
+
+
 class Reconciler:
     def __init__(
         self,
@@ -55,8 +69,8 @@ class Reconciler:
         self._downloader = downloader
         self._load_of = load_of
         self._supervisor = supervisor
-        self._monitors: dict[Replica, Monitor] = {}
-        self._loaders: dict[Replica, AdapterLoader] = {}
+        self._attendants: dict[Replica, _Attendants] = {}
+        self._references: References = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
@@ -84,15 +98,13 @@ class Reconciler:
         """Takes over a replica from the version before an upgrade, with what that version knew of its health."""
         self._state.replicas[replica.desired.id] = replica
         self._follow(replica, replica.deployment.instance if replica.deployment else None)
-        if report and replica in self._monitors:
-            self._monitors[replica].resume(report, now)
+        if report and replica in self._attendants:
+            self._attendants[replica].monitor.resume(report, now)
             replica.adapters.loaded = adapters
 
     async def close(self) -> None:
         self._is_closed = True
-        for loader in self._loaders.values():
-            loader.cancel()
-        await asyncio.gather(*self._closing, *(monitor.close() for monitor in self._monitors.values()))
+        await asyncio.gather(*self._closing, *(each.close() for each in self._attendants.values()))
 
     def _observe(self, replica: Replica, now: float) -> None:
         """Turns what the launcher, the health monitor and the router report into events."""
@@ -104,8 +116,12 @@ class Reconciler:
             return self._on_exit(replica, ended, now)
         if deployment.instance != replica.instance:
             self._follow(replica, deployment.instance)
-        if replica.instance and (monitor := self._monitors.get(replica)):
-            replica.load = self._load_of(replica.instance.id, now)
+        if replica.instance:
+            monitor, _, answers = self._attendants[replica]
+            if failure := answers.failure():
+                replica.ready_at = None  # However long it has served, it did not start well.
+                return self._on_exit(replica, failure, now)
+            replica.load, monitor.timeouts = self._load_of(replica.instance.id, now), self._timeouts(replica)
             monitor.watch(now, replica.load)
             deployment.is_loading, deployment.is_stalled = replica.state is State.LOADING, monitor.stalled
             if monitor.health is Health.HUNG or monitor.stays_bad:
@@ -113,8 +129,10 @@ class Reconciler:
         is_healthy = replica.health is Health.READY
         if is_healthy and replica.instance:
             self._supply_adapters(replica, now)
-        is_loaded = replica.state is State.LOADING and not self._waits_for_adapters(replica)
-        if is_healthy and (is_loaded or replica.state is State.UNRESPONSIVE):
+        is_loaded = is_healthy and replica.state is State.LOADING and self._has_sane_answers(replica)
+        if (is_loaded and not self._waits_for_adapters(replica)) or (
+            is_healthy and replica.state is State.UNRESPONSIVE
+        ):
             replica.apply(Event.ANSWERED)
         if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
             replica.apply(Event.CALIBRATED)
@@ -124,12 +142,23 @@ class Reconciler:
         if replica.ready_at is not None and replica.backoff.failed_launches and now >= replica.ready_at + STABLE_S:
             replica.backoff = Backoff()
 
+    def _has_sane_answers(self, replica: Replica) -> bool:
+        """Starts the answer check if it has not begun, and returns whether the engine has passed it or needs none."""
+        (monitor, _, answers), config = self._attendants[replica], self._state.config
+        if not replica.desired.spec.checks_answers:
+            return True
+        answers.begin(monitor.served.name, config.pool.hang_timeout_s)
+        return answers.has_passed
+
+    def _timeouts(self, replica: Replica) -> HealthTimeouts:
+        return EXTERNAL if replica.desired.endpoint else managed_timeouts(self._state.config.pool.hang_timeout_s)
+
     def _supply_adapters(self, replica: Replica, now: float) -> None:
         state, config = self._state, self._state.config
         wanted = {it.engine_name: self._downloader.path(it) for it in state.desired.adapters_for(replica.desired.spec)}
         if wanted or replica.adapters.loaded or replica.adapters.failures or replica.adapters.pending:
             wait_s = (config.sla_of(replica.model) if replica.model in config.models else config.sla).flex_wait_s
-            self._loaders[replica].follow(
+            self._attendants[replica].loader.follow(
                 {it: path for it, path in wanted.items() if path}, wait_s + ADAPTER_LINGER_S, now
             )
 
@@ -204,19 +233,19 @@ class Reconciler:
         return replica.deployment is None
 
     def _follow(self, replica: Replica, instance: Instance | None) -> None:
-        """Moves the replica's health monitor and adapter loader to another instance of its engine."""
-        if monitor := self._monitors.pop(replica, None):
-            self._loaders.pop(replica).cancel()
-            self._closing.add(task := asyncio.create_task(monitor.close()))
+        """Moves the replica to another instance of its engine."""
+        if attendants := self._attendants.pop(replica, None):
+            self._closing.add(task := asyncio.create_task(attendants.close()))
             task.add_done_callback(self._closing.discard)
         replica.instance = replica.monitor = replica.load = None
         replica.adapters = AdapterReport()
         if instance:
             spec, endpoint = replica.desired.spec, replica.desired.endpoint
             client = self._launcher.connect(instance.address, endpoint.api_key if endpoint else None)
-            names, timeouts = ((spec.source, spec.model), EXTERNAL) if endpoint else ((spec.model,), MANAGED)
-            replica.monitor = self._monitors[replica] = Monitor(client, names, spec.task, timeouts)
-            replica.adapters = self._loaders[replica] = AdapterLoader(client)
+            names = (spec.source, spec.model) if endpoint else (spec.model,)
+            monitor, loader = Monitor(client, names, spec.task, self._timeouts(replica)), AdapterLoader(client)
+            self._attendants[replica] = _Attendants(monitor, loader, AnswerCheck(client, spec, self._references))
+            replica.monitor, replica.adapters = monitor, loader
             replica.instance = instance
 
     def _obstacle(self, replica: Replica, now: float) -> str:

@@ -1,15 +1,17 @@
-"""Resolves the models of a catalog into engine specs, and assigns them to GPUs. These functions may call the Hub."""
+"""Resolves the models of a catalog into engine specs, and assigns them to GPUs. This may ask the Hub and vLLM."""
 
 import contextlib
 import logging
+import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pool.config import models_file, toml_file
 from pool.config.schema import Config
 from pool.config.values import is_path
+from pool.config.vllm_flags import mentions
 from pool.domain.backend import Backend
 from pool.domain.catalog import Catalog, Offer
 from pool.domain.desired import DesiredReplica, Endpoint, Placement, new_replica_id
@@ -17,10 +19,13 @@ from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
 from pool.domain.traits import Traits
+from pool.domain.vllm_build import UNASKED, Build
+from pool.domain.vllm_versions import KV_TIERS_SINCE, name_of
 from pool.domain.weights import Weights
 from pool.engines.vllm import command, remote_code
 from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError
+from pool.node import vllm_inquiry
 from pool.node.weights import adapters, hub, traits
 from pool.scheduling.layout import Layout
 from pool.scheduling.placement import place
@@ -50,7 +55,9 @@ def url_replicas(catalog: Catalog) -> list[DesiredReplica]:
     for name, model in catalog.config.models.items():
         source = catalog.config.source_of(name)
         for url, number in {url: number for number, url in enumerate(model.urls, 1)}.items():
-            spec = EngineSpec(name, model.task, source, Weights(from_name(source), source))
+            spec = EngineSpec(
+                name, model.task, source, Weights(from_name(source), source), checks_answers=model.has_answer_check
+            )
             replicas.append(DesiredReplica(spec, endpoint=Endpoint(url, catalog.api_keys.get(name), f"url-{number}")))
     return replicas
 
@@ -97,17 +104,22 @@ def assign(
 def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> EngineSpec:
     config, model = catalog.config, catalog.config.models[name]
     weights = _locate(config, name, catalog.backend, catalog.path.parent)
+    task, build = task_of(config, name, weights.traits), _build_of(catalog, name, program, gpu)
+    build.require_support(model.vllm_args)
     spec = EngineSpec(
         name,
-        task_of(config, name, weights.traits),
+        task,
         config.source_of(name),
         weights,
         model.vllm or config.pool.vllm,
         program,
-        command.arguments(config, name, catalog.backend, weights, gpu, had_adapters=name in catalog.former_bases),
+        command.arguments(config, name, catalog.backend, weights, gpu, name in catalog.former_bases, build),
         command.variables(config, name, catalog.backend, weights, gpu),
-        KvTiers.of(model),
+        KvTiers.of(model) if build.is_at_least(KV_TIERS_SINCE) else None,
         model.gpu_share,
+        build.version,
+        list(_left_out(config, name, weights, build)) if task == "generate" else [],
+        model.has_answer_check,
     )
     if spec.tiers and catalog.backend is Backend.CPU:
         raise PoolError("vLLM's CPU build cannot offload its KV cache; remove kv_tiers")
@@ -118,6 +130,29 @@ def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Engin
         raise PoolError(problem)
     hub.require_space(spec.weights, after=[each.weights for each in catalog.specs.values()])
     return spec
+
+
+def _build_of(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Build:
+    """Asks a model's vLLM what it is, in the environment that its engines get."""
+    if catalog.backend is Backend.STUB:
+        return UNASKED
+    config, own = catalog.config, catalog.config.models[name].env
+    if (key := (*program, *sorted(own.items()))) not in catalog.builds:
+        log.info("Asking %s for its version and its flags", program[0])
+        inherited = {key: value for key, value in os.environ.items() if key not in config.secret_variables}
+        catalog.builds[key] = build = vllm_inquiry.ask(program, command.environment(inherited, own, gpu))
+        log.info("It is %s." if build.version else "It gave no version, so %s is started as a recent one.", build.name)
+    return catalog.builds[key]
+
+
+def _left_out(config: Config, name: str, weights: Weights, build: Build) -> Iterator[str]:
+    model = config.models[name]
+    if model.kv_tiers and not build.is_at_least(KV_TIERS_SINCE):
+        yield f"it runs without its kv_tiers, which need vLLM {name_of(KV_TIERS_SINCE)} and not {build.version}"
+    if (parser := command.missing_parser(config, name, weights, build)) and not mentions(
+        model.vllm_args, "--tool-call-parser"
+    ):
+        yield f"{build.name} lacks its parser {parser}, so tool calls are off and reasoning is not parsed; upgrade vLLM"
 
 
 def _resolve_adapters(catalog: Catalog, base: EngineSpec) -> None:

@@ -12,6 +12,7 @@ from pool.domain.adapter import Adapter
 from pool.domain.backend import Backend
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
+from pool.domain.vllm_build import Build
 from router.protocol import Task
 
 
@@ -39,6 +40,8 @@ class Catalog:
     specs: dict[str, EngineSpec] = field(default_factory=dict)
     adapters: dict[str, Adapter] = field(default_factory=dict)  # An adapter is resolved together with its base.
     unservable: dict[str, str] = field(default_factory=dict)  # Why a model cannot be served.
+    # What each vLLM has said of itself. A new reading of the catalog asks again, as vLLM may have been upgraded.
+    builds: dict[object, Build] = field(default_factory=dict)
     document: Mapping[str, Any] = field(default_factory=dict)  # The file as it was read, for the next version to check.
     # These models keep their slots for adapters although they have none now, so that no engine restarts for the last.
     former_bases: frozenset[str] = frozenset()

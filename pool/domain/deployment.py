@@ -20,6 +20,7 @@ class Instance:
 class Exit:
     was_killed: bool  # The engine got SIGKILL, or lost its Serve replica. Neither is a sign of a fault in the engine.
     error_lines: str = ""
+    is_doubtful: bool = False  # Its answers differed from another replica's, and nothing shows which of them is right.
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Served:
     kv_tokens: int | None = None
     software: Software = Software.UNKNOWN
     continues_chats: bool = True  # False if its software could continue a final assistant message, but is set not to.
+    vllm_version: str = ""
 
 
 @dataclass

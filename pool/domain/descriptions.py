@@ -1,12 +1,15 @@
 """Words the state of a GPU or a replica for operators. No decision depends on these texts."""
 
 from pool.domain.adapter import catalog_name
+from pool.domain.deployment import Health, Served
 from pool.domain.desired import Availability
+from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
 from pool.domain.status import GpuState
-from router.protocol import Circuit
+from pool.domain.vllm_versions import warnings_about
+from router.protocol import Circuit, Software
 
 _GPU_STATES = {
     State.READY: GpuState.READY,
@@ -40,12 +43,15 @@ def describe_replica(replica: Replica) -> str:
     failure = _describe_failure(replica) if replica.is_failing else ""
     if replica.desired.endpoint and not (replica.is_ready or replica.is_leaving):
         problem = replica.monitor.problem if replica.monitor else ""
-        return problem or ("it sends no tokens" if replica.state is State.UNRESPONSIVE else "")
+        wrong_answers = replica.backoff.error_lines if replica.is_failing else ""
+        return problem or wrong_answers or ("it sends no tokens" if replica.state is State.UNRESPONSIVE else "")
     match replica.state:
         case State.PENDING | State.BACKOFF:
             return "; ".join(filter(None, (replica.waiting_for, failure)))
         case State.LOADING if replica.adapters.pending:
             return "loading its adapters"
+        case State.LOADING if replica.health is not Health.LOADING:
+            return failure or "checking its answers"
         case State.LOADING if replica.instance and replica.deployment:
             stage = replica.deployment.stage
             return failure if failure and stage == "loading" else stage
@@ -58,10 +64,24 @@ def describe_replica(replica: Replica) -> str:
         case State.READY:
             return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
         case State.UNRESPONSIVE:
-            return "the engine does not answer, and gets no new requests"
+            return "the engine does not answer, and gets no new requests; it has hang_timeout_s to compile a kernel"
         case State.DRAINING:
             return f"draining: {replica.in_flight} in flight"
     return str(replica.state)
+
+
+def vllm_warnings(spec: EngineSpec, served: Served | None = None) -> list[str]:
+    """Returns what a model does without because of its vLLM's version. A running engine's own word counts most."""
+    version = (served and served.vllm_version) or spec.vllm_version
+    is_vllm = version or (served and served.software is Software.VLLM)
+    caches_prefixes = spec.flag("--no-enable-prefix-caching") is None
+    return [*(warnings_about(version, caches_prefixes) if is_vllm and spec.task == "generate" else ()), *spec.left_out]
+
+
+def model_warnings(state: PoolState, model: str) -> tuple[str, ...]:
+    replicas = (replica for replica in state.replicas.values() if replica.model == model)
+    found = (vllm_warnings(it.desired.spec, it.monitor.served if it.monitor else None) for it in replicas)
+    return tuple(dict.fromkeys(warning for each in found for warning in each))
 
 
 def _gpu_state(replica: Replica) -> GpuState:

@@ -17,7 +17,7 @@ from router.protocol import KvTier, Task
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """The spec of an engine at a URL has only the first four fields, because someone else starts that engine."""
+    """The spec of an engine at a URL has no program, because someone else starts that engine."""
 
     model: str
     task: Task
@@ -29,6 +29,9 @@ class EngineSpec:
     env: Mapping[str, str] = field(default_factory=dict)
     tiers: KvTiers | None = None
     share: float = 1.0  # The fraction of a GPU's memory that an engine takes.
+    vllm_version: str = ""  # As the program gave it, so that `pool apply` replaces the engines when it changes.
+    left_out: Sequence[str] = field(default=(), compare=False)  # Says what the model wanted, but this vLLM lacks.
+    checks_answers: bool = True
 
     @property
     def gpu_count(self) -> int:

@@ -18,7 +18,7 @@ QUICK_KILL_S, FORGIVEN_KILLS = 10.0, 3
 
 class State(StrEnum):
     PENDING = auto()  # The replica waits for its weights, its GPUs or a load slot.
-    LOADING = auto()
+    LOADING = auto()  # This lasts until the engine has passed the answer check.
     CALIBRATING = auto()  # The router times a few requests on the engine before it sends traffic.
     READY = auto()
     UNRESPONSIVE = auto()
@@ -66,6 +66,7 @@ class Backoff:
     had_served: bool = False  # The last failure was a crash after a good start.
     error_lines: str = ""
     quick_kills: int = 0
+    is_doubtful: bool = False  # See Exit.
 
     def record(self, ended: Exit, launched_at: float, ready_at: float | None, now: float) -> Event:
         """Returns FAILED if the exit calls for a backoff, and EXITED if the engine may restart at once."""
@@ -81,6 +82,7 @@ class Backoff:
         self.delay_s = min(first_delay_s * 2 ** min(len(self.failed_launches), 16), MAX_BACKOFF_S)
         self.failed_launches.append(launched_at)
         self.retry_at, self.had_served, self.error_lines = now + self.delay_s, ready_at is not None, ended.error_lines
+        self.is_doubtful = ended.is_doubtful
         return Event.FAILED
 
 
@@ -118,6 +120,10 @@ class Replica:
         return self.desired.model
 
     @property
+    def vllm_version(self) -> str:
+        return (self.monitor and self.monitor.served.vllm_version) or self.desired.spec.vllm_version
+
+    @property
     def is_ready(self) -> bool:
         return self.state is State.READY
 
@@ -134,7 +140,7 @@ class Replica:
     @property
     def has_been_checked(self) -> bool:
         """Whether the first health check is over, and the replica's state shows its result."""
-        return self.is_ready or bool(self.monitor and self.monitor.problem)
+        return self.is_ready or self.is_failing or bool(self.monitor and self.monitor.problem)
 
     @property
     def in_flight(self) -> int:

@@ -71,6 +71,7 @@ class ReplicaStatus(Struct, frozen=True):
     gpu_share: float = 1.0
     adapters: tuple[str, ...] = ()  # The adapters that it can serve now.
     log: str = ""  # Its log's name, for `pool logs`.
+    vllm_version: str = ""
 
 
 class SlaVerdict(StrEnum):
@@ -125,6 +126,7 @@ class ModelStatus(Struct, frozen=True):
     base: str | None = None  # Set for an adapter. Its replicas, and the two fields below, are its base's.
     gpus_per_replica: int = 1
     gpu_share: float = 1.0
+    warnings: tuple[str, ...] = ()  # What it does without, because its vLLM is an older one.
 
     @property
     def footprint(self) -> str:
@@ -179,6 +181,13 @@ class Status(Struct, frozen=True):
     router_pids: list[int] = []
     router: RouterStatus = RouterStatus()
     version: str = ""  # The version that runs, which after `pip install` is not the installed one until `pool upgrade`.
+
+    @property
+    def model_warnings(self) -> list[str]:
+        """Each warning about models once, with the models that it concerns."""
+        warnings = dict.fromkeys(warning for model in self.models for warning in model.warnings)
+        names = {each: ", ".join(it.name for it in self.models if each in it.warnings) for each in warnings}
+        return [f"Warning for {names[each]}: {each}." for each in warnings]
 
     @property
     def readiness(self) -> str:

@@ -7,6 +7,7 @@ from collections import Counter
 import msgspec
 
 from pool.control.snapshot import with_replicas
+from pool.domain.answers import Answers
 from pool.domain.deployment import Deployment, Exit, Instance, Served
 from pool.domain.gpu import Errors
 from pool.engines.vllm.client import NotAnsweringError
@@ -96,6 +97,7 @@ class FakeLauncher:
 
     def __init__(self):
         self.fault = lambda deployment: None
+        self.answer_s, self.answers_of = 0, lambda deployment: Answers()
         self.adapter_fault = lambda deployment, name: ""
         self.launched, self.running, self.double_bookings = [], [], []
         self.down_urls, self.pids = set(), itertools.count(1)
@@ -130,6 +132,10 @@ class FakeClient:
 
     async def served(self, names):
         return Served(names[0])
+
+    async def answers(self, model, task):
+        await asyncio.sleep(self._launcher.answer_s)
+        return self._launcher.answers_of(self._engine)
 
     async def probe(self, model, task):
         return True

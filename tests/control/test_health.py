@@ -2,10 +2,15 @@
 
 import asyncio
 
-from pool.control.health import EXTERNAL, MANAGED, Monitor
+import pytest
+
+from pool.config.schema import PoolTable
+from pool.control.health import EXTERNAL, Monitor, managed_timeouts
 from pool.domain.deployment import Health, Served
 from pool.engines.vllm.client import NotAnsweringError, SlowError
 from router.protocol import ReplicaLoad
+
+MANAGED = managed_timeouts(PoolTable().hang_timeout_s)
 
 
 class Engine:
@@ -14,7 +19,7 @@ class Engine:
     def __init__(self, timeouts=MANAGED):
         self.listening = self.stepping = self.has_room = True
         self.streaming = False
-        self.in_flight = self.probes = self.now = self.steps = self.heard_at = 0
+        self.in_flight = self.probes = self.now = self.steps = self.heard_at = self.failing_s = 0
         self.monitor = Monitor(self, ("m",), "generate", timeouts)
 
     async def check_health(self):
@@ -44,7 +49,9 @@ class Engine:
             self.steps += self.stepping
             if self.streaming and self.stepping:
                 self.heard_at = self.now
-            await self.monitor.check(self.now, ReplicaLoad(self.in_flight, self.now - self.heard_at))
+            await self.monitor.check(
+                self.now, ReplicaLoad(self.in_flight, self.now - self.heard_at, failing_s=self.failing_s)
+            )
             await asyncio.sleep(0)
             history.append(self.monitor.health)
         return history
@@ -70,13 +77,37 @@ async def test_a_hang_behind_a_healthy_health_route_is_found_under_load():
     engine.in_flight, engine.streaming = 5, True
     await engine.run(60)
     engine.stepping = False
-    history = await engine.run(60)
-    assert (history.index(Health.UNRESPONSIVE) + 1, history.index(Health.HUNG) + 1) == (20, 40)
+    history = await engine.run(700)
+    assert (history.index(Health.UNRESPONSIVE) + 1, history.index(Health.HUNG) + 1) == (20, 610)
     await engine.monitor.close()
 
 
-async def test_an_idle_engine_is_probed_with_a_real_token_and_its_hang_is_found():
+@pytest.mark.parametrize("blocks_its_server", [False, True])
+async def test_an_engine_that_compiles_for_200_s_leaves_the_routing_and_returns(blocks_its_server):
+    async def check_health():
+        if blocks_its_server and not engine.stepping:
+            raise SlowError("no answer within 5 s")
+
     engine = Engine()
+    engine.in_flight, engine.streaming, engine.check_health = 5, True, check_health
+    await engine.run(60)
+    engine.stepping = False
+    assert set((await engine.run(200))[20:]) == {Health.UNRESPONSIVE}
+    engine.stepping, engine.failing_s = True, 200  # Its requests were served elsewhere meanwhile.
+    assert (await engine.run(2))[-1] is Health.READY and not engine.monitor.stays_bad
+    await engine.run(60)
+    assert engine.monitor.stays_bad
+
+
+async def test_an_engine_that_refuses_connections_is_not_compiling():
+    engine = Engine()
+    await engine.run(1)
+    engine.listening = False
+    assert (await engine.run(40)).index(Health.HUNG) == 30
+
+
+async def test_an_idle_engine_is_probed_with_a_real_token_and_its_hang_is_found():
+    engine = Engine(managed_timeouts(30))
     assert set(await engine.run(100)) == {Health.READY}
     assert engine.probes == 3
     engine.stepping = False

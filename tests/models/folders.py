@@ -1,7 +1,6 @@
 """Writes small model folders, and resolves them as a pool on real GPUs would."""
 
 import json
-import sys
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +35,7 @@ def write(folder, architecture, template="", tokens=(), modules=(), config=None,
 
 def catalog(text, backend=Backend.GPU):
     path = Path("/nowhere/models.toml")
-    config = models_file.check(tomllib.loads(text), path, {"vllm": sys.executable})
+    config = models_file.check(tomllib.loads(text), path, {"vllm": "true"})
     return catalog_of(config, backend, path, {})
 
 

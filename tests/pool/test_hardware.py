@@ -91,3 +91,29 @@ def test_nvidia_gpus_come_through_the_same_interface(tmp_path):
     )
     assert (first["link"]["detail"], first["memory"]["result"]) == ("x16 at 32 GT/s", "passed")
     assert f"cuda sees {whole['id']}." in first["compute"]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("env", "buses"),
+    [
+        ({"ROCR": "0"}, ["c1"]),  # ROCm counts in the driver's order, and not in that of the bus.
+        ({"ROCR": " 2, gpu-00000000000000A1,GPU-ffff"}, ["03", "c1"]),
+        ({"ROCR": "2,1", "HIP": "1"}, ["40"]),
+        ({"ROCR": "GPU-00000000000000a2", "HIP": "0", "CUDA": "0"}, ["40"]),
+        ({"CUDA": "1,2"}, ["03", "40"]),
+        ({"HIP": ""}, ["03", "40", "c1"]),
+        ({"ROCR": ""}, []),
+        ({"ROCR": "1", "HIP": "1"}, []),
+        ({"ROCR": "all"}, []),
+    ],
+)
+def test_the_pool_takes_only_the_gpus_that_the_environment_leaves_it_and_says_so(tmp_path, env, buses):
+    for node, bus in enumerate((0xC1, 0x40, 0x03), 1):
+        attach(tmp_path / "sys", node, 0xA0 + node, bus)
+    variables = {f"{name}_VISIBLE_DEVICES": value for name, value in env.items()}
+    pool = Pool(tmp_path, POOL_SYSFS=str(tmp_path / "sys"), POOL_VLLM="no-vllm", **variables)
+    assert [gpu["pci_address"][5:7] for gpu in json.loads(pool.do("gpus", "--json"))["gpus"]] == buses
+    checked = pool.run("check")
+    assert "did not take" not in checked.stdout
+    for output in (pool.do("gpus"), checked.stdout + checked.stderr):
+        assert (f"the pool takes {len(buses) or 'none'} of the host's" in output) == (len(buses) < 3)

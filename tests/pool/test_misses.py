@@ -48,6 +48,7 @@ def status_after(records):
             config=Config(models={"m": Model()}),
             loads_on_demand=lambda _: False,
             paused={},
+            replicas={},
             desired=SimpleNamespace(catalog=SimpleNamespace(unservable={})),
         ),
         environment=SimpleNamespace(router=SimpleNamespace(model_load=lambda _: ModelLoad(conversations=7))),

@@ -175,6 +175,8 @@ def _clears_model(other: Replica, failing: Replica, now: float) -> bool:
 
     Only a start since the failures began counts, because the weights or vLLM may have changed before then.
     """
+    if failing.backoff.is_doubtful:
+        return False
     if not other.is_ready or other.ready_at is None or other.desired.spec != failing.desired.spec:
         return False
     has_lasted = not failing.backoff.had_served or now >= other.ready_at + STABLE_S

@@ -154,6 +154,7 @@ async def _why_none_is_free(state: PoolState, host: Host) -> str:
     if isinstance(host, CpuHost):
         return "No slot is free. Start the pool with a larger --cpu, or use `pool move`."
     lines = ["No GPU is free. Attach one, and run this again once `pool gpus` lists it."]
+    lines += filter(None, [await asyncio.to_thread(host.describe_selection)])
     known = {gpu.pci_address for gpu in state.gpus.values()}
     if left := [address for address in await asyncio.to_thread(host.gpus_on_bus) if address not in known]:
         lines.append(f"The driver did not take the GPUs at {', '.join(left)}. `sudo dmesg` gives its reason.")

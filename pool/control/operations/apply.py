@@ -18,7 +18,7 @@ from pool.control.operations.messages import Apply, Result
 from pool.control.operations.transaction import Transaction
 from pool.control.waiting import until
 from pool.domain.catalog import Catalog
-from pool.domain.descriptions import describe_replica
+from pool.domain.descriptions import describe_replica, model_warnings
 from pool.domain.desired import DesiredReplica
 from pool.domain.fabric import Fabric
 from pool.domain.pool_state import PoolState
@@ -45,7 +45,7 @@ async def apply(transaction: Transaction, request: Apply, reread: Callable[[], C
     new = adapters.keeping_slots(state, await asyncio.to_thread(reread))
     await asyncio.to_thread(python_of_engine, new.config)  # A wrong probe_python would make every later check fail.
     wanted = await _assign(state, new, transaction.context.checks.evidence.fabric(new.config.pool.skip_checks))
-    lines = [*differences(old.config, new.config), *adapters.describe_new_files(old, new)]
+    lines = [*differences(old.config, new.config), *adapters.describe_new_files(old, new), *_new_vllms(old, new)]
     running, short = state.desired.managed, state.desired.shortfalls()
     runs_as_assigned = all(it in wanted for it in running) and all(it in running for it in wanted if it.model in short)
     if not lines and new.unservable.keys() >= old.unservable.keys() and runs_as_assigned:
@@ -139,6 +139,12 @@ def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[s
     return early, late
 
 
+def _new_vllms(old: Catalog, new: Catalog) -> Iterator[str]:
+    for name, spec in new.specs.items():
+        if (before := old.specs.get(name, spec).vllm_version) != spec.vllm_version:
+            yield f"~ {name}: vLLM {before or 'of unknown version'} -> {spec.vllm_version or 'unknown'}"
+
+
 def _describe(steps: list[Step]) -> Iterator[str]:
     for step in steps:
         subject = step.new or step.old[0]
@@ -198,6 +204,8 @@ async def _connect_urls(transaction: Transaction, new: Catalog) -> list[DesiredR
     await until(lambda: all((live := state.live(replica)) and live.has_been_checked for replica in added))
     for replica in filter(None, map(state.live, added)):
         transaction.say(replica.desired.title, "ready" if replica.is_ready else f"down: {describe_replica(replica)}")
+        for warning in model_warnings(state, replica.model):
+            transaction.say(f"Warning for {replica.model}", warning)
     staying = {it.model for it in state.serving() if it.desired.endpoint and it.desired not in outdated}
     for name, model in new.config.models.items():
         if model.urls and were_ready[name] and not (name in staying or transaction.options.force):

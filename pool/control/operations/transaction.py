@@ -13,7 +13,7 @@ from pool.control.state_writer import Change, StateWriter
 from pool.control.supervisor import Clock
 from pool.control.waiting import POLL_S, until
 from pool.domain.adapter import Adapter, catalog_name
-from pool.domain.descriptions import describe_replica
+from pool.domain.descriptions import describe_replica, model_warnings
 from pool.domain.desired import Availability, DesiredReplica, DesiredState, Drain
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
@@ -127,6 +127,8 @@ class Transaction:
             await asyncio.sleep(POLL_S)
         await self.context.sync_router()
         self.say(desired.title, "ready")
+        for warning in model_warnings(self.state, desired.model):
+            self.say(f"Warning for {desired.model}", warning)
 
     async def until_gone(self, desired: DesiredReplica, unless_held: bool = False) -> None:
         while (replica := self.state.replicas.get(desired.id)) and not (unless_held and replica.is_held):

@@ -89,6 +89,9 @@ class Spec(Struct, frozen=True):
     download: Download | None
     name: str | None
     share: float = 1.0
+    vllm_version: str = ""
+    left_out: list[str] = []
+    checks_answers: bool = True
 
     @classmethod
     def of(cls, spec: EngineSpec, downloaded_to: str | None) -> Self:
@@ -107,12 +110,17 @@ class Spec(Struct, frozen=True):
             download=download,
             name=name,
             share=spec.share,
+            vllm_version=spec.vllm_version,
+            left_out=list(spec.left_out),
+            checks_answers=spec.checks_answers,
         )
 
     def restored(self) -> EngineSpec:
         weights = Weights(self.shape, self.folder or self.download or self.name or "")
         launch = self.vllm, self.program, self.arguments, self.env, self.tiers, self.share
-        return EngineSpec(self.model, self.task, self.source, weights, *launch)
+        return EngineSpec(
+            self.model, self.task, self.source, weights, *launch, self.vllm_version, self.left_out, self.checks_answers
+        )
 
 
 class Lora(Struct, frozen=True):

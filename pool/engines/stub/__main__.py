@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
@@ -16,6 +17,7 @@ from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.engine import Engine
+from pool.engines.stub.faults import VARIABLE, EngineFault, Faults
 from pool.engines.stub.neighbours import Neighbours
 from pool.engines.stub.scheduler import Scheduler
 from pool.engines.stub.setup import hardware, parse_flags
@@ -27,6 +29,9 @@ BACKLOG = 2048
 
 def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
     timing, limits = hardware(flags)
+    faults = Faults(os.environ.get(VARIABLE, ""))
+    if EngineFault.SMALL_CACHE in faults:
+        limits = replace(limits, kv_tokens=max(limits.kv_tokens // 4, flags.max_model_len + BLOCK_TOKENS))
     shape, kv_tokens = timing.shape, limits.kv_tokens
     served = ServedModel(
         name=flags.served_model_name or flags.model,
@@ -38,7 +43,7 @@ def build(flags: argparse.Namespace) -> tuple[Engine, web.Application]:
         pooling=flags.runner == "pooling",
         takes_thinking_budget=flags.reasoning_parser not in PARSERS_WITHOUT_BUDGET or bool(flags.reasoning_config),
     )
-    engine = Engine(Scheduler(timing, limits), served.name, _neighbours(flags))
+    engine = Engine(Scheduler(timing, limits), served.name, _neighbours(flags), faults)
     loads_adapters = flags.enable_lora and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1"
     adapters = Adapters(served.name, flags.max_lora_rank) if loads_adapters else None
     billions = timing.gpus * shape.parameters / 1e9

@@ -1,6 +1,7 @@
 """The stub's HTTP routes."""
 
 import base64
+import math
 import secrets
 import struct
 import time
@@ -20,6 +21,7 @@ from pool.engines.stub.adapters import Adapters
 from pool.engines.stub.answers import Answer, ServedModel, Tokens
 from pool.engines.stub.cache import block_hashes
 from pool.engines.stub.engine import Engine, Job
+from pool.engines.stub.faults import EngineFault
 from pool.engines.stub.requests import Chat, Completion, Embeddings, EngineError, Generation, Rerank, Tokenize
 from pool.engines.stub.scheduler import Sequence
 from pool.engines.stub.script import Question, Script
@@ -42,6 +44,7 @@ class Api:
         adapters: Adapters | None = None,
     ) -> None:
         self._engine = engine
+        self._faults = engine.faults
         self._served = served
         self._max_queued = max_queued
         self._script = script
@@ -140,6 +143,7 @@ class Api:
         data = []
         for index, each in enumerate(inputs):
             vector = text.embedding(str(each), request.dimensions or self._served.width)
+            vector = self._unless_garbled(vector, usage)
             packed = request.encoding_format == "base64" and base64.b64encode(struct.pack(f"<{len(vector)}f", *vector))
             data.append({"index": index, "object": "embedding", "embedding": packed.decode() if packed else vector})
         return _json(meta.envelope("embd", "list") | {"data": data, "usage": usage})
@@ -150,7 +154,7 @@ class Api:
         documents = [request.documents] if isinstance(request.documents, str) else request.documents
         usage = await self._prefill(request, [self._served.tokens(f"{request.query} {each}") for each in documents])
         del usage["completion_tokens"]
-        scores = [text.relevance(request.query, each) for each in documents]
+        scores = self._unless_garbled([text.relevance(request.query, each) for each in documents], usage)
         results = [
             {"index": index, "document": {"text": documents[index]}, "relevance_score": scores[index]}
             for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n or None]
@@ -166,6 +170,16 @@ class Api:
     def _adapter(self, request: requests.Request) -> str:
         """Returns the name of the adapter that a request asks for, or "" for the base model."""
         return request.model if request.model in self._adapter_paths else ""
+
+    def _unless_garbled(self, values: list[float], usage: Json) -> list[float]:
+        return [math.nan] * len(values) if self._faults.garbles(usage["prompt_tokens"]) else values
+
+    def _with_faults(self, answer: Answer) -> Answer:
+        if self._faults.garbles(len(answer.prompt_ids)):
+            return replace(answer, tokens=["!"] * len(answer.tokens), function=None)
+        if answer.function and EngineFault.BROKEN_TOOLS in self._faults:
+            return replace(answer, finish_reason="stop", function=None)
+        return answer
 
     def _submit(self, sequences: list[Sequence]) -> AbstractContextManager[Job]:
         scheduler = self._engine.scheduler
@@ -218,6 +232,8 @@ class Api:
         # An adapter has its own words, which change with its files, and its own prefix cache.
         seed = (request.seed, self._adapter_paths[adapter]) if adapter else request.seed
         salt = f"{request.cache_salt} {adapter}" if adapter else request.cache_salt
+        if EngineFault.NO_PREFIX_CACHE in self._faults:
+            salt = secrets.token_hex(8)
         for prompt in prompts:
             if not prompt:
                 raise EngineError("The decoder prompt cannot be empty.", "prompt")
@@ -228,6 +244,7 @@ class Api:
             source, begun = self._source(request, prompt, ids, seed)
             for index in range(request.n or 1):
                 answer = replace(compose(text.seeded(source, seed, index), limit, begun), prompt_ids=ids)
+                answer = self._with_faults(answer)
                 tokens += len(prompt) + len(answer.tokens)
                 if tokens > MAX_REQUEST_TOKENS or len(outputs) == requests.MAX_SEQUENCES:
                     limits = f"{requests.MAX_SEQUENCES} sequences and {MAX_REQUEST_TOKENS} tokens"

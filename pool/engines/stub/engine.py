@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 
+from pool.engines.stub.faults import Faults
 from pool.engines.stub.metrics import Metrics
 from pool.engines.stub.neighbours import TURN_S, Neighbours
 from pool.engines.stub.scheduler import Scheduler, Sequence
@@ -39,7 +40,10 @@ class Job:
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, model: str, neighbours: Neighbours | None = None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, model: str, neighbours: Neighbours | None = None, faults: Faults | None = None
+    ) -> None:
+        self.faults = faults or Faults()
         self.scheduler = scheduler
         self.metrics = Metrics(scheduler, model)
         self._neighbours = neighbours
@@ -66,11 +70,14 @@ class Engine:
             await self._has_work.wait()
             now = time.monotonic()
             while self.scheduler.busy:
+                if pause_s := self.faults.pause_s():
+                    await asyncio.sleep(pause_s)
+                    continue
                 step = self.scheduler.step()
                 for sequence in step.admitted:
                     job = self._jobs[sequence]
                     job.scheduled_at = job.scheduled_at or now
-                for took_s in self._turns(step.duration_s):
+                for took_s in self._turns(self.faults.step_s(step.duration_s)):
                     # Each turn is timed from the planned end of the last, so that timer delays do not accumulate.
                     now = max(now + took_s, time.monotonic())
                     await asyncio.sleep(now - time.monotonic())

@@ -13,6 +13,8 @@ from pool.sizing.fit import DEFAULT_UTILIZATION
 from pool.sizing.model_files import shape_or_guess
 from router.protocol import KvTier
 
+PLAYED_VERSION = "0.32.0+stub"
+
 
 def tokens(text: str) -> int:
     """Parses a length as vLLM does: 4096, 4k or 4K. Returns 0 for "auto"."""
@@ -22,6 +24,7 @@ def tokens(text: str) -> int:
 
 def parse_flags(args: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="stub", description=__doc__)
+    parser.add_argument("--version", action="version", version=PLAYED_VERSION)
     parser.add_argument("command", choices=["serve"])
     parser.add_argument("model")
     parser.add_argument("--port", type=int, default=8000)

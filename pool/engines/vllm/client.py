@@ -7,7 +7,10 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from pool.domain import vllm_versions
+from pool.domain.answers import Answers
 from pool.domain.deployment import Served
+from pool.engines.vllm import known_prompts
 from router.answers.engine_errors import NO_SUCH_ROUTE, is_queue_full
 from router.protocol import Software, Task
 
@@ -26,7 +29,8 @@ _PROBES: dict[Task, dict[str, dict[str, Any]]] = {
 }
 # At least one of these moves with every step of the engine, also in the middle of a long prefill.
 _PROGRESS = re.compile(rb"^vllm:(?:prompt_tokens_total|generation_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE)
-_KV_TOKENS = re.compile(rb'kv_cache_size_tokens="([1-9][0-9]{0,11})"')
+_CACHE_SIZE = re.compile(rb'\b(kv_cache_size_tokens|num_gpu_blocks|block_size)="([1-9][0-9]{0,11})"')
+_VERSION = re.compile(rb'"version": ?"([\w.+-]{1,80})"')
 _NEEDS_KEY = "it answers {}; set api_key_env to the variable that holds its key"
 _KNOWN = (Software.VLLM, Software.SGLANG, Software.LLAMA_CPP, Software.OLLAMA, Software.GPU_POOL)
 _READY_PATHS = {Software.SGLANG: "/ready"}  # SGLang's /health generates a token
@@ -117,9 +121,14 @@ class EngineClient:
         model = (named or listed)[0]
         software = next((each for each in _KNOWN if each == model.owned_by), Software.UNKNOWN)
         self._health_path = _READY_PATHS.get(software, self._health_path)
-        cache = _KV_TOKENS.search(await self._metrics())
+        version = await self._version() if software is Software.VLLM else ""
+        kv_tokens = _kv_tokens(await self._metrics(), version)
         continues_chats = software is not Software.LLAMA_CPP or await self._leaves_a_final_message_open(model.id)
-        return Served(model.id, model.context_tokens, int(cache[1]) if cache else None, software, continues_chats)
+        return Served(model.id, model.context_tokens, kv_tokens, software, continues_chats, version)
+
+    async def answers(self, model: str, task: Task) -> Answers:
+        """Returns its answers to the known prompts. There is no time limit, as a first request may compile kernels."""
+        return await known_prompts.ask(lambda path, body: self._ask(path, {"model": model, **body}, None), task)
 
     async def find_fault(self, model: str, task: Task) -> str:
         """Sends a request that every engine can serve. Returns what is wrong with the answer, or "" if in doubt."""
@@ -181,6 +190,10 @@ class EngineClient:
         _, body = await self._ask("/apply-template", {"model": model, "messages": messages})
         return b'Well"' in body
 
+    async def _version(self) -> str:
+        found = _VERSION.search((await self._ask("/version"))[1])
+        return found[1].decode() if found else ""
+
     async def _metrics(self) -> bytes:
         try:
             return (await self._ask("/metrics"))[1]
@@ -203,3 +216,11 @@ class EngineClient:
             raise SlowError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
             raise NotAnsweringError(str(error)) from error
+
+
+def _kv_tokens(metrics: bytes, version: str) -> int | None:
+    """Returns the size of the KV cache. An older vLLM states only its blocks."""
+    sizes = {name: int(value) for name, value in _CACHE_SIZE.findall(metrics)}
+    in_blocks = sizes.get(b"num_gpu_blocks", 0) * sizes.get(b"block_size", 0)
+    is_supported = (vllm_versions.release_of(version) or ()) >= vllm_versions.OLDEST
+    return sizes.get(b"kv_cache_size_tokens") or (in_blocks if is_supported else 0) or None

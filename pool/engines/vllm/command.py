@@ -9,11 +9,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pool.config import otel
 from pool.config.schema import Config, Model
 from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_number, flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
+from pool.domain.vllm_build import UNASKED, Build
 from pool.domain.weights import Weights
 from pool.engines.vllm.families import Family, Tuning, family_of
 from pool.engines.vllm.tasks import is_qwen3_reranker, task_of
@@ -51,7 +54,7 @@ _PRIVATE = {
 _PYTHONS = ("python", "python3")
 _INSTALL = {
     Backend.GPU: "On ROCm, with Python 3.12: uv pip install vllm --extra-index-url https://wheels.vllm.ai/rocm/",
-    Backend.CPU: "Install a CPU build of vLLM 0.32 or later.",
+    Backend.CPU: "Install a CPU build of vLLM.",
 }
 
 
@@ -91,6 +94,7 @@ def arguments(
     weights: Weights | None = None,
     gpu: Gpu | None = None,
     had_adapters: bool = False,
+    build: Build = UNASKED,
 ) -> list[str]:
     """Returns the arguments that follow `vllm serve MODEL`. A flag in `vllm_args` overrides the pool's default.
 
@@ -108,11 +112,16 @@ def arguments(
     }
     if task == "generate":
         family = family_of(weights.traits, source, name) or (_ANY_STUB if backend is Backend.STUB else Family())
+        if missing_parser(config, name, weights, build):
+            family = replace(family, tool_parser=None, reasoning_parser=None)
         parser = flag_value(model.vllm_args, "--tool-call-parser") or family.tool_parser
+        is_timed = build.has("--enable-per-request-metrics") and not mentions(model.vllm_args, "--disable-log-stats")
         budget = _CPU_BATCH_TOKENS if backend is Backend.CPU else batch_budget(weights.shape)
         flags |= {
             "--enable-prompt-tokens-details": "",
-            "--enable-per-request-metrics": "",  # reports the TTFT of unstreamed responses
+            "--enable-per-request-metrics": "" if is_timed else None,  # reports the TTFT of unstreamed responses
+            # A stream is continued from its token ids. The router removes any ids that a caller sends.
+            "--enable-prompt-token-ids": "" if build.has("--enable-prompt-token-ids") else None,
             "--max-num-seqs": "16" if backend is Backend.CPU else "512",  # set, so that admission knows the limit
             "--max-num-batched-tokens": str(max(budget, family.min_batch_tokens)) if budget else None,
             "--enable-auto-tool-choice": "" if parser else None,
@@ -138,6 +147,13 @@ def arguments(
     # The router already refuses other domains. vLLM treats an empty list as "allow all", so it gets an invalid domain.
     media = ["--allowed-media-domains", *(config.pool.media_domains or ["none.invalid"])]
     return ([] if overridden(media[0]) else media) + [part for pair in ours for part in pair if part] + model.vllm_args
+
+
+def missing_parser(config: Config, name: str, weights: Weights, build: Build) -> str | None:
+    """Returns the tool parser of the model's family if this vLLM is older than that, and so has none of its parsers."""
+    family = family_of(weights.traits, config.source_of(name), name)
+    parser = family.tool_parser if family else None
+    return None if not parser or build.has_tool_parser(parser) else parser
 
 
 def variables(config: Config, name: str, backend: Backend, weights: Weights, gpu: Gpu) -> dict[str, str]:

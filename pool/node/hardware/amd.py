@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pool.domain.gpu import Errors, Gpu, Sensors, Variables
 from pool.node.hardware.host import PciHost
-from pool.node.hardware.sysfs import DEVICES, counts, cpus_near, devices, number, pcie_errors, text
+from pool.node.hardware.sysfs import DEVICES, counts, cpus_near, number, pcie_errors, text
 
 NODES = "class/kfd/kfd/topology/nodes"
 MAX_SCANS = 5
@@ -28,7 +28,9 @@ Properties = dict[str, int]
 
 
 class AmdHost(PciHost):
-    def gpus(self) -> list[Gpu]:
+    pci_classes = "0x1200", "0x0380"  # those of Instinct GPUs
+
+    def every_gpu(self) -> list[Gpu]:
         """Scans for GPUs until two scans agree, because the driver rebuilds its sysfs tree when a GPU is added."""
         gpus = _scan(self.sysfs)
         for _ in range(MAX_SCANS):
@@ -36,6 +38,11 @@ class AmdHost(PciHost):
             if gpus == before:
                 break
         return gpus
+
+    def selecting_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        rocr = [name for name in ["ROCR_VISIBLE_DEVICES"] if name in environ]  # even an empty value counts
+        hip = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if environ.get(name)][:1]
+        return {name: environ[name] for name in rocr + hip}
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
         return pinning([gpu.id for gpu in gpus])
@@ -60,9 +67,6 @@ class AmdHost(PciHost):
         load = None if percent is None or percent > 100 else percent / 100  # all bits set means unknown
         readings = Sensors(self.used_bytes(gpu), load, _temperature_c(device), _power_w(device))
         return readings.with_errors(self.ecc(gpu), pcie_errors(device))
-
-    def gpus_on_bus(self) -> list[str]:
-        return list(devices(self.sysfs, "0x1002", ("0x1200", "0x0380")))  # the PCI classes of Instinct GPUs
 
 
 def pinning(ids: Sequence[str]) -> Variables:
@@ -99,7 +103,7 @@ def _scan(sysfs: Path) -> list[Gpu]:
     for folder, node in nodes.items():
         if node.get("simd_count"):
             partitions[_pci_address(node)].append(folder)
-    gpus = [_gpu(sysfs, address, partitions[address], cpu_nodes) for address in sorted(partitions)]
+    gpus = [_gpu(sysfs, address, partitions[address], cpu_nodes) for address in partitions]
 
     ids = Counter(gpu.id for gpu in gpus)
     clash = "another GPU has the same id, so neither can be pinned; update their firmware and the amdgpu driver"

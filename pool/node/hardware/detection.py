@@ -1,5 +1,6 @@
 """Detects whether a host has AMD or NVIDIA GPUs. A pool uses one vendor, because a vLLM build supports only one."""
 
+import os
 from pathlib import Path
 
 from pool.node.hardware.amd import NODES, AmdHost
@@ -11,10 +12,14 @@ def detect(sysfs: Path) -> PciHost:
     amd, nvidia = AmdHost(sysfs), NvidiaHost(sysfs)
     # NVML always describes the real host. With another sysfs root, it is asked only if that tree lists NVIDIA GPUs.
     may_be_nvidia = sysfs == Path("/sys") or nvidia.gpus_on_bus()
-    return nvidia if may_be_nvidia and not any(gpu.usable for gpu in amd.gpus()) and nvidia.gpus() else amd
+    host = nvidia if may_be_nvidia and not any(gpu.usable for gpu in amd.gpus()) and nvidia.gpus() else amd
+    host.select(os.environ)
+    return host
 
 
 def no_gpu_advice(sysfs: Path) -> str:
+    if hidden := detect(sysfs).describe_selection():
+        return hidden
     on_bus = AmdHost(sysfs).gpus_on_bus() + NvidiaHost(sysfs).gpus_on_bus()
     return (
         f"No AMD GPU was found under {sysfs / NODES}, and no NVIDIA GPU through NVML.\n"

@@ -1,17 +1,25 @@
 """The common interface to AMD, NVIDIA and simulated GPUs. Its methods may block."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pool.domain.gpu import Errors, Gpu, Sensors, Variables, Vitals
 from pool.node.hardware import sysfs
+from pool.node.hardware.visibility import Selection
 
 
 class Host(ABC):
+    vendor = "0x1002"  # The PCI id of the GPUs' maker. This one is AMD's.
+    selection: Selection | None = None  # Set if the operator has given the pool only some of the GPUs.
+
     @abstractmethod
     def gpus(self) -> list[Gpu]:
-        """Returns the host's GPUs in PCI order."""
+        """Returns the GPUs that the pool may use, in PCI order."""
+
+    def describe_selection(self) -> str:
+        """Says which GPUs the operator's variables leave to the pool, or returns "" if none is set."""
+        return ""
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
         """Returns the environment variables that make a process see only these GPUs, in this order."""
@@ -36,8 +44,27 @@ class Host(ABC):
 
 
 class PciHost(Host):
+    pci_classes: tuple[str, ...]
+
     def __init__(self, root: Path) -> None:
         self.sysfs = root
+
+    def select(self, environ: Mapping[str, str]) -> None:
+        """Leaves out the GPUs that the environment hides from a program."""
+        self.selection = Selection.read(self.selecting_variables(environ), self.every_gpu())
+
+    def gpus(self) -> list[Gpu]:
+        gpus = (gpu for gpu in self.every_gpu() if not self.selection or self.selection.includes(gpu))
+        return sorted(gpus, key=lambda gpu: (gpu.pci_address is None, gpu.pci_address))
+
+    def describe_selection(self) -> str:
+        return self.selection.describe(gpus) if self.selection and (gpus := self.every_gpu()) else ""
+
+    def gpus_on_bus(self) -> list[str]:
+        hidden = (
+            {it.pci_address for it in self.every_gpu() if not self.selection.includes(it)} if self.selection else ()
+        )
+        return [it for it in sysfs.devices(self.sysfs, self.vendor, self.pci_classes) if it not in hidden]
 
     def vitals(self, gpu: Gpu) -> Vitals:
         path, iommu = (sysfs.path_to(gpu.device), sysfs.iommu(self.sysfs, gpu.device)) if gpu.device else ((), None)
@@ -46,6 +73,14 @@ class PciHost(Host):
     def balances_numa(self) -> bool | None:
         setting = sysfs.number(self.sysfs.parent / "proc/sys/kernel/numa_balancing")
         return None if setting is None else setting > 0
+
+    @abstractmethod
+    def every_gpu(self) -> list[Gpu]:
+        """Returns all the GPUs that the driver offers, in the order in which the vendor's runtime numbers them."""
+
+    @abstractmethod
+    def selecting_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Returns the variables with which the vendor's runtime would hide GPUs, in the order that it applies them."""
 
     @abstractmethod
     def ecc(self, gpu: Gpu) -> Errors | None: ...

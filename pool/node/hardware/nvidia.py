@@ -1,6 +1,6 @@
 """Reads NVIDIA GPUs through NVML, the management library that comes with their driver."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -14,13 +14,18 @@ T = TypeVar("T")
 
 
 class NvidiaHost(PciHost):
-    def gpus(self) -> list[Gpu]:
+    vendor, pci_classes = "0x10de", ("0x0300", "0x0302")
+
+    def every_gpu(self) -> list[Gpu]:
         gpus = []
         with suppress(nvml.NVMLError), _session():  # a host without the driver has no GPUs
             for index in range(nvml.nvmlDeviceGetCount()):
                 with suppress(nvml.NVMLError):  # preflight reports a GPU that does not answer, from gpus_on_bus
                     gpus.append(self._read_gpu(nvml.nvmlDeviceGetHandleByIndex(index)))
         return sorted(gpus, key=lambda gpu: gpu.pci_address or "")
+
+    def selecting_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in environ.items() if name == "CUDA_VISIBLE_DEVICES"}
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
         return _pinning([gpu.id for gpu in gpus])
@@ -34,9 +39,6 @@ class NvidiaHost(PciHost):
     def sensors(self, gpu: Gpu, busy: float = 0) -> Sensors:
         readings, ecc = _query_gpu(gpu, _readings) or (Sensors(), None)
         return readings.with_errors(ecc, sysfs.pcie_errors(gpu.device) if gpu.device else None)
-
-    def gpus_on_bus(self) -> list[str]:
-        return list(sysfs.devices(self.sysfs, "0x10de", ("0x0300", "0x0302")))
 
     def _read_gpu(self, handle: Any) -> Gpu:
         gpu_id, pci = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetPciInfo(handle)

@@ -4,12 +4,14 @@ import os
 import re
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
 import psutil
 
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Errors, Gpu, Hop, Sensors, Variables, Vitals
+from pool.engines.stub.faults import VARIABLE, EngineFault
 from pool.errors import UsageError
 from pool.node.hardware import amd
 from pool.node.hardware.host import Host
@@ -28,12 +30,15 @@ class Fault(StrEnum):
     HANGING_COLLECTIVE = "hanging-collective"
 
 
+PLANTABLE = (*Fault, *EngineFault)
+
+
 class Plant(NamedTuple):
     """A fault injected with --plant. It appears in every test that involves all of `gpu_ids`."""
 
     gpu_ids: frozenset[str]
-    fault: Fault
-    after_s: int = 0  # The fault appears this long after the pool has started.
+    fault: Fault | EngineFault
+    after_s: int = 0  # The fault appears this long after the pool has started, or for an engine's fault, the engine.
 
     @classmethod
     def parse(cls, text: str) -> "Plant":
@@ -42,13 +47,13 @@ class Plant(NamedTuple):
         indices = [index for index in range(MAX_GPUS) if str(index) in index_list.split(",")]
         is_fabric_fault = name in (Fault.CORRUPT_COPIES, Fault.HANGING_COLLECTIVE)
         given, most = index_list.count(",") + 1, 2 if is_fabric_fault else 1
-        if name not in list(Fault) or len(indices) != given or given > most:
+        if name not in PLANTABLE or len(indices) != given or given > most:
             raise UsageError(
                 f"--plant {text!r} is not a fault. Use INDEX=FAULT, with an index below {MAX_GPUS} and one of "
-                f"{', '.join(Fault)}. The last two also take a pair, as in 0,1=corrupt-copies. "
+                f"{', '.join(PLANTABLE)}. A fault of the fabric also takes a pair, as in 0,1=corrupt-copies. "
                 "With @SECONDS after it, a fault appears only then."
             )
-        return cls(frozenset(map(_stub_id, indices)), Fault(name), after_s)
+        return cls(frozenset(map(_stub_id, indices)), PLANTABLE[PLANTABLE.index(name)], after_s)
 
 
 class StubHost(Host):
@@ -60,10 +65,14 @@ class StubHost(Host):
         self._started_at = time.monotonic()
 
     def gpus(self) -> list[Gpu]:
-        return [_stub_gpu(index) for index in range(self.count)]
+        gpus = map(_stub_gpu, range(self.count))
+        return [replace(gpu, env=self.visible([gpu])) for gpu in gpus]
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
-        return amd.pinning([gpu.id for gpu in gpus])
+        ids = [gpu.id for gpu in gpus]
+        plants = (it for it in self._plants if isinstance(it.fault, EngineFault) and it.gpu_ids.issubset(ids))
+        faults = ",".join(f"{it.fault}@{it.after_s}" for it in plants)
+        return amd.pinning(ids) | ({VARIABLE: faults} if faults else {})
 
     def has(self, fault: Fault, gpus: Sequence[Gpu]) -> bool:
         present = (it for it in self._plants if time.monotonic() >= self._started_at + it.after_s)
@@ -109,5 +118,4 @@ def _stub_id(index: int) -> str:
 
 
 def _stub_gpu(index: int) -> Gpu:
-    gpu_id, address = _stub_id(index), f"0000:{index + 1:02x}:00.0"
-    return Gpu(gpu_id, "simulated MI350P", address, MI350P_MEMORY_BYTES, index % 2, env=amd.pinning([gpu_id]))
+    return Gpu(_stub_id(index), "simulated MI350P", f"0000:{index + 1:02x}:00.0", MI350P_MEMORY_BYTES, index % 2)
