@@ -169,11 +169,11 @@ def logs(
 
 
 @app.command()
-def gpus(as_json: Json = False) -> None:
-    """List the host's GPUs. Needs no running pool."""
+def gpus(config: Catalog = None, as_json: Json = False) -> None:
+    """List the host's GPUs, and the free ones in the chassis of [fabric]. Needs no running pool."""
     from pool.cli.inventory import show_gpus
 
-    show_gpus(Locations().sysfs, as_json)
+    show_gpus(_locations(config), as_json)
 
 
 @app.command()
@@ -207,15 +207,24 @@ def pull(
 
 @app.command()
 def add_gpu(
-    gpu: Annotated[str | None, typer.Argument(help="Its id, index or PCI address.  [default: a free GPU]")] = None,
+    gpu: Annotated[
+        str | None,
+        typer.Argument(
+            help="Its id, index or PCI address; with --attach, its name in the chassis.  [default: a free GPU]"
+        ),
+    ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Its model.  [default: the one that needs it most]")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Call off the pool's own change, instead of waiting.")] = False,
+    attach: Annotated[
+        bool, typer.Option("--attach", help="First take a GPU from the LIQID chassis of [fabric].")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what --attach would do.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check a GPU, load a model on it, and return once it serves. Ctrl-C leaves the pool as it was."""
-    _change(AddGpu, as_json, gpu=gpu, model=model, force=force)
+    _change(AddGpu, as_json, gpu=gpu, model=model, force=force, attach=attach, dry_run=dry_run)
 
 
 @app.command()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from pool.config.schema import Config
+from pool.config.schema import Config, ServiceTable
 
 AT_NEXT_START = ("host", "port", "ops_host", "ops_port", "allow_anonymous")  # these need new sockets
 
@@ -12,16 +12,21 @@ AT_NEXT_START = ("host", "port", "ops_host", "ops_port", "allow_anonymous")  # t
 def differences(old: Config, new: Config) -> Iterator[str]:
     yield from _of_tables("pool", old.pool.model_dump(), new.pool.model_dump())
     yield from _of_tables("sla", old.sla.model_dump(), new.sla.model_dump())
-    if old.bmc and new.bmc:
-        yield from _of_tables("bmc", old.bmc.model_dump(), new.bmc.model_dump())
-    elif bmc := old.bmc or new.bmc:
-        yield f"{'+' if new.bmc else '-'} bmc {bmc.url}"
+    yield from _of_service("bmc", "url", old.bmc, new.bmc)
+    yield from _of_service("fabric", "address", old.fabric, new.fabric)
     yield from (f"- model {name}" for name in old.models if name not in new.models)
     for name in new.models:
         if name in old.models:
             yield from _of_tables(name, _settings(old, name), _settings(new, name))
         else:
             yield f"+ model {name}"
+
+
+def _of_service(table: str, address_key: str, old: ServiceTable | None, new: ServiceTable | None) -> Iterator[str]:
+    if old and new:
+        yield from _of_tables(table, old.model_dump(), new.model_dump())
+    elif old or new:
+        yield f"{'+' if new else '-'} {table} {getattr(old or new, address_key)}"
 
 
 def _settings(config: Config, name: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from pool.config import toml_file, vllm_yaml
 from pool.config.locations import Locations
-from pool.config.schema import BmcTable, Config, KvTiersTable, Model, Overrides, PoolTable, Price, SlaTable
+from pool.config.schema import BmcTable, Config, FabricTable, KvTiersTable, Model, Overrides, PoolTable, Price, SlaTable
 from pool.config.toml_file import fix_for, key, mistakes, show
 from pool.config.vllm_flags import adapter_names, flag_value
 from pool.errors import UsageError, did_you_mean
@@ -25,10 +25,14 @@ _TABLES: dict[str | int, type[BaseModel]] = {
     "sla": SlaTable,
     "price": Price,
     "bmc": BmcTable,
+    "fabric": FabricTable,
     "kv_tiers": KvTiersTable,
 }
 # What other tools call a key of a model's table.
 _SYNONYMS = dict.fromkeys(("gpus", "num_gpus", "tp", "tensor_parallel", "tensor_parallel_size"), "gpus_per_replica")
+_FABRIC_SYNONYMS = {"url": "address", "host": "address"} | dict.fromkeys(
+    ("password_env", "api_key_env"), "credentials_env"
+)
 _TABLE_HINT = 'A model\'s table looks like [models."org/name-1.5"], with the name in quotes.'
 
 
@@ -82,7 +86,8 @@ def _explain(mistake: ErrorDetails) -> str:
         hint = f' A name with a dot needs quotes: [models."{table[1]}.{name}"].'
         meant = _SYNONYMS.get(str(name).lower().replace("-", "_"))
         return toml_file.unknown_key(mistake, Model, hint if isinstance(mistake["input"], dict) else "", meant)
-    return toml_file.unknown_key(mistake, _TABLES[table[-1]] if table else Config)
+    meant = _FABRIC_SYNONYMS.get(str(name).lower()) if table == ["fabric"] else None
+    return toml_file.unknown_key(mistake, _TABLES[table[-1]] if table else Config, meant=meant)
 
 
 def _masked(name: str | int, value: Any) -> Any:

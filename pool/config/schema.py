@@ -16,7 +16,9 @@ from pool.config.values import (
     BmcUser,
     Command,
     Domain,
+    FabricAddress,
     Folder,
+    MachineName,
     Name,
     OmittableField,
     Origin,
@@ -215,21 +217,42 @@ class PoolTable(Table):
     ledger_gb: Annotated[Amount, Field(gt=0)] = 4
 
 
-class BmcTable(Table):
-    url: BmcUrl
-    user: BmcUser
-    password_env: Variable
+class ServiceTable(Table):
+    """How the pool connects to a service that manages hardware."""
+
     ca_file: Annotated[Argument, Field(min_length=1)] | None = None
     verify_tls: bool = True
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        url = urlsplit(self.url)
-        if url.scheme == "http" and self.verify_tls and not is_loopback(url.hostname or ""):
+    def require_safe(self, address: str, sends_password: bool = True) -> Self:
+        url = urlsplit(address)
+        if sends_password and url.scheme == "http" and self.verify_tls and not is_loopback(url.hostname or ""):
             raise ValueError("plain http shows the password to the network; use https, or set verify_tls = false")
         if self.ca_file and not (self.verify_tls and url.scheme == "https"):
             raise ValueError("ca_file has no effect with plain http or verify_tls = false; remove one of them")
         return self
+
+
+class BmcTable(ServiceTable):
+    url: BmcUrl
+    user: BmcUser
+    password_env: Variable
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        return self.require_safe(self.url)
+
+
+class FabricTable(ServiceTable):
+    """The LIQID fabric from which `pool add-gpu --attach` takes GPUs."""
+
+    address: FabricAddress
+    machine: MachineName
+    credentials_env: Variable | None = None
+    wait_s: Annotated[float, Field(ge=1, le=3600)] = 120
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        return self.require_safe(self.address, sends_password=bool(self.credentials_env))
 
 
 class Config(Table):
@@ -239,6 +262,7 @@ class Config(Table):
     pool: PoolTable = PoolTable()
     sla: SlaTable = SlaTable()
     bmc: BmcTable | None = None
+    fabric: FabricTable | None = None
     models: Annotated[dict[Name, Model], Field(max_length=MAX_MODELS)] = {}
 
     @property
@@ -269,7 +293,8 @@ class Config(Table):
     @property
     def secret_variables(self) -> frozenset[str]:
         """The variables that hold the pool's own secrets. Engines may run a model's code, so they do not get them."""
-        names = [self.bmc.password_env if self.bmc else None, *(model.api_key_env for model in self.models.values())]
+        names = [self.bmc.password_env if self.bmc else None, self.fabric.credentials_env if self.fabric else None]
+        names += (model.api_key_env for model in self.models.values())
         return frozenset(filter(None, names)) - {"HF_TOKEN"}
 
     def source_of(self, name: str) -> str:

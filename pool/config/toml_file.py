@@ -15,7 +15,10 @@ from pool.errors import UsageError, did_you_mean
 
 MAX_FILE_BYTES = 1 << 20
 MAX_MISTAKES_SHOWN = 20
-PASSWORD = re.compile(r"(pass(w\w{0,12})?|pwd)\s*[=:]|(://|url = )[^ @]{1,200}@", re.IGNORECASE)
+PASSWORD = re.compile(
+    r"""(pass(w\w{0,12})?|pwd|credentials?|api_key)\s*[=:]|credentials_env\s*=|(://|(url|address) = )[^ @]{1,200}@""",
+    re.IGNORECASE,
+)
 
 _EXPECTED = {
     "bool_type": "use true or false, without quotes",

@@ -63,13 +63,22 @@ def base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"
 
 
-def _bmc_url(text: str) -> str:
+def _service_url(text: str, own_path: str, example: str, credentials_in: str) -> str:
+    """Returns the address of a service without the path of its API, which people often paste along."""
     if "@" in text:
-        raise ValueError("leave credentials out of the address, and use user and password_env")
-    found = re.fullmatch(r"(https?://(?:[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::\d+)?)(?:/redfish(?:/v1)?)?/?", text.lower())
+        raise ValueError(f"leave credentials out of the address, and use {credentials_in}")
+    found = re.fullmatch(rf"(https?://(?:[a-z0-9._-]+|\[[0-9a-f:.]+\])(?::\d+)?)(?:{own_path})?/?", text.lower())
     if not found or urlsplit(found[1]).port == 0:
-        raise ValueError('use an address such as "https://bmc.example.com", with no path')
+        raise ValueError(f'use an address such as "{example}", with no path')
     return found[1]
+
+
+def _bmc_url(text: str) -> str:
+    return _service_url(text, "/redfish(?:/v1)?", "https://bmc.example.com", "user and password_env")
+
+
+def _fabric_address(text: str) -> str:
+    return _service_url(text.strip(), "/liqid(?:/api/v2)?", "https://director.example.com:8443", "credentials_env")
 
 
 def _bmc_user(text: str) -> str:
@@ -132,6 +141,8 @@ Folder = Annotated[str, AfterValidator(_folder)]
 BaseUrl = Annotated[str, AfterValidator(base_url)]
 BmcUrl = Annotated[str, AfterValidator(_bmc_url)]
 BmcUser = Annotated[str, AfterValidator(_bmc_user)]
+FabricAddress = Annotated[str, AfterValidator(_fabric_address)]
+MachineName = Annotated[Name, BeforeValidator(_number_as_text)]
 Domain = Annotated[str, AfterValidator(_domain)]
 Origin = Annotated[str, AfterValidator(_origin)]
 OmittableField = Annotated[str, AfterValidator(_omittable)]

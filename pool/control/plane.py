@@ -11,6 +11,7 @@ from typing import Protocol
 from pool.config.schema import Config
 from pool.control.controllers.rebalancer import Rebalancer
 from pool.control.controllers.repair import Repair
+from pool.control.fabric_editor import FabricEditor
 from pool.control.gpu_checks import GpuChecks
 from pool.control.inventory import Inventory
 from pool.control.operations import gpus, messages
@@ -74,7 +75,9 @@ class ControlPlane:
         writer, downloader = StateWriter(state, environment.save), Downloader(folder.log("download"))
         inventory = Inventory(state, writer, host, environment.measure_budget, clock)
         checks = GpuChecks(state, writer, host, folder.log("probe"))
-        self.context = Context(state, writer, inventory, checks, downloader, self.sync_router, clock)
+        self.context = Context(
+            state, writer, inventory, checks, downloader, FabricEditor(folder.open_edit), self.sync_router, clock
+        )
         self.queue = OperationQueue(self.context, self._note_end)
         self.rebalancer = Rebalancer(self.context, self.queue, traffic)
         self.reconciler = Reconciler(
@@ -88,6 +91,7 @@ class ControlPlane:
         every, context = self.supervisor.every, self.context
         every(STEP_S, "The reconciler", self.reconciler.step)
         every(STEP_S, "Updating the router", lambda _: self.environment.router.route(model_specs(self.state)))
+        every(30, "Closing the pool's edit on the fabric", lambda _: context.fabric_editor.cancel_leftover())
         report = None if self.state.started else await place_models(context, on_progress)
         self.state.started = True
         self.queue.started.set()

@@ -59,6 +59,10 @@ class StateFolder:
         return self.path / "costs.json"
 
     @property
+    def open_edit(self) -> Path:
+        return self.path / "fabric-edit.json"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -16,13 +16,14 @@ from aiohttp.test_utils import RawTestServer
 
 from pool.config.schema import BmcTable
 from pool.domain.machine import Machine
+from pool.node.hardware import service
 from pool.node.hardware.redfish import client, poller
 from pool.node.hardware.redfish.poller import Bmc
 from pool.telemetry.sensors import SensorReader
 
 REAL_TREES = Path(__file__).parents[3] / "shared/data/redfish"
 V1 = "/redfish/v1"
-cached_tls = functools.cache(client._tls)  # loading the system's certificates takes longer than a whole poll
+cached_tls = functools.cache(service._tls)  # loading the system's certificates takes longer than a whole poll
 
 
 def link(path):
@@ -104,7 +105,7 @@ class MockBmc(RawTestServer):
 @pytest.fixture
 async def serve(monkeypatch):
     monkeypatch.setenv("BMC_PASSWORD", "hunter2")
-    monkeypatch.setattr(client, "_tls", cached_tls)
+    monkeypatch.setattr(service, "_tls", cached_tls)
     servers = []
 
     async def serve(tree, **keywords):

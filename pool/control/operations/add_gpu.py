@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pool.control.gpu_checks import MAX_GROUP_TRIES, GroupError
+from pool.control.operations.attach import arrival, attach, describe_attach
 from pool.control.operations.gpus import describe_service, model_named, spec_for
 from pool.control.operations.messages import AddGpu, Result
 from pool.control.operations.transaction import Transaction
@@ -14,7 +15,7 @@ from pool.domain.desired import Availability, DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.pool_state import PoolState
-from pool.errors import PoolError
+from pool.errors import PoolError, UsageError
 from pool.node.hardware.host import Host
 from pool.node.hardware.simulated import MAX_GPUS, CpuHost, StubHost
 from pool.scheduling.layout import Layout, Need
@@ -26,11 +27,19 @@ _ADD_ORDER = [Availability.NEW, Availability.AVAILABLE, Availability.REMOVED]
 async def add_gpu(transaction: Transaction, request: AddGpu, refusals: Mapping[str, int]) -> Result:
     """`refusals` counts each model's recent 429s, which show where another GPU is needed most."""
     state = transaction.state
+    if request.dry_run and not request.attach:
+        raise UsageError("--dry-run shows what --attach would do. Add --attach, or leave out --dry-run.")
     name = model_named(state, request.model) if request.model is not None else None
     await transaction.context.inventory.scan()
-    idle = [gpu for gpu in Layout.of(state).free if request.gpu is None or gpu != state.find_gpu(request.gpu)]
+    named = state.find_gpu(request.gpu) if request.gpu is not None and not request.attach else None
+    idle = [gpu for gpu in Layout.of(state).free if gpu != named]
     names = [name] if name else by_need(state.config.managed, state.desired.gpu_counts(), refusals, bool(idle))
-    gpu = state.find_gpu(request.gpu) if request.gpu is not None else await _next_gpu(transaction, names, bool(name))
+    if request.attach:
+        taker = await _taker(transaction, names)
+        if request.dry_run:
+            return await describe_attach(transaction, request.gpu, taker)
+        named = await _from_chassis(transaction, request.gpu)
+    gpu = named or await _next_gpu(transaction, names, bool(name))
     is_occupied = bool(state.occupants(gpu.id))
     if is_occupied:
         names = _with_room_on(state, gpu, names)
@@ -43,6 +52,24 @@ async def add_gpu(transaction: Transaction, request: AddGpu, refusals: Mapping[s
     if spec.share < 1 and not name:
         await _fill(transaction, gpu)
     return Result(describe_service(state, gpu.id), gpu.id, spec.model)
+
+
+async def _taker(transaction: Transaction, names: list[str]) -> str:
+    """Returns the model that would get one more GPU like the host's others. No GPU is attached for nothing."""
+    gpus = transaction.state.gpus.values()
+    if not (like := max(gpus, key=lambda gpu: gpu.memory_bytes or 0, default=None)):
+        raise PoolError("The pool has no GPU yet. Attach the first one in LIQID's interface, and restart the pool.")
+    return (await _neediest(transaction, replace(like, id="another GPU"), names)).model
+
+
+async def _from_chassis(transaction: Transaction, wanted: str | None) -> Gpu:
+    known = set(transaction.state.gpus)
+    name = await attach(transaction, wanted)
+    if isinstance(transaction.context.inventory.host, StubHost):
+        return await _plug_in(transaction)
+    gpu = await arrival(transaction, name, known)
+    transaction.say("fabric", f"{name} is {gpu.id}")
+    return gpu
 
 
 async def _next_gpu(transaction: Transaction, names: list[str], is_named: bool) -> Gpu:
@@ -154,6 +181,7 @@ async def _why_none_is_free(state: PoolState, host: Host) -> str:
     if isinstance(host, CpuHost):
         return "No slot is free. Start the pool with a larger --cpu, or use `pool move`."
     lines = ["No GPU is free. Attach one, and run this again once `pool gpus` lists it."]
+    lines += ["`pool add-gpu --attach` takes one from the chassis."] * bool(state.config.fabric)
     lines += filter(None, [await asyncio.to_thread(host.describe_selection)])
     known = {gpu.pci_address for gpu in state.gpus.values()}
     if left := [address for address in await asyncio.to_thread(host.gpus_on_bus) if address not in known]:

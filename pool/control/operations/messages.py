@@ -27,8 +27,14 @@ class Options(BaseModel):
 
 class AddGpu(Options):
     kind: Literal["add-gpu"] = "add-gpu"
-    gpu: str | None = None
+    gpu: str | None = None  # With `attach`, this is the chassis's name for the GPU.
     model: str | None = None
+    attach: bool = False
+    dry_run: bool = False
+
+    @property
+    def overrides_others(self) -> bool:
+        return self.force and not self.dry_run
 
 
 class RemoveGpu(Options):

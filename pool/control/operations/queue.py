@@ -123,7 +123,7 @@ class OperationQueue:
             pass
         except Exception:
             log.exception("The rollback of %s failed, so its remaining steps are undone at once.", operation.name)
-        return await transaction.finish_rollback()
+        return " ".join(filter(None, (await transaction.finish_rollback(), transaction.leaves)))
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pool.control.fabric_editor import FabricEditor
 from pool.control.gpu_checks import GpuChecks
 from pool.control.inventory import Inventory
 from pool.control.operations.operation import Operation
@@ -36,6 +37,7 @@ class Context:
     inventory: Inventory
     checks: GpuChecks
     downloader: Downloader
+    fabric_editor: FabricEditor
     sync_router: Callable[[], Awaitable[bool]]  # Returns once the router routes by the current state.
     clock: Clock
 
@@ -45,6 +47,7 @@ class Transaction:
         self.context, self.operation = context, operation
         self.state, self.options, self.say = context.state, operation.options, operation.report_progress
         self.needed = set(self.state.config.managed)  # The models that must stay up.
+        self.leaves = ""  # Says what the operation has done that no rollback undoes.
         self._writer = context.writer
         self._checked: set[str] = set()
         self._were_ready: set[str] = set()  # A rollback waits only for the replicas that were seen ready.

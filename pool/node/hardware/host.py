@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pool.domain.gpu import Errors, Gpu, Sensors, Variables, Vitals
@@ -42,6 +43,9 @@ class Host(ABC):
     def balances_numa(self) -> bool | None:
         return None
 
+    def rescan_bus(self) -> None:  # noqa: B027 (a simulated host has no bus)
+        """Asks the kernel to look for new PCI devices. Only root may, so for anyone else this does nothing."""
+
 
 class PciHost(Host):
     pci_classes: tuple[str, ...]
@@ -73,6 +77,10 @@ class PciHost(Host):
     def balances_numa(self) -> bool | None:
         setting = sysfs.number(self.sysfs.parent / "proc/sys/kernel/numa_balancing")
         return None if setting is None else setting > 0
+
+    def rescan_bus(self) -> None:
+        with suppress(OSError):
+            (self.sysfs / "bus/pci/rescan").write_text("1")
 
     @abstractmethod
     def every_gpu(self) -> list[Gpu]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,6 +10,7 @@ import msgspec
 
 from pool.config.schema import BmcTable
 from pool.node.hardware.redfish.document import MAX_ITEMS, Document
+from pool.node.hardware.service import Service, read_body
 
 REQUEST_TIMEOUT_S = 15
 POLL_TIMEOUT_S = 90
@@ -70,11 +70,8 @@ class Client:
             if response.status == 404:  # collections may list parts that have been removed
                 return Document()
             _require_success(response.status, path)
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_RESPONSE_BYTES:
-                    raise DocumentError(f"The BMC's {path} is over {MAX_RESPONSE_BYTES >> 20} MiB. Check bmc.url.")
+            if (body := await read_body(response, MAX_RESPONSE_BYTES)) is None:
+                raise DocumentError(f"The BMC's {path} is over {MAX_RESPONSE_BYTES >> 20} MiB. Check bmc.url.")
         try:
             return Document(msgspec.json.decode(body))
         except (msgspec.DecodeError, ValueError, RecursionError):
@@ -83,31 +80,11 @@ class Client:
 
 @asynccontextmanager
 async def connect(settings: BmcTable) -> AsyncIterator[Client]:
-    headers = {"Authorization": _authorization(settings), "Accept": "application/json", "Accept-Encoding": "identity"}
-    tls = await asyncio.to_thread(_tls, settings.ca_file) if settings.verify_tls else None
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=tls or False),
-        headers=headers,
-        timeout=aiohttp.ClientTimeout(total=REQUEST_TIMEOUT_S),
-        auto_decompress=False,
-        trust_env=False,  # ignore proxy settings, so that no proxy sees the password
-    )
-    where = f"The BMC at {settings.url}"
-    try:
+    bmc = Service("The BMC", settings.url, "bmc.url", BmcError)
+    session = await bmc.session(settings, {"Authorization": _authorization(settings)}, REQUEST_TIMEOUT_S)
+    with bmc.explained():
         async with session, asyncio.timeout(POLL_TIMEOUT_S):
             yield Client(session, settings.url)
-    except TimeoutError:
-        raise BmcError(f"{where} did not answer in time. Check the network to it, or restart it.") from None
-    except aiohttp.ClientConnectorCertificateError as error:
-        reason = getattr(error.certificate_error, "verify_message", "it is not valid").rstrip(".")
-        fix = "Name its certificate or its CA in bmc.ca_file, and use a name that it holds in bmc.url."
-        raise BmcError(f"{where} has a certificate that is not trusted: {reason}. {fix}") from None
-    except aiohttp.ClientSSLError:
-        raise BmcError(f"{where} failed the TLS handshake. Check bmc.url, and that it offers TLS 1.2.") from None
-    except aiohttp.ClientConnectorError:
-        raise BmcError(f"{where} cannot be reached. Check bmc.url and the network to it.") from None
-    except (aiohttp.ClientError, OSError):  # their messages may quote the request, including the password
-        raise BmcError(f"{where} broke off, or does not speak HTTP. Check bmc.url, or restart it.") from None
 
 
 def _authorization(settings: BmcTable) -> str:
@@ -116,16 +93,6 @@ def _authorization(settings: BmcTable) -> str:
     if not (password and password.isprintable()):
         raise BmcError("The variable that bmc.password_env names holds no password. Set it, and rerun `pool up`.")
     return aiohttp.encode_basic_auth(settings.user, password)
-
-
-def _tls(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file and os.path.expanduser(ca_file))
-    except OSError:
-        raise BmcError(f"No certificate can be read from {ca_file}. Name a PEM file in bmc.ca_file.") from None
-    # Use Python 3.13's default flags, but without strict checks of extensions, which BMC certificates often lack.
-    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
-    return context
 
 
 def _require_success(status: int, path: str) -> None:
