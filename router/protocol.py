@@ -146,6 +146,11 @@ class Access(Struct, frozen=True):
     cors_origins: tuple[str, ...] = ()
     list_aliases: bool = False
     keep_alive_after_s: float | None = None
+    own_key: KeySpec | None = None  # the key of `pool selftest`, which is known even if no key is required
+
+    @property
+    def known_keys(self) -> tuple[KeySpec, ...]:
+        return *(self.keys or ()), *filter(None, [self.own_key])
 
 
 class Snapshot(Struct, frozen=True, tag=True):

@@ -9,14 +9,13 @@ from pathlib import Path
 from pool.config import models_file
 from pool.planning import planner
 from pool.planning.jobs import Job, JobsFile, Targets
+from pool.planning.published import LARGE, SMALL
 from pool.planning.report import Plan
 from pool.planning.subject import Finder
 from pool.sizing.gpu_types import DEFAULT
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 2048, 256  # assumed: LIQID gives no request shape
 USERS_PER_GPU = 128
-SMALL = {1: 4653, 2: 9193, 4: 18526, 8: 37216, 10: 44383, 20: 89000}  # tokens/s, by number of GPUs
-LARGE = {2: 254, 4: 552, 8: 1256}
 # The SLA gives each answer 1 s of grace. This target with the grace equals 30 tokens/s without it.
 STRICT_TOKENS_PER_S = (OUTPUT_TOKENS - 1) / ((OUTPUT_TOKENS - 1) / 30 - 1)
 
@@ -43,10 +42,10 @@ def row(model: str, gpus: int, users: int, published: int, ours: Plan) -> None:
 
 def main() -> None:
     print("| Model | GPUs | Users | LIQID, measured | Plan, projected | Error | GPUs simulated |")
-    for gpus, published in SMALL.items():
+    for gpus, published in SMALL.tokens_per_s.items():
         row("7B FP4", gpus, USERS_PER_GPU * gpus, published, plan("7b-fp4", users=USERS_PER_GPU * gpus, gpus=gpus))
     for label, tokens_per_s in {"72B FP8, the SLA": 30, "72B FP8, no grace": STRICT_TOKENS_PER_S}.items():
-        for gpus, published in LARGE.items():
+        for gpus, published in LARGE.tokens_per_s.items():
             users = most_users("72b-fp8", gpus, tokens_per_s)
             row(label, gpus, users, published, plan("72b-fp8", gpus, users, tokens_per_s))
     print(f"Power at 30 GPUs: {plan('7b-fp4', users=30, gpus=30).power_kw} kW, against about 22")

@@ -7,6 +7,7 @@ from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from pool.admin.selftest_setup import setup_of
 from pool.admin.status import StatusReporter
 from pool.control.main import RunningPool
 from pool.control.operations.messages import Request
@@ -36,6 +37,10 @@ def build_admin_app(pool: RunningPool, reporter: StatusReporter) -> FastAPI:
     async def advice() -> Response:
         await pool.plane.sync_router()
         return _json(pool.plane.rebalancer.adviser.advise(pool.clock()))
+
+    @routes.get("/selftest-setup")
+    async def selftest_setup() -> Response:
+        return _json(setup_of(pool.state, pool.key_watcher.own_secret))
 
     @routes.post("/refresh")
     async def refresh() -> Response:

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from pool.admin.selftest_setup import Setup
 from pool.admin.view import View
 from pool.control.operations.messages import OperationStatus, Request, Upgrade
 from pool.control.upgrade.relaunch import TAKEOVER_S
@@ -53,6 +54,9 @@ class AdminClient:
 
     def advice(self) -> Advice:
         return self._call("GET", "advice", Advice)
+
+    def selftest_setup(self) -> Setup:
+        return self._call("GET", "selftest-setup", Setup)
 
     def refresh(self) -> Status:
         return self._call("POST", "refresh", Status)

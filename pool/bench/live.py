@@ -26,6 +26,8 @@ DRAIN_S = 300.0  # the wait after the last request is sent; requests still open 
 LISTING_TIMEOUT_S = 10.0
 LONGEST_RETRY_AFTER_S = 60  # the SDKs ignore a longer Retry-After
 
+CHAT, COMPLETIONS, EMBEDDINGS, RERANK = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank"
+
 OnProgress = Callable[[list[Sample], float], object]
 
 
@@ -48,6 +50,7 @@ class Target:
     api_key: str | None = None
     ignore_eos: bool = True
     gate: Gate | None = None  # if set, it picks the address of each request
+    path: str = CHAT  # the route that gets the load
     is_stub: bool = False  # known once the server has answered
     context_tokens: int | None = None  # known after `prepare`, if the server lists it
 
@@ -199,14 +202,14 @@ class Client:
         request = sample.request
         body = {
             "model": self._target.model,
-            "messages": messages,
-            "max_tokens": request.output_tokens,
+            **prompt_fields(self._target.path, messages),
+            **({"max_tokens": request.output_tokens} if self._target.path in (CHAT, COMPLETIONS) else {}),
             **({"ignore_eos": True} if self._target.ignore_eos else {}),
             **({"stream": True, "stream_options": {"include_usage": True}} if request.stream else {}),
             **({"service_tier": "flex"} if request.flex else {}),
         }
         headers = {"x-session-id": f"{request.conversation_id}-{self._salt}"} if request.conversation_id else None
-        url += "/v1/chat/completions"
+        url += self._target.path
         async with self._session.post(url, json=body, headers=headers, allow_redirects=False) as response:
             sample.flex = response.headers.get("x-pool-tier") == "flex"
             if response.status != 200:
@@ -235,7 +238,22 @@ class Client:
         if (generation_ms := (body.get("metrics") or {}).get("generation_time_ms")) is not None:
             sample.ttft_s = self.now() - sample.sent_at - generation_ms / 1000
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        if self._target.path in (EMBEDDINGS, RERANK):  # The whole answer counts as its first token.
+            sample.ttft_s = self.now() - sample.sent_at
+            return sample.serve(usage["total_tokens"], cached, 1)
         sample.serve(usage["prompt_tokens"], cached, usage["completion_tokens"])
+
+
+def prompt_fields(path: str, messages: list[Message]) -> dict[str, object]:
+    """Returns the fields in which a route takes a prompt."""
+    text = messages[-1]["content"]
+    fields: dict[str, dict[str, object]] = {
+        CHAT: {"messages": messages},
+        COMPLETIONS: {"prompt": text},
+        EMBEDDINGS: {"input": text},
+        RERANK: {"query": text.partition(" ")[0], "documents": [text]},
+    }
+    return fields[path]
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -52,15 +52,23 @@ class Traffic:
         return Load(workload.mixed(requests, self.unstreamed, self.flex, rng), self.seconds, point.users)
 
 
-async def search(run_at: Callable[[Point], Awaitable[Run]]) -> list[Run]:
-    """Doubles the concurrency until a run is not carried, then bisects to within 10%. Returns the runs in order."""
+async def search(
+    run_at: Callable[[Point], Awaitable[Run]],
+    first: int = 1,
+    most: int = MAX_USERS,
+    precision: float = 0.1,
+    most_runs: float = math.inf,
+) -> list[Run]:
+    """Doubles the concurrency until a run is not carried, and then bisects. Returns the runs in order of their load."""
     runs: dict[int, Run] = {}
-    carried, broken, users = 0, None, 1
-    while users not in runs:
+    carried, broken, users = 0, None, first
+    while users not in runs and len(runs) < most_runs:
         runs[users] = await run_at(Point(users))
         carried, broken = (users, broken) if runs[users].summary.is_carried else (carried, users)
         if broken is None:
-            users = min(2 * users, MAX_USERS)
-        elif broken - carried > max(carried / 10, 1):
+            users = min(2 * users, most)
+        elif not carried and len(runs) == most_runs - 1:
+            users = 1  # The last run shows whether any load is carried at all.
+        elif broken - carried > max(carried * precision, 1):
             users = (carried + broken) // 2
     return [runs[users] for users in sorted(runs)]

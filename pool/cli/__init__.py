@@ -192,6 +192,25 @@ def check(
 
 
 @app.command()
+def selftest(
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a JSON file for a vendor or a bug report, with no secrets."),
+    ] = None,
+    models: Annotated[
+        list[str] | None, typer.Option("--model", metavar="NAME", help="A model; it may be repeated.  [default: all]")
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", min=1, max=600, help="The length of each run of load.")] = 20,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even if the pool has traffic.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Prove a running pool on its hardware: answers, tools, caches, speed and sensors. Exits 1 if a check fails."""
+    from pool.cli.selftest import Options, selftest
+
+    selftest(Locations(), Options(models or [], seconds, report, yes, as_json))
+
+
+@app.command()
 def pull(
     models: Annotated[
         list[str] | None, typer.Argument(metavar="MODEL", help="Names or aliases.  [default: the whole catalog]")

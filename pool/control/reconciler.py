@@ -119,6 +119,7 @@ class Reconciler:
         if replica.instance:
             monitor, _, answers = self._attendants[replica]
             if failure := answers.failure():
+                deployment.stopped_for = failure.error_lines
                 replica.ready_at = None  # However long it has served, it did not start well.
                 return self._on_exit(replica, failure, now)
             replica.load, monitor.timeouts = self._load_of(replica.instance.id, now), self._timeouts(replica)

@@ -41,6 +41,7 @@ class Deployment:
     # The reconciler sets these two, so that the log and the engine's child processes are read only when it matters.
     is_loading: bool = True
     is_stalled: bool = False
+    stopped_for: str = ""  # The fault for which the reconciler stops the engine. It goes into the engine's log.
 
     def kill(self) -> None:
         """Ends the current instance at once."""

@@ -183,6 +183,11 @@ class Status(Struct, frozen=True):
     version: str = ""  # The version that runs, which after `pip install` is not the installed one until `pool upgrade`.
 
     @property
+    def recent_requests(self) -> int:
+        """The requests that are open now, or that ended in the last 5 minutes."""
+        return sum(model.in_flight + model.waiting + model.recent.requests for model in self.models)
+
+    @property
     def model_warnings(self) -> list[str]:
         """Each warning about models once, with the models that it concerns."""
         warnings = dict.fromkeys(warning for model in self.models for warning in model.warnings)

@@ -9,6 +9,7 @@ MAX_LOG_BYTES = 32 << 20
 TAIL_BYTES = 256 << 10
 OWN_PREFIX = "[pool] "
 START_LINE = f"{OWN_PREFIX}starting "
+LOADED = "the engine has loaded, and may get requests from here on"
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|^ +\| |\(\w+ pid=\d+\) *|(?:INFO|WARNING|ERROR) [\d :-]+\[\S+\] *")
 _ERROR_LINE = re.compile(r"^\S*(?:Error|Exception)\b.*:|\berror[:,]|not found|No such file|Permission denied")

@@ -24,7 +24,7 @@ class ServeDeployment(Deployment):
         self._launch, self._log = launch, log
         self._ended_id: str | None = None
         self._frozen_at: float | None = None
-        self._has_hung = self._is_stopped = False
+        self._has_hung = self._is_stopped = self._has_loaded = False
 
     def kill(self) -> None:
         self._has_hung = True
@@ -61,11 +61,14 @@ class ServeDeployment(Deployment):
             self.instance, self._ended_id = None, instance.id
             self.exit = Exit(self._was_killed(instance), " | ".join(logs.error_lines(self._log)))
             self.stage, self.has_read_weights, self.is_frozen = "loading", False, False
-            self._frozen_at, self._has_hung = None, False
+            self._frozen_at, self._has_hung, self._has_loaded, self.is_loading = None, False, False, True
 
     def _watch(self, pid: int) -> None:
         if self.is_loading:
             self.stage, self.has_read_weights = logs.loading_stage(self._log), logs.has_read_weights(self._log)
+        elif not self._has_loaded:
+            self._has_loaded = True
+            logs.append(self._log, logs.LOADED)
         self.is_frozen = is_frozen(pid, or_its_children=self.is_stalled)
         self._frozen_at = (self._frozen_at or time.monotonic()) if self.is_frozen else None
         if self._has_hung or (self._frozen_at and time.monotonic() >= self._frozen_at + FROZEN_S):
@@ -85,6 +88,8 @@ class ServeDeployment(Deployment):
 
     def _end(self) -> None:
         self.files.remove("launch")
+        if self.stopped_for:
+            logs.append(self._log, f"error: {self.stopped_for}")
         if (status := self.files.status()) and status.exit_status is None and (pid := status.instance.engine_pid):
             for signum in (signal.SIGTERM, signal.SIGKILL):
                 if is_running(pid):

@@ -10,8 +10,10 @@ from pool.errors import PoolError
 from pool.store import keys
 from pool.store.ledger_writer import LedgerWriter
 from router.protocol import Access, KeySpec
+from router.tenants.auth import digest_of
 
 SPENDING_S = 2.0  # the router also counts spending itself, so it needs fresh sums only this often
+OWN_WEIGHT = 0.01  # under overload, customers get their fair shares ahead of `pool selftest`
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,8 @@ class KeyWatcher:
         """Raises PoolError if the key file cannot be read."""
         self.keys: tuple[KeySpec, ...] | None = None  # None: the pool is open, and asks for no key
         self.problem = ""
+        self.own_secret = keys.new_secret()  # It is never stored, and only the admin API gives it out.
+        self._own_key = KeySpec(keys.OWN_NAME, digest_of(self.own_secret.encode()), weight=OWN_WEIGHT)
         self._path = path
         self._spending = ledger_writer.spending
         self._spent_nano: dict[str, int] = {}
@@ -54,6 +58,7 @@ class KeyWatcher:
             tuple(settings.cors_origins),
             settings.list_aliases,
             settings.keep_alive_after_s,
+            self._own_key,
         )
 
     def _apply(self, stored: keys.Keys, stamp: object) -> None:

@@ -19,6 +19,7 @@ from router.tenants.auth import digest_of
 VERSION = 1
 MAX_KEYS = 10_000
 MAX_NAME_LENGTH = 100
+OWN_NAME = " selftest"  # The key of `pool selftest`. No customer's key can have a name that starts with a space.
 _PREFIX = "sk-pool-"
 
 
@@ -54,9 +55,13 @@ class Keys(versioned.Versioned):
             )
         if len(self.live) >= MAX_KEYS:
             raise PoolError(f"A pool holds at most {MAX_KEYS:,} live keys. Revoke some.")
-        secret = _PREFIX + secrets.token_hex(32)
+        secret = new_secret()
         self.keys.append(key := Key(KeySpec(name, digest_of(secret.encode())), secret[-4:], now))
         return key, secret
+
+
+def new_secret() -> str:
+    return _PREFIX + secrets.token_hex(32)
 
 
 def load(path: Path) -> Keys:

@@ -18,12 +18,10 @@ class Authenticator:
         self._keys: dict[str, KeySpec] = {}  # by digest
 
     def apply(self, access: Access) -> None:
-        self.access, self._keys = access, {key.digest: key for key in access.keys or ()}
+        self.access, self._keys = access, {key.digest: key for key in access.known_keys}
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]], date: float) -> KeySpec:
         """Returns the key that is in the headers. Raises a 401 for a missing, unknown or expired key."""
-        if self.access.keys is None:
-            return ANYONE
         # Anthropic's clients can send both headers, and one may hold another service's key.
         sent = [_without_bearer(value) for name, value in headers if name in (b"authorization", b"x-api-key")][:2]
         for secret in sent:
@@ -31,6 +29,8 @@ class Authenticator:
                 if key.expires_at is not None and date >= key.expires_at:
                     raise errors.unauthorized("This API key has expired. Ask the pool's operator for a new one.")
                 return key
+        if self.access.keys is None:
+            return ANYONE
         if any(sent):
             raise errors.unknown_key()
         raise errors.unauthorized(

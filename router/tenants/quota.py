@@ -69,9 +69,9 @@ class Quotas:
     def apply(self, access: Access, now: float) -> None:
         """Takes the keys and spending that the control plane sent. A key that remains keeps its counters."""
         before, self.access = self.access, access
-        if access.keys != before.keys:
+        if access.known_keys != before.known_keys:
             known, self.by_digest = self.by_digest, {}
-            for spec in access.keys or ():
+            for spec in access.known_keys:
                 self.by_digest[spec.digest] = known.get(spec.digest) or Quota(spec, now)
                 self.by_digest[spec.digest].configure(spec, now)
         for quota in self.by_digest.values():
@@ -82,7 +82,7 @@ class Quotas:
 
     def find(self, digest: str) -> Quota | None:
         """Returns None for a key that was revoked after its worker had accepted it."""
-        return self.anyone if self.access.keys is None else self.by_digest.get(digest)
+        return self.by_digest.get(digest, self.anyone if self.access.keys is None else None)
 
 
 class Permit:

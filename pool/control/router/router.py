@@ -20,6 +20,7 @@ from pool.domain.desired import DEFAULT_DRAIN_S
 from pool.domain.status import PACE_DROPPED, RouterStatus, WorkerStatus
 from pool.errors import PoolError
 from pool.node.helper_process import START_S, HelperHandle
+from pool.store.keys import OWN_NAME
 from pool.store.ledger_writer import LedgerWriter
 from pool.telemetry.recorder import Recorder
 from router.protocol import (
@@ -279,6 +280,8 @@ class Router:
 
     def _note(self, records: list[Record], lost: int) -> None:
         self._reported.set()
+        # A self-test's overload must not be billed, raise an alert or move a GPU.
+        records = [record for record in records if record.key != OWN_NAME]
         self._ledger_writer.note(records)
         self._recorder.note(records, lost, self._clock())
 

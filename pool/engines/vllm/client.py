@@ -90,9 +90,9 @@ class EngineClient:
         )
 
     async def check_health(self) -> None:
-        status, _ = await self._ask(self._health_path)
+        status, _ = await self.ask(self._health_path)
         if status in NO_SUCH_ROUTE and self._health_path != "/v1/models":  # Ollama has no health route
-            status, _ = await self._ask("/v1/models")
+            status, _ = await self.ask("/v1/models")
             if status == 200:
                 self._health_path = "/v1/models"
         if status in (401, 403):
@@ -102,7 +102,7 @@ class EngineClient:
 
     async def served(self, names: tuple[str, ...]) -> Served:
         """Returns the first of `names` that the engine lists, or else its only model, or else names[0]."""
-        status, body = await self._ask("/v1/models")
+        status, body = await self.ask("/v1/models")
         if status in (401, 403):
             raise NotAnsweringError(_NEEDS_KEY.format(status))
         try:
@@ -128,14 +128,14 @@ class EngineClient:
 
     async def answers(self, model: str, task: Task) -> Answers:
         """Returns its answers to the known prompts. There is no time limit, as a first request may compile kernels."""
-        return await known_prompts.ask(lambda path, body: self._ask(path, {"model": model, **body}, None), task)
+        return await known_prompts.ask(lambda path, body: self.ask(path, {"model": model, **body}, None), task)
 
     async def find_fault(self, model: str, task: Task) -> str:
         """Sends a request that every engine can serve. Returns what is wrong with the answer, or "" if in doubt."""
         fault = ""
         for path, request in _PROBES[task].items():
             try:
-                status, body = await self._ask(path, {"model": model, **request})
+                status, body = await self.ask(path, {"model": model, **request})
             except NotAnsweringError:
                 return ""  # Silence and refused connections show in the other checks.
             if status == 200 and body.lstrip().startswith((b"{", b"[", b"data:")):
@@ -150,7 +150,7 @@ class EngineClient:
         """Sends a real request, and returns whether any answer came. Even an error shows that nothing hangs."""
         try:
             for path, body in _PROBES[task].items():
-                status, _ = await self._ask(path, {"model": model, **body}, timeout_s=None)
+                status, _ = await self.ask(path, {"model": model, **body}, timeout_s=None)
                 if status == 200:
                     break
         except NotAnsweringError:
@@ -164,7 +164,7 @@ class EngineClient:
     async def load_adapter(self, name: str, path: str) -> str:
         """Returns why the engine could not load the adapter, or "" if it has it now."""
         try:
-            status, body = await self._ask(
+            status, body = await self.ask(
                 "/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, ADAPTER_TIMEOUT_S
             )
             # An earlier try may have succeeded unseen, and vLLM refuses a name that is in use.
@@ -179,28 +179,9 @@ class EngineClient:
 
     async def unload_adapter(self, name: str) -> None:
         with contextlib.suppress(NotAnsweringError):  # An adapter that stays loaded takes only host memory.
-            await self._ask("/v1/unload_lora_adapter", {"lora_name": name})
+            await self.ask("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def close(self) -> None:
-        await self._session.close()
-
-    async def _leaves_a_final_message_open(self, model: str) -> bool:
-        """llama.cpp continues a final assistant message, unless it was started with --no-prefill-assistant."""
-        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
-        _, body = await self._ask("/apply-template", {"model": model, "messages": messages})
-        return b'Well"' in body
-
-    async def _version(self) -> str:
-        found = _VERSION.search((await self._ask("/version"))[1])
-        return found[1].decode() if found else ""
-
-    async def _metrics(self) -> bytes:
-        try:
-            return (await self._ask("/metrics"))[1]
-        except NotAnsweringError:
-            return b""
-
-    async def _ask(self, path: str, body: object = None, timeout_s: float | None = TIMEOUT_S) -> tuple[int, bytes]:
+    async def ask(self, path: str, body: object = None, timeout_s: float | None = TIMEOUT_S) -> tuple[int, bytes]:
         method, timeout = "POST" if body else "GET", aiohttp.ClientTimeout(total=timeout_s)
         try:
             async with self._session.request(
@@ -216,6 +197,25 @@ class EngineClient:
             raise SlowError(f"no answer within {timeout_s:g} s") from None
         except (aiohttp.ClientError, OSError) as error:
             raise NotAnsweringError(str(error)) from error
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _leaves_a_final_message_open(self, model: str) -> bool:
+        """llama.cpp continues a final assistant message, unless it was started with --no-prefill-assistant."""
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+        _, body = await self.ask("/apply-template", {"model": model, "messages": messages})
+        return b'Well"' in body
+
+    async def _version(self) -> str:
+        found = _VERSION.search((await self.ask("/version"))[1])
+        return found[1].decode() if found else ""
+
+    async def _metrics(self) -> bytes:
+        try:
+            return (await self.ask("/metrics"))[1]
+        except NotAnsweringError:
+            return b""
 
 
 def _kv_tokens(metrics: bytes, version: str) -> int | None:
