@@ -141,7 +141,7 @@ class EngineChecks:
     async def _call_a_tool(self, replica: Replica) -> Check:
         if self._subject.status.tools is False or self._subject.path != live.CHAT:
             return Check("", Level.NOT_RUN, "tools are off", "add --tool-call-parser to vllm_args")
-        request = _WEATHER | {"temperature": 0, "max_tokens": min(512, self._subject.long_tokens // 12)}
+        request = _WEATHER | {"temperature": 0, "max_tokens": min(2048, self._subject.long_tokens // 12)}
         cure = "check its --tool-call-parser and its chat template"
         try:
             if _calls_the_tool(await replica.post(live.CHAT, request)):
@@ -151,8 +151,10 @@ class EngineChecks:
                 raise
             return Check("", Level.NOT_RUN, "its engines take no tools")
         forced = {"tool_choice": {"type": "function", "function": {"name": _TOOL["name"]}}}
-        if _calls_the_tool(await replica.post(live.CHAT, request | forced)):
+        if _calls_the_tool(answer := await replica.post(live.CHAT, request | forced)):
             return Check("", Level.WARNING, "it calls a tool only when it is made to", f"unless it is small, {cure}")
+        if answer["choices"][0]["finish_reason"] == "length":
+            return Check("", Level.WARNING, f"it had called no tool after {request['max_tokens']} tokens", cure)
         return _failed("it gives no valid tool call, even when it is made to", cure)
 
     async def _send_long_prompt(self, replica: Replica) -> Check:

@@ -41,15 +41,15 @@ def log_ends(folder: Path) -> list[dict[str, object]]:
 
 
 def _end_of(path: Path) -> list[str]:
-    lines = [line[:MAX_LINE_LENGTH] for line in _without_prompts(logs.tail(path), path.stem in _SEES_NO_REQUESTS)]
+    lines = [line[:MAX_LINE_LENGTH] for line in _without_prompts(path)]
     return [line for line, _ in groupby(lines)][-MAX_LINES:]
 
 
-def _without_prompts(lines: list[str], is_safe: bool) -> Iterator[str]:
-    is_starting = False
-    for line in filter(str.strip, lines):
-        if line.startswith(logs.START_LINE) and not is_safe:
-            is_starting = True
+def _without_prompts(path: Path) -> Iterator[str]:
+    is_safe, is_starting = path.stem in _SEES_NO_REQUESTS, False
+    for line in filter(str.strip, logs.tail(path)):
+        if line.startswith(logs.START_LINE):
+            is_starting = path.stem.startswith("GPU-")  # Only an engine's log says where its start ends.
             yield logs.START_LINE + " ".join(plain_arguments(line.split()[2:]))
         elif (is_safe or is_starting) and not _QUOTES.search(line):
             is_starting = is_starting and not _HAS_LOADED.search(line)

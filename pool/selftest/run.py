@@ -51,7 +51,7 @@ class SelfTest:
                 )
         if waves := load.waves([subject for subject in self._subjects if subject.request]):
             minutes = math.ceil(len(waves) * load.MOST_RUNS * 1.5 * self._seconds / 60)
-            yield f"That is up to {load.MOST_RUNS} runs of {self._seconds:g} s for each model, and {minutes} min in all."
+            yield f"Each model gets up to {load.MOST_RUNS} runs of {self._seconds:g} s. All take up to {minutes} min."
 
     async def run(self, preflight: Report) -> Results:
         checks = [pool_checks.own_parts(self.status), *pool_checks.preflight(preflight, await self._read_status())]
