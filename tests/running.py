@@ -54,9 +54,9 @@ class Pool:
         with patch.dict(os.environ, self.env, clear=True), contextlib.chdir(self.folder):
             return run_pool(*args)
 
-    def spawn(self, *args):
+    def spawn(self, *args, timeout_s=120):
         command = [*python_module("pool"), *args]
-        return subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=120)
+        return subprocess.run(command, env=self.env, cwd=self.folder, capture_output=True, text=True, timeout=timeout_s)
 
     def do(self, *args):
         result = self.run(*args)

@@ -13,6 +13,7 @@ SHARED_CACHE = (
 
 _ISOLATES_SINCE: Release = (0, 27)
 _LOSSES: dict[Release, str] = {
+    (0, 23): "/v1/messages refuses system messages among the others, which Claude Code sends",
     (0, 24): "/v1/messages does not count cached tokens, which are billed as new ones",
     (0, 25): "the TTFT of an unstreamed answer is an estimate",
     (0, 27): "a chat whose engine dies is continued from its text, and not exactly from its tokens",

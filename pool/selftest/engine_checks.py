@@ -30,7 +30,7 @@ CHARACTERS_PER_TOKEN = 3.3  # It is low, so that the long prompt fits the contex
 FEW_ON_TOPIC = 2
 TIMED_TOKENS = 64
 TOO_SLOW, TIMING_SLACK_S = 4, 0.5
-LEAST_CACHE_SHARE, USUAL_CACHE_SHARE = 0.5, 0.85
+LEAST_CACHE_SHARE, CACHE_TOLERANCE = 0.5, 0.15
 
 Json = dict[str, Any]
 
@@ -202,9 +202,9 @@ class EngineChecks:
         # vLLM's versions count the tokens of a cache with sliding windows or states in different ways.
         is_plain = not (fit.shape.window_layers or fit.shape.state_bytes)
         level = Level.FAILED if share < LEAST_CACHE_SHARE and is_plain else Level.WARNING
-        if share >= USUAL_CACHE_SHARE:
+        if abs(share - 1) <= CACHE_TOLERANCE:
             return _passed(detail, kv_tokens=real, projected_kv_tokens=fit.kv_tokens)
-        cure = "look for another process on the GPU; the engine's log says what took its memory"
+        cure = "the engine's log says how it divided the GPU's memory; look for another process there"
         return Check("", level, detail, cure, {"kv_tokens": real, "projected_kv_tokens": fit.kv_tokens})
 
     async def _time_a_stream(self, replica: Replica) -> None:

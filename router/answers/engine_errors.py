@@ -37,6 +37,8 @@ def from_response(status: int, body: bytes, headers: dict[bytes, bytes]) -> ApiE
         return EngineError(Fault.BUSY, f"it answered {status}, as its queue is full", busy)
     if 400 <= status < 500 and status not in _NOT_THE_CALLERS:
         return _context_error(message, error.fields) or error
+    if status == 500 and (too_long := _context_error(message, error.fields)):  # on Messages, from vLLM before 0.28
+        return too_long
     # vLLM answers 500 when its engine core has died, and another gpu-pool forbids a retry when its own engines have.
     has_crashed = status == 500 or headers.get(b"x-should-retry") == b"false"
     return EngineError(Fault.CRASH if has_crashed else Fault.BAD_ANSWER, f"it answered {status}", error)

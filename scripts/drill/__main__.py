@@ -13,12 +13,13 @@ import catalog
 import changes
 import faults
 import ledger
+import stalls
 import upgrades
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-names = "faults", "bad-engines", "changes", "grow", "interrupted", "ledger", "agents", "slices", "upgrades", "catalog"
-parser.add_argument("drill", choices=names)
+names = "faults bad-engines stalls changes grow interrupted ledger agents slices upgrades catalog"
+parser.add_argument("drill", choices=names.split())
 parser.add_argument("--count", type=int, help="of engine faults (default 100), interruptions (8) or upgrades (10)")
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
@@ -32,6 +33,7 @@ drills = {
     "faults": lambda: faults.drill(rig, args.count or 100),
     "bad-engines": lambda: bad_engines.drill(rig),
     "changes": lambda: changes.under_load(rig),
+    "stalls": lambda: stalls.drill(rig),
     "ledger": lambda: ledger.drill(rig),
     "upgrades": lambda: upgrades.drill(rig, args.count or 10),
     "grow": lambda: changes.grow(rig),

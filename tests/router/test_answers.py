@@ -345,8 +345,9 @@ async def test_sglangs_flat_error_gets_the_apis_shape(rig):
     ],
     ids=["vLLM", "SGLang", "llama.cpp"],
 )
-async def test_a_prompt_over_the_context_gets_the_error_by_which_agents_compact(rig, message):
-    sent = whole(json.dumps({"error": {"message": message, "type": "BadRequestError"}}).encode(), 400)
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_prompt_over_the_context_gets_the_error_by_which_agents_compact(rig, message, status):
+    sent = whole(json.dumps({"error": {"message": message, "type": "BadRequestError"}}).encode(), status)
     openai, anthropic = await rig.relay(chat(), sent), await rig.relay(chat(), sent, path="/v1/messages")
     assert (openai.status, openai.error["code"], openai.error["message"]) == (400, "context_length_exceeded", message)
     assert anthropic.error["type"] == openai.error["type"] == "invalid_request_error"

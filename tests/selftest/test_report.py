@@ -1,0 +1,76 @@
+"""What a report keeps of the logs and the configuration."""
+
+import pytest
+
+from pool.config.schema import Config
+from pool.node import logs
+from pool.selftest.log_ends import LEFT_OUT, MAX_LINES, log_ends
+from pool.selftest.redaction import Redactor, plain_arguments
+
+START = "[pool] starting /bin/vllm serve /w --hf-token hunter22 --max-num-seqs 512"
+HEAD = "(EngineCore pid=7) ERROR 01-01 10:00:00 [core.py:9]"
+
+
+def end_of(tmp_path, name, *lines):
+    (tmp_path / f"{name}.log").write_text("\n".join(lines))
+    return next((it["lines"] for it in log_ends(tmp_path) if it["name"] == name), None)
+
+
+@pytest.mark.parametrize("loaded", [f"[pool] {logs.LOADED}", "INFO:     Application startup complete."])
+def test_an_engines_start_is_kept_whole_and_what_follows_only_in_known_pieces(tmp_path, loaded):
+    served = [
+        f"{HEAD} RuntimeError: HIP error: an illegal memory access in my diary",
+        f'{HEAD}   File "/env/site-packages/vllm/v1/engine/core.py", line 12, in step',
+        'File "/home/me/diary.py", line 1',
+        "dear diary",
+    ]
+    lines = end_of(
+        tmp_path, "GPU-1", "an old diary", START, f"{HEAD} no kernel for gfx950", loaded, *served, START, "again"
+    )
+    assert lines == [
+        LEFT_OUT,
+        start := "[pool] starting *** *** *** --hf-token *** --max-num-seqs 512",
+        f"{HEAD} no kernel for gfx950",
+        loaded,
+        f"{HEAD} ... RuntimeError ... HIP error ... illegal memory access",
+        f'{HEAD} ... vllm/v1/engine/core.py", line 12',
+        LEFT_OUT,
+        start,
+        "again",
+    ]
+
+
+def test_the_routers_log_has_no_start_and_the_log_of_requests_is_left_out(tmp_path):
+    line = '{"at": 1.5, "level": "warning", "message": "replica 0123456789ab: it says my diary is wrong"}'
+    assert end_of(tmp_path, "router", START, line)[1:] == ['{"at": 1.5, "level": "warning" ... replica 0123456789ab']
+    assert end_of(tmp_path, "requests", "anything") is None
+
+
+def test_only_the_end_of_a_log_is_taken(tmp_path):
+    lines = end_of(tmp_path, "probe", *map(str, range(1000)), "x" * 100_000)
+    assert (len(lines), lines[-2], len(lines[-1])) == (MAX_LINES, "999", 1000)
+
+
+def test_a_command_line_keeps_its_numbers_and_choices():
+    args = "--kv-cache-dtype fp8 --max-num-batched-tokens=2k --hf-token 123456 --chat-template Hello --api_key=abc -O3"
+    plain = "--kv-cache-dtype fp8 --max-num-batched-tokens=2k --hf-token *** --chat-template *** --api_key=*** -O3"
+    assert plain_arguments(args.split()) == plain.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("GET https://me:pw@hub.test/a?Signature=abc&x=1 failed", "GET https://***@hub.test/a?*** failed"),
+        ("Authorization: Bearer abc.def", "Authorization: Bearer ***"),
+        ("{'password': 'a b c', 'api_key': 12}", "{'password': ***, 'api_key': ***"),
+        ("sk-pool-0123456789abcdef and hf_0123456789", "*** and ***"),
+        ("the login is root:pw1, or pw1", "the login is ***, or ***"),
+        ("ACME's model acme_v2, but not acmes", "a-customer's model a-customer_v2, but not acmes"),
+        ("http://10.0.0.5:9100/tenant-token is down", "*** is down"),
+        ("/usr/lib has 512 tokens: 4096 in all", "/usr/lib has 512 tokens: 4096 in all"),
+    ],
+)
+def test_secrets_and_names_are_removed_from_any_text(text, expected):
+    config = Config(models={"m": {"urls": ["http://10.0.0.5:9100/tenant-token"], "api_key_env": "LOGIN"}})
+    redactor = Redactor(config, [{"LOGIN": "root:pw1", "PATH": "/usr/lib", "PWD": "/usr/lib"}], ["Acme"])
+    assert redactor.scrubbed({"lines": [text]}) == {"lines": [expected]}
