@@ -100,9 +100,11 @@ class Monitor(HealthReport):
         waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
         suspect = self._suspect_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self.timeouts.idle_probe_s
         silent = waited_s >= self.timeouts.read_counters_s
+        # A stalled engine whose requests have moved away is not idle. It must answer a probe before it gets more.
+        suspect |= self.stalled and not silent
         before, self._progress = self._progress, await self._client.progress() if suspect or silent else None
         moved = before != self._progress if before and self._progress else None
-        self.stalled = silent and moved is False
+        self.stalled = moved is False if silent else self.stalled
         if suspect:
             self._look_for_life(now, bool(moved))
         else:
@@ -146,7 +148,7 @@ class Monitor(HealthReport):
         self._judge(now, at_best=Health.READY)
 
     def _trust(self, alive_at: float) -> None:
-        self._alive_at, self._suspect_at, self._progress = alive_at, None, None
+        self._alive_at, self._suspect_at, self._progress, self.stalled = alive_at, None, None, False
         if self._probe:
             self._probe.cancel()
             self._probe = None

@@ -168,6 +168,20 @@ async def test_an_engine_whose_counters_stand_still_under_load_is_stalled_within
     assert not engine.monitor.stalled
 
 
+async def test_a_stalled_engine_stays_so_when_its_requests_have_moved_until_it_answers_a_probe():
+    engine = Engine()
+    engine.in_flight, engine.streaming = 5, True
+    await engine.run(5)
+    engine.stepping = False
+    await engine.run(5)
+    engine.in_flight, engine.streaming = 0, False
+    for _ in range(60):
+        await engine.run(1)
+        assert engine.monitor.stalled
+    engine.stepping = True
+    assert ((await engine.run(2))[-1], engine.monitor.stalled) == (Health.READY, False)
+
+
 async def test_a_slow_health_check_counts_only_once_the_tokens_stop():
     async def time_out():
         raise SlowError("no answer within 5 s")

@@ -17,8 +17,9 @@ SECRETS = {
 }
 SOUND = f"""
 [models.chat-8b]
-max_gpus = 2
-context_length = 4096
+min_gpus = 2
+context_length = 512
+sla.tokens_per_s = 150  # With so high a pace, the runs of load are short.
 price = {{ input = 1, output = 1 }}
 env = {{ LICENCE = "{SECRETS["model's variable"]}", VLLM_ROCM_USE_AITER = 0 }}
 vllm_args = ["--hf-token", "{SECRETS["flag"]}", "--additional-config", '{{"id": "{SECRETS["inside a flag"]}"}}']

@@ -71,7 +71,8 @@ class Engine:
             now = time.monotonic()
             while self.scheduler.busy:
                 if pause_s := self.faults.pause_s():
-                    await asyncio.sleep(pause_s)
+                    with self.metrics.standing_still():
+                        await asyncio.sleep(pause_s)
                     continue
                 step = self.scheduler.step()
                 for sequence in step.admitted:

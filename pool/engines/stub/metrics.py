@@ -1,5 +1,7 @@
 """The stub's /metrics, with vLLM's metric names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -15,6 +17,7 @@ class Metrics:
         self._registry = CollectorRegistry()
         self._scheduler = scheduler
         self._counted_preemptions = 0
+        self._frozen = b""
         own = {"engine": "0", "model_name": model}
 
         def metric(kind: Any, name: str, labels: dict[str, str] = own, **options: Any) -> Any:
@@ -62,7 +65,18 @@ class Metrics:
         reason = "length" if finish_reason == "length" else "stop"
         self._successes.labels(finished_reason=reason, **self._own).inc(count)
 
+    @contextmanager
+    def standing_still(self) -> Iterator[None]:
+        """vLLM's metrics come from its core, so while that is blocked not even an aborted request changes them."""
+        self._frozen = self.render()
+        try:
+            yield
+        finally:
+            self._frozen = b""
+
     def render(self) -> bytes:
+        if self._frozen:
+            return self._frozen
         self._preemptions.inc(self._scheduler.preemptions - self._counted_preemptions)
         self._counted_preemptions = self._scheduler.preemptions
         return generate_latest(self._registry)
