@@ -22,6 +22,7 @@ SUSPECT_AFTER_S = 10.0  # An engine that is silent for this long while requests 
 UNROUTED_AFTER_S = 10.0  # A suspect engine that stays silent for this long leaves the routing.
 PROBE_AGAIN_S = 15.0  # A probe may get lost, and an engine with no traffic has no other way to show life.
 FLOWING_S = 2.0  # An engine with output this recent is working, however long its health check takes.
+REPORT_LAG_S = 0.5  # A late report of the router makes old output look newer by up to this much.
 TEST_AGAIN_S = 3.0
 # A managed engine is restarted once it has failed its test requests, or the requests that other replicas served, for
 # this long.
@@ -76,7 +77,7 @@ class Monitor(HealthReport):
             self._checking, self._check_at = asyncio.create_task(self.check(now, load)), now + CHECK_S
 
     async def check(self, now: float, load: ReplicaLoad | None) -> None:
-        if load and now - load.silent_s > self._alive_at and load.silent_s < SUSPECT_AFTER_S:
+        if load and now - load.silent_s > self._alive_at + REPORT_LAG_S and load.silent_s < SUSPECT_AFTER_S:
             self._trust(now - load.silent_s)
         if not (load and load.in_flight):
             self._idle_at = now

@@ -23,11 +23,12 @@ from pool.engines.vllm.known_prompts import generated
 from pool.node.preflight.report import Level
 from pool.selftest.projection import fit_for, lone_step_s
 from pool.selftest.results import Check, severity
-from pool.selftest.subject import Subject
+from pool.selftest.tested_model import TestedModel
 
 TIMEOUT_S = 300.0  # A first request of its kind may compile a kernel.
 CHARACTERS_PER_TOKEN = 3.3  # It is low, so that the long prompt fits the context with any tokenizer.
 FEW_ON_TOPIC = 2
+LEAST_CACHED_PROMPT = 256
 TIMED_TOKENS = 64
 TOO_SLOW, TIMING_SLACK_S = 4, 0.5
 LEAST_CACHE_SHARE, CACHE_TOLERANCE = 0.5, 0.15
@@ -43,14 +44,14 @@ _WEATHER = {
 _WRONG_OUTPUT = "restart the replica; if it stays so, try another vLLM, or VLLM_ROCM_USE_AITER = 0 in the model's env"
 
 
-class EngineError(Exception):
+class StatusError(Exception):
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(f"it answers {status}: {' '.join(body.decode(errors='replace').split()):.300}")
         self.status = status
 
 
 @dataclass
-class Replica:
+class Respondent:
     """One of the pool's engines, or the router in place of engines that cannot be reached one by one."""
 
     client: EngineClient
@@ -68,30 +69,30 @@ class Replica:
         own = {"model": self.model} if self.engine else {"model": self.model, "service_tier": "flex"}
         status, answer = await self.client.ask(path, own | body, timeout_s=None)
         if status != 200:
-            raise EngineError(status, answer)
+            raise StatusError(status, answer)
         return dict(json.loads(answer))
 
 
-Step = Callable[[Replica], Awaitable[Check | None]]
+Step = Callable[[Respondent], Awaitable[Check | None]]
 
 
 class EngineChecks:
     """A check has one or two steps. A step that only gathers facts returns None, and any other a Check with no name."""
 
-    def __init__(self, subject: Subject, replicas: list[Replica], config: Config, status: Status) -> None:
-        self._subject, self._replicas, self._config, self._status = subject, replicas, config, status
+    def __init__(self, model: TestedModel, replicas: list[Respondent], config: Config, status: Status) -> None:
+        self._model, self._replicas, self._config, self._status = model, replicas, config, status
 
     async def run(self) -> AsyncIterator[Check]:
-        subject, generates = self._subject, self._subject.task == "generate"
+        model, generates = self._model, self._model.task == "generate"
         yield (answers := await self._check("answers", self._ask_known_prompts, self._judge_answers))
-        if answers.result is Level.FAILED or subject.status.base:
+        if answers.result is Level.FAILED or model.status.base:
             return
         if generates:
             yield await self._check("tool calls", self._call_a_tool)
         yield await self._check("long prompt", self._send_long_prompt)
         if generates:
             yield await self._check("prefix cache", self._repeat_long_prompt)
-        if generates and subject.engines:
+        if generates and model.engines:
             yield await self._check("cache size", self._compare_cache)
             yield await self._check("speed", self._time_a_stream, self._judge_speed)
 
@@ -104,29 +105,29 @@ class EngineChecks:
         shown = max(found.values(), key=lambda check: severity(check.result))
         alike = [label for label, check in found.items() if check.result is shown.result]
         where = f"on {', '.join(alike)}, " * (len(alike) < len(self._replicas))
-        return replace(shown, name=f"{self._subject.name}: {name}", detail=where + shown.detail)
+        return replace(shown, name=f"{self._model.name}: {name}", detail=where + shown.detail)
 
-    async def _take(self, step: Step, replica: Replica) -> Check | None:
+    async def _take(self, step: Step, replica: Respondent) -> Check | None:
         cure = f"see `pool logs {replica.label}`"
         try:
             async with asyncio.timeout(limit_s := min(TIMEOUT_S, self._config.pool.hang_timeout_s)):
                 return await step(replica)
         except TimeoutError:
             return _failed(f"it gave no answer within {limit_s:g} s", cure)
-        except (EngineError, NotAnsweringError) as error:
+        except (StatusError, NotAnsweringError) as error:
             return _failed(str(error), cure)
         except (ValueError, LookupError, TypeError, AttributeError):
             return _failed("its answer is unreadable", cure)
 
-    async def _ask_known_prompts(self, replica: Replica) -> None:
-        replica.answers = await replica.client.answers(replica.model, self._subject.task)
-        if self._subject.path == live.CHAT:
+    async def _ask_known_prompts(self, replica: Respondent) -> None:
+        replica.answers = await replica.client.answers(replica.model, self._model.task)
+        if self._model.path == live.CHAT:
             greeting = {"model": replica.model, "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
             if (await replica.client.ask(live.CHAT, greeting, timeout_s=None))[0] == 400:
-                self._subject.path = live.COMPLETIONS
+                self._model.path = live.COMPLETIONS
 
-    async def _judge_answers(self, replica: Replica) -> Check:
-        if self._config.models[self._config.base_of(self._subject.name)].check_answers is False:
+    async def _judge_answers(self, replica: Respondent) -> Check:
+        if self._config.models[self._config.base_of(self._model.name)].check_answers is False:
             return Check("", Level.NOT_RUN, "check_answers is false")
         answers, sane = replica.answers, [it.answers for it in self._replicas if not it.answers.fault]
         if fault := answers.fault_beside(max(sane, key=lambda it: it.on_topic, default=Answers())):
@@ -138,15 +139,15 @@ class EngineChecks:
             return Check("", Level.WARNING, detail, "ask it something yourself", {"on_topic": answers.on_topic})
         return _passed(detail, on_topic=answers.on_topic)
 
-    async def _call_a_tool(self, replica: Replica) -> Check:
-        if self._subject.status.tools is False or self._subject.path != live.CHAT:
+    async def _call_a_tool(self, replica: Respondent) -> Check:
+        if self._model.status.tools is False or self._model.path != live.CHAT:
             return Check("", Level.NOT_RUN, "tools are off", "add --tool-call-parser to vllm_args")
-        request = _WEATHER | {"temperature": 0, "max_tokens": min(2048, self._subject.long_tokens // 12)}
+        request = _WEATHER | {"temperature": 0, "max_tokens": min(2048, self._model.long_tokens // 12)}
         cure = "check its --tool-call-parser and its chat template"
         try:
             if _calls_the_tool(await replica.post(live.CHAT, request)):
                 return _passed("it calls a tool of its own accord, with valid arguments")
-        except EngineError as error:
+        except StatusError as error:
             if replica.engine or error.status != 400:
                 raise
             return Check("", Level.NOT_RUN, "its engines take no tools")
@@ -157,10 +158,10 @@ class EngineChecks:
             return Check("", Level.WARNING, f"it had called no tool after {request['max_tokens']} tokens", cure)
         return _failed("it gives no valid tool call, even when it is made to", cure)
 
-    async def _send_long_prompt(self, replica: Replica) -> Check:
-        path, started_at = self._subject.path, time.monotonic()
-        generates = self._subject.task == "generate"
-        request = live.prompt_fields(path, [{"role": "user", "content": _long_text(self._subject.long_tokens)}])
+    async def _send_long_prompt(self, replica: Respondent) -> Check:
+        path, started_at = self._model.path, time.monotonic()
+        generates = self._model.task == "generate"
+        request = live.prompt_fields(path, [{"role": "user", "content": _long_text(self._model.long_tokens)}])
         request |= {"temperature": 0, "max_tokens": 32} if generates else {}
         answer, took_s = await replica.post(path, request), time.monotonic() - started_at
         replica.long_request, tokens = request, answer["usage"].get("prompt_tokens") or answer["usage"]["total_tokens"]
@@ -172,15 +173,17 @@ class EngineChecks:
             f"a prompt of {tokens:,} tokens got a sane answer in {took_s:.1f} s", prompt_tokens=tokens, seconds=took_s
         )
 
-    async def _repeat_long_prompt(self, replica: Replica) -> Check:
+    async def _repeat_long_prompt(self, replica: Respondent) -> Check:
         if not replica.long_request:
             return Check("", Level.NOT_RUN, "the long prompt got no answer")
-        usage = (await replica.post(self._subject.path, replica.long_request | {"max_tokens": 1}))["usage"]
+        usage = (await replica.post(self._model.path, replica.long_request | {"max_tokens": 1}))["usage"]
         details, tokens = usage.get("prompt_tokens_details"), usage["prompt_tokens"]
         if (cached := (details or {}).get("cached_tokens") or 0) >= tokens / 2:
             return _passed(
                 f"{cached:,} of its {tokens:,} tokens were cached the second time", cached_share=cached / tokens
             )
+        if tokens < LEAST_CACHED_PROMPT:
+            return Check("", Level.NOT_RUN, "its context is too short for a cache that is kept in blocks")
         if not (replica.engine or details):
             return Check("", Level.NOT_RUN, "its engines do not count cached tokens")
         if replica.engine and b'enable_prefix_caching="False"' in (await replica.client.ask("/metrics"))[1]:
@@ -189,7 +192,7 @@ class EngineChecks:
             f"only {cached:,} of {tokens:,} tokens were cached the second time", "try another vLLM, or fewer flags"
         )
 
-    async def _compare_cache(self, replica: Replica) -> Check:
+    async def _compare_cache(self, replica: Respondent) -> Check:
         assert replica.engine
         real, fit = replica.engine.served.kv_tokens, fit_for(replica.engine, self._config)
         if not real:
@@ -207,13 +210,13 @@ class EngineChecks:
         cure = "the engine's log says how it divided the GPU's memory; look for another process there"
         return Check("", level, detail, cure, {"kv_tokens": real, "projected_kv_tokens": fit.kv_tokens})
 
-    async def _time_a_stream(self, replica: Replica) -> None:
+    async def _time_a_stream(self, replica: Respondent) -> None:
         for _ in range(2):  # The first may be slowed by a compilation.
             started_at = time.monotonic()
             await replica.post(live.COMPLETIONS, {"prompt": "Hi", "max_tokens": TIMED_TOKENS, "ignore_eos": True})
             replica.stream_s = min(replica.stream_s, time.monotonic() - started_at)
 
-    async def _judge_speed(self, replica: Replica) -> Check:
+    async def _judge_speed(self, replica: Respondent) -> Check:
         assert replica.engine
         step_s, measured = lone_step_s(replica.engine, self._config), TIMED_TOKENS / replica.stream_s
         fastest_s = min(it.stream_s for it in self._replicas)

@@ -14,7 +14,7 @@ from pool.node.preflight.report import Level
 from pool.planning.published import published_for
 from pool.selftest.projection import Projection, card_of
 from pool.selftest.results import Check
-from pool.selftest.subject import Subject
+from pool.selftest.tested_model import TestedModel
 from router.protocol import Sla
 
 MOST_RUNS, PRECISION = 6, 0.25
@@ -32,24 +32,24 @@ class _Measured:
     was_starved: bool  # This process or the whole host had no CPU time to spare.
 
 
-def waves(subjects: Sequence[Subject]) -> list[list[Subject]]:
+def waves(models: Sequence[TestedModel]) -> list[list[TestedModel]]:
     """Groups the models that can be loaded at the same time. Models that share a GPU take turns."""
-    groups: list[list[Subject]] = []
-    for subject in subjects:
+    groups: list[list[TestedModel]] = []
+    for model in models:
         for group in groups:
             taken = frozenset[str]().union(*(it.gpus for it in group))
-            if taken.isdisjoint(subject.gpus) and len(taken | subject.gpus) <= GPUS_AT_ONCE:
-                group.append(subject)
+            if taken.isdisjoint(model.gpus) and len(taken | model.gpus) <= GPUS_AT_ONCE:
+                group.append(model)
                 break
         else:
-            groups.append([subject])
+            groups.append([model])
     return groups
 
 
 async def measure(
-    subject: Subject, projection: Projection | None, target: live.Target, seconds: float, say: Callable[[str], None]
+    model: TestedModel, projection: Projection | None, target: live.Target, seconds: float, say: Callable[[str], None]
 ) -> list[Check]:
-    status, request, measured = subject.status, subject.request, list[_Measured]()
+    status, request, measured = model.status, model.request, list[_Measured]()
     assert request
     sla = Sla(True, status.ttft_target_s, 0 if status.pace_dropped else status.tokens_per_s)
 
@@ -67,12 +67,12 @@ async def measure(
 
     first = (projection and projection.users) or status.ready_replicas
     try:
-        await series.search(run_at, min(first, subject.most_users), subject.most_users, PRECISION, MOST_RUNS)
+        await series.search(run_at, min(first, model.most_users), model.most_users, PRECISION, MOST_RUNS)
     except _RequestsFailedError:
         summary = measured[-1].run.summary
         detail = f"{summary.failed} of {summary.sent} requests failed at {summary.label}: {next(iter(summary.errors))}"
-        return [Check(f"{subject.name}: throughput", Level.FAILED, detail, "see `pool status` and the engines' logs")]
-    return [_throughput(subject, projection, measured), _highest_load(subject, projection, measured)]
+        return [Check(f"{model.name}: throughput", Level.FAILED, detail, "see `pool status` and the engines' logs")]
+    return [_throughput(model, projection, measured), _highest_load(model, projection, measured)]
 
 
 class _RequestsFailedError(Exception):
@@ -98,17 +98,17 @@ class _CpuUse:
         return time.monotonic(), time.process_time(), psutil.cpu_times().idle
 
 
-def _throughput(subject: Subject, projection: Projection | None, measured: list[_Measured]) -> Check:
-    best, generates = max(measured, key=lambda it: it.per_s), subject.task == "generate"
+def _throughput(model: TestedModel, projection: Projection | None, measured: list[_Measured]) -> Check:
+    best, generates = max(measured, key=lambda it: it.per_s), model.task == "generate"
     unit, key = ("output tokens/s", "output_tokens_per_s") if generates else ("requests/s", "requests_per_s")
     projected = projection and (projection.output_tokens_per_s if generates else projection.requests_per_s)
     parts = [f"{best.per_s:,.0f} {unit} at concurrency {best.users}"]
     parts.append(f"`pool plan` projects {projected:,.0f}" if projected else "`pool plan` has no projection")
     figures = {key: best.per_s, "concurrency": best.users, f"projected_{key}": projected or None}
-    if subject.engines and (published := published_for(subject.engines[0].shape, card_of(subject.engines[0]).name)):
-        gpus, tokens_per_s = published.nearest_to(len(subject.gpus))
+    if model.engines and (published := published_for(model.engines[0].shape, card_of(model.engines[0]).name)):
+        gpus, tokens_per_s = published.nearest_to(len(model.gpus))
         parts.append(
-            f"LIQID published {tokens_per_s:,} for {published.what} on {gpus} GPUs, and this has {len(subject.gpus)}"
+            f"LIQID published {tokens_per_s:,} for {published.what} on {gpus} GPUs, and this has {len(model.gpus)}"
         )
         figures |= {"published_output_tokens_per_s": tokens_per_s, "published_gpus": gpus}
     if best.was_starved and projected:
@@ -116,15 +116,15 @@ def _throughput(subject: Subject, projection: Projection | None, measured: list[
     is_low = best.per_s < USUAL_SHARE * (projected or 0)
     cure = "size the pool by the measured figure" * (is_low and not best.was_starved)
     return Check(
-        f"{subject.name}: throughput", Level.WARNING if is_low else Level.PASSED, "; ".join(parts), cure, figures
+        f"{model.name}: throughput", Level.WARNING if is_low else Level.PASSED, "; ".join(parts), cure, figures
     )
 
 
-def _highest_load(subject: Subject, projection: Projection | None, measured: list[_Measured]) -> Check:
-    name = f"{subject.name}: load within the SLA"
+def _highest_load(model: TestedModel, projection: Projection | None, measured: list[_Measured]) -> Check:
+    name = f"{model.name}: load within the SLA"
     figures: dict[str, float | None] = {"projected_concurrency": projection.users if projection else None}
     beside = f"; `pool plan` projects {projection.users}" if projection else ""
-    beside += " or more" * bool(projection and projection.users >= subject.most_users)
+    beside += " or more" * bool(projection and projection.users >= model.most_users)
     carried = max((it for it in measured if it.run.summary.is_carried), key=lambda it: it.users, default=None)
     if not carried:
         level = Level.WARNING if projection and not projection.users else Level.FAILED
@@ -137,7 +137,7 @@ def _highest_load(subject: Subject, projection: Projection | None, measured: lis
     detail = f"concurrency {carried.users} is carried, " + (
         f"and {broken} is not" if broken else "the most that was tried"
     )
-    if subject.status.pace_dropped:
+    if model.status.pace_dropped:
         return Check(
             name, Level.WARNING, f"{detail}{beside}; {PACE_DROPPED}", "lower tokens_per_s under [sla]", figures
         )

@@ -8,11 +8,11 @@ from pool.admin.selftest_setup import Engine
 from pool.config.schema import Config
 from pool.engines.stub.timing import Work
 from pool.planning import planner, speed
-from pool.planning import subject as planned
 from pool.planning.hosts import detected_type
 from pool.planning.jobs import Job, JobsFile
 from pool.planning.report import ModelPlan
-from pool.selftest.subject import Subject
+from pool.planning.subject import Origin, Subject
+from pool.selftest.tested_model import TestedModel
 from pool.sizing.engine_memory import fit_of
 from pool.sizing.fit import Fit
 from pool.sizing.gpu_types import GpuType
@@ -45,14 +45,12 @@ def lone_step_s(engine: Engine, config: Config) -> float | None:
     return speed.timing_of(engine.model, fit_for(engine, config), card, None).step_s(Work(1, 1, streams=1))
 
 
-def highest_load(tested: Subject, config: Config) -> Projection | None:
+def highest_load(tested: TestedModel, config: Config) -> Projection | None:
     """Returns None if the speed of the GPU is unknown, or if someone else runs the engines."""
     request, replicas = tested.request, len(tested.engines)
     if not (request and replicas and _has_data_sheet(card := card_of(tested.engines[0]))):
         return None
-    subject = planned.Subject(tested.name, config, tested.engines[0].shape, planned.Origin.FILES).changed(
-        task=tested.task
-    )
+    subject = Subject(tested.name, config, tested.engines[0].shape, Origin.FILES).changed(task=tested.task)
 
     @cache
     def plan(users: int) -> ModelPlan:

@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain, compress
 
 from pool.admin.client import AdminClient
 from pool.bench import live
@@ -15,10 +16,10 @@ from pool.engines.vllm.client import EngineClient
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.preflight.report import Level, Report
 from pool.selftest import load, pool_checks
-from pool.selftest.engine_checks import EngineChecks, Replica
-from pool.selftest.projection import highest_load
+from pool.selftest.engine_checks import EngineChecks, Respondent
+from pool.selftest.projection import Projection, highest_load
 from pool.selftest.results import Check, Results
-from pool.selftest.subject import Subject
+from pool.selftest.tested_model import TestedModel
 
 SENSORS_S = 2.0
 MODELS_AT_ONCE = 8
@@ -34,57 +35,63 @@ class SelfTest:
         self._admin, self._seconds, self._say = admin, seconds, on_progress
         self._turns = asyncio.Semaphore(MODELS_AT_ONCE)
         named = set(map(self._owner_of, names))
-        self._models = [it for it in self.status.models if it.name in (named or self.config.models)]
-        ready = (model for model in self._models if model.ready_replicas)
-        self._subjects = [Subject.of(it, self.status, self._setup, self.config, it.name in named) for it in ready]
+        models = [it for it in self.status.models if it.name in (named or self.config.models)]
+        self._checks = {model.name: [pool_checks.replicas(model, self.status, self._setup)] for model in models}
+        ready = (model for model in models if model.ready_replicas)
+        self._tested = [TestedModel.of(it, self.status, self._setup, self.config, it.name in named) for it in ready]
 
     def describe_load(self) -> Iterator[str]:
-        if self._subjects:
-            longest = max(subject.long_tokens for subject in self._subjects)
+        if self._tested:
+            longest = max(model.long_tokens for model in self._tested)
             yield f"Each replica will get about 15 requests, two of them with prompts of up to {longest:,} tokens."
-        for subject in self._subjects:
-            if request := subject.request:
-                answer = f" and {request.output_tokens:,} out" * (subject.task == "generate")
+        for model in self._tested:
+            if request := model.request:
+                answer = f" and {request.output_tokens:,} out" * (model.task == "generate")
                 yield (
-                    f"{subject.name} will get rising load, up to {subject.most_users:,} requests at once, "
+                    f"{model.name} will get rising load, up to {model.most_users:,} requests at once, "
                     f"of {request.prompt_tokens:,} tokens in{answer}."
                 )
-        if waves := load.waves([subject for subject in self._subjects if subject.request]):
+        if waves := load.waves([model for model in self._tested if model.request]):
             minutes = math.ceil(len(waves) * load.MOST_RUNS * 1.5 * self._seconds / 60)
             yield f"Each model gets up to {load.MOST_RUNS} runs of {self._seconds:g} s. All take up to {minutes} min."
 
     async def run(self, preflight: Report) -> Results:
         checks = [pool_checks.own_parts(self.status), *pool_checks.preflight(preflight, await self._read_status())]
-        by_model = {model.name: [pool_checks.replicas(model, self.status, self._setup)] for model in self._models}
         async with self._watching_sensors() as readings:
-            sound = []
-            for subject, own in zip(
-                self._subjects, await asyncio.gather(*map(self._check_engines, self._subjects)), strict=True
-            ):
-                by_model[subject.name] += own
-                if subject.request and Level.FAILED in (check.result for check in own):
-                    by_model[subject.name].append(Check(f"{subject.name}: throughput", Level.NOT_RUN, "a check failed"))
-                elif subject.request:
-                    sound.append(subject)
-            for wave in load.waves(sound):
-                for subject, own in zip(wave, await self._measure(wave), strict=True):
-                    by_model[subject.name] += own
-        checks.append(await self._sensors_after(readings))
-        return Results.of(checks + [it for own in by_model.values() for it in own], self.status.backend == Backend.STUB)
+            are_sound = await asyncio.gather(*map(self._check_engines, self._tested))
+            for wave in load.waves([model for model in compress(self._tested, are_sound) if model.request]):
+                # The projections come first, as working them out would hold up the reading of tokens.
+                projections = [await self._project(model) for model in wave]
+                await asyncio.gather(*map(self._measure, wave, projections))
+        checks += await self._sensors_after(readings), *chain(*self._checks.values())
+        return Results.of(checks, simulated=self.status.backend == Backend.STUB)
 
-    async def _measure(self, wave: list[Subject]) -> list[list[Check]]:
-        """The projections come first, as working them out would hold up the reading of tokens."""
-        runs = []
-        for subject in wave:
-            self._say(subject.name, "working out what `pool plan` projects")
-            projection = await asyncio.to_thread(highest_load, subject, self.config)
-            target = live.Target(
-                self.status.url, subject.name, self._setup.key, subject.task == "generate", path=subject.path
-            )
-            runs.append(
-                partial(load.measure, subject, projection, target, self._seconds, partial(self._say, subject.name))
-            )
-        return await asyncio.gather(*(run() for run in runs))
+    async def _check_engines(self, model: TestedModel) -> bool:
+        """Returns whether no check failed."""
+        replicas = [Respondent(EngineClient(it.address), it.served.name, it) for it in model.engines]
+        replicas = replicas or [Respondent(EngineClient(self.status.url, self._setup.key), model.name)]
+        checks = []
+        try:
+            async with self._turns:
+                async for check in EngineChecks(model, replicas, self.config, self.status).run():
+                    self._say(check.name, check.result)
+                    checks.append(check)
+        finally:
+            await asyncio.gather(*(replica.client.close() for replica in replicas))
+        is_sound = all(check.result is not Level.FAILED for check in checks)
+        if model.request and not is_sound:
+            checks.append(Check(f"{model.name}: throughput", Level.NOT_RUN, "an earlier check failed"))
+        self._checks[model.name] += checks
+        return is_sound
+
+    async def _project(self, model: TestedModel) -> Projection | None:
+        self._say(model.name, "working out what `pool plan` projects")
+        return await asyncio.to_thread(highest_load, model, self.config)
+
+    async def _measure(self, model: TestedModel, projection: Projection | None) -> None:
+        target = live.Target(self.status.url, model.name, self._setup.key, model.task == "generate", path=model.path)
+        say = partial(self._say, model.name)
+        self._checks[model.name] += await load.measure(model, projection, target, self._seconds, say)
 
     @contextlib.asynccontextmanager
     async def _watching_sensors(self) -> AsyncIterator[list[Status]]:
@@ -99,19 +106,6 @@ class SelfTest:
             yield readings
         finally:
             watching.cancel()
-
-    async def _check_engines(self, subject: Subject) -> list[Check]:
-        replicas = [Replica(EngineClient(it.address), it.served.name, it) for it in subject.engines]
-        replicas = replicas or [Replica(EngineClient(self.status.url, self._setup.key), subject.name)]
-        checks = []
-        try:
-            async with self._turns:
-                async for check in EngineChecks(subject, replicas, self.config, self.status).run():
-                    self._say(check.name, check.result)
-                    checks.append(check)
-        finally:
-            await asyncio.gather(*(replica.client.close() for replica in replicas))
-        return checks
 
     async def _sensors_after(self, readings: list[Status]) -> Check:
         try:

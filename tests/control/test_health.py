@@ -176,6 +176,7 @@ async def test_a_stalled_engine_stays_so_when_its_requests_have_moved_until_it_a
     await engine.run(5)
     engine.in_flight, engine.streaming = 0, False
     for _ in range(60):
+        engine.heard_at += 0.005  # The router's reports come ever later.
         await engine.run(1)
         assert engine.monitor.stalled
     engine.stepping = True

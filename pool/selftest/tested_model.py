@@ -22,7 +22,7 @@ _PATHS: dict[Task, str] = {"generate": live.CHAT, "embed": live.EMBEDDINGS, "rer
 
 
 @dataclass
-class Subject:
+class TestedModel:
     status: ModelStatus
     engines: list[Engine]  # There are none for an adapter or a model at `urls`, which are reached through the router.
     gpus: frozenset[str]
