@@ -48,9 +48,11 @@ class Redactor:
         self._secrets = {*_left_out_of(config), *(it for each in environments for it in _of_variables(each, config))}
         # An adapter is usually one customer's, and is named after them.
         adapters = [name for name, model in config.models.items() if model.base]
+        publishers = {"", *(_owner_in(config.source_of(name)) for name in config.managed)}
         self._names = {name.lower(): "a-customer" for name in customers}
         for number, name in enumerate(adapters, 1):
             spellings = name, config.source_of(name), *config.models[name].aliases
+            self._names |= {owner: "a-customer" for it in spellings if (owner := _owner_in(it)) not in publishers}
             self._names |= dict.fromkeys(map(str.lower, spellings), f"adapter-{number}")
 
     def config(self) -> dict[str, Any]:
@@ -96,6 +98,12 @@ def plain_arguments(args: Sequence[str]) -> list[str]:
         else:
             plain.append(_plain_value(flag, arg))
     return plain
+
+
+def _owner_in(name: str) -> str:
+    """Returns the first part of a name such as "acme/support", or "" if the name has no such form."""
+    found = re.fullmatch(r"(\w[\w.-]*)/[^/]+", name.lower())
+    return found[1] if found else ""
 
 
 def _plain_value(name: str, value: str) -> str:
