@@ -71,10 +71,7 @@ class AdminClient:
         """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
         # Defaults are left out, so that a running pool of an earlier version takes any request that it knows.
         status, body = None, json.dumps({"kind": request.kind} | request.model_dump(exclude_defaults=True))
-        with self._request("POST", "operations?follow=true", body) as (
-            response,
-            sock,
-        ):
+        with self._request("POST", "operations?follow=true", body) as (response, sock):
             sock.settimeout(None)  # An operation may be silent for a long time.
             with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):
                 for line in response:

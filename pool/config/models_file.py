@@ -30,9 +30,7 @@ _TABLES: dict[str | int, type[BaseModel]] = {
 }
 # What other tools call a key of a model's table.
 _SYNONYMS = dict.fromkeys(("gpus", "num_gpus", "tp", "tensor_parallel", "tensor_parallel_size"), "gpus_per_replica")
-_FABRIC_SYNONYMS = {"url": "address", "host": "address"} | dict.fromkeys(
-    ("password_env", "api_key_env"), "credentials_env"
-)
+_FABRIC_SYNONYMS = {"url": "address", "password_env": "credentials_env", "api_key_env": "credentials_env"}
 _TABLE_HINT = 'A model\'s table looks like [models."org/name-1.5"], with the name in quotes.'
 
 

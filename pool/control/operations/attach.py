@@ -35,6 +35,8 @@ async def attach(transaction: Transaction, wanted: str | None) -> str:
         gpu = chassis.choose(wanted, context.inventory.host.vendor)
         for edit in chassis.edits_for(gpu):
             transaction.say("fabric", edit.what)
+            if edit.subject is chassis.machine:  # A commit whose answer is lost may still take effect.
+                transaction.leaves = f"Before you try again, see in `pool gpus` whether {gpu.name} is still free."
             await context.fabric_editor.make(client, settings, edit)
         transaction.leaves = f"{gpu.name} stays attached to this host, where `pool add-gpu` can take it."
         with contextlib.suppress(FabricError):
