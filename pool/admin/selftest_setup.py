@@ -28,11 +28,17 @@ class Setup(Struct, frozen=True):
     config: dict[str, Any]
     engines: list[Engine]
     unservable: dict[str, str]
+    current_logs: list[str]  # The logs whose last start of an engine was made with `config`.
 
 
 def setup_of(state: PoolState, key: str) -> Setup:
     engines = [_engine(state, replica) for replica in state.serving() if replica.desired.gpus]
-    return Setup(key, state.config.model_dump(exclude_unset=True), engines, state.desired.catalog.unservable)
+    catalog, started = (
+        state.desired.catalog,
+        (it.desired for it in state.replicas.values() if it.instance or it.is_failing),
+    )
+    current_logs = [desired.log_name for desired in started if catalog.is_current(desired.spec)]
+    return Setup(key, state.config.model_dump(exclude_unset=True), engines, catalog.unservable, current_logs)
 
 
 def _engine(state: PoolState, replica: Replica) -> Engine:

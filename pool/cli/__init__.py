@@ -202,12 +202,16 @@ def selftest(
     ] = None,
     seconds: Annotated[float, typer.Option(metavar="S", min=1, max=600, help="The length of each run of load.")] = 20,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even if the pool has traffic.")] = False,
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The catalog to report on if no pool runs.  [default: ./models.toml]"),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Prove a running pool on its hardware: answers, tools, caches, speed and sensors. Exits 1 if a check fails."""
     from pool.cli.selftest import Options, selftest
 
-    selftest(Locations(), Options(models or [], seconds, report, yes, as_json))
+    selftest(_locations(config), Options(models or [], seconds, report, yes, as_json))
 
 
 @app.command()

@@ -51,7 +51,9 @@ def _start_afresh(locations: Locations, flags: dict[str, Any], options: HostOpti
     if (path := models_file.locate(locations)) is models_file.SHIPPED:
         say("There is no models.toml here, so the pool uses the shipped catalog.")
         say(f"To change it: cp {shlex.quote(str(path))} models.toml")
-    read = partial(_read, locations if path is models_file.SHIPPED else Locations(config=path), flags, options.backend)
+    read = partial(
+        read_catalog, locations if path is models_file.SHIPPED else Locations(config=path), flags, options.backend
+    )
     catalog, host, folder = read(), options.host(locations.sysfs), StateFolder(locations.state_dir)
 
     has_keys = bool(keys.load(folder.keys).keys)
@@ -73,7 +75,7 @@ def _start_afresh(locations: Locations, flags: dict[str, Any], options: HostOpti
 def _take_over(takeover: Takeover, locations: Locations, flags: dict[str, Any], options: HostOptions) -> None:
     """Goes on with the catalog that was last applied, whatever models.toml says now."""
     handover, path = takeover.handover, takeover.handover.pool.catalog_path
-    read = partial(_read, Locations(config=path) if path else locations, flags, options.backend)
+    read = partial(read_catalog, Locations(config=path) if path else locations, flags, options.backend)
     catalog = _catalog_of(handover.pool.catalog, path or models_file.SHIPPED, flags, options.backend)
     host, folder = options.host(locations.sysfs), StateFolder(locations.state_dir)
     state = facts.state_from(handover.pool, catalog, host)
@@ -96,7 +98,7 @@ async def _run(make_pool: Callable[[], RunningPool]) -> None:
         await pool.run(progress.on_preflight, progress.on_started)
 
 
-def _read(locations: Locations, flags: dict[str, Any], backend: Backend) -> Catalog:
+def read_catalog(locations: Locations, flags: dict[str, Any], backend: Backend) -> Catalog:
     path = models_file.locate(locations)
     return _catalog_of(models_file.read(path), path, flags, backend)
 

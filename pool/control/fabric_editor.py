@@ -1,7 +1,6 @@
 """Makes edits on the fabric, and leaves none open. Each is written down first, so a later start can cancel it."""
 
 import asyncio
-import contextlib
 import logging
 from pathlib import Path
 
@@ -43,7 +42,7 @@ class FabricEditor:
         """Cancels the edit that an earlier failure or a killed pool has left. Raises while that cannot be done."""
         async with self._lock:
             if await self._cancel():
-                log.info("An edit that the pool had left open on the fabric is closed.")
+                log.info("An edit that the pool had left open on the fabric is cancelled.")
 
     async def _open(self, client: Client, call: Call, edit: Edit) -> None:
         try:
@@ -59,22 +58,20 @@ class FabricEditor:
             return f"{error} The pool keeps trying, also after a restart."
 
     async def _cancel(self) -> bool:
-        """Returns whether there was an edit to cancel."""
+        """Returns whether an edit was open."""
         if not (record := open_edit.load(self._path)):
             return False
-        cause = "The fabric did not answer in time."
-        with contextlib.suppress(TimeoutError):
-            try:
-                async with asyncio.timeout(CANCEL_S), connect(FabricTable(**record.fabric)) as client:
-                    await _close(client, Call(record.opened_by), Call(record.cancelled_by), record)
-                self._path.unlink()
-                return True
-            except FabricError as error:
-                cause = str(error)
-        raise FabricError(f"{cause} So an edit may still be open there, and block other administrators.")
+        try:
+            async with asyncio.timeout(CANCEL_S), connect(FabricTable(**record.fabric)) as client:
+                was_open = await _close(client, Call(record.opened_by), Call(record.cancelled_by), record)
+        except (FabricError, TimeoutError) as error:
+            cause = str(error) or "The fabric did not answer in time."
+            raise FabricError(f"{cause} So an edit may still be open there, and block other administrators.") from None
+        self._path.unlink()
+        return was_open
 
 
-async def _close(client: Client, open_: Call, cancel: Call, record: OpenEdit) -> None:
+async def _close(client: Client, open_: Call, cancel: Call, record: OpenEdit) -> bool:
     try:
         await client.post(cancel, record.subject)
     except RefusedError:
@@ -82,3 +79,5 @@ async def _close(client: Client, open_: Call, cancel: Call, record: OpenEdit) ->
         # not open.
         await client.post(open_, record.subject)
         await client.post(cancel, record.subject)
+        return False
+    return True

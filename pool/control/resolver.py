@@ -141,7 +141,10 @@ def _build_of(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Buil
         log.info("Asking %s for its version and its flags", program[0])
         inherited = {key: value for key, value in os.environ.items() if key not in config.secret_variables}
         catalog.builds[key] = build = vllm_inquiry.ask(program, command.environment(inherited, own, gpu))
-        log.info("It is %s." if build.version else "It gave no version, so %s is started as a recent one.", build.name)
+        if build.version:
+            log.info("It is %s.", build.name)
+        elif not build.flags:
+            log.warning("It is started as a recent vLLM. If it refuses one of the pool's flags, mend the error above.")
     return catalog.builds[key]
 
 

@@ -17,9 +17,17 @@ KNOWS_MOST = 4  # Answers are in line with any others if this many are on their 
 LEAST_SIMILARITY = 0.3
 LEAST_MEAN_LOGPROB = -5.0  # A sound model's greedy tokens have about -1, and those of random weights about -9.
 MOST_SCRIPTS = 2
+# A model that answers in a fixed form, such as JSON, is surer of its tokens than this. Word salad is not.
+SURE_LOGPROB = -0.5
+SALAD_CHARACTERS = 30
 HOLD_NAN = "its answers to known prompts hold NaN"
 
 _LOOP = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
+_PHRASE = re.compile(
+    r"\b(?:(?:is|are|was|of|in|to|from|for|on|with|as|not) (?:a|an|the)|(?:i|you|we|it|this|that|there)"
+    r"(?:'\w| (?:am|is|are|was|can|cannot|have|do|will|need)))\b",
+    re.IGNORECASE,
+)
 _SAME_SCRIPT = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC"), "CJK")
 
 
@@ -67,6 +75,12 @@ class Generated(NamedTuple):
             or statistics.fmean(self.logprobs or [0]) < LEAST_MEAN_LOGPROB
         )
 
+    @property
+    def may_be_word_salad(self) -> bool:
+        """Whether it is a long and unsure text in Latin letters, with not one of the commonest English phrases."""
+        is_long = sum(each.isascii() for each in self.text) >= max(SALAD_CHARACTERS, len(self.text) / 2)
+        return is_long and statistics.fmean(self.logprobs or [-1]) < SURE_LOGPROB and not _PHRASE.search(self.text)
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -80,10 +94,11 @@ class Answers:
     def of_texts(cls, outputs: Sequence[Generated]) -> Self:
         if not all(math.isfinite(each) for output in outputs for each in output.logprobs):
             return cls(HOLD_NAN)
-        if len(garbage := [it.text for it in outputs if it.is_garbage]) > len(outputs) / 2:
-            return cls(f"its answers to known prompts are garbage, such as {garbage[0][:40]!r}")
         texts = [output.text.lower() for output in outputs]
         on_topic = sum(bool(re.search(it.topic, text)) for it, text in zip(KNOWN_PROMPTS, texts, strict=True))
+        garbage = [it.text for it in outputs if it.is_garbage or (it.may_be_word_salad and not on_topic)]
+        if len(garbage) > len(outputs) / 2:
+            return cls(f"its answers to known prompts are garbage, such as {garbage[0][:40]!r}")
         return cls("", on_topic, tuple(dict.fromkeys(re.findall(r"\w+", text), 1.0) for text in texts))
 
     @classmethod

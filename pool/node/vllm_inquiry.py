@@ -1,6 +1,7 @@
 """Asks a `vllm` command what it is. This blocks for as long as vLLM takes to import, which is 10 s or more."""
 
 import concurrent.futures
+import logging
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,17 +14,21 @@ from pool.node.child import Child
 TIMEOUT_S = 120.0
 MAX_ANSWER_BYTES = 4 << 20
 
+log = logging.getLogger(__name__)
+
 
 def ask(program: Sequence[str], env: Mapping[str, str]) -> Build:
     with tempfile.TemporaryDirectory(prefix="pool-vllm-", ignore_cleanup_errors=True) as folder:
         answers = [Path(folder, str(number)) for number in range(len(QUESTIONS))]
-        children = [Child.start([*program, *args], log, env) for args, log in zip(QUESTIONS, answers, strict=True)]
+        children = [Child.start([*program, *args], path, env) for args, path in zip(QUESTIONS, answers, strict=True)]
         concurrent.futures.wait([child.exited for child in children], TIMEOUT_S)
-        texts = [_output_of(child, log) for child, log in zip(children, answers, strict=True)]
-        return Build.parse(*texts)
+        return Build.parse(*map(_answer_to, QUESTIONS, children, answers))
 
 
-def _output_of(child: Child, log: Path) -> str:
-    has_succeeded = child.exited.done() and child.exited.result() == 0
+def _answer_to(question: Sequence[str], child: Child, output: Path) -> str:
+    if child.exited.done() and child.exited.result() == 0:
+        return "\n".join(logs.tail(output, MAX_ANSWER_BYTES))
+    cause = " | ".join(logs.error_lines(output)) if child.exited.done() else f"it took over {TIMEOUT_S:g} s"
     child.signal(signal.SIGKILL)
-    return "\n".join(logs.tail(log, MAX_ANSWER_BYTES)) if has_succeeded else ""
+    log.warning("`vllm %s` failed: %s", " ".join(question), cause or "it printed nothing")
+    return ""

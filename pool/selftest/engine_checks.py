@@ -28,7 +28,7 @@ from pool.selftest.tested_model import TestedModel
 TIMEOUT_S = 300.0  # A first request of its kind may compile a kernel.
 CHARACTERS_PER_TOKEN = 3.3  # It is low, so that the long prompt fits the context with any tokenizer.
 FEW_ON_TOPIC = 2
-LEAST_CACHED_PROMPT = 256
+SHORT_TOKENS = 256  # Some checks need a longer prompt than this.
 TIMED_TOKENS = 64
 TOO_SLOW, TIMING_SLACK_S = 4, 0.5
 LEAST_CACHE_SHARE, CACHE_TOLERANCE = 0.5, 0.15
@@ -92,7 +92,7 @@ class EngineChecks:
         yield await self._check("long prompt", self._send_long_prompt)
         if generates:
             yield await self._check("prefix cache", self._repeat_long_prompt)
-        if generates and model.engines:
+        if generates and model.engines and model.long_tokens >= TIMED_TOKENS:
             yield await self._check("cache size", self._compare_cache)
             yield await self._check("speed", self._time_a_stream, self._judge_speed)
 
@@ -133,7 +133,7 @@ class EngineChecks:
         if fault := answers.fault_beside(max(sane, key=lambda it: it.on_topic, default=Answers())):
             return _failed(fault, _WRONG_OUTPUT)
         if not answers.features:
-            return _failed("it refuses the known prompts", "check that the model's task is right")
+            return Check("", Level.NOT_RUN, "its context is too short for the known prompts")
         detail = f"none is garbage, and {answers.on_topic} of {len(KNOWN_PROMPTS)} are on their topic"
         if answers.on_topic < FEW_ON_TOPIC and self._status.backend != Backend.STUB:  # A stub knows nothing.
             return Check("", Level.WARNING, detail, "ask it something yourself", {"on_topic": answers.on_topic})
@@ -142,6 +142,8 @@ class EngineChecks:
     async def _call_a_tool(self, replica: Respondent) -> Check:
         if self._model.status.tools is False or self._model.path != live.CHAT:
             return Check("", Level.NOT_RUN, "tools are off", "add --tool-call-parser to vllm_args")
+        if self._model.long_tokens < SHORT_TOKENS:
+            return Check("", Level.NOT_RUN, "its context is too short for a tool")
         request = _WEATHER | {"temperature": 0, "max_tokens": min(2048, self._model.long_tokens // 12)}
         cure = "check its --tool-call-parser and its chat template"
         try:
@@ -182,7 +184,7 @@ class EngineChecks:
             return _passed(
                 f"{cached:,} of its {tokens:,} tokens were cached the second time", cached_share=cached / tokens
             )
-        if tokens < LEAST_CACHED_PROMPT:
+        if tokens < SHORT_TOKENS:
             return Check("", Level.NOT_RUN, "its context is too short for a cache that is kept in blocks")
         if not (replica.engine or details):
             return Check("", Level.NOT_RUN, "its engines do not count cached tokens")

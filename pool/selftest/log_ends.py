@@ -1,12 +1,12 @@
 """Takes the ends of the logs for a report, without any prompt.
 
 No pattern can find a prompt, and an error message may quote one anywhere. So lines are kept whole only where no request
-can have reached them: in an engine's start, and in the logs of parts that see no requests. Of any other line, only the
-pieces that are known to be harmless are kept. With vLLM's version, a line's source position tells its message.
+can have reached them: in an engine's last start, and in the logs of parts that see no requests. Of any other line,
+only the pieces that are known to be harmless are kept. With vLLM's version, a line's source position tells its message.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
 from itertools import groupby
 from pathlib import Path
 
@@ -34,25 +34,29 @@ _HARMLESS = re.compile(
 )
 
 
-def log_ends(folder: Path) -> list[dict[str, object]]:
-    """The log of requests is left out altogether, as it names the customers."""
+def log_ends(folder: Path, current: Collection[str]) -> list[dict[str, object]]:
+    """`current` names the engines' logs whose last start had the settings that the report's redactor knows.
+
+    An earlier start may quote other secrets. The log of requests is left out altogether, as it names the customers.
+    """
     paths = sorted(path for path in folder.glob("*.log") if path.stem != "requests")[:MAX_LOGS]
-    return [{"name": path.stem, "lines": _end_of(path)} for path in paths]
+    return [{"name": path.stem, "lines": _end_of(path, path.stem in current)} for path in paths]
 
 
-def _end_of(path: Path) -> list[str]:
-    lines = [line[:MAX_LINE_LENGTH] for line in _without_prompts(path)]
-    return [line for line, _ in groupby(lines)][-MAX_LINES:]
+def _end_of(path: Path, is_current: bool) -> list[str]:
+    lines = [line for line in logs.tail(path) if line.strip()]
+    whole = range(len(lines)) if path.stem in _SEES_NO_REQUESTS else _last_start(lines) if is_current else ()
+    kept = (line if at in whole and not _QUOTES.search(line) else _pieces_of(line) for at, line in enumerate(lines))
+    return [line[:MAX_LINE_LENGTH] for line, _ in groupby(kept)][-MAX_LINES:]
 
 
-def _without_prompts(path: Path) -> Iterator[str]:
-    is_safe, is_starting = path.stem in _SEES_NO_REQUESTS, False
-    for line in filter(str.strip, logs.tail(path)):
-        if line.startswith(logs.START_LINE):
-            is_starting = path.stem.startswith("GPU-")  # Only an engine's log says where its start ends.
-            yield logs.START_LINE + " ".join(plain_arguments(line.split()[2:]))
-        elif (is_safe or is_starting) and not _QUOTES.search(line):
-            is_starting = is_starting and not _HAS_LOADED.search(line)
-            yield line
-        else:
-            yield " ... ".join(_HARMLESS.findall(line[: 8 * MAX_LINE_LENGTH])) or LEFT_OUT
+def _last_start(lines: list[str]) -> range:
+    """Returns the places of the lines that an engine printed from its last start until it had loaded."""
+    first = max((at + 1 for at, line in enumerate(lines) if line.startswith(logs.START_LINE)), default=len(lines))
+    return range(first, next((at + 1 for at in range(first, len(lines)) if _HAS_LOADED.search(lines[at])), len(lines)))
+
+
+def _pieces_of(line: str) -> str:
+    if line.startswith(logs.START_LINE):
+        return logs.START_LINE + " ".join(plain_arguments(line.split()[2:]))
+    return " ... ".join(_HARMLESS.findall(line[: 8 * MAX_LINE_LENGTH])) or LEFT_OUT

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from pool.admin.selftest_setup import Setup
+from msgspec.structs import replace
+
+from pool.config.schema import Config
 from pool.domain.backend import Backend
 from pool.domain.gpu import Sensors
 from pool.domain.status import GpuState, ModelStatus, Status
@@ -25,12 +27,18 @@ def own_parts(status: Status) -> Check:
     return Check("pool", Level.PASSED, f"gpu-pool {status.version} reports no problem")
 
 
-def replicas(model: ModelStatus, status: Status, setup: Setup) -> Check:
+def unservable(model: str, reason: str, config: Config) -> Check:
+    if config.models[model].base:  # The reason may give the path of a customer's adapter.
+        return Check(f"{model}: replicas", Level.FAILED, "it is not served", quoted=reason)
+    return Check(f"{model}: replicas", Level.FAILED, f"it is not served: {reason}")
+
+
+def replicas(model: ModelStatus, status: Status, is_named: bool) -> Check:
+    """A model with no replica fails only if the command names it."""
     name, own = f"{model.name}: replicas", [it for it in status.replicas if it.model == (model.base or model.name)]
-    if reason := setup.unservable.get(model.name):
-        return Check(name, Level.FAILED, f"it is not served: {reason}")
     if not own:
-        return Check(name, Level.NOT_RUN, model.detail, "call it once, and test again" * model.on_demand)
+        level = Level.FAILED if is_named else Level.NOT_RUN
+        return Check(name, level, model.detail, "call it once, and test again" * model.on_demand)
     if unwell := [it for it in own if it.state != "ready" or it.circuit is Circuit.OPEN]:
         labels = {gpu for it in unwell for gpu in it.gpus}
         why = [it.detail for it in status.gpus if it.id in labels] + [
@@ -52,6 +60,8 @@ def preflight(report: Report, status: Status) -> Iterator[Check]:
     yield _summary("preflight: host", [*report.host, *(report.storage.findings if report.storage else ())])
     for gpu in report.gpus:
         check = _summary(f"preflight: #{gpu.index} {gpu.id}", [it for it in gpu.findings if it.check != "quarantine"])
+        if check.result is Level.PASSED and any(it.id == gpu.id and it.model for it in status.gpus):
+            check = replace(check, detail=f"{check.detail}; it serves, so its probes are those from before that")
         if held := next((it for it in status.gpus if it.id == gpu.id and it.state is GpuState.QUARANTINED), None):
             cause = f": {check.detail}" * (check.result is Level.FAILED)
             cure = check.cure or f"once that is fixed, run `pool add-gpu {gpu.id}`"
@@ -95,7 +105,7 @@ def _fabric(report: Report) -> Check:
     faulty = {finding.check for finding in report.fabric if finding.result is Level.WARNING}
     if "collective" in faulty or ("peer" in faulty and has_bad_pair):  # Slow copies alone stay a warning.
         return Check(check.name, Level.FAILED, check.detail, f"{check.cure}; {_ACCEPT_FABRIC}")
-    return check
+    return replace(check, detail=f"{check.detail}; only idle GPUs were probed again")
 
 
 def _summary(name: str, findings: list[Finding]) -> Check:

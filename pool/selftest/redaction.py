@@ -6,6 +6,7 @@ every key's name is then also removed from all other text, together with whateve
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from pool.config.schema import Config, Model
@@ -49,9 +50,10 @@ class Redactor:
         # An adapter is usually one customer's, and is named after them.
         adapters = [name for name, model in config.models.items() if model.base]
         publishers = {"", *(_owner_in(config.source_of(name)) for name in config.managed)}
-        self._names = {name.lower(): "a-customer" for name in customers}
+        self._names = {name.lower(): "a-customer" for name in customers if not name.isdigit()}
         for number, name in enumerate(adapters, 1):
-            spellings = name, config.source_of(name), *config.models[name].aliases
+            source = config.source_of(name)  # A message may give a folder's whole path, which ends in the same name.
+            spellings = name, source, PurePath(source).name or name, *config.models[name].aliases
             self._names |= {owner: "a-customer" for it in spellings if (owner := _owner_in(it)) not in publishers}
             self._names |= dict.fromkeys(map(str.lower, spellings), f"adapter-{number}")
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import platform
+from collections.abc import Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -25,19 +27,29 @@ from pool.store.folder import StateFolder
 VERSION = 1
 
 
-def compose(
-    results: Results, config: Config, status: Status | None, preflight: Report | None, folder: StateFolder, root: Path
-) -> bytes:
-    """Without `status` and `preflight`, the report is that of a pool that does not run. `root` is that of sysfs."""
+@dataclass(frozen=True)
+class Reported:
+    """What a report is about. A pool that does not run has only its configuration, and its vLLMs' versions."""
+
+    config: Config
+    vllm_versions: Collection[str] = ()
+    status: Status | None = None
+    preflight: Report | None = None
+    current_logs: Collection[str] = ()
+
+
+def compose(results: Results, pool: Reported, folder: StateFolder, root: Path) -> bytes:
+    """`root` is that of sysfs."""
     environments = [dict(os.environ)]
     with contextlib.suppress(psutil.Error):
-        environments += [psutil.Process(status.pid).environ()] if status else []
-    redactor = Redactor(config, environments, (key.spec.name for key in keys.load(folder.keys).keys))
+        environments += [psutil.Process(pool.status.pid).environ()] if pool.status else []
+    redactor = Redactor(pool.config, environments, (key.spec.name for key in keys.load(folder.keys).keys))
     report = msgspec.to_builtins(results) | {
-        "versions": _versions(status, root),
-        "topology": _topology(status, preflight, root),
+        "versions": _versions(pool, root),
+        "topology": _topology(pool.status, pool.preflight, root),
         "configuration": redactor.config(),
-        "logs": log_ends(folder.logs),
+        # Without the pool's environment, not all of the secrets that a start may quote are known.
+        "logs": log_ends(folder.logs, pool.current_logs if len(environments) > 1 else ()),
     }
     for check in report["checks"]:
         del check["quoted"]
@@ -45,11 +57,10 @@ def compose(
     return msgspec.json.format(msgspec.json.encode(heading | redactor.scrubbed(report)), indent=1) + b"\n"
 
 
-def _versions(status: Status | None, root: Path) -> dict[str, Any]:
-    replicas = status.replicas if status else []
+def _versions(pool: Reported, root: Path) -> dict[str, Any]:
     return {
-        "gpu_pool": status.version if status else version("gpu-pool"),
-        "vllm": sorted({replica.vllm_version for replica in replicas if replica.vllm_version}),
+        "gpu_pool": pool.status.version if pool.status else version("gpu-pool"),
+        "vllm": sorted(set(filter(None, pool.vllm_versions))),
         "ray": version("ray"),
         "python": platform.python_version(),
         "system": platform.platform(),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, compress
@@ -11,7 +12,7 @@ from pool.admin.client import AdminClient
 from pool.bench import live
 from pool.config.schema import Config
 from pool.domain.backend import Backend
-from pool.domain.status import Status
+from pool.domain.status import ModelStatus, Status
 from pool.engines.vllm.client import EngineClient
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.preflight.report import Level, Report
@@ -22,6 +23,7 @@ from pool.selftest.results import Check, Results
 from pool.selftest.tested_model import TestedModel
 
 SENSORS_S = 2.0
+QUIET_S = 30.0
 MODELS_AT_ONCE = 8
 
 OnProgress = Callable[[str, str], None]  # It takes a subject, and what there is to say about it.
@@ -32,11 +34,12 @@ class SelfTest:
         """Reads the pool, and plans the test. Nothing is sent yet. `names` is empty for all models."""
         self.status, self._setup = admin.status(), admin.selftest_setup()
         self.config = Config.model_validate(self._setup.config)
-        self._admin, self._seconds, self._say = admin, seconds, on_progress
+        self._admin, self._seconds, self._on_progress = admin, seconds, on_progress
+        self._said_at = time.monotonic()
         self._turns = asyncio.Semaphore(MODELS_AT_ONCE)
         named = set(map(self._owner_of, names))
         models = [it for it in self.status.models if it.name in (named or self.config.models)]
-        self._checks = {model.name: [pool_checks.replicas(model, self.status, self._setup)] for model in models}
+        self._checks = {model.name: [self._check_replicas(model, model.name in named)] for model in models}
         ready = (model for model in models if model.ready_replicas)
         self._tested = [TestedModel.of(it, self.status, self._setup, self.config, it.name in named) for it in ready]
 
@@ -53,7 +56,7 @@ class SelfTest:
                 )
         if waves := load.waves([model for model in self._tested if model.request]):
             minutes = math.ceil(len(waves) * load.MOST_RUNS * 1.5 * self._seconds / 60)
-            yield f"Each model gets up to {load.MOST_RUNS} runs of {self._seconds:g} s. All take up to {minutes} min."
+            yield f"Each model gets up to {load.MOST_RUNS} runs of {self._seconds:g} s. Allow {minutes} min for all."
 
     async def run(self, preflight: Report) -> Results:
         checks = [pool_checks.own_parts(self.status), *pool_checks.preflight(preflight, await self._read_status())]
@@ -65,6 +68,15 @@ class SelfTest:
                 await asyncio.gather(*map(self._measure, wave, projections))
         checks += await self._sensors_after(readings), *chain(*self._checks.values())
         return Results.of(checks, simulated=self.status.backend == Backend.STUB)
+
+    def _check_replicas(self, model: ModelStatus, is_named: bool) -> Check:
+        if reason := self._setup.unservable.get(model.name):
+            return pool_checks.unservable(model.name, reason, self.config)
+        return pool_checks.replicas(model, self.status, is_named)
+
+    def _say(self, subject: str, text: str) -> None:
+        self._said_at = time.monotonic()
+        self._on_progress(subject, text)
 
     async def _check_engines(self, model: TestedModel) -> bool:
         """Returns whether no check failed."""
@@ -98,6 +110,8 @@ class SelfTest:
         async def watch() -> None:
             while True:
                 await asyncio.sleep(SENSORS_S)
+                if time.monotonic() > self._said_at + self._seconds + QUIET_S:
+                    self._say("", "Still waiting for an engine, which may be compiling a kernel. See `pool status`.")
                 with contextlib.suppress(PoolError):  # The last reading shows whether the pool has stopped.
                     readings.append(await self._read_status())
 
@@ -111,7 +125,7 @@ class SelfTest:
         try:
             return pool_checks.sensors([*readings, await self._read_status()])
         except PoolError as error:
-            return Check("sensors", Level.FAILED, f"the pool did not last through the test: {error}")
+            return Check("pool at the end", Level.FAILED, f"it did not last through the test: {error}")
 
     async def _read_status(self) -> Status:
         return await asyncio.to_thread(self._admin.status)

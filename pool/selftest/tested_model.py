@@ -37,8 +37,9 @@ class TestedModel:
         backend, task = Backend(status.backend), cast(Task, model.task)
         engines = [engine for engine in setup.engines if engine.model == model.name]
         gpus = frozenset(gpu for replica in status.replicas if replica.model == model.name for gpu in replica.gpus)
-        stated = (it.served.context_length for it in engines)
-        context = min(filter(None, stated), default=config.models[model.name].context_length or UNKNOWN_CONTEXT)
+        base = config.base_of(model.name)
+        stated = (it.served.context_length for it in setup.engines if it.model == base)
+        context = min(filter(None, stated), default=config.models[base].context_length or UNKNOWN_CONTEXT)
         prompt, output = REQUESTS[backend] if task == "generate" else (DOCUMENT_TOKENS, 1)
         request = RequestSpec(max(min(prompt, context // 2), 1), max(min(output, context // 4), 1), stream=output > 1)
         return cls(

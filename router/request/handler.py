@@ -117,6 +117,8 @@ class RequestHandler:
         demand.caller = Caller(key.name, key.weight) if key.digest else None
         demand.conversation_id, demand.lag_s = named, state.lag.lag_s
         choices = state.catalog.choices(request, key)
+        if len(choices) > 1 and key == state.auth.access.own_key:  # a self-test measures one model, not its fallbacks
+            del choices[1:]
         self._record.model, self._is_streamed = choices[0].spec.name, request.is_streamed
         self._keep_alive(request, headers)
         return request, choices

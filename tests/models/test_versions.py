@@ -116,6 +116,7 @@ def test_statistics_that_are_turned_off_take_the_flag_that_needs_them_along(spec
 
 
 @pytest.mark.parametrize("script", ["echo 0.19.1; exit 1", "echo 0.19.1; sleep 600"])
-def test_a_command_that_fails_or_hangs_when_asked_has_said_nothing(monkeypatch, script):
+def test_a_command_that_fails_or_hangs_when_asked_has_said_nothing(monkeypatch, caplog, script):
     monkeypatch.setattr(vllm_inquiry, "TIMEOUT_S", 0.2)
     assert vllm_inquiry.ask(["/bin/sh", "-c", script], {"PATH": "/bin:/usr/bin"}) == UNASKED
+    assert "`vllm --version` failed" in caplog.text

@@ -37,6 +37,8 @@ def texts(*each):
         " \n\n\n",
         "\ufffd\ufffd a \ufffd\ufffd some more words here",
         "ificación 的时候 .getInstance привет ستان ]); 니다",
+        "vantages at atoeaolerant disadvant thriftvantagesmillan",  # from SmolLM2, with some weights shuffled
+        ", the\n the-, theus.,\n\n\n1, the.,\n\n\n1, the",
         "}]);\n *@#$ ((& =>{ %% ~~",
     ],
 )
@@ -59,6 +61,13 @@ def test_a_short_foreign_or_repetitive_answer_is_no_garbage(text):
     assert texts(text).fault == ""
 
 
+def test_a_model_for_one_task_may_answer_off_the_topic_and_in_no_sentence():
+    verdict = Generated('{"verdict": "safe", "categories": [], "score": 0}', [-0.01] * 20)
+    assert (
+        Answers.of_texts([verdict] * 5).fault == texts("Sorry, I can only help with questions about tax.").fault == ""
+    )
+
+
 def test_one_odd_answer_among_sane_ones_is_no_fault():
     assert texts("\n" * 24, *RIGHT[1:]).fault == ""
 
@@ -74,7 +83,7 @@ def test_answers_need_not_be_equal_but_must_be_about_the_same_things():
     assert (
         texts(*THINKING).fault_beside(right) == right.fault_beside(nonsense) == nonsense.fault_beside(Answers()) == ""
     )
-    assert texts(*(f"{it} and then it differs" for it in NONSENSE)).fault_beside(nonsense) == ""
+    assert texts(*(f"{it} is a bit different" for it in NONSENSE)).fault_beside(nonsense) == ""
     assert "nothing in common" in nonsense.fault_beside(right)
 
 
@@ -116,8 +125,21 @@ def chat(text, **choice):
         (lambda path, body: (400, {}) if "logprobs" in body else chat("!" * 24), "garbage"),
         (lambda path, body: (500, "the kernel is missing"), "500 to a known prompt"),
         (lambda path, body: (200, {"choices": []}), "unreadable"),
+        (lambda path, body: (500, {}) if "chat" in path else (200, {"choices": [{"text": " Paris"}]}), "500"),
+        (lambda path, body: (400, {}), "400 to a known prompt"),
     ],
-    ids=["no template", "no logprobs", "all held back", "null", "unwritable", "garbage", "error", "unreadable"],
+    ids=[
+        "no template",
+        "no logprobs",
+        "all held back",
+        "null",
+        "unwritable",
+        "garbage",
+        "error",
+        "unreadable",
+        "no chat",
+        "none",
+    ],
 )
 async def test_each_form_of_request_is_tried_until_the_engine_takes_one(engine, said):
     async def post(path, body):

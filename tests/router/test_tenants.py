@@ -186,3 +186,12 @@ async def test_cors_is_off_until_an_origin_is_named_and_then_covers_errors_and_a
     ):
         assert response.headers["access-control-allow-origin"] == "https://app.example"
     assert "access-control-allow-origin" not in (await rig.get("/health", headers="origin: https://x\r\n")).headers
+
+
+@pytest.mark.parametrize("keys", [None, (key("a"),)], ids=["open", "keyed"])
+async def test_the_pools_own_key_is_always_known_and_never_falls_back(rig, keys):
+    await rig.allow(keys=keys, own_key=key("own"))
+    await rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.a,)))
+    assert (await served(rig)).headers["x-pool-model"] == "spare"
+    assert (await rig.ask(chat(), headers=bearer("own"))).status == 503
+    assert [record.key for record in await rig.records(2)] == ["a" if keys else "", "own"]

@@ -1,11 +1,17 @@
 """What a report keeps of the logs and the configuration."""
 
+import json
+
 import pytest
 
 from pool.config.schema import Config
 from pool.node import logs
 from pool.selftest.log_ends import LEFT_OUT, MAX_LINES, log_ends
 from pool.selftest.redaction import Redactor, plain_arguments
+from tests.models import folders
+from tests.models.vllm_releases import write_command
+from tests.running import Pool
+from tests.sysfs import attach
 
 START = "[pool] starting /bin/vllm serve /w --hf-token hunter22 --max-num-seqs 512"
 HEAD = "(EngineCore pid=7) ERROR 01-01 10:00:00 [core.py:9]"
@@ -13,31 +19,46 @@ HEAD = "(EngineCore pid=7) ERROR 01-01 10:00:00 [core.py:9]"
 
 def end_of(tmp_path, name, *lines):
     (tmp_path / f"{name}.log").write_text("\n".join(lines))
-    return next((it["lines"] for it in log_ends(tmp_path) if it["name"] == name), None)
+    return next((it["lines"] for it in log_ends(tmp_path, ["GPU-1"]) if it["name"] == name), None)
 
 
 @pytest.mark.parametrize("loaded", [f"[pool] {logs.LOADED}", "INFO:     Application startup complete."])
-def test_an_engines_start_is_kept_whole_and_what_follows_only_in_known_pieces(tmp_path, loaded):
+def test_an_engines_last_start_is_kept_whole_and_what_follows_only_in_known_pieces(tmp_path, loaded):
     served = [
         f"{HEAD} RuntimeError: HIP error: an illegal memory access in my diary",
         f'{HEAD}   File "/env/site-packages/vllm/v1/engine/core.py", line 12, in step',
         'File "/home/me/diary.py", line 1',
         "dear diary",
     ]
-    lines = end_of(
-        tmp_path, "GPU-1", "an old diary", START, f"{HEAD} no kernel for gfx950", loaded, *served, START, "again"
-    )
-    assert lines == [
-        LEFT_OUT,
+    lines = START, "an old secret", START, f"{HEAD} no kernel for gfx950", loaded, *served
+    assert "gfx950" not in str(end_of(tmp_path, "GPU-2", *lines))
+    assert end_of(tmp_path, "GPU-1", *lines) == [
         start := "[pool] starting *** *** *** --hf-token *** --max-num-seqs 512",
+        LEFT_OUT,
+        start,
         f"{HEAD} no kernel for gfx950",
         loaded,
         f"{HEAD} ... RuntimeError ... HIP error ... illegal memory access",
         f'{HEAD} ... vllm/v1/engine/core.py", line 12',
         LEFT_OUT,
-        start,
-        "again",
     ]
+
+
+def test_a_report_says_why_a_pool_does_not_start(tmp_path):
+    attach(tmp_path / "sys", 1, 0xA1, bus=0x13)
+    model, vllm = folders.write(tmp_path / "model", "LlamaForCausalLM"), write_command(tmp_path / "vllm", "0.19.1")
+    (tmp_path / "adapters/globex").mkdir(parents=True)
+    tables = f'[models.a]\nsource = "{model}"\n[models.tuned]\nbase = "a"\nsource = "./adapters/globex"\n'
+    (tmp_path / "prod.toml").write_text(f'[models.b]\nsource = "{model}"\nvllm_args = ["--bogus"]\n{tables}')
+    pool = Pool(tmp_path, "[models.a]\npassword = hunter2", POOL_SYSFS=str(tmp_path / "sys"), POOL_VLLM=str(vllm))
+
+    assert pool.run("selftest", "--report", "r.json", "--config", "prod.toml").returncode == 1
+    text = (tmp_path / "r.json").read_text()
+    assert "has no flag --bogus" in text and "adapter-1: replicas" in text and "globex" not in text
+    assert json.loads(text)["versions"]["vllm"] == ["0.19.1+rocm721"]
+
+    assert "not valid TOML" in pool.run("selftest", "--report", "r.json").stdout
+    assert [it["name"] for it in json.loads((tmp_path / "r.json").read_text())["checks"]] == ["pool", "catalog"]
 
 
 def test_the_routers_log_has_no_start_and_the_log_of_requests_is_left_out(tmp_path):

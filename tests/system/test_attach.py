@@ -44,13 +44,20 @@ def test_an_attach_ends_in_a_serving_gpu(pool, director, tmp_path):
         assert "has not seen gpu0 after 1 s" in unseen.stderr and "gpu0 stays attached" in unseen.stderr
         assert (tmp_path / "sys/bus/pci/rescan").read_text() == "1"
 
+        director.after = at("fabric/reprogram", ConnectionError)
+        unanswered = pool.run("add-gpu", "--attach").stderr
+        assert "gpu1 stays attached" in unanswered and "cancelled" not in unanswered
+
+        director.posted.clear()
+        director.after = at("fabric/reprogram", lambda: director.machines[1].update(p2p="off"))
         director.on_attached = lambda name: sysfs.attach(tmp_path / "sys", 2, 0xA2, bus=0x23)
-        assert json.loads(pool.do("add-gpu", "--attach", "--json"))["id"] == "GPU-00000000000000a2"
+        added = pool.run("add-gpu", "--attach", "--json")
+        assert (json.loads(added.stdout)["id"], "P2P setting is off" in added.stderr) == ("GPU-00000000000000a2", True)
         assert pool.gpus("model", "state") == [("m", "ready")] * 2
         assert pool.client().chat.completions.create(model="m", messages=HELLO).choices
 
         assert "No model can take another GPU" in pool.run("add-gpu", "--attach").stderr
-        assert director.posted == STEPS * 2
+        assert director.posted == STEPS
         assert SHARED_CACHE in pool.run("keys", "create", "acme").stderr
 
 

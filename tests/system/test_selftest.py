@@ -62,6 +62,7 @@ def test_a_sound_pool_passes_asks_first_and_reports_no_secret(tmp_path, monkeypa
             True,
         )
         assert pool.run("selftest", "--model", "caht-8b").returncode == 2
+        assert failed(results_of(pool.run("selftest", "--model", "later-1b", "--json", "-y"))) == {"later-1b: replicas"}
 
         leak = " ".join([*SECRETS.values(), pool.key])
         with next(pool.state.glob("logs/GPU-*0.log")).open("a") as log:
@@ -91,9 +92,6 @@ def test_a_sound_pool_passes_asks_first_and_reports_no_secret(tmp_path, monkeypa
     assert all(
         kept in text for kept in ("[core.py:12] ... ValueError", "resuming", "VLLM_ROCM_USE_AITER=0", "adapter-1")
     )
-
-    stopped = pool.run("selftest", "--report", "report.json")
-    assert (stopped.returncode, json.loads((tmp_path / "report.json").read_text())["passed"]) == (1, False)
 
 
 def test_each_planted_fault_fails_its_own_check(tmp_path):

@@ -8,11 +8,12 @@ from pool.control.operations.messages import Result
 from pool.control.operations.transaction import Transaction
 from pool.domain.gpu import Gpu
 from pool.errors import PoolError, UsageError
-from pool.node.hardware.liqid.chassis import Chassis, read_machine
-from pool.node.hardware.liqid.client import FabricError, connect
+from pool.node.hardware.liqid.chassis import Chassis
+from pool.node.hardware.liqid.client import Client, FabricError, connect
 from pool.node.hardware.simulated import CpuHost
 
 SCAN_S, RESCAN_AFTER_S = 1.0, 10.0
+READ_AGAIN_S = 10.0
 
 
 async def describe_attach(transaction: Transaction, wanted: str | None, model: str) -> Result:
@@ -33,16 +34,28 @@ async def attach(transaction: Transaction, wanted: str | None) -> str:
     async with connect(settings) as client:
         chassis = await Chassis.read(client, settings.machine)
         gpu = chassis.choose(wanted, context.inventory.host.vendor)
-        for edit in chassis.edits_for(gpu):
-            transaction.say("fabric", edit.what)
-            if edit.subject is chassis.machine:  # A commit whose answer is lost may still take effect.
-                transaction.leaves = f"Before you try again, see in `pool gpus` whether {gpu.name} is still free."
-            await context.fabric_editor.make(client, settings, edit)
-        transaction.leaves = f"{gpu.name} stays attached to this host, where `pool add-gpu` can take it."
-        with contextlib.suppress(FabricError):
-            if chassis.machine.get("p2p") == "on" != (await read_machine(client, settings.machine)).get("p2p"):
-                transaction.say("", "Warning: the machine's P2P setting is off now. Turn it on in LIQID's interface.")
+        # A commit that is called off, or whose answer is lost, may still take effect.
+        transaction.leaves = f"Before you try again, see in `pool gpus` whether {gpu.name} is still free."
+        stays = f"{gpu.name} stays attached to this host, where `pool add-gpu` without --attach can take it."
+        try:
+            for edit in chassis.edits_for(gpu):
+                transaction.say("fabric", edit.what)
+                await context.fabric_editor.make(client, settings, edit)
+        except FabricError:
+            if after := await _read_again(client, settings):
+                transaction.leaves = "" if any(it.name == gpu.name for it in after.free) else stays
+            raise
+        transaction.leaves, after = stays, await _read_again(client, settings)
+    if after and chassis.has_p2p and not after.has_p2p:
+        transaction.say("", "Warning: the machine's P2P setting is off now. Turn it on in LIQID's interface.")
     return gpu.name
+
+
+async def _read_again(client: Client, settings: FabricTable) -> Chassis | None:
+    with contextlib.suppress(FabricError, TimeoutError):
+        async with asyncio.timeout(READ_AGAIN_S):
+            return await Chassis.read(client, settings.machine)
+    return None
 
 
 async def arrival(transaction: Transaction, name: str, known: set[str]) -> Gpu:

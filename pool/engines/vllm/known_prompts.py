@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -21,25 +22,25 @@ _GREEDY = {"temperature": 0, "max_tokens": ANSWER_TOKENS}
 _QUESTIONS, _PASSAGES = [it.question for it in KNOWN_PROMPTS], [it.answer for it in KNOWN_PROMPTS]
 _CHATS = [_GREEDY | {"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS]
 _OPENINGS = [_GREEDY | {"prompt": it.opening} for it in KNOWN_PROMPTS]
+_TOO_LONG = re.compile(rb"context length|max_model_len")
 _UNREADABLE = (msgspec.DecodeError, LookupError, TypeError, ValueError, AttributeError)
 
 
 async def ask(post: Post, task: Task) -> Answers:
     """Tries each form of request until the engine takes one. It may have no chat template, or give no logprobs."""
-    fault = ""
-    for path, bodies in _forms(task):
-        replies = await asyncio.gather(*(_when_there_is_room(post, path, body) for body in bodies))
-        worst, body = max(replies)
-        if worst == 200:
-            try:
-                return _READERS[task]([msgspec.json.decode(body) for _, body in replies])
-            except _UNREADABLE:
-                fault = "its answer to a known prompt is unreadable"
-        elif b"not JSON compliant" in body:  # That is how Python refuses to write NaN.
-            return Answers(HOLD_NAN)
-        elif worst >= 500:
-            fault = f"it answers {worst} to a known prompt: {' '.join(body.decode(errors='replace').split()):.200}"
-    return Answers(fault)
+    for path, forms in _routes(task).items():
+        for bodies in forms:
+            replies = await asyncio.gather(*(_when_there_is_room(post, path, body) for body in bodies))
+            status, body = max(replies)
+            if status == 200:
+                return _read(task, [body for _, body in replies])
+            if b"not JSON compliant" in body:  # That is how Python refuses to write NaN.
+                return Answers(HOLD_NAN)
+        if status >= 500:  # The route is broken, and it does not help its callers that another one works.
+            break
+    if _TOO_LONG.search(body):  # A model with so short a context cannot be checked.
+        return Answers()
+    return Answers(f"it answers {status} to a known prompt: {' '.join(body.decode(errors='replace').split()):.200}")
 
 
 def generated(answer: Json) -> Generated:
@@ -54,17 +55,24 @@ def generated(answer: Json) -> Generated:
     return Generated(text or "".join(token["token"] for token in tokens), _numbers(logprobs))
 
 
-def _forms(task: Task) -> list[tuple[str, list[Json]]]:
+def _routes(task: Task) -> dict[str, list[list[Json]]]:
+    """Returns the routes to try, each with its forms of the requests."""
     if task == "embed":
-        return [("/v1/embeddings", [{"input": _QUESTIONS + _PASSAGES}])]
+        return {"/v1/embeddings": [[{"input": _QUESTIONS + _PASSAGES}]]}
     if task == "rerank":
-        return [("/v1/rerank", [{"query": question, "documents": _PASSAGES} for question in _QUESTIONS])]
-    return [
-        ("/v1/chat/completions", [body | {"logprobs": True} for body in _CHATS]),
-        ("/v1/chat/completions", _CHATS),
-        ("/v1/completions", [body | {"logprobs": 0} for body in _OPENINGS]),
-        ("/v1/completions", _OPENINGS),
-    ]
+        return {"/v1/rerank": [[{"query": question, "documents": _PASSAGES} for question in _QUESTIONS]]}
+    return {
+        "/v1/chat/completions": [[body | {"logprobs": True} for body in _CHATS], _CHATS],
+        "/v1/completions": [[body | {"logprobs": 0} for body in _OPENINGS], _OPENINGS],
+    }
+
+
+def _read(task: Task, bodies: list[bytes]) -> Answers:
+    read = {"generate": _read_texts, "embed": _read_embeddings, "rerank": _read_scores}[task]
+    try:
+        return read([msgspec.json.decode(body) for body in bodies])
+    except _UNREADABLE:
+        return Answers("its answer to a known prompt is unreadable")
 
 
 async def _when_there_is_room(post: Post, path: str, body: Json) -> tuple[int, bytes]:
@@ -97,6 +105,3 @@ def _in_order(items: list[Json], count: int) -> list[Json]:
 def _numbers(values: Iterable[float | None]) -> list[float]:
     """JSON has no NaN, so an engine writes null in its place."""
     return [math.nan if value is None else float(value) for value in values]
-
-
-_READERS = {"generate": _read_texts, "embed": _read_embeddings, "rerank": _read_scores}

@@ -63,7 +63,7 @@ class Chassis:
 
     @classmethod
     async def read(cls, client: Client, machine_name: str) -> Self:
-        machine = await read_machine(client, machine_name)
+        machine = await _read_machine(client, machine_name)
         group = next((it for it in await client.get("group") if it.get("grp_id") == machine.get("grp_id")), None)
         coordinates = next(iter(await client.get("coordinates")), None)
         if not (group and coordinates and type(group.get("grp_id")) is int):
@@ -73,6 +73,10 @@ class Chassis:
         free = [FreeGpu(it, True) for it in await client.get("status/gpu?filter=false") if it.get("name") in unattached]
         free += [FreeGpu(it, False) for it in await client.get("status/gpu?filter=true")]
         return cls(machine, group, coordinates, free)
+
+    @property
+    def has_p2p(self) -> bool:
+        return self.machine.get("p2p") == "on"
 
     def choose(self, wanted: str | None, vendor: str) -> FreeGpu:
         """Returns the free GPU with that name, or else the first that this host can use."""
@@ -107,7 +111,7 @@ class Chassis:
         return [to_machine] if gpu.is_in_group else [to_group, to_machine]
 
 
-async def read_machine(client: Client, name: str) -> Json:
+async def _read_machine(client: Client, name: str) -> Json:
     """Returns the machine that has this name, or else this id. A name that several have is refused."""
     machines = await client.get("machine")
     for key in ("mach_name", "mach_id"):
