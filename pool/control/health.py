@@ -124,9 +124,7 @@ class Monitor(HealthReport):
         self._bad_since = min(self._bad_since, now) if self.bad_answer else math.inf
         if self.stalled or self.health is not Health.READY:
             self._stalled_at = now
-        failing_s = min(
-            load.failing_s, now - self._stalled_at
-        )  # The requests that left it during a stall do not count.
+        failing_s = min(load.failing_s, now - self._stalled_at)  # Requests that left during a stall do not count.
         self.stays_bad = now >= self._bad_since + FAILED_TESTS_S or failing_s >= FAILED_REQUESTS_S
         is_wanted = self.bad_answer or load.faults != self._faults_tested
         if is_wanted and not self._test and now >= self._tested_at + TEST_AGAIN_S:

@@ -130,10 +130,7 @@ class Reconciler:
         is_healthy = replica.health is Health.READY
         if is_healthy and replica.instance:
             self._supply_adapters(replica, now)
-        is_loaded = is_healthy and replica.state is State.LOADING and self._has_sane_answers(replica)
-        if (is_loaded and not self._waits_for_adapters(replica)) or (
-            is_healthy and replica.state is State.UNRESPONSIVE
-        ):
+        if is_healthy and (replica.state is State.UNRESPONSIVE or self._has_loaded(replica)):
             replica.apply(Event.ANSWERED)
         if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
             replica.apply(Event.CALIBRATED)
@@ -142,6 +139,10 @@ class Reconciler:
             replica.apply(Event.WENT_SILENT)
         if replica.ready_at is not None and replica.backoff.failed_launches and now >= replica.ready_at + STABLE_S:
             replica.backoff = Backoff()
+
+    def _has_loaded(self, replica: Replica) -> bool:
+        is_loading = replica.state is State.LOADING
+        return is_loading and self._has_sane_answers(replica) and not self._waits_for_adapters(replica)
 
     def _has_sane_answers(self, replica: Replica) -> bool:
         """Starts the answer check if it has not begun, and returns whether the engine has passed it or needs none."""

@@ -152,9 +152,8 @@ def _left_out(config: Config, name: str, weights: Weights, build: Build) -> Iter
     model = config.models[name]
     if model.kv_tiers and not build.is_at_least(KV_TIERS_SINCE):
         yield f"it runs without its kv_tiers, which need vLLM {name_of(KV_TIERS_SINCE)} and not {build.version}"
-    if (parser := command.missing_parser(config, name, weights, build)) and not mentions(
-        model.vllm_args, "--tool-call-parser"
-    ):
+    parser = command.missing_parser(config, name, weights, build)
+    if parser and not mentions(model.vllm_args, "--tool-call-parser"):
         yield f"{build.name} lacks its parser {parser}, so tool calls are off and reasoning is not parsed; upgrade vLLM"
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 KNOWS_MOST = 4  # Answers are in line with any others if this many are on their topic.
 LEAST_SIMILARITY = 0.3
-LEAST_MEAN_LOGPROB = -5.0  # A sound model's greedy tokens have about -1, and those of random weights about -9.
+LEAST_MEAN_LOGPROB = -5.0  # A sound model's greedy tokens have about -1.
 MOST_SCRIPTS = 2
 # A model that answers in a fixed form, such as JSON, is surer of its tokens than this. Word salad is not.
 SURE_LOGPROB = -0.5

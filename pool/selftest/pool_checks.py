@@ -1,5 +1,6 @@
 """The checks that send no request: the state of the pool and its models, the preflight findings, and the sensors."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -41,9 +42,8 @@ def replicas(model: ModelStatus, status: Status, is_named: bool) -> Check:
         return Check(name, level, model.detail, "call it once, and test again" * model.on_demand)
     if unwell := [it for it in own if it.state != "ready" or it.circuit is Circuit.OPEN]:
         labels = {gpu for it in unwell for gpu in it.gpus}
-        why = [it.detail for it in status.gpus if it.id in labels] + [
-            it.detail for it in status.urls if it.model == model.name
-        ]
+        why = [it.detail for it in status.gpus if it.id in labels]
+        why += [it.detail for it in status.urls if it.model == model.name]
         detail = f"{len(unwell)} of {len(own)} do not serve: {', '.join(it.label for it in unwell[:MAX_NAMED])}"
         return Check(name, Level.FAILED, detail, "see `pool status`", quoted=next(filter(None, why), ""))
     if not model.ready_replicas:
@@ -77,10 +77,8 @@ def sensors(readings: Sequence[Status]) -> Check:
     first, last = readings[0], readings[-1]
     if not first.gpus or first.backend == Backend.CPU:
         return Check("sensors", Level.NOT_RUN, "the pool has no GPU")
-    before = {gpu.id: gpu.sensors for gpu in first.gpus}
-    if erring := [
-        f"#{it.index}" for it in last.gpus if _uncorrected(it.sensors) > _uncorrected(before.get(it.id, it.sensors))
-    ]:
+    before = {gpu.id: _uncorrected(gpu.sensors) for gpu in first.gpus}
+    if erring := [f"#{it.index}" for it in last.gpus if _uncorrected(it.sensors) > before.get(it.id, math.inf)]:
         return Check("sensors", Level.FAILED, f"uncorrectable ECC or PCIe errors came on {', '.join(erring)}", ECC_FIX)
     seen = [gpu.sensors for reading in readings for gpu in reading.gpus]
     hottest_c = max(filter(None, (it.temperature_c for it in seen)), default=None)
