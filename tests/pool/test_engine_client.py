@@ -97,3 +97,11 @@ async def test_an_ollama_with_no_model_is_not_ready():
 async def test_a_test_request_finds_only_faults_that_are_surely_the_engines(routes, fault):
     async with engine(routes) as client:
         assert await client.find_fault("m", "generate") == fault
+
+
+@pytest.mark.parametrize(("version", "kv_tokens"), [("0.19.1+rocm721", 1600), ("0.8.5", None)])
+async def test_a_vllm_gives_its_version_and_a_supported_one_may_state_its_cache_in_blocks(version, kv_tokens):
+    metrics = 'vllm:cache_config_info{block_size="16",mamba_block_size="99",num_gpu_blocks="100"} 1.0'
+    routes = listing({"id": "m", "owned_by": "vllm"}) | {"/version": {"version": version}, "/metrics": (200, metrics)}
+    async with engine(routes) as client:
+        assert await client.served(("m",)) == Served("m", None, kv_tokens, Software.VLLM, vllm_version=version)

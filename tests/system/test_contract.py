@@ -414,6 +414,7 @@ def test_a_stream_whose_engine_is_killed_has_the_text_and_the_bill_of_an_undistu
 def test_the_self_test_passes(pool):
     if pool.status()["backend"] == "stub":
         pytest.skip("test_selftest.py covers the stub")
+    assert pool.run("status", "--wait", "400").returncode == 0
     ran = pool.spawn("selftest", "--yes", "--seconds", "3", "--json", timeout_s=800)
     results = {check["name"]: check["result"] for check in json.loads(ran.stdout)["checks"]}
-    assert (ran.returncode, results["chat: answers"], results["chat: prefix cache"]) == (0, "passed", "passed")
+    assert (ran.returncode, results["chat: answers"], results["chat: prefix cache"]) == (0, "passed", "passed"), results

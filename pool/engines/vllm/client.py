@@ -122,7 +122,7 @@ class EngineClient:
         software = next((each for each in _KNOWN if each == model.owned_by), Software.UNKNOWN)
         self._health_path = _READY_PATHS.get(software, self._health_path)
         version = await self._version() if software is Software.VLLM else ""
-        kv_tokens = _kv_tokens(await self._metrics(), version)
+        kv_tokens = _kv_tokens(await self._page("/metrics"), version)
         continues_chats = software is not Software.LLAMA_CPP or await self._leaves_a_final_message_open(model.id)
         return Served(model.id, model.context_tokens, kv_tokens, software, continues_chats, version)
 
@@ -159,7 +159,7 @@ class EngineClient:
 
     async def progress(self) -> list[bytes] | None:
         """Returns the lines of /metrics that change while the engine works, or None if it has none."""
-        return _PROGRESS.findall(await self._metrics()) or None
+        return _PROGRESS.findall(await self._page("/metrics")) or None
 
     async def load_adapter(self, name: str, path: str) -> str:
         """Returns why the engine could not load the adapter, or "" if it has it now."""
@@ -208,12 +208,13 @@ class EngineClient:
         return b'Well"' in body
 
     async def _version(self) -> str:
-        found = _VERSION.search((await self.ask("/version"))[1])
+        found = _VERSION.search(await self._page("/version"))
         return found[1].decode() if found else ""
 
-    async def _metrics(self) -> bytes:
+    async def _page(self, path: str) -> bytes:
+        """Returns a page that an engine need not have, or nothing."""
         try:
-            return (await self.ask("/metrics"))[1]
+            return (await self.ask(path))[1]
         except NotAnsweringError:
             return b""
 
