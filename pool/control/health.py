@@ -34,7 +34,7 @@ class HealthTimeouts:
     read_counters_s: float  # Its counters are read after this much silence while requests wait.
     idle_probe_s: float  # An idle engine is probed this often.
     hung_after_s: float  # A suspect engine counts as hung after this time,
-    dead_after_s: float  # or after this time if it is not just silent, but refuses connections or reports trouble.
+    dead_after_s: float  # or once it has refused connections or reported trouble for this long.
 
 
 def managed_timeouts(hang_timeout_s: float) -> HealthTimeouts:
@@ -53,7 +53,8 @@ class Monitor(HealthReport):
         self._task = task
         self.timeouts = timeouts
         self._alive_at = self._idle_at = self._probed_at = 0.0
-        self._suspect_at: float | None = None
+        self._suspect_at = math.inf  # Only output ends a suspicion. A passed health check does not.
+        self._checks_fail_since = self._refuses_since = math.inf
         self._progress: list[bytes] | None = None
         self._probe: asyncio.Task[bool] | None = None
         self._checking: asyncio.Task[None] | None = None
@@ -88,7 +89,6 @@ class Monitor(HealthReport):
             if self.health is Health.LOADING or self.problem:
                 self.served = await self._client.served(self._names)
                 self.problem, self.is_reachable = "", True
-                self._trust(now)
         except Exception as error:  # Whatever an engine sends can only make that engine unready.
             if isinstance(error, SlowError) and self.health is not Health.LOADING and now < self._alive_at + FLOWING_S:
                 self.health, self.problem = Health.READY, ""
@@ -96,10 +96,15 @@ class Monitor(HealthReport):
             self.is_reachable = isinstance(error, UnwellError)
             self.problem = str(error) if isinstance(error, NotAnsweringError) else f"its answer is unreadable: {error}"
             if self.health is not Health.LOADING:
-                self._judge(now, at_best=Health.UNRESPONSIVE, is_silent=isinstance(error, SlowError))
+                self._checks_fail_since = min(self._checks_fail_since, now)
+                self._refuses_since = math.inf if isinstance(error, SlowError) else min(self._refuses_since, now)
+                self._judge(now, at_best=Health.UNRESPONSIVE)
             return
+        self._checks_fail_since = self._refuses_since = math.inf
+        if self.health is Health.LOADING:
+            self._trust(now)
         waited_s, quiet_s = now - max(self._alive_at, self._idle_at), now - self._alive_at
-        suspect = self._suspect_at is not None or waited_s >= SUSPECT_AFTER_S or quiet_s >= self.timeouts.idle_probe_s
+        suspect = self._suspect_at <= now or waited_s >= SUSPECT_AFTER_S or quiet_s >= self.timeouts.idle_probe_s
         silent = waited_s >= self.timeouts.read_counters_s
         # A stalled engine whose requests have moved away is not idle. It must answer a probe before it gets more.
         suspect |= self.stalled and not silent
@@ -142,21 +147,19 @@ class Monitor(HealthReport):
             if self._probe:
                 self._probe.cancel()
             self._probe, self._probed_at = asyncio.create_task(self._client.probe(self.served.name, self._task)), now
-        if counters_moved:
-            self._suspect_at = now
+        self._suspect_at = now if counters_moved else min(self._suspect_at, now)
         self._judge(now, at_best=Health.READY)
 
     def _trust(self, alive_at: float) -> None:
-        self._alive_at, self._suspect_at, self._progress, self.stalled = alive_at, None, None, False
+        self._alive_at, self._progress, self.stalled = alive_at, None, False
+        self._suspect_at = self._checks_fail_since = self._refuses_since = math.inf
         if self._probe:
             self._probe.cancel()
             self._probe = None
 
-    def _judge(self, now: float, at_best: Health, is_silent: bool = True) -> None:
-        if self._suspect_at is None:
-            self._suspect_at = now
-        suspect_s = now - self._suspect_at
-        if suspect_s >= (self.timeouts.hung_after_s if is_silent else self.timeouts.dead_after_s):
+    def _judge(self, now: float, at_best: Health) -> None:
+        suspect_s = now - min(self._suspect_at, self._checks_fail_since)
+        if suspect_s >= self.timeouts.hung_after_s or now - self._refuses_since >= self.timeouts.dead_after_s:
             self.health = Health.HUNG
         else:
             self.health = Health.UNRESPONSIVE if suspect_s >= UNROUTED_AFTER_S else at_best

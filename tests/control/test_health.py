@@ -99,6 +99,26 @@ async def test_an_engine_that_compiles_for_200_s_leaves_the_routing_and_returns(
     assert engine.monitor.stays_bad
 
 
+@pytest.mark.parametrize("error", [SlowError, NotAnsweringError])
+async def test_one_failed_health_check_neither_ends_a_stall_nor_shortens_its_time(error):
+    async def fail():
+        raise error("planted")
+
+    engine = Engine()
+    engine.in_flight, engine.streaming = 5, True
+    await engine.run(60)
+    engine.stepping = False
+    history = await engine.run(30)
+    engine.in_flight = 0
+    history += await engine.run(70)
+    engine.check_health = fail
+    history += await engine.run(1)
+    del engine.check_health
+    history += await engine.run(600)
+    assert Health.READY not in history[20:] and history.index(Health.HUNG) + 1 == 610
+    await engine.monitor.close()
+
+
 async def test_an_engine_that_refuses_connections_is_not_compiling():
     engine = Engine()
     await engine.run(1)
