@@ -40,7 +40,7 @@ class Director(ThreadingHTTPServer):
             f"gpu{it}": {"name": f"gpu{it}", "vid": "0x1002", "did": "0x75a8", "device_state": "active", "flags": "0x1"}
             for it in range(gpus)
         }
-        self.places = dict.fromkeys(self.gpus, "free")  # free, group or machine
+        self.places = dict.fromkeys(self.gpus, "free")  # free, group, machine or neighbour
         self.edits = {}  # The GPUs that each open edit would move, by "pool" or "fabric".
         self.posted, self.fetched, self.link = [], [], None
         self.before = self.after = self.on_attached = lambda _: None
@@ -57,7 +57,9 @@ class Director(ThreadingHTTPServer):
             "status/gpu?filter=false": list(self.gpus.values()),
             "status/gpu?filter=true": [it for name, it in self.gpus.items() if name not in pooled],
             "predevice?grp_id=2&dev_type=gpu": [
-                {"name": name, "mach_id": "2" if self.places[name] == "machine" else "n/a"} for name in pooled
+                {"name": name, "mach_id": "2" if self.places[name] == "machine" else "n/a"}
+                for name in pooled
+                if self.places[name] != "neighbour"
             ],
             "command/1": [{"command_execution_state": "Pending" if self.fetched.count(path) % 2 else "SUCCESS"}],
             "command/2": [{"command_execution_state": "FAILURE"}],

@@ -15,7 +15,7 @@ from pool.node.hardware.liqid import client
 from pool.node.hardware.liqid.chassis import Chassis
 from tests import liqid
 from tests.in_process import command_in
-from tests.liqid import STEPS, RuleError, at
+from tests.liqid import STEPS, Director, RuleError, at
 
 each_step = pytest.mark.parametrize("step", STEPS)
 each_moment = pytest.mark.parametrize("moment", ["before", "after"])
@@ -128,6 +128,18 @@ async def test_a_pending_call_is_followed_on_the_directors_own_address(director,
     director.link = f"http://director.invalid{liqid.BASE}command/1"
     await attach()
     assert director.fetched.count("command/1") == 2
+
+
+async def test_a_pending_call_is_followed_through_a_reading_that_breaks_off(director, attach):
+    def get(path):
+        answer = Director.get(director, path)
+        if path == "command/1" and director.fetched.count(path) < 4:
+            raise ConnectionError
+        return answer
+
+    director.link, director.get = f"{liqid.BASE}command/1", get
+    await attach()
+    assert director.posted == STEPS
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,15 @@ def test_an_attach_ends_in_a_serving_gpu(pool, director, tmp_path):
         assert "has not seen gpu0 after 1 s" in unseen.stderr and "gpu0 stays attached" in unseen.stderr
         assert (tmp_path / "sys/bus/pci/rescan").read_text() == "1"
 
+        def give_to_the_neighbour():
+            director.places["gpu1"] = "neighbour"
+            raise liqid.RuleError("another edit is open")
+
+        director.before = at("pool/edit", give_to_the_neighbour)
+        refused = pool.run("add-gpu", "--attach").stderr
+        assert "whether gpu1 is still free" in refused and "stays attached" not in refused
+        director.before, director.places["gpu1"] = lambda _: None, "free"
+
         director.after = at("fabric/reprogram", ConnectionError)
         unanswered = pool.run("add-gpu", "--attach").stderr
         assert "gpu1 stays attached" in unanswered and "cancelled" not in unanswered

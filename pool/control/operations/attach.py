@@ -42,8 +42,8 @@ async def attach(transaction: Transaction, wanted: str | None) -> str:
                 transaction.say("fabric", edit.what)
                 await context.fabric_editor.make(client, settings, edit)
         except FabricError:
-            if after := await _read_again(client, settings):
-                transaction.leaves = "" if any(it.name == gpu.name for it in after.free) else stays
+            if (after := await _read_again(client, settings)) and gpu.name in after.attached:
+                transaction.leaves = stays
             raise
         transaction.leaves, after = stays, await _read_again(client, settings)
     if after and chassis.has_p2p and not after.has_p2p:

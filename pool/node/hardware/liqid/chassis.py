@@ -60,6 +60,7 @@ class Chassis:
     group: Json
     coordinates: Json
     free: list[FreeGpu]  # Those in the group's pool come first.
+    attached: list[str]  # The names of this machine's GPUs.
 
     @classmethod
     async def read(cls, client: Client, machine_name: str) -> Self:
@@ -72,7 +73,8 @@ class Chassis:
         unattached = [it.get("name") for it in pooled if it.get("mach_id") == "n/a"]
         free = [FreeGpu(it, True) for it in await client.get("status/gpu?filter=false") if it.get("name") in unattached]
         free += [FreeGpu(it, False) for it in await client.get("status/gpu?filter=true")]
-        return cls(machine, group, coordinates, free)
+        attached = [str(it.get("name")) for it in pooled if it.get("mach_id") == str(machine.get("mach_id"))]
+        return cls(machine, group, coordinates, free, attached)
 
     @property
     def has_p2p(self) -> bool:

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import re
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from enum import StrEnum
 from typing import Any
 from urllib.parse import urlsplit
@@ -68,10 +69,15 @@ class Client:
             await self._until_done(call, self._link_in(call, data))
 
     async def _until_done(self, call: Call, link: str) -> None:
-        for _ in range(int(PENDING_S / POLL_S)):
-            status, data = await self._send("GET", link, may_be_gone=True)
-            states = {str(it.get("command_execution_state")).upper() for it in data if isinstance(it, dict)}
-            if status == 404 or "SUCCESS" in states:  # The director forgets a command that has ended.
+        deadline = time.monotonic() + PENDING_S
+        while time.monotonic() < deadline:
+            states = set()
+            with suppress(FabricError):  # The command goes on, even if one reading of its state fails.
+                status, data = await self._send("GET", link, may_be_gone=True)
+                if status == 404:  # The director forgets a command that has ended.
+                    return
+                states = {str(it.get("command_execution_state")).upper() for it in data if isinstance(it, dict)}
+            if "SUCCESS" in states:
                 return
             if "FAILURE" in states:
                 raise FabricError(f"The fabric accepted {call}, and then failed at it. Its own log has the cause.")
