@@ -20,6 +20,7 @@ MOST_SCRIPTS = 2
 # A model that answers in a fixed form, such as JSON, is surer of its tokens than this. Word salad is not.
 SURE_LOGPROB = -0.5
 SALAD_CHARACTERS = 30
+LOOP_REPEATS = 3
 HOLD_NAN = "its answers to known prompts hold NaN"
 
 _LOOP = re.compile(r"(.{1,12}?)\1{7,}", re.DOTALL)
@@ -34,25 +35,31 @@ _SAME_SCRIPT = dict.fromkeys(("HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEO
 class KnownPrompt(NamedTuple):
     question: str
     opening: str  # A model that has no chat template continues this instead.
-    answer: str  # The passage that an embedder or a reranker should find for the question.
+    # The passage that an embedder or a reranker should find for the question. It has none of the question's words,
+    # because even random weights match texts that share words.
+    answer: str
     topic: str  # A pattern. It also has the question's words, since a reasoning model starts by repeating those.
 
 
 KNOWN_PROMPTS = (
+    KnownPrompt("What is the capital of France?", "The capital of France is", "Paris, a French city.", "paris|france"),
     KnownPrompt(
-        "What is the capital of France?", "The capital of France is", "Paris is the capital of France.", "paris|france"
+        "What do bees make?", "Bees visit flowers in order to make", "Honey comes from a hive.", "honey|bees|nectar"
     ),
     KnownPrompt(
-        "What do bees make?", "Bees visit flowers in order to make", "Bees make honey from nectar.", "honey|bees|nectar"
+        "How many days has a week?",
+        "The days of the week are Monday,",
+        "Seven, from Monday to Sunday.",
+        "seven|week|tuesday",
     ),
     KnownPrompt(
-        "How many days has a week?", "The days of the week are Monday,", "A week has seven days.", "seven|week|tuesday"
+        "Why does ice melt?", "When ice melts, it turns into", "Heat turns frozen water to liquid.", "melt|water|liquid"
     ),
     KnownPrompt(
-        "Why does ice melt?", "When ice melts, it turns into", "Heat makes ice melt into water.", "melt|water|liquid"
-    ),
-    KnownPrompt(
-        "Which planet are we living on?", "We live on the planet", "We are living on planet Earth.", "earth|planet"
+        "Which planet are we living on?",
+        "We live on the planet",
+        "Earth, our home in the solar system.",
+        "earth|planet",
     ),
 )
 
@@ -81,6 +88,11 @@ class Generated(NamedTuple):
         is_long = sum(each.isascii() for each in self.text) >= max(SALAD_CHARACTERS, len(self.text) / 2)
         return is_long and statistics.fmean(self.logprobs or [-1]) < SURE_LOGPROB and not _PHRASE.search(self.text)
 
+    @property
+    def is_repetitive(self) -> bool:
+        words = self.text.split()
+        return len(words) >= LOOP_REPEATS * len(set(words))
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -89,6 +101,7 @@ class Answers:
     fault: str = ""  # What is wrong with them, whatever other replicas answer.
     on_topic: int = 0
     features: tuple[Mapping[Hashable, float], ...] = ()  # One vector for each prompt that the engine took.
+    is_in_doubt: bool = False  # The fault may only be that the model answers in another language or in a fixed form.
 
     @classmethod
     def of_texts(cls, outputs: Sequence[Generated]) -> Self:
@@ -96,10 +109,14 @@ class Answers:
             return cls(HOLD_NAN)
         texts = [output.text.lower() for output in outputs]
         on_topic = sum(bool(re.search(it.topic, text)) for it, text in zip(KNOWN_PROMPTS, texts, strict=True))
-        garbage = [it.text for it in outputs if it.is_garbage or (it.may_be_word_salad and not on_topic)]
+        features = tuple(dict.fromkeys(re.findall(r"\w+", text), 1.0) for text in texts)
+        garbage = [it for it in outputs if it.is_garbage]
+        odd = [it for it in outputs if it.is_garbage or it.may_be_word_salad or it.is_repetitive]
         if len(garbage) > len(outputs) / 2:
-            return cls(f"its answers to known prompts are garbage, such as {garbage[0][:40]!r}")
-        return cls("", on_topic, tuple(dict.fromkeys(re.findall(r"\w+", text), 1.0) for text in texts))
+            return cls(_garbage_fault(garbage[0]))
+        if len(odd) > len(outputs) / 2 and not on_topic:
+            return cls(_garbage_fault(odd[0]), on_topic, features, is_in_doubt=True)
+        return cls("", on_topic, features)
 
     @classmethod
     def of_embeddings(cls, questions: Sequence[Sequence[float]], passages: Sequence[Sequence[float]]) -> Self:
@@ -125,6 +142,10 @@ class Answers:
         if statistics.fmean(similarities or [1]) >= LEAST_SIMILARITY:
             return ""
         return "its answers to known prompts have nothing in common with those of the model's other replicas"
+
+
+def _garbage_fault(example: Generated) -> str:
+    return f"its answers to known prompts are garbage, such as {example.text[:40]!r}"
 
 
 def _numeric_fault(rows: Sequence[Sequence[float]]) -> str:

@@ -3,10 +3,11 @@
 import json
 import math
 import random
+import re
 
 import pytest
 
-from pool.domain.answers import HOLD_NAN, Answers, Generated
+from pool.domain.answers import HOLD_NAN, KNOWN_PROMPTS, Answers, Generated
 from pool.engines.vllm import known_prompts
 
 RIGHT = ["Paris.", "Bees make honey.", "7 days in a week", "Heat melts it.", "We live on Earth."]
@@ -38,6 +39,7 @@ def texts(*each):
         "\ufffd\ufffd a \ufffd\ufffd some more words here",
         "ificación 的时候 .getInstance привет ستان ]); 니다",
         "vantages at atoeaolerant disadvant thriftvantagesmillan",  # from SmolLM2, with some weights shuffled
+        "assistant\n" * 3 + "\n" * 6,  # from SmolLM2, without its rotary embedding
         ", the\n the-, theus.,\n\n\n1, the.,\n\n\n1, the",
         "}]);\n *@#$ ((& =>{ %% ~~",
     ],
@@ -102,6 +104,12 @@ def test_embeddings_are_judged_by_their_numbers_and_by_those_of_other_replicas()
     assert Answers.of_embeddings(topics, [*topics[1:], [math.nan] * 64]).fault == HOLD_NAN
 
 
+def test_no_passage_can_be_found_by_the_words_of_its_question():
+    for prompt in KNOWN_PROMPTS:
+        asked, offered = (set(re.findall(r"\w+", text.lower())) for text in (prompt.question, prompt.answer))
+        assert not asked & offered
+
+
 def test_scores_are_judged_by_their_order():
     def preferring(shift):
         return Answers.of_scores([[float(column == (row + shift) % 5) for column in range(5)] for row in range(5)])
@@ -112,6 +120,29 @@ def test_scores_are_judged_by_their_order():
 
 def chat(text, **choice):
     return 200, {"choices": [{"message": {"content": text}, **choice}]}
+
+
+def answers_in_polish_and_continues_with(continuation):
+    def engine(path, body):
+        if "chat" in path:
+            return chat("Stolicą Francji jest Paryż, położony nad Sekwaną.")
+        return 200, {"choices": [{"text": continuation}]}
+
+    return engine
+
+
+async def ask(engine):
+    async def post(path, body):
+        status, answer = engine(path, body)
+        return status, json.dumps(answer).encode()
+
+    return await known_prompts.ask(post, "generate")
+
+
+async def test_chats_that_look_like_word_salad_pass_only_if_the_model_can_continue_english():
+    sound = await ask(answers_in_polish_and_continues_with("Paris, honey, Tuesday"))
+    assert sound.fault == "" and "sekwaną" in sound.features[0]
+    assert "garbage" in (await ask(answers_in_polish_and_continues_with("beesbees affili"))).fault
 
 
 @pytest.mark.parametrize(
@@ -142,9 +173,5 @@ def chat(text, **choice):
     ],
 )
 async def test_each_form_of_request_is_tried_until_the_engine_takes_one(engine, said):
-    async def post(path, body):
-        status, answer = engine(path, body)
-        return status, json.dumps(answer).encode()
-
-    answers = await known_prompts.ask(post, "generate")
+    answers = await ask(engine)
     assert said in answers.fault and bool(said) == bool(answers.fault) != bool(answers.features)

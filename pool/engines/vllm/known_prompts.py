@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -14,21 +15,32 @@ from router.protocol import Task
 
 ANSWER_TOKENS = 24
 BUSY_PAUSE_S = 0.5
+ENDS_DOUBT = 3  # This many openings must be continued on their topic.
 
 Json = dict[str, Any]
 Post = Callable[[str, Json], Awaitable[tuple[int, bytes]]]
+Routes = dict[str, list[list[Json]]]  # The routes to try, each with its forms of the requests.
 
 _GREEDY = {"temperature": 0, "max_tokens": ANSWER_TOKENS}
 _QUESTIONS, _PASSAGES = [it.question for it in KNOWN_PROMPTS], [it.answer for it in KNOWN_PROMPTS]
 _CHATS = [_GREEDY | {"messages": [{"role": "user", "content": question}]} for question in _QUESTIONS]
 _OPENINGS = [_GREEDY | {"prompt": it.opening} for it in KNOWN_PROMPTS]
+_COMPLETIONS: Routes = {"/v1/completions": [[body | {"logprobs": 0} for body in _OPENINGS], _OPENINGS]}
 _TOO_LONG = re.compile(rb"context length|max_model_len")
 _UNREADABLE = (msgspec.DecodeError, LookupError, TypeError, ValueError, AttributeError)
 
 
 async def ask(post: Post, task: Task) -> Answers:
+    answers = await _ask_on(post, task, _routes(task))
+    # A translator's chats may look like word salad, but unlike a broken engine it can continue an English sentence.
+    if answers.is_in_doubt and (await _ask_on(post, task, _COMPLETIONS)).on_topic >= ENDS_DOUBT:
+        return replace(answers, fault="", is_in_doubt=False)
+    return answers
+
+
+async def _ask_on(post: Post, task: Task, routes: Routes) -> Answers:
     """Tries each form of request until the engine takes one. It may have no chat template, or give no logprobs."""
-    for path, forms in _routes(task).items():
+    for path, forms in routes.items():
         for bodies in forms:
             replies = await asyncio.gather(*(_when_there_is_room(post, path, body) for body in bodies))
             status, body = max(replies)
@@ -55,16 +67,12 @@ def generated(answer: Json) -> Generated:
     return Generated(text or "".join(token["token"] for token in tokens), _numbers(logprobs))
 
 
-def _routes(task: Task) -> dict[str, list[list[Json]]]:
-    """Returns the routes to try, each with its forms of the requests."""
+def _routes(task: Task) -> Routes:
     if task == "embed":
         return {"/v1/embeddings": [[{"input": _QUESTIONS + _PASSAGES}]]}
     if task == "rerank":
         return {"/v1/rerank": [[{"query": question, "documents": _PASSAGES} for question in _QUESTIONS]]}
-    return {
-        "/v1/chat/completions": [[body | {"logprobs": True} for body in _CHATS], _CHATS],
-        "/v1/completions": [[body | {"logprobs": 0} for body in _OPENINGS], _OPENINGS],
-    }
+    return {"/v1/chat/completions": [[body | {"logprobs": True} for body in _CHATS], _CHATS]} | _COMPLETIONS
 
 
 def _read(task: Task, bodies: list[bytes]) -> Answers:
