@@ -108,7 +108,9 @@ def _obstacles(catalog: Catalog, sysfs: Path) -> list[Check]:
         resolver.assign(catalog, Layout(usable), (), ())
     except PoolError as error:
         return [Check("vLLM", Level.FAILED, " ".join(str(error).splitlines()))]
-    return [unservable(name, reason, catalog.config) for name, reason in catalog.unservable.items()]
+    failures = sorted({build.failure for build in catalog.builds.values() if build.failure})
+    checks = [Check("vLLM", Level.WARNING, failure) for failure in failures]
+    return checks + [unservable(name, reason, catalog.config) for name, reason in catalog.unservable.items()]
 
 
 def _ask_first(requests: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from pool.config.vllm_flags import flag_value, mentions
@@ -28,6 +28,7 @@ class Build:
     version: str = ""
     flags: frozenset[str] = frozenset()
     tool_parsers: frozenset[str] = frozenset()
+    failure: str = field(default="", compare=False)  # Says why a question went unanswered.
 
     @classmethod
     def parse(cls, version_text: str, help_text: str) -> Self:

@@ -23,10 +23,10 @@ def write(log: Path, data: bytes) -> None:
 
 
 def append(log: Path, message: str) -> None:
-    """Adds a line of the pool's own to a process's log."""
+    """Adds one line of the pool's own to a process's log. Its readers rely on the prefix of each such line."""
     with contextlib.suppress(OSError):
         log.parent.mkdir(mode=0o700, exist_ok=True)  # An operator may have deleted the folder to make space.
-    write(log, f"{OWN_PREFIX}{message}\n".encode(errors="replace"))
+    write(log, f"{OWN_PREFIX}{' '.join(message.splitlines())}\n".encode(errors="replace"))
 
 
 def tail(log: Path, size: int = TAIL_BYTES) -> list[str]:

@@ -5,6 +5,7 @@ import logging
 import signal
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pool.domain.vllm_build import QUESTIONS, Build
@@ -22,13 +23,19 @@ def ask(program: Sequence[str], env: Mapping[str, str]) -> Build:
         answers = [Path(folder, str(number)) for number in range(len(QUESTIONS))]
         children = [Child.start([*program, *args], path, env) for args, path in zip(QUESTIONS, answers, strict=True)]
         concurrent.futures.wait([child.exited for child in children], TIMEOUT_S)
-        return Build.parse(*map(_answer_to, QUESTIONS, children, answers))
+        failures = list(map(_failure_of, QUESTIONS, children, answers))
+        texts = [
+            "" if failure else "\n".join(logs.tail(path, MAX_ANSWER_BYTES))
+            for failure, path in zip(failures, answers, strict=True)
+        ]
+        return replace(Build.parse(*texts), failure=next(filter(None, failures), ""))
 
 
-def _answer_to(question: Sequence[str], child: Child, output: Path) -> str:
+def _failure_of(question: Sequence[str], child: Child, output: Path) -> str:
     if child.exited.done() and child.exited.result() == 0:
-        return "\n".join(logs.tail(output, MAX_ANSWER_BYTES))
+        return ""
     cause = " | ".join(logs.error_lines(output)) if child.exited.done() else f"it took over {TIMEOUT_S:g} s"
     child.signal(signal.SIGKILL)
-    log.warning("`vllm %s` failed: %s", " ".join(question), cause or "it printed nothing")
-    return ""
+    failure = f"`vllm {' '.join(question)}` failed: {cause or 'it printed nothing'}"
+    log.warning("%s", failure)
+    return failure

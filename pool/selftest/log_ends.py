@@ -16,7 +16,8 @@ from pool.selftest.redaction import plain_arguments
 MAX_LOGS, MAX_LINES, MAX_LINE_LENGTH = 200, 200, 1000
 LEFT_OUT = "(left out)"
 
-_SEES_NO_REQUESTS = ("probe", "download", "ray", "upgrade")
+# The logs of downloads and upgrades see no requests either, but may name an adapter that the catalog no longer has.
+_SEES_NO_REQUESTS = ("probe", "ray")
 _HAS_LOADED = re.compile(rf"{re.escape(logs.LOADED)}|Application startup complete")
 # These start-up lines may quote flags or a chat template, and a line that names a request has no place in a start.
 _QUOTES = re.compile(r"non-default args|chat.template|\b(prompt|messages|content|input)['\"]?\s?[=:]", re.IGNORECASE)
@@ -27,6 +28,8 @@ _HARMLESS = re.compile(
     r"|Traceback \(most recent call last\)"
     r"|(?<=/)(?:vllm|torch|aiter|triton|router|pool)/[\w/]+\.py\\?\", line \d+"
     r"|\b(?:Runtime|Value|Type|Key|Index|Assertion|Attribute|Timeout|OutOfMemory|OS|EngineDead|Accelerator)Error\b"
+    r"|\b(?:Import|ModuleNotFound|Connection|GatedRepo|RepositoryNotFound)Error\b|\b[45]\d\d (?:Client|Server) Error"
+    r"|No space left on device|cannot open shared object file"
     r"|\b(?:HIP|CUDA|NCCL) (?:error|out of memory)|\bhipError\w+|HSA_STATUS_\w+|illegal memory access"
     r"|Memory access fault by GPU node-\d+|Segmentation fault|GPU Hang|\[aiter\] (?:start|finish) build"
     r"|(?:Avg \w+ throughput|Running|Waiting|GPU KV cache usage|Prefix cache hit rate): [\d.]{1,9}(?:%| reqs| tokens/s)"

@@ -122,7 +122,7 @@ def _model(model: Model) -> dict[str, Any]:
 
 
 def _left_out_of(config: Config) -> Iterator[str]:
-    """Yields the values that a report hides, whole and word by word, since a log may quote them in another form."""
+    """Yields the values that a report hides, whole, by line and by word, since a log may quote them in another form."""
     values = [*config.pool.cors_origins, *config.pool.media_domains, *config.pool.vllm.split()[1:]]
     values += [config.bmc.url] if config.bmc else []
     values += [config.fabric.address, config.fabric.machine] if config.fabric else []
@@ -132,7 +132,7 @@ def _left_out_of(config: Config) -> Iterator[str]:
         values += (value for name, value in model.env.items() if _plain_value(name, value) == HIDDEN)
         values += (*model.urls, *(model.vllm or "").split()[1:])
     for value in values:
-        yield from (it for it in (value, *_WORD.findall(value)) if len(it) >= SHORTEST_SECRET)
+        yield from (it for it in (value, *value.splitlines(), *_WORD.findall(value)) if len(it) >= SHORTEST_SECRET)
 
 
 def _of_variables(environ: Mapping[str, str], config: Config) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from pool.control import resolver
 from pool.control.operations.messages import AddGpu, Apply, Restart
 from pool.domain.host_budget import HostBudget
+from pool.domain.vllm_build import Build
 from pool.errors import PoolError
 from router.protocol import Outcome
 from tests.control.fakes import gpu_id
@@ -15,6 +17,18 @@ OLD, NEW, DEAD = (f'urls = ["http://{name}"]' for name in ("old", "new", "dead")
 
 def is_new(engine):
     return "--new" in engine.spec.arguments
+
+
+async def test_a_new_vllm_replaces_the_engines_and_one_that_has_stopped_answering_does_not(up, monkeypatch):
+    build = Build("0.19.1")
+    monkeypatch.setattr(resolver, "_build_of", lambda *_: build)
+    pool = await up(catalog(a=""), 2)
+    before, build = pool.pids(), Build()
+    assert "no longer tells its version" in said(await pool.run(Apply()))
+    assert pool.pids() == before
+    build = Build("0.32.0")
+    assert "vLLM 0.19.1 -> 0.32.0" in said(await pool.do(Apply()))
+    assert pool.pids() != before
 
 
 async def test_only_the_changed_model_is_restarted_and_a_dry_run_restarts_nothing(up):

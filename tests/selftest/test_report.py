@@ -1,6 +1,7 @@
 """What a report keeps of the logs and the configuration."""
 
 import json
+import shlex
 
 import pytest
 
@@ -57,6 +58,10 @@ def test_a_report_says_why_a_pool_does_not_start(tmp_path):
     assert "has no flag --bogus" in text and "adapter-1: replicas" in text and "globex" not in text
     assert json.loads(text)["versions"]["vllm"] == ["0.19.1+rocm721"]
 
+    vllm.write_text("#!/bin/sh\necho 'ImportError: libamdhip64.so.7 is missing'; exit 1")
+    pool.run("selftest", "--report", "r.json", "--config", "prod.toml")
+    assert "`vllm --version` failed: ImportError: libamdhip64" in (tmp_path / "r.json").read_text()
+
     assert "not valid TOML" in pool.run("selftest", "--report", "r.json").stdout
     assert [it["name"] for it in json.loads((tmp_path / "r.json").read_text())["checks"]] == ["pool", "catalog"]
 
@@ -65,6 +70,22 @@ def test_the_routers_log_has_no_start_and_the_log_of_requests_is_left_out(tmp_pa
     line = '{"at": 1.5, "level": "warning", "message": "replica 0123456789ab: it says my diary is wrong"}'
     assert end_of(tmp_path, "router", START, line)[1:] == ['{"at": 1.5, "level": "warning" ... replica 0123456789ab']
     assert end_of(tmp_path, "requests", "anything") is None
+
+
+def test_the_log_of_downloads_names_no_adapter_that_the_catalog_has_lost(tmp_path):
+    lines = "[pool] starting the download of globex/support", "GatedRepoError: 403 Client Error for globex/support"
+    assert end_of(tmp_path, "download", *lines) == [
+        "[pool] starting *** *** *** ***",
+        "GatedRepoError ... 403 Client Error",
+    ]
+
+
+def test_no_line_of_a_flags_value_is_kept(tmp_path):
+    args = ["--chat-template", "{# one #}\nThe PIN is\n4711"]
+    logs.append(tmp_path / "GPU-1.log", f"starting vllm {shlex.join(args)}")
+    logs.write(tmp_path / "GPU-1.log", b"a syntax error at: The PIN is")
+    kept = str(Redactor(Config(models={"a": {"vllm_args": args}}), [], []).scrubbed(log_ends(tmp_path, ["GPU-1"])))
+    assert "a syntax error" in kept and "PIN" not in kept and "4711" not in kept
 
 
 def test_only_the_end_of_a_log_is_taken(tmp_path):

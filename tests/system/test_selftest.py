@@ -67,7 +67,7 @@ def test_a_sound_pool_passes_asks_first_and_reports_no_secret(tmp_path, monkeypa
         leak = " ".join([*SECRETS.values(), pool.key])
         with next(pool.state.glob("logs/GPU-*0.log")).open("a") as log:
             log.write(f"ERROR 01-01 10:00:00 [core.py:12] ValueError: {leak}\n{leak}\n")
-        (pool.state / "logs/download.log").write_text(leak.replace(SECRETS["prompt"], "resuming"))
+        (pool.state / "logs/probe.log").write_text(leak.replace(SECRETS["prompt"], "resuming"))
         del pool.env["WHATEVER"]  # Only the pool's process has it now.
         monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
         checks = results_of(pool.run("selftest", "--seconds", "1", "--json", "--report", "report.json"))

@@ -95,8 +95,21 @@ async def _assign(state: PoolState, new: Catalog, fabric: Fabric) -> list[Desire
     for name, reason in new.unservable.items():
         if name not in old.unservable or old.config.models[name] != new.config.models[name]:
             raise PoolError(f"{name} cannot be served: {reason}. Nothing was changed.")
+    _require_known_vllms(old, new)
     kept = {it.id: current[it.id] for it in wanted if it.id in current and current[it.id].spec == it.spec}
     return [kept.get(it.id) or DesiredReplica(it.spec, it.gpus) for it in wanted]
+
+
+def _require_known_vllms(old: Catalog, new: Catalog) -> None:
+    """A vLLM that no longer tells its version is broken or starved, so it must not replace engines that serve."""
+    for name, spec in new.specs.items():
+        before = old.specs.get(name, spec)
+        if before.vllm_version and not spec.vllm_version and before.program == spec.program:
+            cause = next((f" ({it.failure})" for it in new.builds.values() if it.failure), "")
+            raise PoolError(
+                f"The vLLM of {name} no longer tells its version{cause}. Nothing was changed. "
+                "Mend that vLLM, and run `pool apply` again."
+            )
 
 
 def _plan(transaction: Transaction, wanted: list[DesiredReplica], dropped: set[str]) -> tuple[list[Step], list[Step]]:
