@@ -33,10 +33,8 @@ class Setup(Struct, frozen=True):
 
 def setup_of(state: PoolState, key: str) -> Setup:
     engines = [_engine(state, replica) for replica in state.serving() if replica.desired.gpus]
-    catalog, started = (
-        state.desired.catalog,
-        (it.desired for it in state.replicas.values() if it.instance or it.is_failing),
-    )
+    catalog = state.desired.catalog
+    started = (it.desired for it in state.replicas.values() if it.instance or it.is_failing)
     current_logs = [desired.log_name for desired in started if catalog.is_current(desired.spec)]
     return Setup(key, state.config.model_dump(exclude_unset=True), engines, catalog.unservable, current_logs)
 

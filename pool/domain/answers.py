@@ -107,13 +107,13 @@ class Answers:
     def of_texts(cls, outputs: Sequence[Generated]) -> Self:
         if not all(math.isfinite(each) for output in outputs for each in output.logprobs):
             return cls(HOLD_NAN)
+        garbage = [it for it in outputs if it.is_garbage]
+        if len(garbage) > len(outputs) / 2:
+            return cls(_garbage_fault(garbage[0]))
         texts = [output.text.lower() for output in outputs]
         on_topic = sum(bool(re.search(it.topic, text)) for it, text in zip(KNOWN_PROMPTS, texts, strict=True))
         features = tuple(dict.fromkeys(re.findall(r"\w+", text), 1.0) for text in texts)
-        garbage = [it for it in outputs if it.is_garbage]
-        odd = [it for it in outputs if it.is_garbage or it.may_be_word_salad or it.is_repetitive]
-        if len(garbage) > len(outputs) / 2:
-            return cls(_garbage_fault(garbage[0]))
+        odd = [it for it in outputs if it in garbage or it.may_be_word_salad or it.is_repetitive]
         if len(odd) > len(outputs) / 2 and not on_topic:
             return cls(_garbage_fault(odd[0]), on_topic, features, is_in_doubt=True)
         return cls("", on_topic, features)

@@ -19,7 +19,7 @@ from pool.domain.answers import KNOWN_PROMPTS, Answers
 from pool.domain.backend import Backend
 from pool.domain.status import Status
 from pool.engines.vllm.client import EngineClient, NotAnsweringError
-from pool.engines.vllm.known_prompts import generated
+from pool.engines.vllm.known_prompts import generated, one_line
 from pool.node.preflight.report import Level
 from pool.selftest.projection import fit_for, lone_step_s
 from pool.selftest.results import Check, severity
@@ -46,7 +46,7 @@ _WRONG_OUTPUT = "restart the replica; if it stays so, try another vLLM, or VLLM_
 
 class StatusError(Exception):
     def __init__(self, status: int, body: bytes) -> None:
-        super().__init__(f"it answers {status}: {' '.join(body.decode(errors='replace').split()):.300}")
+        super().__init__(f"it answers {status}: {one_line(body):.300}")
         self.status = status
 
 

@@ -52,7 +52,12 @@ async def _ask_on(post: Post, task: Task, routes: Routes) -> Answers:
             break
     if _TOO_LONG.search(body):  # A model with so short a context cannot be checked.
         return Answers()
-    return Answers(f"it answers {status} to a known prompt: {' '.join(body.decode(errors='replace').split()):.200}")
+    return Answers(f"it answers {status} to a known prompt: {one_line(body):.200}")
+
+
+def one_line(body: bytes) -> str:
+    """Returns the body of an engine's error as one line of text."""
+    return " ".join(body.decode(errors="replace").split())
 
 
 def generated(answer: Json) -> Generated:
