@@ -53,6 +53,7 @@ class Demand(Struct, array_like=True, gc=False):
     lag_s: float = 0.0  # the time that the router itself will add to the first token
     outage_began_at: float = math.inf  # set if the request had to wait for a new authority
     adapter: str = ""  # the engines' name for the LoRA adapter that must answer, if any
+    is_batch: bool = False  # it is a line of a batch, which is also `flex`
 
     @property
     def is_owed(self) -> bool:
