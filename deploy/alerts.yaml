@@ -16,7 +16,7 @@ groups:
       - alert: PoolRefusing
         expr: |
           sum without (pool_tier, pool_outcome) (rate(pool_requests_total{pool_outcome="refused"}[10m]))
-            / sum without (pool_tier, pool_outcome) (rate(pool_requests_total{pool_outcome=~"refused|completed|abandoned|failed"}[10m]))
+            / sum without (pool_tier, pool_outcome) (rate(pool_requests_total{pool_tier!="batch",pool_outcome=~"refused|completed|abandoned|failed"}[10m]))
             > 0.05
         for: 10m
         labels: { severity: warning }
@@ -39,7 +39,7 @@ groups:
               rate(pool_requests_total{pool_outcome="failed"}[5m])
                 or (rate(pool_requests_total{pool_outcome="unavailable"}[5m])
                   unless ignoring (pool_tier, pool_outcome) pool_model_on_demand == 1))
-            / sum without (pool_tier, pool_outcome) (rate(pool_requests_total[5m])) > 0.05
+            / sum without (pool_tier, pool_outcome) (rate(pool_requests_total{pool_tier!="batch"}[5m])) > 0.05
         for: 5m
         labels: { severity: critical }
         annotations:

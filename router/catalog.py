@@ -4,7 +4,7 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from router import errors
-from router.dialects.requests import ROUTES, Request
+from router.dialects.requests import ROUTES, Request, Route
 from router.protocol import KeySpec, ModelSpec, Snapshot, Task
 from router.upstream.connection import Engine
 from router.upstream.pump import Pump
@@ -18,12 +18,15 @@ class Model:
 
     def check(self, request: Request) -> None:
         """Raises a 400 if the model cannot take a request of this kind."""
-        spec = self.spec
-        if request.route.task not in (spec.task, None):
-            paths = " or ".join(dict.fromkeys(route.engine_path for route in ROUTES if route.task == spec.task))
-            raise errors.invalid(f"The model {spec.name!r} does not serve {request.route.path}. Use {paths}.", "model")
+        self.check_route(request.route)
         if request.media:
-            request.media.check(spec.media_domains, is_shared=request.demand.caller is not None)
+            request.media.check(self.spec.media_domains, is_shared=request.demand.caller is not None)
+
+    def check_route(self, route: Route) -> None:
+        spec = self.spec
+        if route.task not in (spec.task, None):
+            paths = " or ".join(dict.fromkeys(each.engine_path for each in ROUTES if each.task == spec.task))
+            raise errors.invalid(f"The model {spec.name!r} does not serve {route.path}. Use {paths}.", "model")
 
 
 class Catalog:
@@ -55,7 +58,7 @@ class Catalog:
     def choices(self, request: Request, key: KeySpec) -> list[Model]:
         """Returns the models to try, in order: the requested model, then its fallbacks."""
         first = self.find(request.model, key, request.route.task)
-        return self._with_fallbacks(first, key) if first.spec.fallbacks else [first]
+        return self._with_fallbacks(first, key) if first.spec.fallbacks and key.falls_back else [first]
 
     def is_listed(self, model: Model, key: KeySpec) -> bool:
         return any(each.spec.listed for each in self._with_fallbacks(model, key))

@@ -9,12 +9,14 @@ from typing import Any, Self
 import msgspec
 
 from router.protocol import Outcome
+from router.units import dollars, utc
 
 Headers = list[tuple[bytes, bytes]]
 
 _LOGGABLE_CODES = {
     "overloaded",
     "rate_limit_exceeded",
+    "insufficient_quota",
     "prompt_too_long",
     "model_unavailable",
     "engine_failed",
@@ -25,6 +27,7 @@ _LOGGABLE_CODES = {
 _OUTCOMES: dict[str | int, Outcome] = {
     "invalid_api_key": Outcome.UNAUTHORIZED,
     "rate_limit_exceeded": Outcome.LIMITED,
+    "insufficient_quota": Outcome.LIMITED,
     "prompt_too_long": Outcome.REFUSED,
     429: Outcome.REFUSED,
     503: Outcome.UNAVAILABLE,
@@ -125,17 +128,32 @@ def unauthorized(message: str) -> ApiError:
     return error
 
 
-def over_quota(limit: str, retry_after_s: float) -> ApiError:
+def over_quota(term: bytes, limit: str, retry_after_s: float) -> ApiError:
     """Returns the 429 for a key that is over its own limit. tenants/quota.py decides these."""
     message = f"This API key is limited to {limit}. Retry in {math.ceil(retry_after_s)} s."
-    return api_error(429, "rate_limit_exceeded", message, retry_after_s=retry_after_s)
+    error = api_error(429, "rate_limit_exceeded", message, retry_after_s=retry_after_s)
+    error.headers.append((b"x-pool-limit", term))
+    return error
 
 
-def over_budget(usd: float, month_left_s: float) -> ApiError:
-    amount = f"{usd:,.9f}".rstrip("0").rstrip(".")
-    message = f"This API key has spent its budget of ${amount} for this month (UTC). Ask the operator to raise it."
-    error = api_error(429, "rate_limit_exceeded", message, retry_after_s=max(month_left_s, 1))
-    error.headers.append((b"x-should-retry", b"false"))
+def over_budget(budget_nano: int, month_ends_at: float, date: float) -> ApiError:
+    """It has the code of a rate limit, because programs already rely on that."""
+    message = (
+        f"This API key has spent its budget of ${dollars(budget_nano)} for this month. This is not a rate limit: "
+        f"requests are refused until {utc(month_ends_at)}, or until the operator raises the budget."
+    )
+    error = api_error(429, "rate_limit_exceeded", message, retry_after_s=max(month_ends_at - date, 1))
+    error.headers += (b"x-should-retry", b"false"), (b"x-pool-limit", b"budget")
+    return error
+
+
+def out_of_credit() -> ApiError:
+    message = (
+        "This API key has spent its prepaid credit. This is not a rate limit: requests are refused until credit is "
+        "added. GET /v1/key shows the balance."
+    )
+    error = api_error(429, "insufficient_quota", message)
+    error.headers += (b"x-should-retry", b"false"), (b"x-pool-limit", b"credit")
     return error
 
 
@@ -191,6 +209,11 @@ def shutting_down() -> ApiError:
 
 def no_authority() -> ApiError:
     return api_error(503, "router_unavailable", "gpu-pool's router is restarting.", retry_after_s=5)
+
+
+def unreadable_store(subject: str) -> ApiError:
+    code = f"{subject.replace(' ', '_')}_unavailable"
+    return api_error(503, code, f"The {subject} cannot be used now. `pool status` says why.", retry_after_s=30)
 
 
 def internal() -> ApiError:

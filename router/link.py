@@ -60,10 +60,10 @@ class AuthorityLink:
                 session.ask_again()
             await self._lost.wait()
 
-    def begin(self, request_id: str, key: KeySpec, route: str) -> Session:
+    def begin(self, request_id: str, key: KeySpec, route: str, batch: str | None) -> Session:
         """Returns a new request's session, which has not yet sent anything."""
         self.require_authority()
-        return Session(self, Open(next(self._numbers), request_id, key.digest, route), key)
+        return Session(self, Open(next(self._numbers), request_id, key.digest, route, batch=batch), key)
 
     def require_authority(self) -> None:
         if not self.is_up and self._clock() >= self._give_up_at:

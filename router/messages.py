@@ -21,7 +21,7 @@ from router.errors import ApiError, Fault, Headers
 from router.protocol import Choice, FlexReason, Outcome, Snapshot, Task, Usage
 from router.tenants.headers import Levels
 
-PROTOCOL = 1
+PROTOCOL = 2
 SILENT_S = 5.0
 MAX_SLOTS = 64
 
@@ -100,6 +100,7 @@ class Open(RequestMessage):
     route: str
     needs_answer: bool = False  # otherwise only a refusal is answered
     was_granted: bool = False  # by an earlier authority
+    batch: str | None = None  # the batch of which the request is a line
 
 
 class FindHome(RequestMessage):

@@ -4,7 +4,7 @@ import json
 import logging
 import socket
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 
 import uvloop
 
@@ -17,6 +17,14 @@ class JsonLines(logging.Formatter):
 
 def inherited(fd: str) -> socket.socket:
     return socket.socket(fileno=int(fd))
+
+
+def dialer(path: str) -> Callable[[], Awaitable[socket.socket]]:
+    async def dial() -> socket.socket:
+        (sock := socket.socket(socket.AF_UNIX)).connect(path)  # the listener's queue takes it at once
+        return sock
+
+    return dial
 
 
 def run(serve: Callable[..., Coroutine[None, None, None]]) -> None:

@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from router.questions import Ask, Keep, Reply
+
 Task = Literal["generate", "embed", "rerank"]
 MAX_COST_NANO = 10**15  # the cap on one request's cost, so that a wild count from an engine cannot overflow the ledger
 
@@ -90,11 +92,15 @@ class Price(Struct, frozen=True):
     input: int
     cached_input: int
     output: int
+    flex_discount: float = 0.0  # the share that is taken off for a batch, or for flex that was asked for
 
-    def cost_nano(self, usage: Usage) -> int:
+    def cost_nano(self, usage: Usage, is_discounted: bool = False) -> int:
         cached = min(usage.cached_tokens, usage.prompt_tokens)
         millionths = (usage.prompt_tokens - cached) * self.input + cached * self.cached_input
-        return min((millionths + usage.completion_tokens * self.output + 500_000) // 1_000_000, MAX_COST_NANO)
+        millionths += usage.completion_tokens * self.output
+        if is_discounted:
+            millionths -= round(millionths * self.flex_discount)
+        return min((millionths + 500_000) // 1_000_000, MAX_COST_NANO)
 
 
 class ModelSpec(Struct, frozen=True):
@@ -118,9 +124,14 @@ class ModelSpec(Struct, frozen=True):
     adapter: str = ""  # the engines' name for it, which changes with its weights
 
 
+class Secret(Struct, frozen=True):
+    digest: str
+    expires_at: float | None = None  # set once a rotation has replaced it
+
+
 class KeySpec(Struct, frozen=True):
     name: str
-    digest: str
+    digest: str  # of its first secret; this identifies the key through every rotation
     models: tuple[str, ...] = ()  # empty allows every model
     rpm: int | None = None
     tpm: int | None = None
@@ -130,12 +141,28 @@ class KeySpec(Struct, frozen=True):
     weight: float = 1
     flex: bool = False
     always_usage: bool = False
+    rotated: tuple[Secret, ...] = ()  # if not empty, these are accepted in place of the first secret
+    falls_back: bool = True
+
+    @property
+    def secrets(self) -> tuple[Secret, ...]:
+        return self.rotated or (Secret(self.digest),)
+
+    def has_expired(self, date: float) -> bool:
+        return self.expires_at is not None and date >= self.expires_at
 
     def may_use(self, model: ModelSpec) -> bool:
         return not self.models or model.name in self.models or any(alias in self.models for alias in model.aliases)
 
 
 ANYONE = KeySpec("", "")  # the key of requests that need none
+
+
+class Credit(Struct, frozen=True):
+    """A prepaid key's account. Both sums run from its first request on, so neither ever falls."""
+
+    limit_nano: int
+    spent_nano: int
 
 
 class Access(Struct, frozen=True):
@@ -147,10 +174,18 @@ class Access(Struct, frozen=True):
     list_aliases: bool = False
     keep_alive_after_s: float | None = None
     own_key: KeySpec | None = None  # the key of `pool selftest`, which is known even if no key is required
+    credit: dict[str, Credit] = {}  # for each prepaid key
 
     @property
     def known_keys(self) -> tuple[KeySpec, ...]:
         return *(self.keys or ()), *filter(None, [self.own_key])
+
+
+class Storage(Struct, frozen=True):
+    """Where files and batches are kept."""
+
+    folder: str
+    key_bytes: int  # the most that one key's files may take
 
 
 class Snapshot(Struct, frozen=True, tag=True):
@@ -161,6 +196,7 @@ class Snapshot(Struct, frozen=True, tag=True):
     access: Access = Access()
     sampled_share: float | None = None  # the share of new traces to sample; None if tracing is off
     created: int = 0  # the Unix time that the model list gives for every model
+    storage: Storage | None = None
 
 
 class Expect(Struct, frozen=True, tag=True):
@@ -186,16 +222,8 @@ class Stop(Struct, frozen=True, tag=True):
     has_successor: bool = False  # a worker then passes its connections to the others, and refuses nothing
 
 
-class BilledCosts(Struct, frozen=True, tag=True):
-    """The control plane's answer to `CostsWanted`."""
-
-    serial: int  # the serial of the CostsWanted that this answers
-    nano: dict[str, int] | None  # by request id; None if the ledger cannot be read
-    is_busy: bool = False  # too many earlier questions are still being answered
-
-
 AuthorityCommand = Expect | Snapshot | Sync | Stop
-WorkerCommand = Sync | Stop | BilledCosts
+WorkerCommand = Sync | Stop | Reply
 
 
 class Outcome(StrEnum):
@@ -268,14 +296,11 @@ class Record(Struct, gc=False):
     slices: int = 0  # the slices in which its prompt was prefilled before it was sent; 0 if it was sent whole
     traceparent: str | None = None  # the trace context sent to the engine
     parent_span_id: str | None = None
+    batch: str | None = None  # the batch of which it is a line
 
-
-class CostsWanted(Struct, frozen=True):
-    """Asks the control plane what some of a key's past requests cost."""
-
-    serial: int
-    key: str
-    request_ids: list[str]
+    @property
+    def tier(self) -> str:
+        return "batch" if self.batch else "flex" if self.flex else "standard"
 
 
 class Circuit(StrEnum):
@@ -296,6 +321,7 @@ class ReplicaLoad(Struct, frozen=True):
     faults: int = 0  # all the attempts that it has failed, even if the requests were to blame
     last_fault: str = ""
     failing_s: float = 0.0  # the time for which it has failed every request that another replica then served
+    lines: int = 0  # the part of `in_flight` that is lines of batches
 
 
 class ModelLoad(Struct, frozen=True):
@@ -305,6 +331,7 @@ class ModelLoad(Struct, frozen=True):
     pace_dropped: bool = False  # even a lone stream misses the TPOT target, so admission ignores that target
     learned: dict[str, bytes] = {}  # about each kind of replica; only some reports carry it
     conversations: int = 0  # the live conversations for which its replicas hold room
+    lines: int = 0  # the lines of batches that are running, which the other counts leave out
 
 
 class AuthorityReport(Struct, frozen=True):
@@ -329,4 +356,5 @@ class WorkerReport(Struct, frozen=True):
     records: list[Record]  # the requests that ended since the last report
     lost_records: int  # records dropped since the last report, because the control plane was not reading
     load: WorkerLoad = WorkerLoad()
-    costs_wanted: CostsWanted | None = None
+    ask: Ask | None = None
+    keep: Keep | None = None

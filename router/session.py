@@ -236,7 +236,7 @@ class Session:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
         elif self.running and isinstance(answer, (Placed, Refused, Slice)):
-            self.running.cut()  # only a slice runs while admission is still deciding
+            self.running.cut()  # a slice is over, or a line of a batch must give way
 
     async def _next(self) -> Any:
         """Returns the latest answer. An earlier one that was never read is a slice that has already been cut off."""

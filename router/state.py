@@ -4,21 +4,28 @@ import time
 from collections.abc import Callable
 
 from router.catalog import Catalog
+from router.control_link import ControlLink
 from router.gate import Gate
 from router.lag import LagMeter
 from router.link import AuthorityLink
 from router.memory import Budget
 from router.messages import Pool
-from router.protocol import Record
+from router.protocol import Record, Storage
 from router.tenants.auth import Authenticator
 from router.upstream.exchange import Exchange
 
 
 class WorkerState:
     def __init__(
-        self, link: AuthorityLink, lag: LagMeter, clock: Callable[[], float], on_record: Callable[[Record], None]
+        self,
+        link: AuthorityLink,
+        control: ControlLink,
+        lag: LagMeter,
+        clock: Callable[[], float],
+        on_record: Callable[[Record], None],
     ) -> None:
         self.link = link
+        self.control = control
         self.lag = lag
         self.clock = clock
         # Wall-clock time, for key expiry and the ledger; durations use `clock`.
@@ -33,4 +40,5 @@ class WorkerState:
         self.transcript_budget = Budget()
         self.exchanges: set[Exchange] = set()
         self.sampled_share: float | None = None
+        self.storage: Storage | None = None
         self.closing = False

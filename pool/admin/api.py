@@ -1,116 +1,118 @@
-"""The admin API, which the commands call. It listens on a Unix socket that only the pool's user can open."""
+"""The admin API. The commands call it on the pool's Unix socket, and other programs on the ops port, with the token."""
 
-from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
 
 import msgspec
-from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.types import ASGIApp
 
+from pool.admin import shapes
+from pool.admin.explanation import UnknownRequestError
+from pool.admin.gate import Caller, gated
+from pool.admin.key_routes import key_routes
+from pool.admin.ledger_routes import ledger_routes
+from pool.admin.operation_routes import operation_routes
 from pool.admin.selftest_setup import setup_of
+from pool.admin.shapes import answers, json_response
 from pool.admin.status import StatusReporter
 from pool.control.main import RunningPool
-from pool.control.operations.messages import Request
-from pool.control.operations.operation import Operation
-from pool.control.plane import ControlPlane
-from pool.control.waiting import until
-from pool.errors import PoolError
+from pool.domain.advice import Advice
+from pool.domain.status import Status
+from pool.errors import PoolError, UsageError
+from pool.store.keys import NameTakenError, UnknownKeyError
 
 PREFIX = "/admin/v1"
 
+_STATUSES = {PoolError: 503, UsageError: 400, UnknownKeyError: 404, UnknownRequestError: 404, NameTakenError: 409}
 
-def build_admin_app(pool: RunningPool, reporter: StatusReporter) -> FastAPI:
-    app = FastAPI(title="gpu-pool admin", openapi_url=f"{PREFIX}/openapi.json", docs_url=None, redoc_url=None)
-    app.add_exception_handler(PoolError, lambda _, error: JSONResponse({"detail": str(error)}, 503))
-    app.add_exception_handler(RequestValidationError, refuse_invalid)
-    routes = operation_routes(pool.plane)
 
-    @routes.get("/status")
+class _AdminApp(FastAPI):
+    def __init__(self, *routers: APIRouter) -> None:
+        super().__init__(
+            title="gpu-pool admin",
+            version=version("gpu-pool"),
+            openapi_url=f"{PREFIX}/openapi.json",
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+            generate_unique_id_function=lambda route: route.name,
+            exception_handlers=dict.fromkeys((PoolError, RequestValidationError), _refuse),
+        )
+        for routes in routers:
+            self.include_router(routes, prefix=PREFIX)
+
+    def openapi(self) -> dict[str, Any]:
+        """FastAPI describes the requests, and msgspec the answers."""
+        description = super().openapi()
+        _, schemas = msgspec.json.schema_components(shapes.described, ref_template=shapes.REFERENCE)
+        description["components"]["schemas"] |= schemas
+        description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return description | {"security": [{"token": []}]}
+
+
+def build_admin_apps(pool: RunningPool, reporter: StatusReporter) -> tuple[ASGIApp, ASGIApp]:
+    """Returns the app for the Unix socket, and the app for the ops port."""
+    shared = (
+        key_routes(pool),
+        ledger_routes(pool),
+        operation_routes(pool.plane, pool.audit),
+        _status_routes(pool, reporter),
+    )
+    return gated(_AdminApp(*shared, _command_routes(pool, reporter)), None), gated(_AdminApp(*shared), pool.folder)
+
+
+def _status_routes(pool: RunningPool, reporter: StatusReporter) -> APIRouter:
+    routes = APIRouter(tags=["status"])
+
+    @routes.get("/status", **answers(Status))
     async def status() -> Response:
-        return _json(await reporter.fresh_status())
+        return json_response(await reporter.fresh_status())
 
-    @routes.get("/view")
-    async def view() -> Response:
-        return _json(reporter.view())
-
-    @routes.get("/advice")
+    @routes.get("/advice", **answers(Advice))
     async def advice() -> Response:
         await pool.plane.sync_router()
-        return _json(pool.plane.rebalancer.adviser.advise(pool.clock()))
-
-    @routes.get("/selftest-setup")
-    async def selftest_setup() -> Response:
-        return _json(setup_of(pool.state, pool.key_watcher.own_secret))
-
-    @routes.post("/refresh")
-    async def refresh() -> Response:
-        """Answers with the status once the router has the keys of keys.json, and the ledger is written."""
-        await pool.key_watcher.refresh()
-        if not (await pool.plane.sync_router() or pool.stopping.is_set() or await pool.plane.sync_router()):
-            raise PoolError("The pool's router did not answer. See `pool status`.")
-        await pool.ledger_writer.write()
-        return _json(reporter.status())
-
-    @routes.post("/stop")
-    async def stop() -> Response:
-        pool.stop()
-        return _json(reporter.status())
-
-    app.include_router(routes, prefix=PREFIX)
-    return app
-
-
-def operation_routes(plane: ControlPlane) -> APIRouter:
-    routes, queue, clock = APIRouter(), plane.queue, plane.environment.clock
-
-    def find(operation_id: str) -> Operation:
-        if operation_id not in queue.operations:
-            raise HTTPException(404, "The pool has no such operation. GET /admin/v1/operations lists the recent ones.")
-        return queue.operations[operation_id]
-
-    async def stream(request: Request) -> AsyncIterator[bytes]:
-        operation, seen = plane.submit(request), 0
-        try:
-            while True:
-                status, seen = operation.status(clock(), after=seen), operation.last_line
-                yield msgspec.json.encode(status) + b"\n"
-                if status.exit_status is not None:
-                    return
-                await until(lambda: operation.last_line > seen or operation.ended.is_set())  # noqa: B023
-        finally:
-            queue.cancel(operation)
-
-    @routes.post("/operations", status_code=202)
-    async def submit(request: Request, follow: bool = False) -> Response:
-        """Starts an operation. With `follow`, the answer is one JSON line for each update, and hanging up cancels."""
-        if follow:
-            queue.require_open()
-            return StreamingResponse(stream(request), 202, media_type="application/x-ndjson")
-        return _json(plane.submit(request).status(clock()), 202)
-
-    @routes.get("/operations")
-    async def list_operations() -> Response:
-        return _json({"operations": [it.status(clock(), after=it.last_line) for it in queue.operations.values()]})
-
-    @routes.get("/operations/{operation_id}")
-    async def show(operation_id: str, after: int = 0) -> Response:
-        return _json(find(operation_id).status(clock(), after))
-
-    @routes.delete("/operations/{operation_id}", status_code=202)
-    async def cancel(operation_id: str) -> Response:
-        """Cancels an operation, which is then rolled back."""
-        queue.cancel(operation := find(operation_id))
-        return _json(operation.status(clock()), 202)
+        return json_response(pool.plane.rebalancer.adviser.advise(pool.clock()))
 
     return routes
 
 
-def refuse_invalid(_: object, error: Exception) -> Response:
-    """FastAPI's own answer repeats the input, and fails on input that JSON cannot hold, such as NaN."""
-    assert isinstance(error, RequestValidationError)
-    faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-    return _json({"detail": "; ".join(faults)[:2000].encode(errors="replace").decode()}, 422)
+def _command_routes(pool: RunningPool, reporter: StatusReporter) -> APIRouter:
+    """These routes never reach the ops port. One gives out secrets, and no caller there could undo a stop."""
+    routes = APIRouter()
+
+    @routes.get("/view")
+    async def view() -> Response:
+        return json_response(reporter.view())
+
+    @routes.get("/selftest-setup")
+    async def selftest_setup() -> Response:
+        return json_response(setup_of(pool.state, pool.key_watcher.own_secret))
+
+    @routes.post("/refresh")
+    async def refresh() -> Response:
+        """Answers with the status once the router has the keys of keys.json, and the ledger is written."""
+        if not await pool.refresh():
+            raise PoolError("The pool's router did not answer. See `pool status`.")
+        return json_response(reporter.status())
+
+    @routes.post("/stop")
+    async def stop(caller: Caller) -> Response:
+        pool.audit.record(caller, "pool.stop")
+        pool.stop()
+        return json_response(reporter.status())
+
+    return routes
 
 
-def _json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+async def _refuse(_: object, error: Exception) -> Response:
+    if not isinstance(error, RequestValidationError):
+        return _problem(str(error), next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES))
+    # FastAPI's own answer repeats the input, and fails on input that JSON cannot hold, such as NaN.
+    faults = (f"{'.'.join(map(str, it['loc']))}: {it['msg'].removeprefix('Value error, ')}" for it in error.errors())
+    return _problem(f"{'; '.join(faults)[:2000]}. {PREFIX}/openapi.json describes each request.", 422)
+
+
+def _problem(detail: str, status: int) -> Response:
+    return json_response({"detail": detail.encode(errors="replace").decode()}, status)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 import msgspec
 
@@ -18,6 +19,7 @@ from pool.control.upgrade.relaunch import TAKEOVER_S
 from pool.domain.advice import Advice
 from pool.domain.status import Status
 from pool.errors import PoolError
+from pool.store.audit import Actor
 from pool.store.folder import StateFolder
 
 TIMEOUT_S = 10.0
@@ -71,7 +73,7 @@ class AdminClient:
         """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
         # Defaults are left out, so that a running pool of an earlier version takes any request that it knows.
         status, body = None, json.dumps({"kind": request.kind} | request.model_dump(exclude_defaults=True))
-        with self._request("POST", "operations?follow=true", body) as (response, sock):
+        with self._request("POST", "operations?follow=true&attached=true", body) as (response, sock):
             sock.settimeout(None)  # An operation may be silent for a long time.
             with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):
                 for line in response:
@@ -100,9 +102,9 @@ class AdminClient:
         try:
             with contextlib.closing(connection):
                 sock = connection.sock = self._connect(folder.admin_socket)
-                connection.request(
-                    method, f"/admin/v1/{path}", body and body.encode(), {"content-type": "application/json"}
-                )
+                actor = quote(Actor.of_command().name, errors="replace")
+                headers = {"content-type": "application/json", "x-pool-actor": actor}
+                connection.request(method, f"/admin/v1/{path}", body and body.encode(), headers)
                 if (response := connection.getresponse()).status >= 400:
                     text = response.read().decode()
                     raise PoolError(

@@ -1,9 +1,10 @@
-"""The ops port's routes: the dashboard, the status and the metrics. They are read-only, and ask for no key."""
+"""The ops port. The dashboard, the status and the metrics are read-only and open, and /admin needs the token."""
 
 from pathlib import Path
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from starlette.types import ASGIApp
 
 from pool.admin.status import StatusReporter
 from pool.telemetry.families import for_prometheus
@@ -18,7 +19,7 @@ _HEADERS = {
 }
 
 
-def build_ops_app(reporter: StatusReporter, metrics: Metrics) -> FastAPI:
+def build_ops_app(reporter: StatusReporter, metrics: Metrics, admin: ASGIApp) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     files = {
         path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in DASHBOARD.iterdir() if path.suffix in _TYPES
@@ -36,10 +37,10 @@ def build_ops_app(reporter: StatusReporter, metrics: Metrics) -> FastAPI:
             body, kind = found
         else:
             return Response(
-                "The ops port serves /, /metrics and /status. The API has a port of its own.",
+                "The ops port serves /, /metrics, /status and /admin/v1. The API has a port of its own.",
                 404,
                 media_type="text/plain",
             )
         return Response(body, headers=_HEADERS | {"content-type": f"{kind}; charset=utf-8"})
 
-    return app
+    return lambda scope, *streams: (admin if scope["path"].startswith("/admin/") else app)(scope, *streams)

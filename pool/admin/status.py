@@ -38,7 +38,8 @@ class StatusReporter:
         pool, state, now = self._pool, self._state, self._pool.clock()
         specs = with_replicas(model_specs(state))
         models = [model_status(pool.plane, spec, now, now - self._started_at) for spec in specs]
-        tokens_per_s = sum(it.recent.output_tokens_per_s for it in models if not state.config.models[it.name].urls)
+        own = pool.recorder.traffic.recent((it.name for it in models if not state.config.models[it.name].urls), now)
+        tokens_per_s = (own.output_tokens + own.batch_output_tokens) / _window_s(now, now - self._started_at)
         bmc, keys, replicas = pool.sensors.bmc, pool.key_watcher.keys, state.replicas.values()
         return Status(
             ready=ready and not (pool.stopping.is_set() or pool.router.problem),
@@ -89,6 +90,7 @@ class StatusReporter:
             router_pids=pool.router.pids,
             router=pool.router.status(),
             version=pool.release.version,
+            batches=pool.batches.status,
         )
 
     def view(self) -> View:
@@ -176,6 +178,7 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
         gpus_per_replica=base.gpus_per_replica,
         gpu_share=base.gpu_share,
         warnings=model_warnings(state, spec.name),
+        batch_lines=load.lines,
         recent=Recent(
             *judge(recent, spec, detail, on_demand),
             requests=recent.refused + recent.admitted,
@@ -183,10 +186,14 @@ def model_status(plane: ControlPlane, spec: ModelSpec, now: float, uptime_s: flo
             flex_share=share(recent.flex, recent.admitted),
             on_pace_share=share(recent.paced - recent.off_pace, recent.paced),
             cached_share=share(recent.cached_tokens, recent.prompt_tokens),
-            output_tokens_per_s=round(recent.output_tokens / min(uptime_s, WINDOW_S - SPAN_S + now % SPAN_S), 1),
+            output_tokens_per_s=round(recent.output_tokens / _window_s(now, uptime_s), 1),
             late=recent.late,
         ),
     )
+
+
+def _window_s(now: float, uptime_s: float) -> float:
+    return min(uptime_s, WINDOW_S - SPAN_S + now % SPAN_S)
 
 
 def _ways_to_a_replica(state: PoolState, name: str) -> str:

@@ -82,7 +82,7 @@ def up(
         str | None, typer.Option(metavar="ADDRESS", help="The API's address.  [default: 127.0.0.1]")
     ] = None,
     port: Annotated[int | None, typer.Option(metavar="P", help="The API's port; 0 picks one.  [default: 8000]")] = None,
-    ops_port: Annotated[int | None, typer.Option(metavar="P", help="The read-only ops port.  [default: 8001]")] = None,
+    ops_port: Annotated[int | None, typer.Option(metavar="P", help="The ops port.  [default: 8001]")] = None,
     allow_anonymous: Annotated[
         bool, typer.Option("--allow-anonymous", help="Listen beyond loopback although the pool has no key.")
     ] = False,
@@ -314,6 +314,45 @@ app.add_typer(keys.app, name="keys")
 @with_options_of(UsageOptions)
 def usage(**given: Any) -> None:
     show_usage(UsageOptions(**given))
+
+
+@app.command()
+def admin_token(
+    rotate: Annotated[bool, typer.Option("--rotate", help="Replace the token. The old one stops at once.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print the token of the admin API on the ops port. That API is closed until this command has made one."""
+    from pool.cli.admin import show_token
+
+    show_token(rotate, as_json)
+
+
+@app.command()
+def audit(
+    subject: Annotated[str | None, typer.Argument(help="A key's name or an operation's id.  [default: all]")] = None,
+    lines: Annotated[int, typer.Option("--lines", "-n", metavar="N", min=1, max=10**6, help="How many changes.")] = 100,
+    as_json: Json = False,
+) -> None:
+    """Show the last changes to the keys and the pool, and who made each. Needs no running pool."""
+    from pool.cli.admin import show_audit
+
+    show_audit(lines, subject, as_json)
+
+
+@app.command()
+def backup(file: Annotated[Path, typer.Argument(help="The zip file to write.")], as_json: Json = False) -> None:
+    """Copy the keys, the ledger, the files, the batches and the placement into one file. The pool may be running."""
+    from pool.cli.admin import back_up
+
+    back_up(file, as_json)
+
+
+@app.command()
+def restore(file: Annotated[Path, typer.Argument(help="A file from `pool backup`.")], as_json: Json = False) -> None:
+    """Put a backup into the state folder, while the pool is down. What it replaces is moved aside."""
+    from pool.cli.admin import restore
+
+    restore(file, as_json)
 
 
 @app.command(help=BenchOptions.__doc__)

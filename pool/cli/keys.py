@@ -1,85 +1,113 @@
 """`pool keys`."""
 
-import time
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
-from msgspec.structs import replace
 
 from pool.cli.common import Json, known_models, refresh_pool, state_folder, with_options_of
-from pool.cli.key_terms import Name, NewTerms, Terms, utc
+from pool.cli.key_terms import Name, NewTermOptions, TermOptions, checked
 from pool.cli.output import say, say_json, say_table
 from pool.domain.status import Status
 from pool.domain.vllm_versions import SHARED_CACHE
-from pool.errors import UsageError, did_you_mean
-from pool.store import keys, ledger
-from pool.store.keys import Key
-from pool.store.spending import Spending
-from router.protocol import KeySpec
+from pool.errors import PoolError, UsageError, did_you_mean
+from pool.store import ledger
+from pool.store.audit import Actor
+from pool.store.key_editor import KeyEditor
+from pool.store.key_terms import Rotation, TopUp
+from pool.store.spending import Spending, Sums
+from router.units import dollars
 
 app = typer.Typer(
-    help="Create, change and revoke API keys. They take effect at once, and need no running pool.",
+    help="Create, change, rotate, credit and revoke API keys. Changes take effect at once, and need no running pool.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 
+Row = dict[str, Any]
 
-_LIMITS = ("rpm", "tpm", "concurrency", "weight")
-_COLUMNS = ("name", "state", "ends_with", *_LIMITS, "tier", "budget_usd", "spent_usd", "expires_at", "models")
+_LIMITS = ("rpm", "tpm", "concurrency", "weight", "tier", "budget_usd", "spent_usd", "credit_usd")
+_COLUMNS = ("name", "state", "ends_with", *_LIMITS, "expires_at", "overlap_ends_at", "models")
 _UNCONFIRMED = "The change is stored, but the running pool has not confirmed it, so it may not be in force yet."
 
 
 @app.command(help="Make a key, and show it once. From the first key on, every request needs one.")
-@with_options_of(Terms)
+@with_options_of(TermOptions)
 def create(name: str, as_json: bool, **given: Any) -> None:
-    terms = Terms(name, **given).for_spec()
-    with _editing_keys() as stored:
-        key, secret = stored.create(name, time.time())
-        key.spec = replace(key.spec, **terms)
-    try:
-        _warn(key.spec, refresh_pool(_UNCONFIRMED))
-    finally:  # The secret can never be shown again, so it is printed even if the pool does not answer.
-        say_json(_describe(key) | {"key": secret}) if as_json else say(secret)
+    terms = TermOptions(name, **given).terms()
+    _give_secret((editor := _editor()).create(name, terms), as_json)
     if not as_json:
-        first = " From now on, the pool refuses requests that have no key." if len(stored.keys) == 1 else ""
+        first = " From now on, the pool refuses requests that have no key." if len(editor.all()) == 1 else ""
         say(f"This is the key of {name}. It is not stored, and cannot be shown again.{first}", aside=True)
 
 
 @app.command("set", help="Change a key's settings. Those that you leave out stay.")
-@with_options_of(NewTerms)
+@with_options_of(NewTermOptions)
 def change(name: str, as_json: bool, **given: Any) -> None:
-    if not (terms := NewTerms(name, **given).for_spec()):
+    if not (terms := NewTermOptions(name, **given).terms()).given():
         raise UsageError("Give something to change, such as --rpm 600 or --clear budget.")
-    with _editing_keys() as stored:
-        key = stored.find(name)
-        key.spec = replace(key.spec, **terms)
-    _warn(key.spec, refresh_pool(_UNCONFIRMED))
+    if terms.credit_usd is not None:
+        refresh_pool()  # A balance is set against all that has been spent by now.
+    _warn(key := _editor().change(name, terms), refresh_pool(_UNCONFIRMED))
+    say_json(key) if as_json else _say_keys([key])
+
+
+@app.command()
+def rotate(
+    name: Name,
+    overlap: Annotated[
+        str, typer.Option(metavar="TIME", help="How long the old secret still works, such as 30m or 24h.")
+    ] = "0s",
+    as_json: Json = False,
+) -> None:
+    """Give a key a new secret, and show it once. Its terms, credit, files and stored responses stay."""
+    _give_secret(key := _editor().rotate(name, checked(Rotation, {"overlap": overlap})), as_json)
+    if not as_json:
+        old = f"works until {key['overlap_ends_at']}" if key["overlap_ends_at"] else "is refused from now on"
+        say(f"This is the new key of {name}. It cannot be shown again. The old one {old}.", aside=True)
+
+
+@app.command()
+def credit(
+    name: Name,
+    usd: Annotated[float, typer.Argument(help="The amount to add.")],
+    payment: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="The payment's own id. A repeated id adds nothing.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Add prepaid credit. From its first credit on, a key is refused whenever that is spent."""
+    top_up = checked(TopUp, {"usd": usd, "id": payment})
+    refresh_pool()  # A first credit counts from all that has been spent by now.
+    _warn(key := _editor().add_credit(name, top_up), refresh_pool(_UNCONFIRMED))
     if as_json:
-        return say_json(_describe(key))
-    _say_keys([_describe(key)])
+        return say_json(key)
+    balance = "" if key.get("credit_usd") is None else f" {name} has ${dollars(round(key['credit_usd'] * 1e9))} left."
+    say(
+        ("The credit is added." if key["added_usd"] else "That id was already credited, so nothing is added.") + balance
+    )
 
 
 @app.command()
 def revoke(name: Name, as_json: Json = False) -> None:
-    """Refuse a key from now on. Its running requests finish, and its usage stays in the ledger."""
-    with _editing_keys() as stored:
-        (key := stored.find(name)).revoked_at = time.time()
+    """Refuse a key from now on, and cancel its batches. Its running requests finish, and its usage stays."""
+    key = (editor := _editor()).revoke(name)
     refresh_pool(_UNCONFIRMED)
     if as_json:
-        return say_json(_describe(key))
-    last = "" if stored.live else " No key is left, so the pool refuses everyone until `pool keys create`."
+        return say_json(key)
+    is_last = all(each["state"] == "revoked" for each in editor.all())
+    last = " No key is left, so the pool refuses everyone until `pool keys create`." if is_last else ""
     say(f"The key of {name} is revoked.{last}")
 
 
 @app.command("list")
 def show(as_json: Json = False) -> None:
-    """Show each key's settings, and what it has spent in this month."""
+    """Show each key's settings, what it has spent in this month, and its credit."""
     status = refresh_pool()
     with ledger.reading(state_folder().ledger):  # Opening the ledger warns of any damage to it.
-        spent = Spending(state_folder().ledger).this_month()
-    stored = keys.load(state_folder().keys).keys
-    rows = [_describe(key) | {"spent_usd": spent.get(key.spec.name, 0) / 1e9} for key in stored]
+        sums = Spending(state_folder().ledger).sums()
+    rows = _editor(lambda: sums).all()
     if as_json:
         say_json({"keys": rows})
     elif rows:
@@ -88,35 +116,32 @@ def show(as_json: Json = False) -> None:
         say("There is no key, so the pool asks for none. `pool keys create NAME` makes one.")
 
 
-def _editing_keys() -> AbstractContextManager[keys.Keys]:
-    state_folder().require_own()
-    return keys.editing(state_folder().keys)
+def _stored_sums() -> Sums | None:
+    with suppress(PoolError):
+        return Spending(state_folder().ledger).sums()
+    return None
 
 
-def _warn(spec: KeySpec, status: Status | None) -> None:
+def _editor(sums: Callable[[], Sums | None] = _stored_sums) -> KeyEditor:
+    return KeyEditor(state_folder(), Actor.of_command(), sums)
+
+
+def _give_secret(key: Row, as_json: bool) -> None:
+    try:
+        _warn(key, refresh_pool(_UNCONFIRMED))
+    finally:  # The secret can never be shown again, so it is printed even if the pool does not answer.
+        say_json(key) if as_json else say(key["key"])
+
+
+def _warn(key: Row, status: Status | None) -> None:
     for warning in (each for each in (status.model_warnings if status else ()) if SHARED_CACHE in each):
         say(warning, aside=True)
     if known := known_models(status):
-        for name in (name for name in spec.models if name not in known.owners):
+        for name in (name for name in key["models"] or () if name not in known.owners):
             say(f"Warning: {known.where} has no model {name!r}.{did_you_mean(name, known.owners)}", aside=True)
-        if spec.budget_nano is not None and (free := ", ".join(known.unpriced)):
-            say(f"Warning: these have no price in {known.where}, so they cost nothing of a budget: {free}.", aside=True)
-
-
-def _describe(key: Key) -> dict[str, Any]:
-    spec = key.spec
-    has_expired = spec.expires_at is not None and spec.expires_at <= time.time()
-    return {
-        "name": spec.name,
-        "state": "revoked" if key.revoked_at else "expired" if has_expired else "live",
-        "ends_with": key.ends_with,
-        "models": spec.models or None,
-        **{name: getattr(spec, name) for name in (*_LIMITS, "always_usage")},
-        "tier": "flex" if spec.flex else "standard",
-        "budget_usd": None if spec.budget_nano is None else spec.budget_nano / 1e9,
-        "created_at": utc(key.created_at),
-        "expires_at": spec.expires_at and utc(spec.expires_at),
-    }
+        limit = "a budget" if key["budget_usd"] is not None else key.get("credit_usd") is not None and "credit"
+        if limit and (free := ", ".join(known.unpriced)):
+            say(f"Warning: these have no price in {known.where}, so they cost nothing of {limit}: {free}.", aside=True)
 
 
 def _say_keys(rows: list[dict[str, Any]]) -> None:

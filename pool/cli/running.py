@@ -85,6 +85,9 @@ def _say_status(status: Status) -> None:
             say(f"The SLA of {model.name} is broken: {model.recent.why}.")
     for warning in status.model_warnings:
         say(warning)
+    if (batches := status.batches).unfinished:
+        running = sum(model.batch_lines for model in status.models)
+        say(f"\nUnfinished batches: {batches.unfinished:,}. Lines left: {batches.lines_left:,}, running: {running:,}.")
     if status.lost_records:
         say(f"\nThese figures leave out {status.lost_records} requests, whose records were lost.")
 

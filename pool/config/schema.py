@@ -62,10 +62,13 @@ class Price(Table):
     input: Amount = 0
     cached_input: Amount | None = None
     output: Amount = 0
+    flex_discount: Annotated[float, Field(ge=0, le=1)] = 0
 
     def in_nano(self) -> protocol.Price:
         cached = self.input if self.cached_input is None else self.cached_input
-        return protocol.Price(*(round(usd * 1e9) for usd in (self.input, cached, self.output)))
+        return protocol.Price(
+            round(self.input * 1e9), round(cached * 1e9), round(self.output * 1e9), self.flex_discount
+        )
 
 
 class KvTiersTable(Table):
@@ -215,6 +218,9 @@ class PoolTable(Table):
     keep_alive_after_s: Amount | None = None
     ledger_days: Annotated[Amount, Field(ge=1)] = 35
     ledger_gb: Annotated[Amount, Field(gt=0)] = 4
+    files_gb_per_key: Amount = 10
+    keep_responses_days: Amount = 0
+    responses_gb: Amount | None = None
 
 
 class ServiceTable(Table):

@@ -22,7 +22,8 @@ def warnings_of(config: Config, task_of: Callable[[str], Task] | None = None) ->
         needed = {"input", "output"} if (task_of(name) if task_of else model.task) == "generate" else {"input"}
         for side in sorted(needed - model.price.model_fields_set) if model.price else ():
             yield f"Warning: the price of {name} leaves out {side}, so that is free. Add it; 0 is a price too."
-        if model.price and any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in model.price.model_dump().values()):
+        prices = model.price.model_dump(exclude={"flex_discount"}).values() if model.price else ()
+        if any(0 < (usd or 0) < LOWEST_LIKELY_PRICE for usd in prices):
             yield f"Warning: {name} is almost free. Prices are per million tokens, in USD, and not per token."
         if model.base and config.models[model.base].price and not model.price:
             yield f"Warning: {name} is free, because an adapter does not get its base's price. Add a price."

@@ -6,9 +6,12 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
+from pool.control.batches import Batches
 from pool.control.cost_saver import CostSaver
 from pool.control.holdings import Holdings
+from pool.control.operations.operation import Operation
 from pool.control.plane import STEP_S, ControlPlane, Environment
+from pool.control.router.answerer import Answerer
 from pool.control.router.router import Router
 from pool.control.upgrade.handover import Release
 from pool.control.upgrade.upgrader import STOP_SIGNALS, Takeover, Upgrader
@@ -26,13 +29,16 @@ from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Report
 from pool.scheduling.router_workers import wanted_workers
 from pool.serve.launcher import ServeLauncher
+from pool.store.audit import AuditWriter
 from pool.store.desired_state import StateFile
 from pool.store.folder import StateFolder
 from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger_writer import LedgerWriter
+from pool.store.responses import ResponseStore
 from pool.telemetry.recorder import Recorder
 from pool.telemetry.sensors import SensorReader
 from router.http.listener import Listener
+from router.protocol import Storage
 
 log = logging.getLogger(__name__)
 
@@ -58,13 +64,24 @@ class RunningPool:
         self.sensors = SensorReader(state, host)
         self.ledger_writer = LedgerWriter(folder.ledger)
         self.key_watcher = KeyWatcher(folder.keys, self.ledger_writer)
-        self.router = Router(
+        self.audit = AuditWriter(folder.audit)
+        self.responses = ResponseStore(
+            folder.responses, lambda: state.config.pool, takeover.responses() if takeover else b""
+        )
+        self.router: Router = Router(
             holdings,
             folder.log("router"),
             lambda: self.key_watcher.access(state.config.pool, clock()),
+            lambda: Storage(str(folder.batches.absolute()), round(state.config.pool.files_gb_per_key * 1e9)),
+            lambda ask: self._answerer.reply(ask),
+            self.responses.keep,
             self.ledger_writer,
             self.recorder,
             clock,
+        )
+        self.batches = Batches(folder.batches, self.ledger_writer, self.router.run_batches)
+        self._answerer: Answerer = Answerer(
+            self.ledger_writer, self.key_watcher, self.responses, self.router.hear_other_workers, self.batches.bill
         )
         self._launcher = ServeLauncher(folder, host)
         self._cost_saver = CostSaver(state, self.router.learned, folder.costs)
@@ -76,6 +93,7 @@ class RunningPool:
         outside = host, self._launcher, self.router, folder, save, read_catalog, measure, clock
         environment = Environment(*outside, upgrade=lambda *given: self._upgrader.upgrade(*given))
         self.plane = ControlPlane(state, environment, self.recorder.traffic, self.recorder.journal)
+        self.plane.on_end = self._audit_end
         self._upgrader: Upgrader = Upgrader(
             self.release,
             self._code,
@@ -86,6 +104,7 @@ class RunningPool:
             self._launcher,
             self.ledger_writer,
             self.key_watcher,
+            self.responses,
             self.recorder,
             self._cost_saver.save,
             self.listeners.values(),
@@ -93,7 +112,7 @@ class RunningPool:
 
     @property
     def problems(self) -> list[str]:
-        parts = (self.router, self._launcher.cluster, self.ledger_writer, self.key_watcher)
+        parts = (self.router, self._launcher.cluster, self.ledger_writer, self.key_watcher, self.responses)
         problems = (*(part.problem for part in parts), self.router.bottleneck, *self.plane.supervisor.problems.values())
         return list(filter(None, problems))
 
@@ -123,6 +142,14 @@ class RunningPool:
         finally:
             await self._shut_down()
 
+    async def refresh(self) -> bool:
+        """Returns True once the router has the keys of keys.json, and the ledger has every request that has ended."""
+        await self.key_watcher.refresh()
+        is_synced = await self.plane.sync_router() or self.stopping.is_set() or await self.plane.sync_router()
+        await self.batches.bill()
+        await self.ledger_writer.write()
+        return is_synced
+
     def stop(self) -> None:
         if not self.stopping.is_set():
             drain_s = self.state.config.pool.drain_s
@@ -141,6 +168,10 @@ class RunningPool:
         every(STEP_S / 2, "Starting engines through Ray", self._launcher.publish)
         every(STEP_S, "Reading the keys", lambda _: self.key_watcher.refresh())
         every(0.4, "Writing the ledger", lambda now: self.ledger_writer.step(now, state.config.pool))
+        clock = self.ledger_writer.spending.clock  # Its date does not leap ahead, which would delete everything.
+        every(0.4, "Running batches", self.batches.step)
+        every(60, "Deleting expired files", lambda _: self.batches.sweep(clock.earliest))
+        every(5, "Deleting old responses", lambda _: self.responses.prune(clock.earliest))
         every(0.5, "Writing the request log", lambda _: self.recorder.write_log())
         every(STEP_S, "Recording events", self._note_gpu_states)
         every(10, "Rotating the logs", lambda _: asyncio.to_thread(logs.rotate_all, self.folder.logs))
@@ -159,7 +190,9 @@ class RunningPool:
             self._launcher.close,
             self.plane.supervisor.stop,
             self.router.close,
+            self.batches.bill,
             self.ledger_writer.close,
+            self.responses.close,
             self.recorder.close,
         ]
         steps += [self._cost_saver.save, self._kv_cleaner.free_memory, self._kv_cleaner.trim_disks]
@@ -168,6 +201,15 @@ class RunningPool:
                 await step()
             except Exception as error:
                 log.warning("A step of stopping the pool failed: %s", error)
+
+    def _audit_end(self, operation: Operation) -> None:
+        if not operation.is_background or (
+            operation.has_started and (not operation.result or operation.result.changed)
+        ):
+            outcome = operation.result.message if operation.result else str(operation.error)
+            self.audit.record(
+                operation.actor, f"operation.{operation.phase}", operation.id, name=operation.name, outcome=outcome
+            )
 
     def _on_signal(self) -> None:
         if self.stopping.is_set():

@@ -33,6 +33,7 @@ from pool.node.hardware.host import Host
 from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Report
 from pool.node.weights.downloader import Downloader
+from pool.store.audit import THE_POOL, Actor
 from pool.store.desired_state import StoredState
 from pool.store.folder import StateFolder
 from pool.telemetry.journal import Journal
@@ -84,6 +85,7 @@ class ControlPlane:
             state, environment.launcher, downloader, environment.router.replica_load, self.supervisor
         )
         self.settings_at_start = state.config.pool
+        self.on_end: Callable[[Operation], None] = lambda _: None
         self._controllers: list[asyncio.Task[None]] = []
 
     async def start(self, on_progress: OnProgress) -> Report | None:
@@ -132,7 +134,7 @@ class ControlPlane:
         was_ready = self.state.is_ready
         return await self.sync_router() and was_ready and self.state.is_ready
 
-    def submit(self, request: Request) -> Operation:
+    def submit(self, request: Request, actor: Actor = THE_POOL) -> Operation:
         """Queues the operation that a command asks for."""
 
         async def work(transaction: Transaction) -> Result:
@@ -157,7 +159,7 @@ class ControlPlane:
                 case messages.Upgrade():
                     return await self.environment.upgrade(transaction, request)
 
-        return self.queue.submit(f"`pool {request.kind}`", work, request)
+        return self.queue.submit(f"`pool {request.kind}`", work, request, actor)
 
     async def _download(self, now: float) -> None:
         """Fetches the weights of the desired replicas and of their adapters, in catalog order."""
@@ -171,6 +173,7 @@ class ControlPlane:
             await asyncio.sleep(DOWNLOAD_AGAIN_S)
 
     def _note_end(self, operation: Operation) -> None:
+        self.on_end(operation)
         if not (operation.is_background or operation.report):
             message = operation.result.message if operation.result else str(operation.error)
             self.journal.add(f"{operation.name}: {message.splitlines()[0]}", "warning" if operation.error else "info")

@@ -127,6 +127,7 @@ class ModelStatus(Struct, frozen=True):
     gpus_per_replica: int = 1
     gpu_share: float = 1.0
     warnings: tuple[str, ...] = ()  # What it does without, because its vLLM is an older one.
+    batch_lines: int = 0  # The lines of batches that are on its engines. No other figure here counts batches.
 
     @property
     def footprint(self) -> str:
@@ -160,6 +161,11 @@ class RouterStatus(Struct, frozen=True):
     shed: int = 0  # The sum over all the workers that the pool has had.
 
 
+class BatchesStatus(Struct, frozen=True):
+    unfinished: int = 0
+    lines_left: int = 0  # Of those batches that have been validated.
+
+
 class Status(Struct, frozen=True):
     ready: bool  # Every assigned GPU and every `urls` engine serves.
     backend: str
@@ -181,6 +187,7 @@ class Status(Struct, frozen=True):
     router_pids: list[int] = []
     router: RouterStatus = RouterStatus()
     version: str = ""  # The version that runs, which after `pip install` is not the installed one until `pool upgrade`.
+    batches: BatchesStatus = BatchesStatus()
 
     @property
     def recent_requests(self) -> int:

@@ -26,6 +26,19 @@ def try_lock(path: Path, shared: bool = False) -> int | None:
     return fd
 
 
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Waits for the lock on a file, and holds it through the block."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        lock = path.open("a")
+    except OSError as error:
+        raise PoolError(f"Cannot write in {path.parent}: {error.strerror}. Run this as the pool's user.") from None
+    with lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """Replaces a file so that a reader, even after a crash, finds either the old contents or the new."""
     draft = path.with_name(f"{path.name}.new")
@@ -51,8 +64,30 @@ class StateFolder:
         return self.path / "keys.json"
 
     @property
+    def keys_lock(self) -> Path:
+        """Whoever changes the keys or the admin token holds the lock on this file."""
+        return self.path / "keys.lock"
+
+    @property
     def ledger(self) -> Path:
         return self.path / "ledger.db"
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit.jsonl"
+
+    @property
+    def admin_token(self) -> Path:
+        return self.path / "admin-token.json"
+
+    @property
+    def responses(self) -> Path:
+        return self.path / "responses.db"
+
+    @property
+    def batches(self) -> Path:
+        """The folder of the Files and Batch APIs."""
+        return self.path / "batches"
 
     @property
     def costs(self) -> Path:

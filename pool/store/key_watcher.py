@@ -1,4 +1,4 @@
-"""Follows keys.json, which `pool keys` edits, and tells the router who may call and what each key has spent."""
+"""Follows keys.json, and tells the router who may call and what each key has spent."""
 
 import asyncio
 import logging
@@ -9,7 +9,8 @@ from pool.config.schema import PoolTable
 from pool.errors import PoolError
 from pool.store import keys
 from pool.store.ledger_writer import LedgerWriter
-from router.protocol import Access, KeySpec
+from router.protocol import Access, Credit, KeySpec
+from router.questions import Spent
 from router.tenants.auth import digest_of
 
 SPENDING_S = 2.0  # the router also counts spending itself, so it needs fresh sums only this often
@@ -24,14 +25,22 @@ class KeyWatcher:
         self.keys: tuple[KeySpec, ...] | None = None  # None: the pool is open, and asks for no key
         self.problem = ""
         self.own_secret = keys.new_secret()  # It is never stored, and only the admin API gives it out.
-        self._own_key = KeySpec(keys.OWN_NAME, digest_of(self.own_secret.encode()), weight=OWN_WEIGHT)
+        # A self-test measures one model, and not its fallbacks.
+        self._own_key = KeySpec(keys.OWN_NAME, digest_of(self.own_secret.encode()), weight=OWN_WEIGHT, falls_back=False)
         self._path = path
         self._spending = ledger_writer.spending
         self._spent_nano: dict[str, int] = {}
+        self._credit_limits: dict[str, int] = {}
+        self._credit: dict[str, Credit] = {}
         self._summed_at, self._month_ends_at = -math.inf, 0.0
         self._lock = asyncio.Lock()
         self._stamp = self._file_stamp()
         self._apply(keys.load(path), self._stamp)
+
+    @property
+    def has_lost_its_file(self) -> bool:
+        """Whether the pool goes by keys that are only in its memory."""
+        return bool(self.problem) and self.keys is not None
 
     async def refresh(self) -> None:
         """Reads the key file again if it has changed, or if the last read failed."""
@@ -47,8 +56,9 @@ class KeyWatcher:
         """Returns the keys and their spending, for the router. `now` is monotonic."""
         self._spending.clock.tick(now)
         if now >= self._summed_at + SPENDING_S or self._month_ends_at != self._spending.month_ends_at:
-            spent = self._spending.this_month()
-            self._spent_nano = {key.name: spent[key.name] for key in self.keys or () if key.budget_nano is not None}
+            month, ever = self._spending.sums()
+            self._spent_nano = {key.name: month[key.name] for key in self.keys or () if key.budget_nano is not None}
+            self._credit = {name: Credit(limit, ever[name]) for name, limit in self._credit_limits.items()}
             self._summed_at, self._month_ends_at = now, self._spending.month_ends_at
         return Access(
             self.keys,
@@ -59,11 +69,17 @@ class KeyWatcher:
             settings.list_aliases,
             settings.keep_alive_after_s,
             self._own_key,
+            self._credit,
         )
+
+    def spent(self, name: str) -> Spent:
+        return self._spending.sums().of(name, self._credit_limits.get(name))
 
     def _apply(self, stored: keys.Keys, stamp: object) -> None:
         if stored.keys:
             self.keys, self.problem = tuple(key.spec for key in stored.live), ""
+            live = {key.name for key in self.keys}
+            self._credit_limits = {name: limit for name, limit in stored.credit_limits.items() if name in live}
         elif self.keys is not None:
             raise PoolError(f"{self._path} is gone or empty. Restore it from a backup.")
         elif stamp or self._spending.ledger_has_keys:

@@ -1,26 +1,35 @@
 """The file of API keys. Requests are checked against these keys in router/tenants/auth.py.
 
 Only a key's hash is stored. A revoked key stays in the file, so that revoking the last key does not open the pool.
+Format 1 has no credit and no rotated secrets, so it reads as format 2.
 """
 
-import fcntl
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.store import versioned
-from router.protocol import KeySpec
+from router.protocol import KeySpec, Secret
 from router.tenants.auth import digest_of
 
-VERSION = 1
+VERSION = 2
 MAX_KEYS = 10_000
 MAX_NAME_LENGTH = 100
+MAX_SECRETS = 5  # of one key, while rotations overlap
+MAX_TOP_UP_IDS = 1000  # that are remembered for one key
 OWN_NAME = " selftest"  # The key of `pool selftest`. No customer's key can have a name that starts with a space.
 _PREFIX = "sk-pool-"
+
+
+class UnknownKeyError(UsageError):
+    pass
+
+
+class NameTakenError(UsageError):
+    pass
 
 
 class Key(msgspec.Struct):
@@ -29,29 +38,55 @@ class Key(msgspec.Struct):
     created_at: float
     revoked_at: float | None = None
 
+    def rotate(self, overlap_s: float, now: float) -> str:
+        """Returns a new secret. No earlier secret is accepted for longer than the overlap."""
+        ends_at, secret = now + overlap_s, new_secret()
+        earlier = (Secret(it.digest, min(it.expires_at or ends_at, ends_at)) for it in self.spec.secrets)
+        # With no overlap the hashes go at once, so a clock that is set back cannot revive a leaked secret.
+        overlapping = [it for it in earlier if it.expires_at and it.expires_at > now]
+        if len(overlapping) >= MAX_SECRETS:
+            raise UsageError(f"A key has at most {MAX_SECRETS} secrets at once. Wait, or rotate it with no overlap.")
+        self.spec = replace(self.spec, rotated=(*overlapping, Secret(digest_of(secret.encode()))))
+        self.ends_with = secret[-4:]
+        return secret
+
+
+class Account(msgspec.Struct):
+    """The credit of a key's name. Like the name's usage, it outlasts a revocation."""
+
+    limit_nano: int | None = None  # on all that the name has ever spent; None unless it is prepaid
+    top_up_ids: list[str] = []
+
 
 class Keys(versioned.Versioned):
     keys: list[Key]
+    accounts: dict[str, Account] = msgspec.field(default_factory=dict)
 
     @property
     def live(self) -> list[Key]:
         return [key for key in self.keys if key.revoked_at is None]
 
-    def find(self, name: str) -> Key:
-        by_name = {key.spec.name: key for key in self.live}
+    @property
+    def credit_limits(self) -> dict[str, int]:
+        return {name: it.limit_nano for name, it in self.accounts.items() if it.limit_nano is not None}
+
+    def find(self, name: str, or_revoked: bool = False) -> Key:
+        by_name = {key.spec.name: key for key in (self.keys if or_revoked else self.live)}
         if name not in by_name:
             # A secret that was given in place of a name must not be printed.
             what = "by that name; give its name, not the key" if name.startswith(_PREFIX) else repr(name[:200])
-            raise UsageError(f"There is no live key {what}.{did_you_mean(name[:200], by_name)} See `pool keys list`.")
+            raise UnknownKeyError(
+                f"There is no live key {what}.{did_you_mean(name[:200], by_name)} See `pool keys list`."
+            )
         return by_name[name]
 
     def create(self, name: str, now: float) -> tuple[Key, str]:
-        """Add a key, and return the key with its secret. The secret is not stored."""
+        """Adds a key, and returns the key with its secret. The secret is not stored."""
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and name == name.strip()):
             raise UsageError(f"A key's name takes 1 to {MAX_NAME_LENGTH} printable characters, with no outer spaces.")
         if any(key.spec.name == name for key in self.live):
-            raise UsageError(
-                f"There is a key {name!r} already. Choose another name, or use `pool keys set` or `revoke`."
+            raise NameTakenError(
+                f"There is a key {name!r} already. Choose another name, or use `pool keys set`, `rotate` or `revoke`."
             )
         if len(self.live) >= MAX_KEYS:
             raise PoolError(f"A pool holds at most {MAX_KEYS:,} live keys. Revoke some.")
@@ -66,18 +101,4 @@ def new_secret() -> str:
 
 def load(path: Path) -> Keys:
     fix = "Restore it from a backup. Deleting it loses every key, and opens the pool on loopback"
-    return versioned.load(path, Keys, VERSION, fix) or Keys(VERSION, [])
-
-
-@contextmanager
-def editing(path: Path) -> Iterator[Keys]:
-    """Lock the key file, yield its keys, and save them unless the block raises."""
-    try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        lock = path.with_suffix(".lock").open("a")
-    except OSError as error:
-        raise PoolError(f"Cannot write in {path.parent}: {error.strerror}. Run this as the pool's user.") from None
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield (keys := load(path))
-        versioned.save(path, keys)
+    return replace(versioned.load(path, Keys, VERSION, fix) or Keys(VERSION, []), version=VERSION)

@@ -11,54 +11,33 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pool.domain.records import missed_targets
+from pool.domain.records import met_sla, missed_targets
 from pool.errors import PoolError
+from pool.store import ledger_schema
 from pool.store.folder import StateFolder, write_atomically
+from pool.store.ledger_schema import TOTALS, VERSION
 from router.protocol import Outcome, Record, Usage
 
-VERSION = 1
 DAY_S = 86_400
 MAX_HELD_ROWS = 200_000
 PRUNED_AT_ONCE = 5000
 CHECKED_AT_ONCE = 50_000  # about 10 MB
 SPENDING_FILE = "spending.json"
 DAMAGE_FIX = "The file is damaged. Move it away to start a new ledger, or stop the pool and restore a backup."
-GROUPS = ("key", "model", "day")
-TOTALS = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano_usd")
+GROUPS = ("day", "key", "model", "tier", "sla")
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE requests (
-    id TEXT PRIMARY KEY, ended_at REAL, key TEXT, route TEXT, model TEXT, fell_back_from TEXT, replica TEXT, tier TEXT,
-    outcome TEXT, code TEXT, prompt_tokens INT, cached_tokens INT, completion_tokens INT, estimated INT,
-    cost_nano_usd INT, queue_s REAL, ttft_s REAL, ttft_estimated INT, duration_s REAL,
-    reason TEXT, lost_replica TEXT, flex_because TEXT, choice TEXT, beside INT, predicted_ttft_s REAL,
-    predicted_cached_tokens INT, trace_id TEXT
-) WITHOUT ROWID;
-CREATE TABLE days (
-    day TEXT, key TEXT, model TEXT, {", ".join(f"{name} INT" for name in TOTALS)}, PRIMARY KEY (day, key, model)
-) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
-# What only some requests have. It is a table of its own, so that a release that does not know it can still write and
-# prune the file.
-_DETAILS_SCHEMA = """
-CREATE TABLE IF NOT EXISTS details (
-    id TEXT PRIMARY KEY, conversation TEXT, turn INT, protected INT, slices INT, missed TEXT, never_started INT
-) WITHOUT ROWID;
-CREATE TRIGGER IF NOT EXISTS prune_details AFTER DELETE ON requests BEGIN DELETE FROM details WHERE id = old.id; END;
-"""
 _NO_DETAILS = {"conversation": None, "turn": 0, "protected": 0, "slices": 0, "missed": None, "never_started": 0}
 _ADD_TO_DAY = f"""
-INSERT INTO days VALUES (date(? * {DAY_S}, 'unixepoch'), ?, ?{", ?" * len(TOTALS)})
+INSERT INTO days ({", ".join(GROUPS + TOTALS)}) VALUES (date(? * {DAY_S}, 'unixepoch'), ?, ?, ?, ?{", ?" * len(TOTALS)})
 ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in TOTALS)}
 """
 _NO_USAGE = Usage()
 # What an outcome adds to (requests, refused, failed). Any other outcome is a refusal.
 _COUNTS = {Outcome.COMPLETED: (1, 0, 0), Outcome.ABANDONED: (1, 0, 0), Outcome.FAILED: (0, 0, 1)}
+_VERDICTS = {True: "met", False: "missed", None: ""}
 
 Row = tuple[object, ...]
+Group = tuple[int, str, str, str, str]  # as in GROUPS
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +47,7 @@ class Entries:
 
     def __init__(self) -> None:
         self.rows: list[tuple[Row, Row | None]] = []  # each request's row, and its details
-        self.days: dict[tuple[int, str, str], Sequence[int]] = {}
+        self.days: dict[Group, Sequence[int]] = {}
         self.dropped = 0
 
     @property
@@ -78,13 +57,13 @@ class Entries:
     def add(self, it: Record) -> None:
         usage = it.usage or _NO_USAGE
         tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        day = int(it.ended_at // DAY_S), it.key, it.model or ""
+        day = int(it.ended_at // DAY_S), it.key, it.model or "", it.tier, _VERDICTS[has_met := met_sla(it)]
         self._add_to(day, (*_COUNTS.get(it.outcome, (0, 1, 0)), *tokens, it.cost_nano))
         if len(self.rows) >= MAX_HELD_ROWS:
             self.dropped += 1
             return
         what = it.id, it.ended_at, it.key, it.route, it.model, it.fell_back_from, it.replica
-        how = "flex" if it.flex else "standard", str(it.outcome), it.code
+        how = it.tier, str(it.outcome), it.code
         timings = it.queue_s, it.ttft_s, int(it.ttft_estimated), it.duration_s
         why = (
             it.reason,
@@ -94,7 +73,7 @@ class Entries:
             it.beside,
         )
         forecast = it.predicted_ttft_s, it.predicted_cached_tokens, it.traceparent and it.traceparent[3:35]
-        row = *what, *how, *tokens, int(usage.estimated), it.cost_nano, *timings, *why, *forecast
+        row = *what, *how, *tokens, int(usage.estimated), it.cost_nano, *timings, *why, *forecast, has_met, it.batch
         self.rows.append((row, _details(it)))
 
     def extend(self, later: "Entries") -> None:
@@ -104,7 +83,7 @@ class Entries:
         for day, totals in later.days.items():
             self._add_to(day, totals)
 
-    def _add_to(self, day: tuple[int, str, str], totals: Sequence[int]) -> None:
+    def _add_to(self, day: Group, totals: Sequence[int]) -> None:
         before = self.days.get(day)
         self.days[day] = tuple(map(operator.add, before, totals)) if before else totals
 
@@ -124,6 +103,16 @@ class Ledger:
             self._insert("requests", [row for row, _ in entries.rows])
             self._insert("details", [details for _, details in entries.rows if details])
             self._db.executemany(_ADD_TO_DAY, [(*day, *totals) for day, totals in entries.days.items()])
+
+    def write_once(self, records: list[Record]) -> list[Record]:
+        """Writes the records that the ledger does not have yet, and returns those."""
+        query = "SELECT id FROM requests WHERE id IN (SELECT value FROM json_each(?))"
+        known = {request_id for (request_id,) in self._db.execute(query, [json.dumps([it.id for it in records])])}
+        entries = Entries()
+        for record in (news := [it for it in records if it.id not in known]):
+            entries.add(record)
+        self.write(entries)
+        return news
 
     def prune(self, before: float, max_bytes: float) -> bool:
         """Deletes a batch of the oldest rows if they are too old or the file is too large. Returns whether any went."""
@@ -153,7 +142,7 @@ class Ledger:
         if (row := self._find("requests", request_id)) is None:
             return None
         details = self._find("details", request_id) if self._has_details() else None
-        return row | (details or _NO_DETAILS)
+        return row | (details or _NO_DETAILS) | {"met_sla": None if row["met_sla"] is None else bool(row["met_sla"])}
 
     def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
         """Returns nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
@@ -163,15 +152,15 @@ class Ledger:
             months[month][key] = spent_nano
         return months
 
-    def has_keys(self) -> bool:
-        """Returns whether any request was made with a key."""
-        return bool(self._db.execute("SELECT 1 FROM days WHERE key != '' LIMIT 1").fetchone())
+    def spent_ever(self) -> Counter[str]:
+        """Returns nano-dollars by key name, for every key that has made a request."""
+        return Counter(dict(self._db.execute("SELECT key, sum(cost_nano_usd) FROM days WHERE key != '' GROUP BY 1")))
 
     def usage(
         self, by: Sequence[str], since: str = "", until: str = "9", key: str | None = None, model: str | None = None
     ) -> list[dict[str, Any]]:
         """Returns totals grouped `by` some of GROUPS. `since` and `until` are UTC days, and both are included."""
-        order = ", ".join(name for name in ("day", "key", "model") if name in by)
+        order = ", ".join(name for name in GROUPS if name in by)
         columns = [f"nullif({name}, '')" for name in by] + [f"sum({name})" for name in TOTALS]
         query = f"""
             SELECT {", ".join(columns)} FROM days
@@ -201,16 +190,15 @@ def for_writing(path: Path) -> Ledger:
         for suffix in ("-wal", "-shm"):  # SQLite would replay a moved ledger's log into the new file
             Path(f"{path}{suffix}").unlink(missing_ok=True)
         with closing(sqlite3.connect(":memory:")) as empty:
-            write_atomically(path, empty.executescript(_SCHEMA).connection.serialize())  # a crash leaves no empty file
+            write_atomically(path, empty.executescript(ledger_schema.CREATE).connection.serialize())  # never left empty
     database = sqlite3.connect(path, check_same_thread=False)
     try:
-        is_new = not _version(database, path)
+        version = _version(database, path)
         database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8000000"
         )
-        if is_new:
-            database.executescript(_SCHEMA)
-        database.executescript(_DETAILS_SCHEMA)
+        if version < VERSION:
+            database.executescript(ledger_schema.MIGRATE_FROM_1 if version else ledger_schema.CREATE)
     except BaseException:
         database.close()
         raise
@@ -233,11 +221,11 @@ def connected(path: Path) -> Iterator[Ledger]:
     """Opens the ledger for queries, whose failures become PoolError. A missing ledger reads as an empty one."""
     try:
         with closing(sqlite3.connect(":memory:" if is_missing(path) else f"{path.as_uri()}?mode=rw", uri=True)) as db:
-            if _version(db, path):
-                yield Ledger(db)
+            if version := _version(db, path):
+                yield Ledger(db.executescript(ledger_schema.READ_1).connection if version == 1 else db)
                 return
         with closing(sqlite3.connect(":memory:")) as empty:
-            yield Ledger(empty.executescript(_SCHEMA).connection)
+            yield Ledger(empty.executescript(ledger_schema.CREATE).connection)
     except (sqlite3.Error, OSError) as error:
         fix = DAMAGE_FIX if is_damage(error) else "Run this as the pool's user, with space on that disk."
         raise PoolError(f"Cannot read {path}: {error}. {fix}") from None

@@ -16,7 +16,7 @@ from pool.errors import PoolError
 from pool.store import ledger, versioned
 from pool.store.ledger import DAY_S, Entries, Ledger
 from pool.store.spending import Spending
-from router.protocol import BilledCosts, CostsWanted, Outcome, Record
+from router.protocol import Outcome, Record
 
 RETRY_S = 3.0
 CHECK_S = 5.0
@@ -54,16 +54,31 @@ class LedgerWriter:
         write, read, spending, clock = self._problems.values()
         return f"{write or read or spending} {clock}".strip()
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether records wait in memory, because the ledger cannot be written."""
+        return bool(self._problems["write"])
+
     def note(self, records: Iterable[Record]) -> None:
-        """Counts each record against its key's budget, and buffers it for the next write."""
-        spent, clock = self.spending.this_month(), self.spending.clock
-        for record in records:
-            if record.outcome is Outcome.UNAUTHORIZED:  # A flood of 401s would get customers' rows pruned.
-                continue
-            self._pending.add(replace(record, ended_at=clock.date) if clock.is_ignoring_jump else record)
-            if record.key and record.cost_nano:
-                spent[record.key] += record.cost_nano
-                self._is_spending_saved = False
+        """Counts each record against its key's budget and credit, and buffers it for the next write."""
+        # A flood of 401s would get customers' rows pruned.
+        kept = [self._dated(it) for it in records if it.outcome is not Outcome.UNAUTHORIZED]
+        for record in kept:
+            self._pending.add(record)
+        self._count(kept)
+
+    async def charge_once(self, records: list[Record]) -> None:
+        """Writes and counts the records that the ledger lacks, so a repeat after a crash adds nothing. It may raise."""
+
+        async def charge() -> None:
+            async with self._lock:
+                dated = list(map(self._dated, records))
+                try:
+                    self._count(await asyncio.to_thread(lambda: self._open_ledger().write_once(dated)))
+                except _FAILURES as error:
+                    raise PoolError(f"The ledger {self._path} cannot be written: {error}.") from None
+
+        await asyncio.shield(charge())
 
     async def step(self, now: float, settings: PoolTable) -> None:
         """Writes, looks for damage and prunes, each if it is due. `now` is monotonic."""
@@ -89,13 +104,12 @@ class LedgerWriter:
         if self._pending.requests:
             raise PoolError(f"An upgrade now would lose requests. {self.problem}")
 
-    async def costs(self, wanted: CostsWanted) -> BilledCosts:
+    async def costs(self, key: str, request_ids: list[str]) -> dict[str, int]:
         await self.write()
         async with self._lock:
             with contextlib.suppress(PoolError, *_FAILURES):
-                found = await asyncio.to_thread(lambda: self._open_ledger().costs(wanted.key, wanted.request_ids))
-                return BilledCosts(wanted.serial, found)
-        return BilledCosts(wanted.serial, None)
+                return await asyncio.to_thread(lambda: self._open_ledger().costs(key, request_ids))
+        raise PoolError(f"The ledger {self._path} cannot be read.")
 
     async def close(self) -> None:
         self._is_spending_saved = False  # spending.json also holds the date
@@ -105,6 +119,18 @@ class LedgerWriter:
                 log.error("ERROR: %s requests are missing from the ledger, which could not be written.", f"{lost:,}")
             if self._ledger:
                 await asyncio.to_thread(self._ledger.close)
+
+    def _dated(self, record: Record) -> Record:
+        clock = self.spending.clock
+        return replace(record, ended_at=clock.date) if clock.is_ignoring_jump else record
+
+    def _count(self, records: list[Record]) -> None:
+        month, ever = self.spending.sums()
+        for record in records:
+            if record.key and record.cost_nano:
+                month[record.key] += record.cost_nano
+                ever[record.key] += record.cost_nano
+                self._is_spending_saved = False
 
     async def _write(self) -> None:
         async with self._lock:

@@ -1,14 +1,18 @@
-"""What each key has spent in each month. A copy in spending.json upholds the budgets if the ledger is damaged."""
+"""What each key has spent. A copy in spending.json upholds budgets and credit if the ledger is damaged."""
 
 import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import field
 
 from pool.errors import PoolError
 from pool.store import ledger, versioned
 from pool.store.clock import SteadyClock
+from router.questions import Spent
 
 VERSION = 1
 HISTORY_S = 62 * ledger.DAY_S  # past months are kept, because the clock may return to them
@@ -18,6 +22,17 @@ class SpendingFile(versioned.Versioned):
     earliest_date: float
     month: str  # YYYY-MM
     spent_nano: dict[str, dict[str, int]]  # by month, then by key name
+    spent_ever_nano: dict[str, int] = field(default_factory=dict)
+
+
+class Sums(NamedTuple):
+    """Nano-dollars by key name."""
+
+    month: Counter[str]
+    ever: Counter[str]
+
+    def of(self, name: str, credit_limit_nano: int | None) -> Spent:
+        return Spent(self.month[name], None if credit_limit_nano is None else credit_limit_nano - self.ever[name])
 
 
 class Spending:
@@ -34,12 +49,14 @@ class Spending:
         since = _month_of(self.clock.earliest - HISTORY_S)
         copies = saved.spent_nano if saved else {}
         self._months = {month: Counter(spent) for month, spent in copies.items() if month >= since}
+        self._ever = Counter(saved.spent_ever_nano if saved else {})
         self.ledger_has_keys = False
         try:
             with ledger.connected(ledger_path) as stored:
                 for month, spent in stored.spent_by_month(since).items():
                     self._months[month] = self._months.get(month, Counter()) | spent
-                self.ledger_has_keys = stored.has_keys()
+                self._ever |= (ever := stored.spent_ever())
+                self.ledger_has_keys = bool(ever)
         except PoolError:
             if not saved:
                 raise
@@ -51,17 +68,17 @@ class Spending:
         today = datetime.fromtimestamp(self.clock.date, UTC)
         return datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC).timestamp()
 
-    def this_month(self) -> Counter[str]:
-        """Returns the current month's nano-dollars by key name. The caller may add to the counter."""
+    def sums(self) -> Sums:
+        """The caller may add to the counters."""
         previous, self._month = self._month, _month_of(self.clock.date)
         spent = self._months.setdefault(self._month, Counter())
         if previous > self._month:  # the clock was ahead, so the later month's requests were really made in this month
             spent.update(self._months.get(previous))
-        return spent
+        return Sums(spent, self._ever)
 
     def snapshot(self) -> SpendingFile:
         months = {month: dict(spent) for month, spent in self._months.items()}
-        return SpendingFile(VERSION, self.clock.earliest, self._month, months)
+        return SpendingFile(VERSION, self.clock.earliest, self._month, months, dict(self._ever))
 
 
 def _month_of(date: float) -> str:

@@ -25,6 +25,7 @@ _TOKENS = tuple(4**power for power in range(14))
 _MODEL = "gen_ai.request.model"
 _REQUEST = ("gen_ai.operation.name", "gen_ai.provider.name", _MODEL, "pool.tier")
 _ERROR_COUNTS = ("ecc_corrected", "ecc_uncorrected", "pcie_corrected", "pcie_uncorrected")
+_RESULTS = (Outcome.COMPLETED, Outcome.INVALID)
 _STARTS = {True: "in_time", False: "late", None: "unjudged"}
 
 Labels = tuple[str, ...]
@@ -43,7 +44,9 @@ class Metrics:
 
     def count(self, records: Iterable[Record]) -> None:
         for it in records:
-            model, tier = it.model or "", "flex" if it.flex else "standard"
+            if it.batch and it.outcome not in _RESULTS:  # The line is only tried again, and no caller sees that.
+                continue
+            model, tier = it.model or "", it.tier
             labels = OPERATIONS.get(it.route, "chat"), PROVIDER, model, tier
             self._requests[model, tier, it.outcome] += 1
             self._duration[*labels, it.code or ""].add(it.duration_s)
@@ -115,6 +118,7 @@ def _of_models(status: Status) -> Iterator[Family]:
     yield gauge("on_demand", "", "1 if a call would load it", lambda it: int(it.on_demand))
     yield gauge("in_flight", "", "Requests on an engine", lambda it: it.in_flight)
     yield gauge("waiting", "", "Requests that wait for room", lambda it: it.waiting)
+    yield gauge("batch_lines", "", "Lines of batches on an engine", lambda it: it.batch_lines)
     yield gauge("conversations", "", "Live conversations that have a hold", lambda it: it.conversations)
     yield gauge("ttft_target", "s", "The SLA's target for time to first token", lambda it: it.ttft_target_s)
 
@@ -166,6 +170,8 @@ def _of_pool(status: Status) -> Iterator[Family]:
     backend = {(status.backend,): 1}
     yield Family("pool.info", "gauge", "", "With `stub`, all figures are simulated", ("pool.backend",), backend)
     yield gauge("problems", "", "Failing parts of the pool itself; `pool status` names them", len(status.problems))
+    yield gauge("batches.unfinished", "", "Batches that have not ended", status.batches.unfinished)
+    yield gauge("batches.lines_left", "", "Their lines that have no result yet", status.batches.lines_left)
     yield gauge("tokens_per_joule", "", "Output tokens for the GPUs' energy, over 5 minutes", status.tokens_per_joule)
     yield Family("pool.lost_records", "counter", "", "Requests left out of all figures", (), {(): status.lost_records})
     if machine := status.machine:

@@ -80,7 +80,7 @@ def _attributes(record: Record, operation: str) -> dict[str, str | int]:
         "pool.request_id": record.id,
         "pool.key": record.key or None,
         "pool.replica": record.replica,
-        "pool.tier": "flex" if record.flex else "standard",
+        "pool.tier": record.tier,
         "pool.outcome": str(record.outcome),
         "pool.missed": ",".join(missed_targets(record)) or None,
         "gen_ai.conversation.id": record.conversation,

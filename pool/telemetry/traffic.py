@@ -33,6 +33,7 @@ class Span:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    batch_output_tokens: int = 0  # no other figure counts the lines of batches
     cost_nano: int = 0
     work_s: float = 0
     refused_work_s: float = 0
@@ -96,10 +97,22 @@ class ModelTraffic:
     def __init__(self) -> None:
         self._spans: deque[tuple[int, Span]] = deque()  # each span with its number, which is time // SPAN_S
         self._earlier = Span()
-        self.called_at = -math.inf
+        self.called_at = self.batch_called_at = -math.inf
+
+    def add(self, record: Record, now: float) -> None:
+        if record.batch:
+            self.batch_called_at = now
+            self._current(now).batch_output_tokens += record.usage.completion_tokens if record.usage else 0
+        else:
+            self.current(now).add(record)
 
     def current(self, now: float) -> Span:
-        number, spans, self.called_at = int(now // SPAN_S), self._spans, now
+        """Returns the span that a live request is counted in."""
+        self.called_at = now
+        return self._current(now)
+
+    def _current(self, now: float) -> Span:
+        number, spans = int(now // SPAN_S), self._spans
         if not spans or spans[-1][0] != number:
             spans.append((number, Span()))
             while spans[0][0] <= number - HISTORY_S // SPAN_S:
@@ -131,14 +144,14 @@ class Traffic:
         """Returns the recent 429s of each of these models, counting those of its adapters."""
         return {name: self.recent(config.family(name), now).refused for name in names}
 
-    def called_at(self, names: Iterable[str]) -> float:
-        return max(self.models[name].called_at for name in names)
+    def called_at(self, names: Iterable[str], by_batch: bool = False) -> float:
+        return max(self.models[name].batch_called_at if by_batch else self.models[name].called_at for name in names)
 
     def count(self, records: Iterable[Record], lost: int, now: float) -> None:
         self.lost_records += lost
         for record in records:
             if record.model and record.outcome is not Outcome.LIMITED:
-                self.models[record.model].current(now).add(record)
+                self.models[record.model].add(record, now)
             if record.fell_back_from and not record.stayed_on_fallback:
                 self.models[record.fell_back_from].current(now).refuse(record)
 

@@ -3,10 +3,13 @@
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pytest
 
 from pool.testing import PoolStub
+
+EXIT_S = 5
 
 
 @pytest.fixture(scope="session")
@@ -17,7 +20,9 @@ def _pool_stub_process() -> Iterator[PoolStub]:
         try:
             yield PoolStub(process.stdin, process.stdout)
         finally:
-            process.kill()  # the stub has no state to save
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=EXIT_S)  # with its input closed, the stub removes its files and exits
+            process.kill()
 
 
 @pytest.fixture

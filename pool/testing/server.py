@@ -1,15 +1,19 @@
-"""Runs the real router and an instant stub engine in one process, without a state folder."""
+"""Runs the real router and an instant stub engine in one process. Files are kept in a temporary folder."""
 
 import asyncio
 import socket
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import get_args
 
+import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
+from pool.config.schema import PoolTable
 from pool.engines.stub.answers import ServedModel
 from pool.engines.stub.api import Api
 from pool.engines.stub.engine import Engine
@@ -18,29 +22,34 @@ from pool.engines.stub.script import Script
 from pool.engines.stub.timing import Timing, Work
 from pool.errors import PoolError
 from pool.sizing.shape import from_name
+from pool.store.folder import StateFolder
+from pool.store.responses import ResponseStore
 from router.authority.server import Authority
+from router.batches.runner import BatchRunner
 from router.channel import Channel, channel_pair
 from router.http.listener import raise_file_limit
 from router.protocol import (
     AuthorityCommand,
     AuthorityReport,
-    BilledCosts,
     ModelSpec,
     ReplicaSpec,
     Sla,
     Snapshot,
     Software,
     Stop,
+    Storage,
     Task,
     WorkerCommand,
     WorkerReport,
 )
+from router.questions import CostsOf, Reply, SpendingOf
 from router.worker.server import Worker
 
 HOST = "127.0.0.1"
 BACKLOG = 2048
 CONTEXT_LENGTH = 262_144
 EMBEDDING_WIDTH = 1024
+FILES_BYTES = round(PoolTable().files_gb_per_key * 1e9)
 
 
 class _Instant(Timing):
@@ -52,8 +61,8 @@ class _Instant(Timing):
 async def serving(port: int, script: Script) -> AsyncIterator[dict[str, str]]:
     """Serves the stub and yields its URLs. Leaving the block ends any requests that are still running."""
     raise_file_limit()
-    with _listen(port) as listening:
-        async with _engines(script) as snapshot, _router(listening, snapshot):
+    with _listen(port) as listening, tempfile.TemporaryDirectory(prefix="pool-stub-") as folder:
+        async with _engines(script) as snapshot, _router(listening, snapshot, StateFolder(Path(folder))):
             url = _url(listening)
             yield {"url": url, "openai_base_url": f"{url}/v1", "anthropic_base_url": url}
 
@@ -78,8 +87,8 @@ async def _engines(script: Script) -> AsyncIterator[Snapshot]:
 
 
 @asynccontextmanager
-async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator[None]:
-    """Runs the authority and one worker on this event loop."""
+async def _router(listening: socket.socket, snapshot: Snapshot, folder: StateFolder) -> AsyncIterator[None]:
+    """Runs the authority, one worker and the batch runner on this event loop."""
 
     async def dial() -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -88,18 +97,27 @@ async def _router(listening: socket.socket, snapshot: Snapshot) -> AsyncIterator
 
     to_authority, of_authority = await channel_pair(AuthorityReport, AuthorityCommand)
     to_worker, of_worker = await channel_pair(WorkerReport, WorkerCommand)
-    authority, worker = Authority(None, of_authority), Worker(listening, of_worker, dial)
-    authority.handle(replace(snapshot, created=int(time.time())))
+    to_runner, of_runner = await channel_pair(WorkerReport, WorkerCommand)
+    authority, responses = Authority(None, of_authority), ResponseStore(folder.responses, PoolTable)
+    workers = Worker(listening, of_worker, dial), BatchRunner(of_runner, dial)
+    authority.handle(replace(snapshot, created=int(time.time()), storage=Storage(str(folder.path), FILES_BYTES)))
     async with asyncio.TaskGroup() as tasks:
-        serving = tasks.create_task(worker.run())
-        for work in (authority.run(), _discard(to_authority), _answer_cost_queries(to_worker)):
+        serving = [tasks.create_task(worker.run()) for worker in workers]
+        for work in (
+            authority.run(),
+            _discard(to_authority),
+            _answer(to_worker, responses),
+            _answer(to_runner, responses),
+        ):
             tasks.create_task(work)
-        await worker.is_configured.wait()
+        await workers[0].is_configured.wait()
         yield
-        worker.handle(Stop(grace_s=0))
-        await serving
-        for channel in (to_authority, to_worker):
+        for worker in workers:
+            worker.handle(Stop(grace_s=0))
+        await asyncio.wait(serving)
+        for channel in (to_authority, to_worker, to_runner):
             channel.close()
+    await responses.close()
 
 
 async def _discard(reports: Channel[AuthorityCommand, AuthorityReport]) -> None:
@@ -108,11 +126,14 @@ async def _discard(reports: Channel[AuthorityCommand, AuthorityReport]) -> None:
         pass
 
 
-async def _answer_cost_queries(reports: Channel[WorkerCommand, WorkerReport]) -> None:
-    """There is no ledger, so a query finds nothing."""
+async def _answer(reports: Channel[WorkerCommand, WorkerReport], responses: ResponseStore) -> None:
+    """Plays the control plane. There is no ledger, so nothing has been spent."""
     async for report in reports:
-        if report.costs_wanted:
-            reports.send(BilledCosts(report.costs_wanted.serial, {}))
+        if report.keep:
+            responses.keep(report.keep)
+        if ask := report.ask:
+            answer = {} if isinstance(ask.question, CostsOf | SpendingOf) else (await responses.answer(ask.question))[0]
+            reports.send(Reply(ask.serial, msgspec.msgpack.encode(answer)))
 
 
 def _listen(port: int) -> socket.socket:

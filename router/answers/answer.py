@@ -19,6 +19,8 @@ class Presentation:
     hides_token_ids: bool = False  # the router asked for token ids, and the client did not
     # Corrects the engine's counts, for the client and for the bill, if the router changed the engine's work.
     restate: Callable[[Usage], Usage] | None = None
+    previous_response_id: str | None = None  # the engine got the stored items in its place, and cannot repeat it
+    results: list[bytes] | None = None  # for a stored response: gets the JSON of each finished item, and of the whole
 
 
 class Answer:

@@ -19,6 +19,7 @@ from router.errors import ApiError, EngineError, Fault
 MAX_EVENT_BYTES = 32 << 20
 MAX_WITHHELD_BYTES = 32 << 20  # the opening events of Responses repeat the request's tools and instructions
 
+_ITEM_DONE = b'"response.output_item.done"'
 _OUTPUT_IDS = re.compile(rb',"token_ids":\[[0-9,]*\]')
 _ANY_IDS = re.compile(rb', ?"(?:prompt_)?token_ids": ?\[[^\]]*\]')
 
@@ -127,6 +128,8 @@ class StreamedAnswer(Answer):
         if is_changed := self._rename(envelope):
             self._renaming = _model_field(name), _model_field(envelope["model"])
         is_changed |= self._note_usage(envelope)
+        if (previous_id := self.presentation.previous_response_id) and envelope is not document:
+            envelope["previous_response_id"], is_changed = previous_id, True
         if dialect.usage_is_optional and not self.presentation.wants_usage and document.get("usage"):
             if event.kind is Kind.USAGE:
                 return event.kind, b""
@@ -140,6 +143,8 @@ class StreamedAnswer(Answer):
         """Withholds the event, or returns it after the events that were withheld."""
         transcript, was_closing = self._transcript, self._is_closing
         self._withheld += shown
+        if (results := self.presentation.results) is not None and (kind is Kind.END or _ITEM_DONE in shown):
+            results.append(sse.payload_of(shown))
         if kind is Kind.FINISH:
             must_wait = self._is_closing = bool(transcript and transcript.is_kept)
         else:

@@ -51,7 +51,10 @@ class WholeAnswer(Answer):
                 is_changed = self._edit(fields)
                 if is_rerank:
                     rerank.add_meta(fields, self.usage(0).prompt_tokens)
-                return json_fields.join(fields) if is_changed or is_rerank else [memoryview(self.body)]
+                pieces: list[Piece] = json_fields.join(fields) if is_changed or is_rerank else [memoryview(self.body)]
+                if self.presentation.results is not None:
+                    self.presentation.results.append(b"".join(pieces))
+                return pieces
             document = msgspec.json.decode(self.body) if has_failed or fields.keys() & {"error", "message"} else None
         except (*MALFORMED, ApiError):
             raise engine_errors.unreadable("a body that is not valid JSON of the API") from None
@@ -62,5 +65,7 @@ class WholeAnswer(Answer):
     def _edit(self, fields: Fields) -> bool:
         envelope = {name: msgspec.json.decode(fields[name]) for name in _READ if name in fields}
         changes = {"model": self._rename(envelope), "usage": self._note_usage(envelope)}
+        if previous_id := self.presentation.previous_response_id:
+            envelope["previous_response_id"], changes["previous_response_id"] = previous_id, True
         fields |= {name: Raw(msgspec.json.encode(envelope[name])) for name, changed in changes.items() if changed}
         return any(changes.values())

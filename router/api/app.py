@@ -3,15 +3,12 @@
 from collections.abc import Awaitable
 from typing import Any
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router import errors
-from router.api import model_list
-from router.api.billing import Billing
-from router.body.reader import Body
+from router.api import account, batches, files, model_list, responses
 from router.dialects.chat import CHAT
 from router.dialects.messages import MESSAGES
 from router.dialects.requests import ROUTES
@@ -21,17 +18,18 @@ from router.protocol import ANYONE, KeySpec
 from router.request.handler import Endpoint
 from router.state import WorkerState
 
-_READ_PATHS = ("/v1/models", "/openrouter/models", "/health", "/ready")
-_ROUTE_LIST = ", ".join(
-    [*(f"POST {route.path}" for route in ROUTES), "POST /v1/billing", *(f"GET {path}" for path in _READ_PATHS)]
-)
+_WRITE_PATHS = (*(route.path for route in ROUTES), "/v1/files", "/v1/batches", "/v1/billing")
+_READ_PATHS = ("/v1/models", "/v1/responses/{id}", "/v1/key", "/openrouter/models", "/health", "/ready")
+_ROUTE_LIST = ", ".join([*(f"POST {path}" for path in _WRITE_PATHS), *(f"GET {path}" for path in _READ_PATHS)])
 
 
-def build_app(state: WorkerState, billing: Billing) -> ASGIApp:
+def build_app(state: WorkerState) -> ASGIApp:
     """Returns the ASGI app. Inference requests bypass FastAPI, which would add a tenth to a short request's cost."""
     endpoints = {route.path: Endpoint(state, route) for route in ROUTES}
     fastapi_app = _fastapi(state, endpoints)
-    _add_catalog_routes(fastapi_app, state, billing)
+    _add_catalog_routes(fastapi_app, state)
+    for part in (account, responses, files, batches):
+        fastapi_app.include_router(part.routes(state))
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if origins := state.auth.access.cors_origins:
@@ -70,7 +68,7 @@ def _fastapi(state: WorkerState, endpoints: dict[str, Endpoint]) -> FastAPI:
     return app
 
 
-def _add_catalog_routes(app: FastAPI, state: WorkerState, billing: Billing) -> None:
+def _add_catalog_routes(app: FastAPI, state: WorkerState) -> None:
     catalog, auth = state.catalog, state.auth
 
     def authenticate(request: Request) -> KeySpec:
@@ -102,13 +100,6 @@ def _add_catalog_routes(app: FastAPI, state: WorkerState, billing: Billing) -> N
         key = authenticate(request)
         models = (model for model in catalog.open_to(key) if model.spec.placed or catalog.is_listed(model, key))
         return {"data": list(map(model_list.for_openrouter, models))}
-
-    @app.post("/v1/billing")
-    async def bill(request: Request) -> Response:
-        key = auth.identify(request.scope["headers"], state.date()).name
-        with Body(state.body_budget) as body:
-            answer = await billing.answer(key, await body.read(request.scope, request.receive))
-        return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
 async def _error_response(request: Request, cause: Exception) -> Response:

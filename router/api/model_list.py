@@ -32,8 +32,9 @@ def for_clients(model: Model) -> Json:
     fields["max_model_len"] = spec.context_length
     fields |= {"type": "model", "display_name": spec.name, "created_at": datetime.fromtimestamp(model.created, UTC)}
     if price := spec.price:
+        discount = {"flex_discount": price.flex_discount} if price.flex_discount else {}
         per_million = {"input": price.input, "cached_input": price.cached_input, "output": price.output}
-        fields["pricing"] = {name: nano / 1e9 for name, nano in per_million.items()}
+        fields["pricing"] = {name: nano / 1e9 for name, nano in per_million.items()} | discount
     return fields
 
 

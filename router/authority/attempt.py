@@ -91,8 +91,8 @@ class Attempt:
 
     def end(self, result: Result | None, now: float) -> None:
         ticket, model, self._may_ask_for_chunks = self.ticket, self.model, False
-        model.in_flight -= self.is_running
-        model.flex_in_flight -= self.is_running and ticket.flex
+        if self.is_running:
+            self._count(ticket, -1)
         ticket.mute()
         # An attempt whose start this authority did not see teaches it nothing.
         model.admission.end(ticket, result if self._earlier_chunks is None else None, now)
@@ -102,8 +102,15 @@ class Attempt:
         assert ticket.replica
         self._note_replica(ticket.replica)
         self.is_running, self.sent_at = True, self._state.now
-        self.model.in_flight += 1
-        self.model.flex_in_flight += ticket.flex
+        self._count(ticket, 1)
+
+    def _count(self, ticket: Ticket, change: int) -> None:
+        if not ticket.demand.is_batch:
+            self.model.in_flight += change
+            self.model.flex_in_flight += change * ticket.flex
+        elif self.engine:
+            self.model.lines += change
+            self.engine.lines += change
 
     def _note_replica(self, replica: ReplicaState) -> None:
         self.replica, self.engine = replica, self._state.models.engines.get(replica.name)

@@ -9,7 +9,7 @@ from router.admission.controller import Admission
 from router.admission.replica import contention
 from router.admission.ticket import Demand, Line, Stage, Ticket
 from router.errors import ApiError
-from router.protocol import ModelLoad, ModelSpec, ReplicaLoad, ReplicaSpec, Snapshot
+from router.protocol import ModelLoad, ModelSpec, ReplicaLoad, ReplicaSpec, Snapshot, Usage
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +19,7 @@ class Engine:
     spec: ReplicaSpec
     last_output_at: float
     down_at: float = -math.inf  # when it last refused a connection, or left the routing
+    lines: int = 0  # of batches
     served_paths: set[str] = field(default_factory=set)
 
 
@@ -28,15 +29,16 @@ class Model:
     def __init__(self, spec: ModelSpec, admission: Admission) -> None:
         self.spec = spec
         self.admission = admission
-        self.in_flight = self.flex_in_flight = 0
+        self.in_flight = self.flex_in_flight = self.lines = 0
 
     @property
     def has_replica(self) -> bool:
         return bool(self.admission.fleet.serving(self.spec.adapter))
 
-    def expected_tokens(self, demand: Demand) -> float:
+    def expected_usage(self, demand: Demand) -> Usage:
         profile = self.admission.profile
-        return profile.tokens.estimate(demand.text, demand.caller) + demand.streams * profile.mean_length(demand)
+        prompt_tokens = profile.tokens.estimate(demand.text, demand.caller)
+        return Usage(round(prompt_tokens), 0, round(demand.streams * profile.mean_length(demand)), estimated=True)
 
     def unavailable(self) -> ApiError:
         return errors.model_unavailable(self.spec.name, self.spec.unavailable_reason)
@@ -67,7 +69,7 @@ class Model:
     def load(self, waiting: int, saving: bool) -> ModelLoad:
         admission = self.admission
         if self.spec.base:
-            return ModelLoad(self.in_flight, self.flex_in_flight, waiting)
+            return ModelLoad(self.in_flight, self.flex_in_flight, waiting, lines=self.lines)
         return ModelLoad(
             self.in_flight,
             self.flex_in_flight,
@@ -75,6 +77,7 @@ class Model:
             admission.profile.tpot_unreachable,
             {kind: profile.save() for kind, profile in admission.fleet.profiles.items() if saving},
             sum(len(replica.holds.outlooks) for replica in admission.fleet.replicas),
+            self.lines,
         )
 
 
@@ -110,7 +113,8 @@ class Models:
 
     def loads(self, saving: bool) -> dict[str, ModelLoad]:
         waiting = {
-            name: Counter(it.demand.adapter for it in each.admission.tickets()) for name, each in self.bases.items()
+            name: Counter(it.demand.adapter for it in each.admission.tickets() if not it.demand.is_batch)
+            for name, each in self.bases.items()
         }
         return {
             name: model.load(waiting[model.spec.base or name][model.spec.adapter], saving)
@@ -129,6 +133,7 @@ class Models:
                 replica.breaker.faults,
                 replica.breaker.last_fault,
                 replica.breaker.failing_s,
+                self.engines[replica.name].lines,
             )
             for fleet in (model.admission.fleet for model in self.bases.values())
             for replica in fleet.replicas

@@ -75,7 +75,10 @@ class OpenRequest:
             if submit.fingerprint:
                 state.poison.check(submit.fingerprint, state.now)
             if self._permit.needs_tokens and self._route.task:
-                self._permit.take_tokens(model.expected_tokens(demand), state.now)
+                usage = model.expected_usage(demand)
+                self._permit.take_tokens(usage.prompt_tokens + usage.completion_tokens, state.now)
+            if demand.is_batch and (price := model.spec.price):
+                self._permit.reserve_money(price.cost_nano(model.expected_usage(demand), is_discounted=True))
             self._begin(model, demand, submit.arrived_at, submit.attempt, submit.is_shed)
         except ApiError as error:
             self._refuse(submit.attempt, error)
@@ -151,7 +154,9 @@ class OpenRequest:
     def lose(self) -> Record:
         """Ends a request whose worker has gone, and returns its record. Nothing is billed."""
         state, opening, attempt = self._state, self._opening, self.attempt
-        record = Record(opening.id, key=self._permit.key, route=opening.route, code="router_failed")
+        record = Record(
+            opening.id, key=self._permit.key, route=opening.route, code="router_failed", batch=opening.batch
+        )
         record.model = self._submit.model if self._submit else None
         record.reason = "The router worker that held the request ended."
         record.replica = attempt.engine.spec.label if attempt and attempt.engine else None

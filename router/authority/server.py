@@ -210,7 +210,7 @@ class Authority:
     def _configure_workers(self, snapshot: Snapshot) -> None:
         """Snapshots reach the workers from here, so a worker knows a replica before a request is placed on it."""
         models = tuple(replace(model, learned={}) for model in snapshot.models)
-        access = replace(snapshot.access, spent_nano={})
+        access = replace(snapshot.access, spent_nano={}, credit={})
         if (configuration := Configure(replace(snapshot, models=models, access=access))) != self._configuration:
             self._configuration = configuration
             self._is_configured.set()

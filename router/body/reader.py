@@ -50,7 +50,7 @@ class Body(Claim):
                 raise errors.api_error(415, "unsupported_encoding", message)
         data = bytearray()
         while (event := await receive())["type"] == "http.request":
-            self._hold(len(event["body"]))
+            self.hold(len(event["body"]))
             data += event["body"]
             if not event["more_body"]:
                 return await self._decompress(data, encoding) if encoding in _DECOMPRESSORS else data
@@ -62,13 +62,13 @@ class Body(Claim):
         try:
             reader = _DECOMPRESSORS[encoding](io.BytesIO(packed))
             while part := await asyncio.to_thread(reader.read, INFLATED_AT_ONCE):
-                self._hold(len(part))
+                self.hold(len(part))
                 data += part
         except (OSError, EOFError, zlib.error, zstandard.ZstdError) as error:
             raise errors.invalid_json(f"it cannot be decompressed with {encoding.decode()} ({error})") from None
         return data
 
-    def _hold(self, count: int) -> None:
+    def hold(self, count: int) -> None:
         held_bytes = self.add(count)
         if self.size > MAX_BODY_BYTES:
             raise _too_large()

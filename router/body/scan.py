@@ -14,8 +14,8 @@ _QUOTE, _COMMA, _OPEN, _CLOSE = 1, 2, 3, 4
 _KINDS = bytes(dict(zip(b'",{[}]', (1, 2, 3, 3, 4, 4), strict=True)).get(byte, 0) for byte in range(256))
 
 
-async def member_offsets(body: bytearray) -> list[int]:
-    """Returns the offsets of the opening brace, of each comma between members, and of the closing brace."""
+async def member_offsets(body: bytearray, most: int = MAX_FIELDS) -> list[int]:
+    """Returns the offsets of an object's or array's opening, of each comma between its members, and of its close."""
     cuts: list[int] = []
     start = depth = quotes = 0
     while start < len(body):
@@ -32,11 +32,11 @@ async def member_offsets(body: bytearray) -> list[int]:
             opens, closes = kinds == _OPEN, kinds == _CLOSE
             depths = depth + np.cumsum(opens.astype(np.int8) - closes)
             at_top = ((depths == 1) & (opens | (kinds == _COMMA))) | ((depths == 0) & closes)
-            cuts += (start + offsets[at_top][: MAX_FIELDS + 2]).tolist()
+            cuts += (start + offsets[at_top][: most + 2]).tolist()
             quotes, depth = int(quotes_so_far[-1]), int(depths[-1])
             if depths.max() > MAX_DEPTH:
                 raise errors.invalid(f"The request body is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-            if len(cuts) > MAX_FIELDS + 1:
+            if len(cuts) > most + 1:
                 raise too_many_fields()
         start += len(text)
         if start < len(body):

@@ -70,9 +70,9 @@ async def read_history(value: Raw, media: Sequence[Span], salt: str) -> Sequence
 def may_extend_a_prompt(body: bytearray) -> bool:
     """Returns False only if the body is sure to have a single message besides its instructions. It parses nothing."""
     roles: int = count(body, b'"role"')
-    return bool(contains(body, b'call_id"')) or (
-        roles > 1 and roles - len(_INSTRUCTION.findall(body, 0, SLICE_BYTES)) > 1
-    )
+    if contains(body, b'call_id"') or contains(body, b'"previous_response_id"'):
+        return True
+    return roles > 1 and roles - len(_INSTRUCTION.findall(body, 0, SLICE_BYTES)) > 1
 
 
 def conversation_id(headers: Iterable[tuple[bytes, bytes]]) -> str | None:

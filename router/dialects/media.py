@@ -49,7 +49,8 @@ _decode = msgspec.json.Decoder(_Part | list[_Part | str]).decode
 
 
 def may_hold_media(text: bytes | bytearray) -> bool:
-    return _may_hold_links(text) or _may_hold_data(text)
+    """A large text is not searched here, as that would block the event loop."""
+    return len(text) > SLICE_BYTES or _may_hold_links(text) or _may_hold_data(text)
 
 
 def _may_hold_data(text: bytes | bytearray) -> bool:

@@ -19,7 +19,7 @@ from router.dialects.chat import CHAT, Chat
 from router.dialects.history import read_history
 from router.dialects.media import Media, Span, may_hold_media
 from router.dialects.prompts import PromptReader
-from router.dialects.responses import RESPONSES
+from router.dialects.responses import RESPONSES, as_items
 from router.protocol import ReplicaSpec, Task
 
 MAX_NUMBER_BYTES = 100
@@ -39,7 +39,6 @@ _QUERY_AND_DOCUMENTS: dict[str, tuple[str, ...]] = {
     "query": ("a string", "an object"),
     "documents": ("an array", "a string", "an object"),
 }
-_ITEM_REFERENCE = re.compile(rb'"type"\s{0,16}:\s{0,16}"item_reference"')
 _BUDGETED_THINKING = re.compile(rb'"type"\s{0,16}:\s{0,16}"enabled"')
 _MESSAGES: dict[str, tuple[str, ...]] = {"messages": ("an array",)}
 
@@ -114,14 +113,11 @@ class Route:
 
     async def parse(self, body: bytearray, secret: str = "") -> Request:
         """Parses a request body. Requests share the prefix cache only if they have the same `secret`."""
-        sent = await json_fields.split(body)
-        model = read(sent, "model", str, "a string")
-        if not model:
-            raise errors.invalid("'model' is required. GET /v1/models lists the models.", "model")
-        if self.dialect is RESPONSES:
-            _refuse_stored_state(sent)
-        if self.alternative not in sent:
-            self._check_prompt(sent)
+        return await self.read(await json_fields.split(body), secret, may_hold_media(body))
+
+    async def read(self, sent: Fields, secret: str, may_have_media: bool) -> Request:
+        model = self.model_in(sent)
+        self.check_prompt(sent)
         if self.task == "rerank":
             rerank.unwrap_documents(sent)
         if self.task == "embed" and (read(sent, "encoding_format", str, "a string") or "").startswith("bytes"):
@@ -141,7 +137,7 @@ class Route:
         salt = secret + (read(sent, "cache_salt", str, "a string") or "")
         if salt and self.task:
             fields["cache_salt"] = _engine_salt(salt)
-        media = await _media_in(sent) if len(body) > SLICE_BYTES or may_hold_media(body) else None
+        media = await _media_in(sent) if may_have_media else None
         demand = await self._demand(sent, stream, salt, media.spans if media else {})
         return Request(self, model, bool(options.include_usage), demand, fields, stream, media)
 
@@ -152,7 +148,8 @@ class Route:
         )
         for name in (*self.preface, self.alternative, *self.prompt):
             if name in sent:
-                await reader.read(sent[name], is_batch=name == self.batch, media=media.get(name, ()))
+                value = as_items(sent[name]) if self.dialect is RESPONSES and name == "input" else sent[name]
+                await reader.read(value, is_batch=name == self.batch, media=media.get(name, ()))
         text = reader.text
         if "query" in self.prompt:  # the engine reads the query again with each document
             query = PromptReader("", caches=False)
@@ -175,8 +172,14 @@ class Route:
             min_tokens=_min_tokens(sent, max_tokens) if generates else 0,
         )
 
-    def _check_prompt(self, sent: Fields) -> None:
-        for name, allowed in self.prompt.items():
+    @staticmethod
+    def model_in(sent: Fields) -> str:
+        if not (model := read(sent, "model", str, "a string")):
+            raise errors.invalid("'model' is required. GET /v1/models lists the models.", "model")
+        return model
+
+    def check_prompt(self, sent: Fields) -> None:
+        for name, allowed in self.prompt.items() if self.alternative not in sent else ():
             found = json_type(sent[name]) if name in sent else "nothing"
             if found not in allowed:
                 raise errors.invalid(f"{self.path} needs '{name}' as {' or '.join(allowed)}; got {found}.", name)
@@ -250,18 +253,6 @@ def _fit_message_limits(fields: Fields, replica: ReplicaSpec) -> None:
         fields["max_tokens"] = Raw(msgspec.json.encode(context))
     if (is_cut or not replica.takes_thinking_budget) and _BUDGETED_THINKING.search(fields.get("thinking", b"")):
         fields["thinking"] = Raw(b'{"type":"adaptive"}')
-
-
-def _refuse_stored_state(sent: Fields) -> None:
-    used = [
-        name for name in ("previous_response_id", "conversation") if name in sent and json_type(sent[name]) != "null"
-    ]
-    if used or _ITEM_REFERENCE.search(sent.get("input", b"")):
-        message = (
-            f"gpu-pool stores no responses, so it cannot follow '{used[0] if used else 'item_reference'}'. Send the "
-            "whole conversation in 'input', with `store: false`. The prefix cache makes the repeated part cheap."
-        )
-        raise errors.api_error(400, "unsupported_parameter", message, param=used[0] if used else "input")
 
 
 def count_in(sent: Fields, name: str) -> int | None:

@@ -2,6 +2,9 @@
 
 import contextlib
 
+from msgspec import Raw
+
+from router.body.fields import json_type
 from router.dialects import sse
 from router.dialects.chat import MALFORMED, Chat, Event, Json, Kind, count, write_openai_usage
 from router.dialects.messages import MESSAGES
@@ -59,3 +62,8 @@ class Responses(Chat):
 
 
 RESPONSES = Responses()
+
+
+def as_items(value: Raw) -> Raw:
+    """Returns a request's input as a list, in which form the later turns of a stored conversation repeat it."""
+    return Raw(b'[{"role":"user","content":%b}]' % bytes(value)) if json_type(value) == "a string" else value

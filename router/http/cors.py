@@ -19,7 +19,7 @@ def headers_for(scope: Scope, origins: Collection[str]) -> Headers:
         if scope["method"] == "OPTIONS":
             names = sent.get(b"access-control-request-headers", b"")
             headers += [
-                (b"access-control-allow-methods", b"GET, POST"),
+                (b"access-control-allow-methods", b"GET, POST, DELETE"),
                 (b"access-control-allow-headers", names if _NAMES.fullmatch(names) else b""),
                 (b"access-control-max-age", b"600"),
             ]

@@ -20,7 +20,7 @@ from router.upstream.sink import NullSink, Sink
 
 
 class CutError(Exception):
-    """The authority no longer wants a slice or a probe."""
+    """The authority no longer wants a slice, a probe or a line of a batch."""
 
 
 class Attempt:
@@ -69,7 +69,12 @@ class Attempt:
             self._session.link.send(FirstOutput(self._session.number, can_move, exchange.is_over))
 
         self.exchange = self._new_exchange(request, sink, answer, note_first_output)
-        await self._run(self.exchange)
+        try:
+            await self._run(self.exchange)
+        except CutError:
+            if self.placed:
+                await self._session.next_step()  # raises the refusal by which the line had to give way
+            raise
 
     def summary(self) -> tuple[Result | None, int | None]:
         """Returns what admission learns from: the engine's counts if it finished, and the chunks that came in time."""

@@ -16,13 +16,14 @@ from router.continuation.stream import ContinuableStream
 from router.dialects.chat import CHAT
 from router.dialects.requests import Request
 from router.errors import ApiError, EngineError, Fault
-from router.http.response import Response
 from router.messages import Error
 from router.protocol import Record, ReplicaSpec
 from router.request import recording
 from router.request.attempt import Attempt
+from router.request.stored import StoredContext
 from router.session import Session
 from router.state import WorkerState
+from router.upstream.sink import Recipient
 
 _PLACEMENT_HEADERS = b"x-pool-replica: %b\r\nx-pool-tier: %b\r\nx-pool-model: %b\r\n"
 
@@ -35,8 +36,9 @@ class Delivery:
         model: Model,
         request: Request,
         body: Body,
-        response: Response,
+        response: Recipient,
         record: Record,
+        stored: StoredContext | None,
     ) -> None:
         self.model = model
         self.answer: Answer | None = None  # the latest answer of which the client has output
@@ -48,6 +50,7 @@ class Delivery:
         self._body = body
         self._response = response
         self._record = record
+        self._stored = stored
         self._stream: ContinuableStream | None = None
         self._first_token_at = 0.0
         self._has_failed = False
@@ -148,6 +151,8 @@ class Delivery:
             request.wants_usage,
             self.model.spec.name if replica.served_name else "",
             hides_token_ids=gives_ids and self._stream is not None and "return_token_ids" not in replica.omitted_fields,
+            previous_response_id=self._stored.previous_id if self._stored else None,
+            results=self._stored.results if self._stored else None,
         )
 
     def _on_first_output(self, attempt: Attempt) -> None:

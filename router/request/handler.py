@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
@@ -17,17 +18,22 @@ from router.body import fields
 from router.body.reader import Body
 from router.catalog import Model
 from router.dialects.history import conversation_id, may_extend_a_prompt
+from router.dialects.media import may_hold_media
 from router.dialects.requests import Request, Route
+from router.dialects.responses import RESPONSES
 from router.errors import ApiError, Headers
 from router.gate import Entry
 from router.http.response import Response
 from router.messages import Close
-from router.protocol import KeySpec, Outcome, Record
+from router.protocol import FlexReason, KeySpec, Outcome, Record
+from router.questions import Question
 from router.request import recording
 from router.request.delivery import Delivery
+from router.request.stored import STORE, StoredContext
 from router.request.tracing import continue_trace
 from router.session import Session
 from router.state import WorkerState
+from router.upstream.sink import Recipient
 
 _BILLED = (Outcome.COMPLETED, Outcome.ABANDONED)
 _UNANSWERED = (Outcome.ABANDONED, Outcome.FAILED, Outcome.UNAVAILABLE)
@@ -51,13 +57,14 @@ class Endpoint:
 
 
 class RequestHandler:
-    def __init__(self, state: WorkerState, route: Route, response: Response) -> None:
+    def __init__(self, state: WorkerState, route: Route, response: Recipient) -> None:
         self._record = Record(response.id, route=route.path)
         self._state = state
         self._route = route
         self._response = response
         self._session: Session | None = None
         self._delivery: Delivery | None = None
+        self._stored: StoredContext | None = None
         self._is_streamed = False
         self._entry = Entry(state.gate)
         # The request has already waited for the event loop, and its client counts that time too.
@@ -67,10 +74,10 @@ class RequestHandler:
     async def run(self, scope: Scope, receive: Receive) -> None:
         state, record = self._state, self._record
         try:
-            key = state.auth.identify(scope["headers"], state.date())
+            key = self._identify(scope["headers"])
             record.key = key.name
             continue_trace(record, scope["headers"], state.sampled_share)
-            self._session = state.link.begin(record.id, key, record.route)
+            self._session = state.link.begin(record.id, key, record.route, record.batch)
             self._session.on_answer = self._entry.leave
             await self._serve(self._session, key, scope, receive)
         except asyncio.CancelledError:
@@ -84,6 +91,9 @@ class RequestHandler:
             log.exception("the request failed", extra={"request_id": record.id})
             return self._finish(errors.internal())
         self._finish(None)
+
+    def _identify(self, headers: Headers) -> KeySpec:
+        return self._state.auth.identify(headers, self._state.date())
 
     @property
     def _is_answered(self) -> bool:
@@ -107,21 +117,30 @@ class RequestHandler:
                 raise
 
     async def _read(self, key: KeySpec, data: bytearray, headers: Headers) -> tuple[Request, list[Model]]:
-        state, named = self._state, conversation_id(headers)
+        state, route, named = self._state, self._route, conversation_id(headers)
         if not state.gate.try_to_enter(self._entry):
             await self._wait_at_gate(key, data, is_named=named is not None)
-        request = await self._route.parse(data, key.digest)
+        request = await (self._parse_stored(key, data) if route.dialect is RESPONSES else route.parse(data, key.digest))
         request.traceparent, demand = self._record.traceparent, request.demand
         request.wants_usage |= key.always_usage
-        demand.flex |= key.flex
+        demand.flex, demand.is_batch = demand.flex or key.flex, self._record.batch is not None
         demand.caller = Caller(key.name, key.weight) if key.digest else None
         demand.conversation_id, demand.lag_s = named, state.lag.lag_s
         choices = state.catalog.choices(request, key)
-        if len(choices) > 1 and key == state.auth.access.own_key:  # a self-test measures one model, not its fallbacks
-            del choices[1:]
         self._record.model, self._is_streamed = choices[0].spec.name, request.is_streamed
         self._keep_alive(request, headers)
         return request, choices
+
+    async def _parse_stored(self, key: KeySpec, data: bytearray) -> Request:
+        async def ask(question: Question, answer_type: Any) -> Any:
+            assert self._session
+            await self._session.open()  # a key that is over its limits must not cost a lookup
+            self._entry.leave()  # a slow store must not keep other requests at the gate
+            return await self._state.control.ask(key.digest, question, answer_type, STORE)
+
+        sent, self._stored = await fields.split(data), StoredContext(key.digest, Body(self._state.body_budget))
+        await self._stored.read(sent, ask, may_store=not self._record.batch)
+        return await self._route.read(sent, key.digest, self._stored.has_stored_input or may_hold_media(data))
 
     async def _wait_at_gate(self, key: KeySpec, data: bytearray, is_named: bool) -> None:
         """Raises a 429 if a standard first turn has waited too long. Only the authority can judge other requests."""
@@ -177,7 +196,7 @@ class RequestHandler:
     async def _serve_model(self, session: Session, model: Model, request: Request, body: Body) -> None:
         record = self._record
         record.model, record.replica = model.spec.name, None
-        self._delivery = Delivery(self._state, session, model, request, body, self._response, record)
+        self._delivery = Delivery(self._state, session, model, request, body, self._response, record, self._stored)
         await self._delivery.run(self._received_at, self._entry.is_shed)
         record.outcome = Outcome.COMPLETED
 
@@ -199,17 +218,23 @@ class RequestHandler:
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
             record.reason = error.reason
-        if record.outcome not in _BILLED:
+        if record.outcome not in _BILLED or (
+            record.batch and not self._is_answered
+        ):  # a line that is cut off runs again
             record.usage = None
         if model and self._route.task and not response.has_output and record.outcome in _UNANSWERED:
             recording.note_silence(record, model.spec.sla, now - self._received_at)
         if record.usage and model and (price := model.spec.price):
-            record.cost_nano = price.cost_nano(record.usage)
+            record.cost_nano = price.cost_nano(record.usage, record.flex_because is FlexReason.ASKED)
         self._entry.leave()
         if session := self._session:
             result, chunks = delivery.attempt.summary() if delivery and delivery.attempt else (None, None)
             session.close(Close(session.number, result, chunks, record.outcome, record.cost_nano, _used_tokens(record)))
         state.on_record(record)
+        if stored := self._stored:
+            if record.outcome is Outcome.COMPLETED and (keep := stored.to_keep()):
+                state.control.keep(keep)
+            stored.release()
         if error:
             self._send_error(error)
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 
 from router import errors
-from router.protocol import ANYONE, Access, KeySpec
+from router.protocol import ANYONE, Access, KeySpec, Secret
 
 
 def digest_of(key: bytes) -> str:
@@ -15,18 +15,24 @@ def digest_of(key: bytes) -> str:
 class Authenticator:
     def __init__(self) -> None:
         self.access = Access()
-        self._keys: dict[str, KeySpec] = {}  # by digest
+        self.by_digest: dict[str, KeySpec] = {}  # every key that may call
+        self._keys: dict[str, tuple[KeySpec, Secret]] = {}  # by the secret's digest
 
     def apply(self, access: Access) -> None:
-        self.access, self._keys = access, {key.digest: key for key in access.known_keys}
+        self.access = access
+        self.by_digest = {key.digest: key for key in (access.known_keys if access.keys is not None else [ANYONE])}
+        self._keys = {secret.digest: (key, secret) for key in access.known_keys for secret in key.secrets}
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]], date: float) -> KeySpec:
         """Returns the key that is in the headers. Raises a 401 for a missing, unknown or expired key."""
         # Anthropic's clients can send both headers, and one may hold another service's key.
         sent = [_without_bearer(value) for name, value in headers if name in (b"authorization", b"x-api-key")][:2]
-        for secret in sent:
-            if key := self._keys.get(digest_of(secret)):
-                if key.expires_at is not None and date >= key.expires_at:
+        for text in sent:
+            if found := self._keys.get(digest_of(text)):
+                key, secret = found
+                if secret.expires_at is not None and date >= secret.expires_at:
+                    raise errors.unauthorized("This API key was rotated. Use the one that replaced it.")
+                if key.has_expired(date):
                     raise errors.unauthorized("This API key has expired. Ask the pool's operator for a new one.")
                 return key
         if self.access.keys is None:

@@ -1,4 +1,6 @@
-"""Enforces each key's limits: its budget, its concurrency, and its requests and tokens a minute."""
+"""Enforces each key's limits: its budget, its credit, its concurrency, and its requests and tokens a minute."""
+
+import math
 
 from router import errors
 from router.admission.ticket import Caller
@@ -13,7 +15,10 @@ class Quota:
     """A key's limits, and how much of each the key has used."""
 
     def __init__(self, spec: KeySpec, now: float) -> None:
-        self.in_flight = self.spent_nano = 0
+        self.in_flight = 0
+        self.spent_nano = self.spent_ever_nano = 0  # in this month, and in all
+        self.credit_limit_nano: int | None = None  # the limit on the second of those sums
+        self.reserved_nano = 0  # the expected cost of the open lines of its batches
         self.requests: Bucket | None = None
         self.tokens: Bucket | None = None
         self.configure(spec, now)
@@ -29,15 +34,28 @@ class Quota:
         """Whether the key has as many requests open as it may."""
         return 0 < (self.spec.concurrency or 0) <= self.in_flight
 
-    def take_request(self, month_left_s: float, now: float) -> None:
+    @property
+    def left_nano(self) -> float:
+        """What the key may still spend."""
+        budget, credit = self.spec.budget_nano, self.credit_limit_nano
+        return min(
+            math.inf if budget is None else budget - self.spent_nano,
+            math.inf if credit is None else credit - self.spent_ever_nano,
+        )
+
+    def require_money(self, month_ends_at: float, date: float) -> None:
+        if self.credit_limit_nano is not None and self.spent_ever_nano >= self.credit_limit_nano:
+            raise errors.out_of_credit()
+        if self.spec.budget_nano is not None and self.spent_nano >= self.spec.budget_nano:
+            raise errors.over_budget(self.spec.budget_nano, month_ends_at, date)
+
+    def take_request(self, now: float) -> None:
         """Counts a new request against the requests a minute, or raises the 429 of the first limit that it is over."""
         spec = self.spec
-        if spec.budget_nano is not None and self.spent_nano >= spec.budget_nano:
-            raise errors.over_budget(spec.budget_nano / 1e9, month_left_s)
         if self.is_full:
-            raise errors.over_quota(f"{spec.concurrency:,} requests at once", 1)
+            raise errors.over_quota(b"concurrency", f"{spec.concurrency:,} requests at once", 1)
         if self.requests and (wait_s := self.requests.take(1, now)):
-            raise errors.over_quota(f"{spec.rpm:,} requests a minute", wait_s)
+            raise errors.over_quota(b"rpm", f"{spec.rpm:,} requests a minute", wait_s)
 
     def levels(self, refunded_requests: int = 0, refunded_tokens: float = 0) -> Levels:
         requests, tokens = self.requests, self.tokens
@@ -79,6 +97,9 @@ class Quotas:
             # Only a later month resets the count. An earlier month means that the clock was set back.
             own = 0 if access.month_ends_at > before.month_ends_at else quota.spent_nano
             quota.spent_nano = max(own, access.spent_nano.get(quota.spec.name, 0))
+            credit = access.credit.get(quota.spec.name)
+            quota.credit_limit_nano = credit.limit_nano if credit else None
+            quota.spent_ever_nano = max(quota.spent_ever_nano, credit.spent_nano if credit else 0)
 
     def find(self, digest: str) -> Quota | None:
         """Returns None for a key that was revoked after its worker had accepted it."""
@@ -86,21 +107,32 @@ class Quotas:
 
 
 class Permit:
-    """One request's share of its key's limits. Its holder calls `settle` once."""
+    """One request's share of its key's limits. Its holder calls `settle` once.
 
-    def __init__(self, quota: Quota) -> None:
-        quota.in_flight += 1
+    A line of a batch is held only to the budget and the credit, so that it never costs the key a live request.
+    """
+
+    def __init__(self, quota: Quota, is_line: bool = False) -> None:
+        self._has_rates = self._has_slot = not is_line
+        quota.in_flight += self._has_slot
         self.key, self.caller = quota.spec.name, quota.caller
-        self.needs_tokens = quota.tokens is not None
+        self.needs_tokens = self._has_rates and quota.tokens is not None
         self.quota = quota
-        self._has_slot = True
-        self._reserved_tokens = 0.0
+        self._reserved_tokens, self._reserved_nano = 0.0, 0
+
+    def reserve_money(self, cost_nano: int) -> None:
+        """Sets a line's expected cost aside, or raises a 429. Thousands of open lines could overdraw a key by far."""
+        quota = self.quota
+        others_nano = quota.reserved_nano - self._reserved_nano
+        if others_nano and others_nano + cost_nano > quota.left_nano:
+            raise errors.overloaded("the key's open lines are expected to spend what it has left")
+        quota.reserved_nano, self._reserved_nano = others_nano + cost_nano, cost_nano
 
     def take_tokens(self, expected: float, now: float) -> None:
         """Reserves the request's estimated tokens, or raises a 429."""
         if bucket := self.quota.tokens:
             if wait_s := bucket.take(expected, now):
-                raise errors.over_quota(f"{bucket.per_minute:,} tokens a minute", wait_s)
+                raise errors.over_quota(b"tpm", f"{bucket.per_minute:,} tokens a minute", wait_s)
             self._reserved_tokens, self.needs_tokens = expected, False
 
     def levels_after_refund(self) -> Levels:
@@ -115,9 +147,11 @@ class Permit:
         quota = self.quota
         self.free_slot()
         quota.spent_nano += cost_nano
-        if quota.requests and outcome in _REFUNDED_OUTCOMES:
+        quota.spent_ever_nano += cost_nano
+        quota.reserved_nano -= self._reserved_nano
+        if self._has_rates and quota.requests and outcome in _REFUNDED_OUTCOMES:
             quota.requests.adjust(-1, now)
-        if quota.tokens and used_tokens is not None:
+        if self._has_rates and quota.tokens and used_tokens is not None:
             quota.tokens.adjust(used_tokens - self._reserved_tokens, now)
 
 

@@ -41,3 +41,16 @@ class NullSink:
 
     async def drained(self) -> None:
         pass
+
+
+class Recipient(Sink, Protocol):
+    """Whoever made a request: a client's `Response`, or a line of a batch."""
+
+    lines: bytes
+    has_output: bool
+
+    @property
+    def has_whole_request(self) -> bool: ...
+    def keep_alive_from(self, at: float, is_streamed: bool) -> None: ...
+    def write_error(self, status: int, headers: Headers, body: bytes) -> None: ...
+    def abort(self) -> None: ...

@@ -4,7 +4,6 @@ The control plane owns the sockets, so they outlast any worker.
 """
 
 import asyncio
-import socket
 
 from router import process
 from router.channel import Channel
@@ -16,13 +15,8 @@ from router.worker.server import Worker
 
 async def serve(authority_path: str, *fds: str) -> None:
     listening, taking, passing, control = map(process.inherited, fds)
-
-    async def dial() -> socket.socket:
-        (sock := socket.socket(socket.AF_UNIX)).connect(authority_path)  # the listener's queue takes it at once
-        return sock
-
     channel: Channel[WorkerReport, WorkerCommand] = await Channel.over(control, WorkerCommand)
-    worker = Worker(listening, channel, dial, Handoff(taking, passing))
+    worker = Worker(listening, channel, process.dialer(authority_path), Handoff(taking, passing))
     collecting = asyncio.create_task(collect_garbage(lambda: len(worker.listener.connections)))
     await worker.run()
     collecting.cancel()

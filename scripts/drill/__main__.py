@@ -9,6 +9,7 @@ from pathlib import Path
 
 import agents
 import bad_engines
+import batch
 import catalog
 import changes
 import faults
@@ -18,7 +19,7 @@ import upgrades
 from rig import DrillError, Rig
 
 parser = argparse.ArgumentParser(description=__doc__)
-names = "faults bad-engines stalls changes grow interrupted ledger agents slices upgrades catalog"
+names = "faults bad-engines stalls changes grow interrupted ledger agents slices upgrades catalog batch"
 parser.add_argument("drill", choices=names.split())
 parser.add_argument("--count", type=int, help="of engine faults (default 100), interruptions (8) or upgrades (10)")
 args = parser.parse_args()
@@ -28,6 +29,7 @@ if args.count is not None and not 1 <= args.count <= 1000:
 rig = Rig(Path(tempfile.mkdtemp(prefix="drill-")))
 drills = {
     "agents": lambda: agents.overload(rig),
+    "batch": lambda: batch.drill(rig),
     "catalog": lambda: catalog.drill(rig),
     "slices": lambda: agents.slices(rig),
     "faults": lambda: faults.drill(rig, args.count or 100),

@@ -8,6 +8,7 @@ from pool.control.controllers.repair import EccTrend
 from pool.control.operations import queue
 from pool.control.operations.messages import AddGpu, Apply, Options, RemoveGpu, Restart
 from pool.domain.gpu import Errors
+from pool.store.audit import THE_POOL
 from router.protocol import Outcome, Usage
 from tests.control.fakes import gpu_id, now
 from tests.control.harness import catalog, eventually
@@ -154,7 +155,7 @@ async def test_a_spare_that_the_operator_has_made_permanent_is_not_released(up):
 
 async def test_a_repair_that_waited_past_its_deadline_is_tried_again(up, monkeypatch):
     monkeypatch.setattr(queue, "BACKGROUND", short := Options(deadline_s=30))
-    monkeypatch.setattr(queue.OperationQueue.submit, "__defaults__", (short,))
+    monkeypatch.setattr(queue.OperationQueue.submit, "__defaults__", (short, THE_POOL))
     pool = await up(catalog(a="max_gpus = 1", b="min_gpus = 2\nmax_gpus = 2"), 4)
     pool.router.in_flight[gpu_id(1)] = 1
     await pool.begin(Restart(gpu="1", drain_s=100), until="draining")
@@ -178,3 +179,20 @@ async def test_the_controllers_end_when_the_pool_begins_to_stop(up):
     pool.call("y", Outcome.UNAVAILABLE)
     await asyncio.sleep(3)
     assert pool.plane.supervisor.problems == {}
+
+
+async def test_a_batch_calls_a_model_on_demand_only_with_a_gpu_that_live_traffic_leaves(up):
+    pool = await up(catalog(live="", night=ON_DEMAND), 2)
+
+    async def both_call(seconds, outcome):
+        for _ in range(seconds // 5):
+            pool.call("night", Outcome.COMPLETED if "night" in pool.gpus() else Outcome.UNAVAILABLE, batch="b")
+            pool.call("live", outcome, work_s=0.1)
+            await asyncio.sleep(5)
+        return sorted(pool.gpus())
+
+    pool.call("live", Outcome.REFUSED)
+    assert await both_call(100, Outcome.REFUSED) == ["live", "live"]
+    assert await both_call(1200, Outcome.COMPLETED) == ["live", "night"]
+    assert await both_call(100, Outcome.REFUSED) == ["live", "live"]
+    assert pool.plane.traffic.models["night"].total().admitted == 0

@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+from unittest.mock import Mock
 
 import pytest
 
-from pool.admin.api import operation_routes
+from pool.admin.operation_routes import operation_routes
 from pool.control.operations.messages import AddGpu, Apply, Check, Move, Phase, RemoveGpu, Restart
 from pool.control.operations.queue import MAX_OPERATIONS
 from pool.domain.desired import Drain, Quarantine
 from pool.domain.gpu import Errors
 from pool.errors import PoolError
+from pool.store.audit import THE_POOL
 from tests.control.fakes import gpu_id, now
 from tests.control.harness import catalog, ended, eventually, said
 
@@ -257,7 +259,7 @@ async def test_a_waiting_command_is_told_which_operation_is_ahead_of_it_now(up):
 
 async def test_a_slow_reader_of_an_operation_misses_no_line(up):
     pool, numbers = await up(catalog(a=""), 2), []
-    response = await operation_routes(pool.plane).routes[0].endpoint(Restart(), follow=True)
+    response = await operation_routes(pool.plane, Mock()).routes[0].endpoint(THE_POOL, Restart(), follow=True)
     async for update in response.body_iterator:
         numbers += [line["number"] for line in json.loads(update)["progress"]]
         await asyncio.sleep(3)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from typer.testing import CliRunner
@@ -10,11 +12,16 @@ from typer.testing import CliRunner
 from pool.cli import app
 from pool.config.schema import PoolTable
 from pool.errors import PoolError, UsageError
-from pool.store import keys
+from pool.store import audit
+from pool.store.audit import Actor
+from pool.store.folder import StateFolder
+from pool.store.key_editor import KeyEditor
+from pool.store.key_terms import Terms
 from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger_writer import LedgerWriter
+from router.errors import ApiError
 from router.protocol import KeySpec, Outcome, Record
-from router.tenants.auth import digest_of
+from router.tenants.auth import Authenticator, digest_of
 
 FORMAT_1 = """{"version": 1, "keys": [{"ends_with": "abcd", "created_at": 1.0, "revoked_at": null, "spec": {
     "name": "a", "digest": "d", "models": ["m"], "rpm": 1, "tpm": 2, "concurrency": 3, "budget_nano": 4,
@@ -71,6 +78,9 @@ def test_a_key_is_shown_once_and_its_terms_can_change(path):
         (["revoke", "acne"], "Did you mean acme"),
         (["revoke", "sk-pool-123"], "by that name"),
         (["set", "acme", "--clear", "all"], "one of rpm"),
+        (["rotate", "acme", "--overlap", "24"], "--overlap: '24' is not a duration"),
+        (["credit", "acme", "0"], "USD"),
+        (["credit", "acme", "nan"], "finite"),
     ],
 )
 def test_a_mistake_names_its_fix_and_stores_nothing(path, args, cause):
@@ -88,8 +98,7 @@ def test_commands_at_once_lose_no_key(path):
 
 
 def create(path, name="acme"):
-    with keys.editing(path) as stored:
-        stored.create(name, 0)
+    KeyEditor(StateFolder(path.parent), Actor("test", "command"), lambda: None).create(name, Terms())
 
 
 @pytest.mark.parametrize(
@@ -135,3 +144,52 @@ async def test_a_pool_that_lost_its_keys_says_that_it_is_open(path, caplog, used
     create(path)
     await key_watcher.refresh()
     assert (key_watcher.problem, len(key_watcher.keys)) == ("", 1)
+
+
+def test_a_rotation_keeps_the_terms_and_each_old_secret_lasts_no_longer_than_the_last_overlap(path):
+    secrets = [run("create", "acme", "--budget", "5", "--credit", "2")["key"]]
+    secrets += [run("rotate", "acme", "--overlap", overlap)["key"] for overlap in ("7d", "1h")]
+    (auth := Authenticator()).apply(watch(path).access(PoolTable(), 0))
+
+    def key_of(secret, after_s):
+        with suppress(ApiError):
+            return auth.identify([(b"x-api-key", secret.encode())], time.time() + after_s)
+
+    assert [key_of(it, 3500).budget_nano for it in secrets] == [5 * 10**9] * 3
+    assert [bool(key_of(it, 3700)) for it in secrets] == [False, False, True]
+    assert run("list")["keys"][0] | {"credit_usd": 2, "ends_with": secrets[-1][-4:]} == run("list")["keys"][0]
+    run("rotate", "acme")
+    assert len(watch(path).keys[0].secrets) == 1
+
+
+async def test_credit_counts_from_its_first_top_up_and_stays_with_the_name(path):
+    async def spend(usd):
+        writer = LedgerWriter(path.with_name("ledger.db"))
+        writer.note([Record(str(usd), Outcome.COMPLETED, key="acme", cost_nano=usd * 10**9)])
+        await writer.close()
+
+    run("create", "acme")
+    await spend(7)
+    assert [run("credit", "acme", "10", "--id", "p1")["credit_usd"] for _ in range(2)] == [10, 10]
+    await spend(12)
+    run("revoke", "acme")
+    assert run("create", "acme")["credit_usd"] == run("credit", "acme", "10", "--id", "p1")["credit_usd"] == -2
+    path.with_name("ledger.db").unlink()
+    assert run("credit", "acme", "5")["credit_usd"] == 3
+    assert [run("set", "acme", *it)["credit_usd"] for it in (["--credit", "1"], ["--clear", "credit"])] == [1, None]
+
+
+def test_no_change_is_made_that_cannot_be_recorded_and_a_torn_line_costs_no_other(path, monkeypatch):
+    monkeypatch.setenv("SUDO_USER", "ada")
+    run("create", "acme")
+    (log := path.with_name("audit.jsonl")).write_bytes(log.read_bytes() + b'{"version": 1, "at')
+    run("set", "acme", "--rpm", "5")
+    assert [(it.actor, it.action, it.details) for it in audit.read(log, 9)] == [
+        ("ada", "key.create", {}),
+        ("ada", "key.set", {"rpm": 5}),
+    ]
+    log.unlink()
+    log.mkdir()
+    with pytest.raises(PoolError, match=r"audit\.jsonl"):
+        run("set", "acme", "--rpm", "6")
+    assert watch(path).keys[0].rpm == 5

@@ -11,16 +11,17 @@ from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from pool.cli import app
 from pool.config.schema import PoolTable
 from pool.errors import PoolError, UsageError
-from pool.store import keys, ledger
+from pool.store import keys, ledger, versioned
 from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger import DAY_S
 from pool.store.ledger_writer import LedgerWriter
-from router.protocol import CostsWanted, KeySpec, Outcome, Record, Usage
+from router.protocol import KeySpec, Outcome, Record, Usage
 from tests.release.interface import RELEASE
 
 NEW_YEAR = 1_798_761_600  # 2027
@@ -58,8 +59,8 @@ class Running:
 
     def __init__(self, path, date=NEW_YEAR - 5 * DAY_S):
         self.path, self.date = path, date
-        with keys.editing(path.with_name("keys.json")) as stored:
-            stored.keys = [keys.Key(KeySpec("a", "digest", budget_nano=10), "", 0)]
+        key = keys.Key(KeySpec("a", "digest", budget_nano=10), "", 0)
+        versioned.save(path.with_name("keys.json"), keys.Keys(keys.VERSION, [key], {"a": keys.Account(100)}))
         self.start()
 
     def start(self):
@@ -242,8 +243,8 @@ async def test_a_new_ledger_does_not_inherit_the_log_of_a_moved_one(pool, path):
 async def test_a_key_is_told_the_cost_of_its_own_requests_only_and_at_once(path):
     ledger_writer, records = LedgerWriter(path), [record(1), record(2, key="b"), record(3, outcome=Outcome.FAILED)]
     ledger_writer.note(records)
-    costs = await ledger_writer.costs(CostsWanted(5, "a", [each.id for each in records] + ["') OR 1 --"]))
-    assert (costs.serial, costs.nano) == (5, {records[0].id: 7, records[2].id: 0})
+    costs = await ledger_writer.costs("a", [each.id for each in records] + ["') OR 1 --"])
+    assert costs == {records[0].id: 7, records[2].id: 0}
     await ledger_writer.close()
 
 
@@ -363,3 +364,33 @@ def test_names_stay_text_in_a_spreadsheet(path):
     rows = list(csv.DictReader(data.decode("utf-8-sig").splitlines()))
     assert data.startswith(codecs.BOM_UTF8)
     assert {(row["key"], row["model"]) for row in rows} == {(each, "'-m") for each in names.values()}
+
+
+async def test_format_1_keeps_its_totals_and_gains_the_tier_of_the_rows_that_it_still_has(path):
+    shutil.copy(RELEASE / "state/ledger.db", path)
+    with closing(sqlite3.connect(path)) as database, database:
+        billed = "SELECT id FROM requests WHERE cost_nano_usd > 0 ORDER BY id LIMIT 1"
+        database.execute(f"DELETE FROM requests WHERE id = ({billed})")
+        database.execute(f"UPDATE requests SET tier = 'flex' WHERE id = ({billed})")
+        rows = database.execute("SELECT * FROM requests").fetchall()
+    with ledger.reading(path) as book:
+        before = book.usage(["day", "key", "model"])
+    assert [tier for tier, *_ in totals(path, "tier")] == [None]
+    await keep(path)
+    with ledger.reading(path) as book, closing(sqlite3.connect(path)) as database:
+        assert book.usage(["day", "key", "model"]) == before
+        assert database.execute("SELECT * FROM requests").fetchall() == [(*row, None, None) for row in rows]
+    assert [it[:2] for it in totals(path, "tier")] == [
+        (None, 1),
+        ("flex", 1),
+        ("standard", sum(it["requests"] for it in before) - 2),
+    ]
+
+
+async def test_the_totals_keep_the_tier_and_whether_the_sla_was_met(path):
+    kinds = {"in_time": True}, {"in_time": True, "on_pace": False}, {"flex": True}, {"flex": True, "batch": "b"}
+    await keep(path, *(replace(record(at), **fields) for at, fields in enumerate(kinds)))
+    expected = [("batch", None), ("flex", None), ("standard", "met"), ("standard", "missed")]
+    assert totals(path, "tier", "sla") == [(*each, 1, 7) for each in expected]
+    with ledger.reading(path) as book:
+        assert [book.request(record(at).id)["met_sla"] for at in range(3)] == [True, False, None]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -26,6 +27,7 @@ from router.protocol import (
     WorkerCommand,
     WorkerReport,
 )
+from router.questions import Reply
 from router.tenants.auth import digest_of
 from router.worker.server import Worker
 from tests.accounts import assert_settled
@@ -238,6 +240,13 @@ class Rig:
         assert await response.read_chunk() == delta(content="first")
         await settle()
         return client, call, response
+
+    async def answer(self, answer):
+        """Answers the worker's next question to the control plane, and returns that question."""
+        while not (ask := (report := await self.control.receive()).ask):
+            self._records += report.records
+        self.control.send(Reply(ask.serial, msgspec.msgpack.encode(answer)))
+        return ask.question
 
     async def report(self, control=None):
         """Returns a fresh report of the authority, or of the worker with this channel."""

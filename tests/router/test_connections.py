@@ -12,10 +12,10 @@ import weakref
 import pytest
 from msgspec.structs import replace
 
+from router import worker_core
 from router.http import connection as limits
 from router.protocol import ModelSpec, ReplicaSpec, Stop
 from router.upstream import dialer
-from router.worker import server
 from tests.router.conftest import chat
 from tests.wire import ANSWER, DONE, capture, delta, events_of, post, until, whole
 
@@ -279,7 +279,7 @@ async def test_an_https_engine_is_used_only_with_a_trusted_certificate(rig, tmp_
 
 
 async def test_a_stop_refuses_the_new_and_lets_the_running_finish(rig, monkeypatch):
-    monkeypatch.setattr(server, "REPORT_S", 0)  # skips the real pause before the router exits
+    monkeypatch.setattr(worker_core, "REPORT_S", 0)  # skips the real pause before the router exits
     _, call, response = await rig.streaming()
     rig.worker.handle(Stop(grace_s=30))
     assert (await rig.ask(chat())).status == (await rig.get("/ready")).status == 503
@@ -297,7 +297,7 @@ async def test_a_stream_that_outlasts_the_grace_is_told_so(rig):
 
 
 async def test_the_router_exits_when_the_control_plane_has_gone(rig, monkeypatch):
-    monkeypatch.setattr(server, "REPORT_S", 0)  # skips the real pause before the router exits
+    monkeypatch.setattr(worker_core, "REPORT_S", 0)  # skips the real pause before the router exits
     _, call, _ = await rig.streaming()
     rig.control.close()
     await rig.running
@@ -305,7 +305,7 @@ async def test_the_router_exits_when_the_control_plane_has_gone(rig, monkeypatch
 
 
 async def test_records_that_cannot_be_sent_are_bounded_and_counted(rig, monkeypatch):
-    monkeypatch.setattr(server, "MAX_UNSENT_RECORDS", 2)
+    monkeypatch.setattr(worker_core, "MAX_UNSENT_RECORDS", 2)
     monkeypatch.setattr(type(rig.control), "unsent_bytes", 1)
     for _ in range(5):
         await rig.ask(b"")

@@ -102,12 +102,6 @@ async def test_errors_have_anthropics_shape_on_its_routes(rig):
     )
 
 
-async def test_stored_state_is_refused_with_the_fix(rig):
-    refused = await rig.ask(BODIES["responses"] | {"previous_response_id": "resp_1"}, path="/v1/responses")
-    assert (refused.status, "whole conversation in 'input'" in refused.error["message"]) == (400, True)
-    assert await rig.send(BODIES["responses"] | {"previous_response_id": None}, path="/v1/responses")
-
-
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 async def test_claude_codes_nonce_and_moving_cache_marks_do_not_hide_its_prefix(separators):
     async def blocks(turns):
@@ -228,12 +222,6 @@ async def test_the_client_and_the_bill_see_only_the_share_that_was_cached_before
 def test_an_estimate_is_capped_too():
     answer = StreamedAnswer(Presentation(MESSAGES, restate=cap_cached(0.5)))
     assert answer.usage(100, 96) == Usage(100, 50, 0, estimated=True)
-
-
-async def test_an_item_reference_is_refused_with_the_fix_but_text_that_names_one_is_not(rig):
-    refused = await rig.ask({"model": "m", "input": [{"type": "item_reference", "id": "a"}]}, path="/v1/responses")
-    assert (refused.status, "store: false" in refused.error["message"]) == (400, True)
-    assert await rig.send({"model": "m", "input": '{"type": "item_reference"}'}, path="/v1/responses")
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])

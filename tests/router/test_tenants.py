@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from router.protocol import BilledCosts, ModelSpec, Price, Usage
+from router.protocol import Credit, ModelSpec, Price, Usage
+from router.questions import CostsOf, SpendingOf, Spent
 from tests.router.conftest import bearer, chat, key
 from tests.wire import DONE, END, STREAM_HEAD, chunk, delta, post, usage, whole
 
@@ -162,10 +163,7 @@ async def test_a_key_sets_the_tier_and_usage_whatever_the_body_says(rig):
 async def test_billing_asks_the_ledger_in_the_keys_own_name(rig):
     await rig.allow(key("a"))
     client = await rig.connect(post({"requestIds": ["1", "2", "1"]}, "/v1/billing", bearer("a")))
-    while not (wanted := (await rig.control.receive()).costs_wanted):
-        pass
-    assert (wanted.key, wanted.request_ids) == ("a", ["1", "2"])
-    rig.control.send(BilledCosts(wanted.serial, {"2": 7}))
+    assert await rig.answer({"2": 7}) == CostsOf("a", ["1", "2"])
     assert (await client.response()).json == {"requests": [{"requestId": "2", "costNanoUsd": 7}]}
     for bad in ({}, {"requestIds": [1]}, {"requestIds": ["x"] * 10_001}):
         assert (await rig.ask(bad, path="/v1/billing", headers=bearer("a"))).status == 400
@@ -190,8 +188,37 @@ async def test_cors_is_off_until_an_origin_is_named_and_then_covers_errors_and_a
 
 @pytest.mark.parametrize("keys", [None, (key("a"),)], ids=["open", "keyed"])
 async def test_the_pools_own_key_is_always_known_and_never_falls_back(rig, keys):
-    await rig.allow(keys=keys, own_key=key("own"))
+    await rig.allow(keys=keys, own_key=key("own", falls_back=False))
     await rig.serve(ModelSpec("m", fallbacks=("spare",)), ModelSpec("spare", replicas=(rig.a,)))
     assert (await served(rig)).headers["x-pool-model"] == "spare"
     assert (await rig.ask(chat(), headers=bearer("own"))).status == 503
     assert [record.key for record in await rig.records(2)] == ["a" if keys else "", "own"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "terms", "cost"), [({}, {}, 8), ({"service_tier": "flex"}, {}, 6), ({}, {"flex": True}, 6)]
+)
+async def test_the_discount_is_for_flex_that_the_request_or_its_key_asked_for(rig, fields, terms, cost):
+    await rig.allow(key("a", **terms))
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=Price(10**6, 0, 10**6, flex_discount=0.25)))
+    await rig.relay(
+        chat(stream=True, **fields),
+        STREAM_HEAD + chunk(delta(content="x") + usage(5, 3) + DONE) + END,
+        headers=bearer("a"),
+    )
+    assert [record.cost_nano for record in await rig.records()] == [cost]
+
+
+async def test_a_key_is_told_its_own_terms_and_which_limit_it_has_met(rig):
+    keys = key("credit"), key("budget", budget_nano=5), key("rpm", rpm=1)
+    await rig.allow(*keys, credit={"credit": Credit(9, 9)}, spent_nano={"budget": 5})
+    await rig.ask({}, headers=bearer("rpm"))
+    for name in ("credit", "budget", "rpm"):
+        refusal = await rig.ask(chat(), headers=bearer(name))
+        assert (refusal.status, refusal.headers["x-pool-limit"]) == (429, name)
+        assert (
+            ("not a rate limit" in refusal.error["message"]) == ("x-should-retry" in refusal.headers) == (name != "rpm")
+        )
+    client = await rig.connect(f"GET /v1/key HTTP/1.1\r\nhost: x\r\n{bearer('budget')}\r\n".encode())
+    assert await rig.answer(Spent(2)) == SpendingOf("budget")
+    assert (await client.response()).json["budget_left_usd"] == 3e-9

@@ -22,6 +22,7 @@ import pytest
 
 from pool.engines.vllm.client import EngineClient
 from router.dialects.requests import BY_PATH
+from tests.batches.conftest import ended, line, results, submit
 from tests.running import ROOT, Pool, eventually, survivors
 
 VLLM = os.environ.get("POOL_VLLM")
@@ -252,6 +253,47 @@ def test_the_recorded_requests_of_real_clients_are_served(pool, client, recordin
             body[route.limits[-1]] = 80 if body.get("tool_choice") == "required" else 2
         answer = client.post(str(client.base_url.join(path)), body=body, cast_to=str)
         assert re.search(r'"usage":\{|\[DONE]', answer) and '"error":{' not in answer, answer
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_conversation_of_three_turns_has_a_tool_call(client, stream):
+    def turn(given, previous=None, **fields):
+        fields = {"model": "chat", "temperature": 0, "max_output_tokens": 16, "previous_response_id": previous} | fields
+        if not stream:
+            return (response := client.responses.create(input=given, **fields)), response.output
+        events = list(client.responses.create(input=given, stream=True, **fields))
+        return events[-1].response, [it.item for it in events if it.type == "response.output_item.done"]
+
+    forced = {"tools": [{"type": "function", **WEATHER["function"]}], "tool_choice": "required"}
+    first, (call, *_) = turn("What is the weather in Oslo?", **forced, max_output_tokens=80)
+    assert json.loads(call.arguments)["city"] in ("Paris", "Oslo")
+    output = {"type": "function_call_output", "call_id": call.call_id, "output": "It is sunny."}
+    second, (message,) = turn([output], first.id)
+    third, _ = turn("And tomorrow?", second.id)
+    assert third.output_text and third.usage.input_tokens > second.usage.input_tokens + 5
+    assert client.responses.retrieve(third.id).previous_response_id == second.id
+    items = [it.to_dict() for it in client.responses.input_items.list(third.id, order="asc")]
+    assert [items[0]["role"], items[1]["type"], items[-3]["output"]] == ["user", "function_call", "It is sunny."]
+    by_reference = [{"type": "item_reference", "id": it["id"]} for it in items]
+    by_reference[1]["id"], by_reference[-2]["id"] = call.id, message.id  # as a client has them from a stream's events
+    assert turn(by_reference)[0].usage.input_tokens == third.usage.input_tokens
+
+
+def test_batches_run_on_each_endpoint_and_give_the_answers_of_live_requests(client):
+    bodies = {
+        "/v1/chat/completions": {"model": "chat", "max_tokens": 4, "temperature": 0},
+        "/v1/completions": {"model": "chat", "max_tokens": 4},
+        "/v1/responses": {"model": "chat", "max_output_tokens": 16},
+        "/v1/embeddings": {"model": "embed"},
+    }
+    texts, answers = {"short": ASK[0]["content"], "other": "Hello", "long": "word " * 9000}, {}
+    files = {url: [line(*each, url, **body) for each in texts.items()] for url, body in bodies.items()}
+    for url, batch in [(url, submit(client, lines, url)) for url, lines in files.items()]:
+        batch = ended(client, batch, 600)
+        answers[url], errors = results(client, batch.output_file_id), results(client, batch.error_file_id)
+        assert (answers[url].keys(), errors["long"]["response"]["status_code"]) == ({"short", "other"}, 400)
+    body = answers["/v1/chat/completions"]["short"]["response"]["body"]
+    assert body["choices"][0]["message"]["content"] == chat(client, max_tokens=4).choices[0].message.content
 
 
 def test_anthropics_limits_suit_a_small_model_that_cannot_think(messages):

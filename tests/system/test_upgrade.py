@@ -55,6 +55,7 @@ def test_an_upgrade_replaces_the_router_while_a_stream_and_a_connection_go_on(po
     client, before, catalog = pool.client(), serving(pool), pool.folder / "models.toml"
     stream, text = stream_of(pool.client(), "m", 30_000), catalog.read_text()
     catalog.write_text("not applied, and not valid")
+    stored = client.responses.create(model="m", input="Hello", max_output_tokens=1)
     pool.install("2.0")
     with steady_load(pool, "m"):
         assert pool.status()["version"] == "1.0"
@@ -64,6 +65,7 @@ def test_an_upgrade_replaces_the_router_while_a_stream_and_a_connection_go_on(po
     assert (status["version"], status["pid"], status["ready"]) == ("2.0", pool.process.pid, True)
     assert not set(serving(pool)) & set(before) and survivors(before) == before[1:]
     assert client.chat.completions.create(model="m", messages=HELLO, max_tokens=1).usage.completion_tokens == 1
+    assert client.responses.retrieve(stored.id) == stored
     assert next(stream).choices and pool.model("m")["in_flight"] == 1
     stream.close()
     eventually(lambda: not survivors(before))

@@ -110,3 +110,4 @@ class OperationStatus(Struct, frozen=True):
     report: Report | None = None  # Only `check` has a report.
     error: str | None = None
     exit_status: int | None = None  # The status with which a command exits, once the operation has ended.
+    actor: str = ""  # Who started it.

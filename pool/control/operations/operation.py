@@ -5,9 +5,12 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from pool.control.operations.messages import OperationStatus, Options, Phase, Progress, Result
 from pool.errors import PoolError
 from pool.node.preflight.report import Report
+from pool.store.audit import THE_POOL, Actor
 
 MAX_PROGRESS_LINES = 2000
 
@@ -18,6 +21,7 @@ class Operation:
     options: Options
     deadline: float
     is_background: bool = False  # One of the pool's own controllers submitted it.
+    actor: Actor = THE_POOL
     id: str = field(default_factory=lambda: f"op-{secrets.token_hex(6)}")
     phase: Phase = Phase.QUEUED
     progress: deque[Progress] = field(default_factory=lambda: deque(maxlen=MAX_PROGRESS_LINES))
@@ -54,7 +58,8 @@ class Operation:
     def status(self, now: float, after: int = 0) -> OperationStatus:
         """Describes the operation, with the lines of progress whose number is above `after`."""
         progress, error = [line for line in self.progress if line.number > after], self.error
+        status = OperationStatus(self.id, self.name, self.phase, None, progress, actor=self.actor.name)
         if not self.ended.is_set():
-            return OperationStatus(self.id, self.name, self.phase, round(max(self.deadline - now, 0), 1), progress)
-        outcome = (str(error), error.exit_status) if error else (None, 0)
-        return OperationStatus(self.id, self.name, self.phase, None, progress, self.result, self.report, *outcome)
+            return replace(status, seconds_left=round(max(self.deadline - now, 0), 1))
+        message, exit_status = (str(error), error.exit_status) if error else (None, 0)
+        return replace(status, result=self.result, report=self.report, error=message, exit_status=exit_status)

@@ -9,6 +9,7 @@ from pool.control.operations.messages import Options, Phase, Result
 from pool.control.operations.operation import Operation
 from pool.control.operations.transaction import Context, Transaction
 from pool.errors import PoolError
+from pool.store.audit import THE_POOL, Actor
 
 MAX_OPERATIONS = 100  # The queue remembers this many operations, and accepts no more unfinished ones.
 BACKGROUND = Options(deadline_s=2 * 3600)
@@ -39,14 +40,16 @@ class OperationQueue:
         if len(self._tasks) >= MAX_OPERATIONS:
             raise PoolError(f"{MAX_OPERATIONS} operations are already waiting. Try again when some have ended.")
 
-    def submit(self, name: str, work: Work, options: Options = BACKGROUND, *, resumed_id: str = "") -> Operation:
+    def submit(
+        self, name: str, work: Work, options: Options = BACKGROUND, actor: Actor = THE_POOL, *, resumed_id: str = ""
+    ) -> Operation:
         """`resumed_id` names an operation that the version before an upgrade began."""
         self.require_open()
         if options.overrides_others:
             self.cancel_background()
             for other in (other for other in self._tasks if other.phase is Phase.ROLLING_BACK):
                 other.shorten_deadline(self._context.clock() + FORCED_ROLLBACK_S)
-        operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND)
+        operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND, actor)
         operation.id = resumed_id or operation.id
         if not self.is_idle:
             ahead = next((other.name for other in self._tasks if self.started.is_set()), "the start of the pool")

@@ -1,7 +1,8 @@
-"""The router's two kinds of process, each with its latest report."""
+"""The router's processes, each with its latest report."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ from router.protocol import (
 )
 
 MAX_SILENCE_S = 5.0  # A working process reports every second.
+
+OnWorkerReport = Callable[["WorkerProcess", WorkerReport], None]
 
 
 def _environment(holdings: Holdings) -> dict[str, str]:
@@ -65,14 +68,22 @@ class WorkerProcess(HelperProcess[WorkerCommand, WorkerReport]):
     max_silence_s = MAX_SILENCE_S
 
     def __init__(
-        self, holdings: Holdings, log_file: Path, on_report: Callable[["WorkerProcess", WorkerReport], None]
+        self, name: str, module: str, fds: list[int], holdings: Holdings, log_file: Path, on_report: OnWorkerReport
     ) -> None:
-        fds = [each.fileno() for each in (holdings.api, holdings.taking, holdings.passing)]
-        command = [*python_module("router.worker"), holdings.authority.getsockname(), *map(str, fds)]
-        super().__init__("router worker", command, WorkerReport, log_file, _environment(holdings), pass_fds=fds)
+        command = [*python_module(module), holdings.authority.getsockname(), *map(str, fds)]
+        super().__init__(name, command, WorkerReport, log_file, _environment(holdings), pass_fds=fds)
         self.report: WorkerReport | None = None  # None until the present process serves.
         self.is_outgoing = False  # It runs the version from before an upgrade.
         self._on_report = on_report
+
+    @classmethod
+    def for_clients(cls, holdings: Holdings, log_file: Path, on_report: OnWorkerReport) -> Self:
+        fds = [each.fileno() for each in (holdings.api, holdings.taking, holdings.passing)]
+        return cls("router worker", "router.worker", fds, holdings, log_file, on_report)
+
+    @classmethod
+    def for_batches(cls, holdings: Holdings, log_file: Path, on_report: OnWorkerReport) -> Self:
+        return cls("batch runner", "router.batches", [], holdings, log_file, on_report)
 
     def stop(self, command: Stop) -> None:
         self.stopping = True

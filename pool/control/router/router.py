@@ -5,8 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 
 from pool.control.holdings import Holdings
 from pool.control.router.processes import AuthorityProcess, WorkerProcess
+from pool.control.shared_call import SharedCall
 from pool.control.supervisor import Clock
 from pool.control.waiting import until
 from pool.domain.desired import DEFAULT_DRAIN_S
@@ -26,17 +26,17 @@ from pool.telemetry.recorder import Recorder
 from router.protocol import (
     Access,
     AuthorityReport,
-    BilledCosts,
-    CostsWanted,
     ModelLoad,
     ModelSpec,
     Record,
     ReplicaLoad,
     Snapshot,
     Stop,
+    Storage,
     Sync,
     WorkerReport,
 )
+from router.questions import Ask, Keep, Reply
 
 SYNC_TIMEOUT_S = 2.0
 EXIT_S = 3.0
@@ -45,7 +45,6 @@ RETIRE_S = DEFAULT_DRAIN_S  # A retiring worker's streams get this long to finis
 BOTTLENECK_SHOWN_S = 60.0
 FULL_CORE = 0.9
 STALLED_S = 1.0  # An authority that has requests reports five times a second.
-MAX_COST_QUERIES, MAX_COST_QUERIES_OF_A_KEY = 32, 2
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +64,9 @@ class Router:
         holdings: Holdings,
         log_file: Path,
         access: Callable[[], Access],
+        storage: Callable[[], Storage],
+        answer: Callable[[Ask], Awaitable[Reply]],
+        keep: Callable[[Keep], None],
         ledger_writer: LedgerWriter,
         recorder: Recorder,
         clock: Clock,
@@ -73,13 +75,15 @@ class Router:
         self.workers: list[WorkerProcess] = []
         self._holdings, self._log = holdings, log_file
         self._access, self._ledger_writer, self._recorder, self._clock = access, ledger_writer, recorder, clock
+        self._storage, self._answer, self._keep_response = storage, answer, keep
+        self._batch_runner: WorkerProcess | None = None  # It runs only while there are batches.
+        self._shared_sync = SharedCall(self.sync)
         self._created = int(time.time())
         self._report = AuthorityReport(0, [], {}, {})
         self._reported_at, self._shed_at, self._shed = 0.0, -math.inf, 0
         self._was_authority_full = self.is_stopping = False
         self._serial = time.monotonic_ns()  # This is above any serial that an adopted process has seen.
         self._reported = asyncio.Event()
-        self._cost_queries: Counter[str] = Counter()  # By key.
         self._tasks: set[asyncio.Task[None]] = set()
         self.authority = self._new_authority()
 
@@ -119,9 +123,24 @@ class Router:
             for worker in self._active[count:]:
                 worker.stop(Stop(RETIRE_S, has_successor=True))
 
+    def run_batches(self, is_wanted: bool) -> None:
+        """Starts or stops the batch runner. An upgrade simply ends it, since it can go on from its files."""
+
+        async def run(runner: WorkerProcess) -> None:
+            try:
+                await runner.run()
+            finally:
+                self._batch_runner = None
+
+        if is_wanted and not (self._batch_runner or self.is_stopping):
+            self._batch_runner = WorkerProcess.for_batches(self._holdings, self._log, self._on_worker_report)
+            self._spawn(run(self._batch_runner))
+        elif self._batch_runner and not is_wanted:
+            self._batch_runner.stop(Stop(EXIT_S))
+
     def route(self, models: tuple[ModelSpec, ...]) -> None:
         share = self._recorder.sampled_share
-        self.authority.publish(Snapshot(models, access=self._access(), sampled_share=share, created=self._created))
+        self.authority.publish(Snapshot(models, {}, self._access(), share, self._created, self._storage()))
 
     def replica_load(self, instance_id: str, now: float) -> ReplicaLoad | None:
         load = self._report.replicas.get(instance_id)
@@ -148,6 +167,11 @@ class Router:
                 )
                 return True
         return False
+
+    async def hear_other_workers(self) -> None:
+        """Returns once every worker has reported all that it has done, for a worker that has just done so itself."""
+        if len(self.workers) > 1 and not await self._shared_sync():
+            raise PoolError("The pool's router did not answer.")
 
     async def pause(self, undo: contextlib.ExitStack) -> None:
         for process in self._processes:
@@ -199,12 +223,13 @@ class Router:
 
     def stop(self, grace_s: float) -> None:
         self.is_stopping = True
+        self.run_batches(False)
         for worker in self.workers:
             worker.stop(Stop(grace_s))
 
     async def stopped(self, grace_s: float) -> None:
         """Waits for the workers to finish, and then ends the authority, whose last report has what it learned."""
-        await until(lambda: not self.workers, grace_s + EXIT_S)
+        await until(lambda: not (self.workers or self._batch_runner), grace_s + EXIT_S)
         await self._stop_authority(self.authority)
 
     async def close(self) -> None:
@@ -215,14 +240,14 @@ class Router:
 
     @property
     def _processes(self) -> list[AuthorityProcess | WorkerProcess]:
-        return [self.authority, *self.workers]
+        return [self.authority, *self.workers, *filter(None, [self._batch_runner])]
 
     @property
     def _active(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers if not (worker.stopping or worker.is_outgoing)]
 
     def _new_worker(self) -> WorkerProcess:
-        return WorkerProcess(self._holdings, self._log, self._on_worker_report)
+        return WorkerProcess.for_clients(self._holdings, self._log, self._on_worker_report)
 
     def _new_authority(self) -> AuthorityProcess:
         def worker_pids() -> list[int]:
@@ -270,30 +295,24 @@ class Router:
         self._note(report.records, 0)
 
     def _on_worker_report(self, worker: WorkerProcess, report: WorkerReport) -> None:
-        if worker.report and report.load.shed > worker.report.load.shed:
+        if worker.report and worker in self.workers and report.load.shed > worker.report.load.shed:
             self._shed += report.load.shed - worker.report.load.shed
             if self._clock() < self._reported_at + STALLED_S:  # No number of workers cures a stalled authority.
                 self._shed_at, self._was_authority_full = self._clock(), self._report.busy >= FULL_CORE
         self._note(report.records, report.lost_records)
-        if report.costs_wanted:
-            self._spawn(self._answer(worker, report.costs_wanted))
+        if report.keep:
+            self._keep_response(report.keep)
+        if report.ask:
+            self._spawn(self._reply(worker, report.ask))
 
     def _note(self, records: list[Record], lost: int) -> None:
         self._reported.set()
         # A self-test's overload must not be billed, raise an alert or move a GPU.
         records = [record for record in records if record.key != OWN_NAME]
-        self._ledger_writer.note(records)
+        self._ledger_writer.note(it for it in records if not it.batch)  # A line is billed from its stored result.
         self._recorder.note(records, lost, self._clock())
 
-    async def _answer(self, worker: WorkerProcess, wanted: CostsWanted) -> None:
-        asker, queries = worker.pid, self._cost_queries
-        if queries.total() >= MAX_COST_QUERIES or queries[wanted.key] >= MAX_COST_QUERIES_OF_A_KEY:
-            return worker.send(BilledCosts(wanted.serial, None, is_busy=True))
-        queries[wanted.key] += 1
-        try:
-            has_all_records = len(self.workers) == 1 or await self.sync()  # The asker sent its own with the question.
-            costs = await self._ledger_writer.costs(wanted) if has_all_records else BilledCosts(wanted.serial, None)
-        finally:
-            queries[wanted.key] -= 1
+    async def _reply(self, worker: WorkerProcess, ask: Ask) -> None:
+        asker, reply = worker.pid, await self._answer(ask)
         if worker.pid == asker:  # A new worker numbers its questions from the start again.
-            worker.send(costs)
+            worker.send(reply)

@@ -27,9 +27,11 @@ from pool.node.helper_process import HelperHandle
 from pool.node.preflight.evidence import Evidence
 from pool.node.preflight.report import Report
 from pool.sizing.shape import Shape
-from pool.store import costs, desired_state, keys, ledger, spending
+from pool.store import costs, desired_state, keys, ledger_schema, response_tables, spending
+from pool.store.audit import THE_POOL, Actor
 from pool.store.desired_state import StoredState
 from pool.telemetry.journal import Event
+from router.batches import store as batch_store
 from router.messages import PROTOCOL
 from router.protocol import Task
 
@@ -38,9 +40,11 @@ RESTART = "It cannot be taken up in place. Restart the pool with `pool down` and
 _FORMATS = {
     "target.json": desired_state.VERSION,
     "keys.json": keys.VERSION,
-    "ledger.db": ledger.VERSION,
+    "ledger.db": ledger_schema.VERSION,
     "spending.json": spending.VERSION,
     "costs.json": costs.VERSION,
+    "responses.db": response_tables.VERSION,
+    "batches.db": batch_store.VERSION,
 }
 
 
@@ -219,6 +223,7 @@ class Handover(Struct, frozen=True):
     hash_seed: int = 0
     ray_head: HelperHandle | None = None
     router: RouterHandle = RouterHandle()
+    actor: Actor = THE_POOL  # Who asked for the upgrade.
 
     @property
     def helpers(self) -> list[HelperHandle]:

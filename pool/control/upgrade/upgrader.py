@@ -33,16 +33,20 @@ from pool.control.upgrade.rehearse import REINSTALL, rehearse
 from pool.control.waiting import until
 from pool.errors import PoolError
 from pool.node import code
+from pool.node.child import keep_descriptor
 from pool.serve.launcher import ServeLauncher
 from pool.store.folder import StateFolder
 from pool.store.key_watcher import KeyWatcher
 from pool.store.ledger_writer import LedgerWriter
+from pool.store.responses import ResponseStore
 from pool.telemetry.recorder import Recorder
 from router.http.listener import Listener
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 LAST_ANSWERS_S = 3.0  # Commands and scrapes that are under way get this long.
 DRIVER_S = 180.0
+
+_RESPONSES = "responses"
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,12 @@ class Takeover:
     def is_committed(self) -> bool:
         return not self.path.exists()
 
+    def responses(self) -> bytes:
+        """Returns the stored responses that the last version held in memory."""
+        if (descriptor := self.handover.descriptors.get(_RESPONSES)) is None:
+            return b""
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+
 
 @dataclass
 class Upgrader:
@@ -76,6 +86,7 @@ class Upgrader:
     launcher: ServeLauncher
     ledger_writer: LedgerWriter
     key_watcher: KeyWatcher
+    responses: ResponseStore
     recorder: Recorder
     save_costs: Callable[[], Awaitable[None]]
     listeners: Collection[Listener]  # Those of the admin socket and the ops port.
@@ -90,9 +101,9 @@ class Upgrader:
         operation.can_be_cancelled = False
         transaction.say("", "Handing the pool over to it.")
         with contextlib.ExitStack() as undo:
-            await self._pause(undo)
+            descriptors = await self._pause(undo)
             self._require_nothing_to_lose()
-            self._execute(self._describe(operation.id), undo)
+            self._execute(replace(self._describe(operation.id), descriptors=descriptors, actor=operation.actor), undo)
 
     async def take_over(self, takeover: Takeover) -> None:
         """Adopts all that the old version ran, and goes on with its operation."""
@@ -109,7 +120,7 @@ class Upgrader:
         await self.router.adopt(handover.router, are_outgoing=not takeover.failure)
         (queue := self.plane.queue).started.set()
         operation = queue.submit(
-            "`pool upgrade`", lambda _: self._finish(takeover), Upgrade(), resumed_id=handover.operation
+            "`pool upgrade`", lambda _: self._finish(takeover), Upgrade(), handover.actor, resumed_id=handover.operation
         )
         operation.can_be_cancelled = False
 
@@ -143,8 +154,9 @@ class Upgrader:
     async def _hand_back(self, before: Handover, failure: str) -> NoReturn:
         try:
             with contextlib.ExitStack() as undo:
-                await self._pause(undo)
-                handover = replace(self._describe(before.operation), release=before.release, code=before.code)
+                kept = {"release": before.release, "code": before.code, "actor": before.actor}
+                descriptors = await self._pause(undo)
+                handover = replace(self._describe(before.operation), descriptors=descriptors, **kept)
                 self._execute(handover, undo, failure)
         except PoolError as error:
             raise PoolError(
@@ -155,7 +167,7 @@ class Upgrader:
     def _require_nothing_to_lose(self) -> None:
         if any(it.phase is Phase.QUEUED and not it.is_background for it in self.plane.queue.operations.values()):
             raise PoolError("Another command is waiting, and an upgrade would lose it. Upgrade once that has ended.")
-        if self.key_watcher.problem and self.key_watcher.keys is not None:
+        if self.key_watcher.has_lost_its_file:
             raise PoolError(f"An upgrade now would lose the keys. {self.key_watcher.problem}")
 
     def _describe(self, operation: str) -> Handover:
@@ -163,8 +175,8 @@ class Upgrader:
         address = self.launcher.cluster.head.address
         return Handover(VERSION, self.release, self.code, operation, facts.facts_of(self.plane), address)
 
-    async def _pause(self, undo: contextlib.ExitStack) -> None:
-        """Stops taking commands and reports, and writes what is held in memory."""
+    async def _pause(self, undo: contextlib.ExitStack) -> dict[str, int]:
+        """Stops taking commands and reports, and writes what is held in memory. Returns the descriptors of that."""
         await self._pause_listeners(undo)
         with contextlib.suppress(PoolError):  # The handover has the costs too.
             await self.save_costs()
@@ -172,14 +184,16 @@ class Upgrader:
         await self.router.pause(undo)
         await self.ledger_writer.pause(undo)
         await self.recorder.write_log()
+        image = await self.responses.image()
         if self.router.is_stopping:
             raise PoolError("The pool is stopping.")
+        return _in_memory_file(_RESPONSES, image, undo)
 
     def _execute(self, handover: Handover, undo: contextlib.ExitStack, failure: str | None = None) -> NoReturn:
         """Executes the installed version, or after a failure the version that `handover` names."""
         replace(
             handover,
-            descriptors=self.holdings.keep(undo),
+            descriptors=handover.descriptors | self.holdings.keep(undo),
             hash_seed=self.holdings.hash_seed,
             ray_head=self.launcher.cluster.head.handle(undo),
             router=self.router.handle(undo),
@@ -200,6 +214,15 @@ class Upgrader:
         connections = [connection for listener in self.listeners for connection in listener.connections]
         # The request of `pool upgrade` itself stays open.
         await until(lambda: sum(each.serving for each in connections) <= 1, LAST_ANSWERS_S)
+
+
+def _in_memory_file(name: str, contents: bytes, undo: contextlib.ExitStack) -> dict[str, int]:
+    """Returns a descriptor under that name. The handover file is on the disk, which prompts must not reach."""
+    if sys.platform != "linux" or not contents:
+        return {}
+    with open(os.memfd_create(name), "wb") as file:
+        file.write(contents)
+        return {name: keep_descriptor(file.fileno(), undo)}
 
 
 def _reap_others(adopted: set[int]) -> None:
