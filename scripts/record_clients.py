@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MAX_TEXT = 60
 MAX_REQUESTS = 6
 TIMEOUT_S = 120
+REFERS_TO_STORE = re.compile(rb'"item_reference"|"previous_response_id": ?"')  # no other pool could serve it again
 PRIVATE_FIELDS = ("user_id", "x-codex-turn-metadata")
 
 
@@ -57,6 +58,7 @@ async def record(example: Path, options: argparse.Namespace) -> bool:
         async with aiohttp.request(request.method, options.url + request.path_qs, data=body, headers=headers) as answer:
             if request.method == "POST":
                 statuses.append(answer.status)
+            if request.method == "POST" and not REFERS_TO_STORE.search(body):
                 requests.append({"path": request.path_qs, "body": without_prose(json.loads(body))})
             return web.Response(body=await answer.read(), status=answer.status, content_type=answer.content_type)
 

@@ -17,3 +17,7 @@ def get_weather(city: str) -> str:
 
 agent = Agent(name="forecaster", model="chat", instructions="Be brief.", tools=[get_weather])
 print(Runner.run_sync(agent, "What is the weather in Oslo?").final_output)
+
+# This way, each request has only its new items, and the pool adds the stored ones.
+first = Runner.run_sync(agent, "What is the weather in Oslo?", auto_previous_response_id=True)
+print(Runner.run_sync(agent, "And tomorrow?", previous_response_id=first.last_response_id).final_output)

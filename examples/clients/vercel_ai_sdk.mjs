@@ -9,10 +9,10 @@ const openai = createOpenAI({ baseURL: `${POOL_URL}/v1`, apiKey });
 const cohere = createCohere({ baseURL: `${POOL_URL}/v2`, apiKey });
 const getWeather = tool({ inputSchema: z.object({ city: z.string() }), execute: ({ city }) => `It is sunny in ${city}.` });
 
-for (const model of [openai("chat"), openai.chat("chat")]) {
+// By default, later turns refer to the items that the pool has stored. With store: false, they repeat the items.
+for (const [model, settings] of [[openai("chat"), {}], [openai("chat"), { store: false }], [openai.chat("chat"), {}]]) {
   const messages = [{ role: "user", content: "What is the weather in Oslo?" }];
-  // Without store: false, later turns refer to stored items, which the pool does not have.
-  const options = { model, tools: { getWeather }, stopWhen: stepCountIs(3), providerOptions: { openai: { store: false } } };
+  const options = { model, tools: { getWeather }, stopWhen: stepCountIs(3), providerOptions: { openai: settings } };
   const first = streamText({ ...options, messages });
   messages.push(...(await first.response).messages, { role: "user", content: "And tomorrow?" });
   console.log(await streamText({ ...options, messages }).text);

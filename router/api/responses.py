@@ -78,4 +78,4 @@ def _listed(item_id: str, item: Item) -> dict[str, Any]:
 
 
 def _not_found(response_id: str) -> errors.ApiError:
-    return errors.api_error(404, "response_not_found", not_stored("response", response_id), param="response_id")
+    return errors.api_error(404, "response_not_found", not_stored("Response", response_id), param="response_id")

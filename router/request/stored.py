@@ -104,7 +104,7 @@ class StoredContext:
             return []
         previous: Keep | None = await ask(FindResponse(self._owner, self.previous_id, True), Keep | None)
         if previous is None:
-            message = not_stored("response", self.previous_id)
+            message = not_stored("Previous response", self.previous_id)
             raise errors.api_error(400, "previous_response_not_found", message, param="previous_response_id")
         return previous.input + previous.output
 
@@ -114,13 +114,13 @@ class StoredContext:
             _refuse_too_large()
         found = {item.id: item for item in items or ()}
         for missing in (each for each in ids if each not in found):
-            raise errors.api_error(400, "item_not_found", not_stored("item", missing), param="input")
+            raise errors.api_error(400, "item_not_found", not_stored("Item", missing), param="input")
         return found
 
 
 def not_stored(kind: str, its_id: str) -> str:
     return (
-        f"The {kind} {errors.quoted(its_id)} was not found for this API key. It was sent with `store: false`, was "
+        f"{kind} with id {errors.quoted(its_id)} not found for this API key. It was sent with `store: false`, was "
         "never completed, or has been deleted or forgotten. Send the whole conversation in 'input'."
     )
 

@@ -28,5 +28,6 @@ def ended(client, batch, timeout_s=60):
 def results(client, file_id):
     """Returns a result file's lines by custom id, each of which must be there once."""
     lines = list(map(json.loads, client.files.content(file_id).content.splitlines())) if file_id else []
-    assert len(by_id := {each["custom_id"]: each for each in lines}) == len(lines)
+    by_id = {each["custom_id"]: each for each in lines}
+    assert len(by_id) == len(lines)
     return by_id

@@ -77,7 +77,8 @@ def test_a_cancelled_batch_keeps_what_has_finished_and_accounts_for_every_line(c
     batch = submit(client, [line("done"), line("left", "stuck")])
     eventually(lambda: client.batches.retrieve(batch.id).request_counts.completed)
     assert client.batches.cancel(batch.id).status == "cancelling"
-    assert (batch := ended(client, batch)).status == client.batches.cancel(batch.id).status == "cancelled"
+    batch = ended(client, batch)
+    assert batch.status == client.batches.cancel(batch.id).status == "cancelled"
     assert list(results(client, batch.output_file_id)) == ["done"]
     assert results(client, batch.error_file_id)["left"]["error"]["code"] == "batch_cancelled"
 

@@ -70,9 +70,8 @@ async def test_prompts_are_on_the_disk_only_while_the_operator_says_so(store, tm
     store.keep(keep("2", "second secret"))
     assert await store.answer(DeleteResponse("a", "2")) == (True, True)
     assert b"first secret" in on_disk(tmp_path) and b"second secret" not in on_disk(tmp_path)
-    assert await has(
-        restarted := ResponseStore(tmp_path / "responses.db", lambda: PoolTable(keep_responses_days=1)), "1"
-    )
+    restarted = ResponseStore(tmp_path / "responses.db", lambda: PoolTable(keep_responses_days=1))
+    assert await has(restarted, "1")
     await restarted.close()
     store.configure()
     assert await has(store, "1") and on_disk(tmp_path) == b""

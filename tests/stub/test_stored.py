@@ -42,8 +42,9 @@ def test_a_deleted_or_unstored_response_is_not_found_and_later_turns_live_on(res
         for use in (responses.retrieve, responses.delete, responses.input_items.list):
             with pytest.raises(openai.NotFoundError):
                 use(gone.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+        with pytest.raises(openai.BadRequestError, match="Previous response with id") as refusal:
             responses.create(model="m", input="Hi", previous_response_id=gone.id)
+        assert refusal.value.code == "previous_response_not_found"
     with pytest.raises(openai.BadRequestError, match="store: false"):
         responses.create(model="m", input=[{"type": "item_reference", "id": unstored.output[0].id}])
     assert responses.create(model="m", input='{"type": "item_reference"}').output_text

@@ -245,8 +245,8 @@ def test_messages_call_a_tool_and_take_its_result(messages, stream):
 
 @pytest.mark.parametrize("recording", sorted(ROOT.glob("tests/clients/*.jsonl")), ids=lambda path: path.stem)
 def test_the_recorded_requests_of_real_clients_are_served(pool, client, recording):
-    for line in recording.read_text().splitlines():
-        path, body = (request := json.loads(line))["path"], request["body"]
+    for request in map(json.loads, recording.read_text().splitlines()):
+        path, body = request["path"], request["body"]
         if body["model"].startswith("claude-"):
             body["model"] = "chat"
         if (route := BY_PATH[path.partition("?")[0]]).task == "generate":  # a CPU is too slow for the whole answer

@@ -17,12 +17,12 @@ SHORT = {"max_tokens": 2}
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    with stub_engine(folder := tmp_path_factory.mktemp("customer")) as url:
-        with Pool(folder, f'[pool]\nrouter_workers = 2\n[models.m]\nurls = ["{url}"]\n{PRICE}').up() as pool:
-            pool.ops = httpx.Client(base_url=pool.status()["ops_url"], verify=False, timeout=30)
-            pool.anyone = pool.client()
-            assert pool.ops.get("/admin/v1/keys", headers={"authorization": "Bearer"}).status_code == 401
-            yield pool
+    catalog = '[pool]\nrouter_workers = 2\n[models.m]\nurls = ["{}"]\n'
+    folder = tmp_path_factory.mktemp("customer")
+    with stub_engine(folder) as url, Pool(folder, catalog.format(url) + PRICE).up() as pool:
+        pool.ops, pool.anyone = httpx.Client(base_url=pool.status()["ops_url"], timeout=30), pool.client()
+        assert pool.ops.get("/admin/v1/keys", headers={"authorization": "Bearer"}).status_code == 401  # with no token
+        yield pool
 
 
 @pytest.fixture
