@@ -8,14 +8,15 @@ import itertools
 import math
 import random
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pool.bench.agents import AgentRun
 from pool.bench.results import Sample, SampleStatus
 from pool.bench.virtual_time import SharedGpu, Timeline
-from pool.bench.workload import PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
+from pool.bench.workload import BATCH_REFILL_S, BATCH_WINDOW, PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
@@ -54,6 +55,7 @@ class _InFlight:
     sample: Sample | None  # None for a slice
     ticket: Ticket
     flight: Flight | None
+    engine: Engine
     steps: int = 0
     admitted_at: float = 0
 
@@ -149,6 +151,8 @@ class Simulation:
     def _begin(self, load: Load) -> list[Sample]:
         samples: list[Sample] = []
         self._began_at, ends_at = self.now, self.now + load.seconds
+        if load.is_batch:
+            return self._begin_batch(load)
 
         def send(request: RequestSpec) -> None:
             samples.append(sample := Sample(request, self.now - self._began_at))
@@ -176,6 +180,28 @@ class Simulation:
             arrive(None)
         return samples
 
+    def _begin_batch(self, load: Load) -> list[Sample]:
+        """Keeps a window of lines waiting, and sends a refused line again. Each try has a sample of its own."""
+        samples: list[Sample] = []
+        again, ends_at = deque[RequestSpec](), self.now + load.seconds
+
+        def send() -> None:
+            if self.now < ends_at and (request := again.popleft() if again else next(load.requests, None)):
+                line = replace(request, stream=not self._generates, flex=True, is_batch=True)
+                samples.append(sample := Sample(line, self.now - self._began_at))
+                self._on_end[sample] = retry
+                self._submit(sample, on_decision=lambda: self._at(self.now + BATCH_REFILL_S, send))
+            elif self.now < ends_at:
+                self._at(self.now + REFUSED_PAUSE_S, send)
+
+        def retry(sample: Sample) -> None:
+            if sample.retry_after_s:
+                self._at(self.now + sample.retry_after_s, partial(again.append, sample.request))
+
+        for _ in range(BATCH_WINDOW):
+            self._at_once(send)
+        return samples
+
     def _run_for(self, seconds: float) -> None:
         ends_at = self.now + seconds
         self._timeline.run_while(lambda: self.now < ends_at or self._open > 0)
@@ -199,7 +225,7 @@ class Simulation:
         ticket = self.admission.start_probe(replica, probe, self._demand(request), self.now, dismiss)
         self._decide(Sample(request, self.now), ticket)
 
-    def _submit(self, sample: Sample) -> None:
+    def _submit(self, sample: Sample, on_decision: Callable[[], object] = lambda: None) -> None:
         self._open += 1
         is_decided = False
 
@@ -209,6 +235,10 @@ class Simulation:
                 self._follow_slices(sample.request, ticket)
                 if is_decided := ticket.stage not in (Stage.WAITING, Stage.SLICING):
                     self._decide(sample, ticket)
+                    on_decision()
+            elif ticket.stage is Stage.REFUSED:
+                self._stop(ticket)
+                self._decide(sample, ticket)
 
         follow(self.admission.submit(self._demand(sample.request), self.now, on_change=partial(self._at_once, follow)))
 
@@ -220,11 +250,10 @@ class Simulation:
             del self._calls[sequence]
         if ticket.stage is Stage.SLICING and ticket not in self._slices:
             assert ticket.replica
-            engine, call = self._engines[ticket.replica.name], _InFlight(None, ticket, ticket.flight)
-            sequence = _sequence(request, 1)
+            engine, sequence = self._engines[ticket.replica.name], _sequence(request, 1)
             self._slices[ticket] = engine, sequence
             try:
-                self._send(engine, sequence, call)
+                self._send(sequence, _InFlight(None, ticket, ticket.flight, engine))
             except ValueError:
                 del self._slices[ticket]
                 self.admission.finish_slice(ticket, None, self.now)
@@ -244,10 +273,11 @@ class Simulation:
             conversation_id=request.conversation_id,
             has_tools=bool(request.history),
             adapter=request.adapter,
+            is_batch=request.is_batch,
         )
 
     def _decide(self, sample: Sample, ticket: Ticket) -> None:
-        call, request = _InFlight(sample, ticket, ticket.flight, admitted_at=self.now), sample.request
+        request = sample.request
         if ticket.replica is None:
             sample.status, sample.flex = SampleStatus.REFUSED, ticket.flex
             sample.retry_after_s = ticket.refusal.retry_after_s if ticket.refusal else None
@@ -257,12 +287,13 @@ class Simulation:
         steps = 1 + math.ceil((request.output_tokens - 1) / tokens_per_step)
         sequence = _sequence(request, steps)
         try:
-            self._send(engine, sequence, call)
+            self._send(sequence, _InFlight(sample, ticket, ticket.flight, engine, admitted_at=self.now))
         except ValueError as error:
             sample.error = str(error)
             self._end(sample, ticket, None)
 
-    def _send(self, engine: Engine, sequence: stub.Sequence, call: _InFlight) -> None:
+    def _send(self, sequence: stub.Sequence, call: _InFlight) -> None:
+        engine = call.engine
         engine.scheduler.add(sequence)
         self._calls[sequence] = call
         if not engine.stepping:
@@ -317,11 +348,15 @@ class Simulation:
         self._end(sample, ticket, Result(sample.prompt_tokens, sample.output_tokens, cached, engine_ttft_s))
 
     def _abort(self, ticket: Ticket) -> None:
-        for sequence in [sequence for sequence, call in self._calls.items() if call.ticket is ticket]:
-            assert ticket.replica
-            self._engines[ticket.replica.name].scheduler.abort(sequence)
-            del self._calls[sequence]
+        if self._stop(ticket):
             self.admission.end(ticket, None, self.now)
+
+    def _stop(self, ticket: Ticket) -> bool:
+        """Aborts a request in its engine. Returns whether it was still running."""
+        sequence = next((sequence for sequence, call in self._calls.items() if call.ticket is ticket), None)
+        if sequence:
+            self._calls.pop(sequence).engine.scheduler.abort(sequence)
+        return sequence is not None
 
     def _end(self, sample: Sample, ticket: Ticket, result: Result | None) -> None:
         self.admission.end(ticket, result, self.now)

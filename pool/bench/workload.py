@@ -9,6 +9,7 @@ from router.admission.ticket import Caller
 
 PART_TOKENS = 512
 REFUSED_PAUSE_S = 1.0  # before a closed-loop user tries again
+BATCH_WINDOW, BATCH_REFILL_S = 32, 0.05  # the lines that a batch keeps waiting, and how soon it replaces one
 WARM_UP_SHARE = 0.15  # the share of a run that its summary leaves out
 
 
@@ -24,6 +25,7 @@ class RequestSpec:
     history: tuple[int, ...] = ()  # an id for each turn of its conversation so far, with its own last
     conversation_id: str | None = None
     adapter: str = ""  # only in a simulation
+    is_batch: bool = False  # a line of a batch; only in a simulation
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Load:
     seconds: float  # how long requests are sent for
     users: int | None = None
     ramp_s: float | None = None  # the time over which users join; by default, half of the warm-up
+    is_batch: bool = False  # the requests are lines, of which BATCH_WINDOW are kept waiting; only in a simulation
 
     def start_of(self, user: int) -> float:
         """Returns when a user joins. Users join one by one, so that their requests do not stay in step."""

@@ -32,6 +32,7 @@ MAX_FIRST_TURNS = 32  # the most waiting first turns for which a home is sought 
 MAX_REFUSED_STREAMS, MAX_REFUSED_S = 8, 120.0
 
 _NO_HOME = "This request was likely to begin a conversation, and the replicas' room was held for those that were live."
+_NO_ROOM_LEFT = "Live traffic, or older lines, left no room for this line of a batch."
 
 
 class Admission:
@@ -57,7 +58,7 @@ class Admission:
         return self.dispatcher.waiting + len(self._first_turns)
 
     def tickets(self) -> list[Ticket]:
-        """Returns the tickets that are waiting."""
+        """Returns the live requests that are waiting. The lines of batches always wait, and are no sign of load."""
         return [*self.dispatcher.tickets(), *self._first_turns]
 
     def configure(self, sla: Sla, replicas: Sequence[ReplicaSpec], context_length: int | None = None) -> None:
@@ -86,6 +87,13 @@ class Admission:
         profile, candidates = self.profile, self.fleet.usable(now, demand.avoided, demand.adapter)
         arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
         self._open_tickets += 1
+        if demand.is_batch:
+            ticket = Ticket(demand, arrived_at, tokens, terms.of_line(profile, demand, tokens, now), on_change)
+            if is_shed:
+                ticket.refuse(Refusal("", SOONEST_S, is_shed=True))
+            else:
+                self.dispatcher.add(ticket, now)
+            return ticket
         if not profile.sla.enforce:
             ticket = Ticket(demand, arrived_at, tokens, Terms(Line.STANDARD, demand.flex), on_change)
             self.dispatcher.start_anyway(ticket, candidates, now)
@@ -139,14 +147,19 @@ class Admission:
             ticket.move(Stage.REFUSED)
         return ticket
 
-    def adopt(self, demand: Demand, replica_name: str, flex: bool, due_at: float, now: float) -> Ticket:
-        """Returns the ticket of a request that an earlier authority placed, and that is still running."""
+    def adopt(self, demand: Demand, replica_name: str, flex: bool, due_at: float, now: float, on_change: OnChange | None = None) -> Ticket:
+        """Returns the ticket of a request that an earlier authority placed, and that is still running.
+
+        `on_change` hears only of later changes, such as the preemption of a batch's line.
+        """
         self._open_tickets += 1
         candidate, tokens, demand = self.fleet.candidates[replica_name], self._tokens(demand), demand.keyed()
         turn = self.conversations.begin_turn(demand, tokens, False, now)
-        ticket = Ticket(demand, now, tokens, Terms(Line.FLEX if flex else Line.STANDARD, flex), turn=turn)
+        line = Line.BATCH if demand.is_batch else Line.FLEX if flex else Line.STANDARD
+        ticket = Ticket(demand, now, tokens, Terms(line, flex or demand.is_batch), turn=turn)
         flight = replace(candidate.replica.plan(ticket, 0, now), prefill_s=max(due_at - now, 0), is_delayed=True)
         self.dispatcher.start(ticket, candidate, flight, now)
+        ticket.listen(on_change)
         return ticket
 
     def adopt_unmetered(self, demand: Demand, replica_name: str, now: float) -> Ticket:
@@ -169,6 +182,8 @@ class Admission:
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
         """Records a request's first token. `chunks` returns how many chunks its stream has delivered so far."""
         replica, flight = ticket.replica, ticket.flight
+        if ticket.stage is Stage.REFUSED:  # the token of a batch's line has crossed its preemption
+            return
         assert replica and flight
         queued = replica.progress.has_queued(flight, now)
         replica.first_token(flight, chunks, now)
@@ -219,7 +234,8 @@ class Admission:
 
         Call this every TICK_S, and start each returned probe at once with `start_probe`.
         """
-        if now < self._rest_until and not (self.dispatcher.waiting or self.fleet.calibrating):
+        is_busy = self.dispatcher.waiting or self.dispatcher.batch.waiting or self.fleet.calibrating
+        if now < self._rest_until and not is_busy:
             return []
         self._rest_until = now + (tuning.REST_S if self._open_tickets else tuning.FIT_S)
         self.fleet.observe(now)
@@ -233,7 +249,7 @@ class Admission:
         return list(self.prober.due(now, bool(self.dispatcher.waiting)))
 
     def refuse_all(self, now: float) -> None:
-        for ticket in self.tickets():
+        for ticket in [*self.tickets(), *self.dispatcher.batch.waiting]:
             self._refuse(ticket, now)
 
     def _tokens(self, demand: Demand) -> float:
@@ -265,7 +281,7 @@ class Admission:
 
     def _refuse_unloaded(self, now: float) -> None:
         """Refuses the requests whose adapter has left the replicas, since no room would help them."""
-        for ticket in self.tickets() if self.fleet.routable else ():
+        for ticket in [*self.tickets(), *self.dispatcher.batch.waiting] if self.fleet.routable else ():
             if not self.fleet.serving(ticket.demand.adapter):
                 self._refuse(ticket, now)
 
@@ -274,6 +290,8 @@ class Admission:
             self.fleet.changed[candidate] = None
             if not replica.in_flight and self.dispatcher.waiting:  # a busy replica has work until the next tick
                 self.dispatcher.serve(now)
+            if self.dispatcher.batch.waiting:
+                self.dispatcher.serve_lines(now, candidate)
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:
         if ticket in self._first_turns:
@@ -283,6 +301,8 @@ class Admission:
     def _refuse(self, ticket: Ticket, now: float, has_no_home: bool = False) -> None:
         """Refuses a request and sets its Retry-After. The client gets a 429, or a 503 with no replica left."""
         self._dequeue(ticket, now)
+        if ticket.demand.is_batch:
+            return ticket.refuse(Refusal(_NO_ROOM_LEFT, SOONEST_S))
         if ticket.work_s:  # its slices had begun
             self.dispatcher.charge(ticket, ticket.slicing.spent_s if ticket.slicing else 0, now)
         demand, profile = ticket.demand, self.profile

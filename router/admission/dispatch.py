@@ -1,12 +1,13 @@
 """Holds the waiting requests, and starts each on the best replica that the rule allows.
 
-Later turns of live conversations go first, then standard requests, then flex.
+Later turns of live conversations go first, then standard requests, then flex, and last the lines of batches.
 """
 
-from router.admission import routing, rule, slices, tuning
+from router.admission import preemption, routing, rule, slices, tuning
 from router.admission.conversations.tracker import Conversations, Link
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
+from router.admission.queues.batch import BatchQueue
 from router.admission.queues.flex import FlexQueue
 from router.admission.queues.standard import StandardQueue
 from router.admission.replica.flight import Flight
@@ -20,6 +21,7 @@ class Dispatcher:
         self.turns = FairQueue(shares)
         self.standard = StandardQueue(shares, self._try)
         self.flex = FlexQueue(shares, self._try)
+        self.batch = BatchQueue(fleet, self.start)
         self._queues = {Line.TURNS: self.turns, Line.STANDARD: self.standard.waiting, Line.FLEX: self.flex.waiting}
         self._fleet = fleet
         self._shares = shares
@@ -48,11 +50,17 @@ class Dispatcher:
                 self.flex.pass_time(now, len(self._fleet.routable), bool(self.standard.waiting))
                 self.flex.waiting.add(ticket)
                 self.flex.serve(self._open_to_newcomers(now), now)
+            case Line.BATCH:
+                is_first = not self.batch.waiting  # otherwise the replicas have just been found to have no room
+                self.batch.waiting.add(ticket)
+                if is_first:
+                    self.serve_lines(now)
 
     def remove(self, ticket: Ticket, now: float) -> None:
         if ticket.stage is Stage.SLICING:
             self._cut_slice(ticket, now)
-        if (queue := self._queues.get(ticket.terms.line)) is not None and ticket in queue:
+        queue = self.batch.waiting if ticket.demand.is_batch else self._queues.get(ticket.terms.line)
+        if queue is not None and ticket in queue:
             queue.remove(ticket)
 
     def tick(self, now: float) -> list[Ticket]:
@@ -62,13 +70,18 @@ class Dispatcher:
         for replica, ticket in list(self._slices.items()):
             if not fleet.is_routable(replica) or slices.must_end(replica, self._is_urgent(ticket, now), now):
                 self._cut_slice(ticket, now)
+        self.batch.tick(now)
         fleet.changed.clear()
         for candidate in fleet.candidates.values():
             (candidate.refresh if self.waiting else candidate.note_change)(now)
         self.serve(now)
         self.flex.claim_replica(fleet.routable, now)
+        if self.standard.waiting or self.turns or self.flex.claimed:
+            for candidate in fleet.routable:
+                candidate.replica.contention.claim_gpu(now)
+        self.serve_lines(now)
         stranded = [ticket for ticket in self.turns if not fleet.routable and ticket.terms.give_up_at <= now]
-        return stranded + self.standard.expired(fleet.profile.sla, now) + self.flex.expired(now)
+        return stranded + self.standard.expired(fleet.profile.sla, now) + self.flex.expired(now) + self.batch.expired(now)
 
     def serve(self, now: float) -> None:
         for ticket in list(self.turns):
@@ -76,6 +89,10 @@ class Dispatcher:
         for queue in (self.standard, self.flex):
             if queue.waiting:
                 queue.serve(self._open_to_newcomers(now), now)
+
+    def serve_lines(self, now: float, only: Candidate | None = None) -> None:
+        if self.batch.waiting and not self.standard.waiting:
+            self.batch.serve([each for each in self._open_to_newcomers(now) if only in (None, each)], now)
 
     def start_anyway(self, ticket: Ticket, candidates: list[Candidate], now: float) -> None:
         candidates = self._with_slot(ticket, candidates, now) or candidates
@@ -87,7 +104,8 @@ class Dispatcher:
             self._cut_slice(other, now)
         self.remove(ticket, now)
         self._begin(ticket, replica, flight, now)
-        replica.take(flight, now)
+        replica.take(flight, ticket, now)
+        self.batch.is_present |= ticket.demand.is_batch
         self._placements += 1
         candidate.note_change(now, self._placements)
         ticket.move(Stage.PLACED, replica, flight)
@@ -101,9 +119,10 @@ class Dispatcher:
     def charge(self, ticket: Ticket, work_s: float, now: float) -> None:
         """Charges the request's work to its caller and tier: first the expected work, and at the end the difference."""
         more_s = ticket.reckon(work_s)
+        shares = self.batch.shares if ticket.demand.is_batch else self._shares
         if ticket.demand.caller:  # a refund is dated like the charge that it corrects, and so has faded as much
             charged_at = ticket.flight.sent_at if ticket.flight else ticket.arrived_at
-            self._shares.charge(ticket.demand.caller, more_s, charged_at if more_s < 0 else now)
+            shares.charge(ticket.demand.caller, more_s, charged_at if more_s < 0 else now)
         if ticket.terms.line is Line.FLEX:
             self.flex.charge(more_s, now)
 
@@ -128,7 +147,11 @@ class Dispatcher:
         if ticket.slicing and not ticket.slicing.is_done_on(candidates):
             return self._try_slice(ticket, candidates, now)
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
-            if not rule.obstacle(candidate.replica, flight, self._reserve_on(candidate, reserve_s), now):
+            replica, own_reserve_s = candidate.replica, self._reserve_on(candidate, reserve_s)
+            obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
+            if obstacle and replica.lines.tickets and preemption.clear_backlog(replica, now):
+                obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
+            if not obstacle:
                 return self.start(ticket, candidate, flight, now)
             candidate.refresh(now)
         if squeezable := self._squeezable(ticket, candidates, now):
@@ -157,8 +180,15 @@ class Dispatcher:
 
     def _try_slice(self, ticket: Ticket, candidates: list[Candidate], now: float) -> Candidate | None:
         assert ticket.slicing
-        for candidate, flight in routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False):
+        ranked = list(routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False))
+        if self.batch.is_present:  # on a replica that is packed with live streams, the slices would crawl
+            ranked.sort(key=lambda each: (-each[1].cached_blocks, each[0].replica.live))
+        for candidate, flight in ranked:
             replica = candidate.replica
+            if replica.lines.tickets:
+                preemption.clear_backlog(replica, now)
+                if replica.is_vacant and replica.progress.backlog_s(now) and not replica.progress.is_slicing:
+                    return None  # it is about to be free
             if slices.can_begin(replica, flight, self._is_urgent(ticket, now), now):
                 self._begin(ticket, replica, flight, now)
                 ticket.slicing.begin(replica, flight, now)
@@ -175,6 +205,8 @@ class Dispatcher:
         self.leave_slice(ticket)
 
     def _begin(self, ticket: Ticket, replica: ReplicaState, flight: Flight, now: float) -> None:
+        if replica.lines.tickets and not (ticket.demand.is_batch or flight.is_probe):
+            preemption.give_way(replica, flight, self.batch.reserve_s(replica), now)
         if ticket.turn:
             self._conversations.settle(ticket.turn, replica, flight.tokens, flight.cached)
         if not (ticket.work_s or flight.is_probe):

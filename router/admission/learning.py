@@ -19,7 +19,7 @@ def from_first_token(replica: ReplicaState, flight: Flight, took_s: float) -> No
         _note_overlap(replica, flight, took_s)
     if not flight.may_hit_more:
         profile.stats.note_prompt(flight.tokens - flight.cached, took_s / profile.sla.ttft_s, replica.solo is flight)
-    if profile.costs.trusted and not flight.is_probe:
+    if profile.costs.trusted and not (flight.is_probe or flight.demand.is_batch):
         profile.stats.note_first_token(flight.forecast_at - flight.sent_at, took_s, profile.sla.ttft_s)
 
 
@@ -64,7 +64,7 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
         return
     tokens = result.completion_tokens / demand.streams
     if not flight.is_probe:
-        stats.lengths(flight.is_held).add(tokens)
+        profile.lengths(demand, flight.is_held).add(tokens)
 
     first_at = flight.first_at
     if not demand.shows_first_token:
@@ -156,5 +156,5 @@ def _note_crowding(replica: ReplicaState, flight: Flight, result: Result, now: f
         late = now > flight.forecast_at + 1.5 * decode_s + ttft_s
     queued = late and not flight.is_delayed and flight.streams_at_send >= tuning.MIN_CROWD
     streams = int(0.9 * flight.streams_at_send) if queued else flight.streams_at_send + 1
-    replica.slots.note_start(streams, queued, is_fresh=False)
+    (replica.lines if flight.demand.is_batch else replica).slots.note_start(streams, queued, is_fresh=False)
     return queued

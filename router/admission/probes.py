@@ -87,7 +87,7 @@ class ProbeScheduler:
         if not replica.profile.sla.enforce or replica.progress.is_disturbed(now):
             return None
         if replica.in_flight:
-            has_slot = tuning.SENTINEL_MIN_STREAMS <= replica.streams < replica.slots.count
+            has_slot = tuning.SENTINEL_MIN_STREAMS <= replica.streams + replica.lines.streams < replica.slots.count
             is_due = now >= self._sent_at.get(replica, -math.inf) + tuning.SENTINEL_RETRY_S
             if is_due and is_anyone_waiting and replica not in self._running and replica.progress.is_stuck(now):
                 return OVERTAKER

@@ -7,7 +7,7 @@ import msgspec
 
 from router.admission import tuning
 from router.admission.estimate.cost import CostModel
-from router.admission.estimate.statistics import WorkloadStats
+from router.admission.estimate.statistics import Lengths, WorkloadStats
 from router.admission.estimate.tokens import TokenCounter
 from router.admission.ticket import Demand
 from router.protocol import Sla
@@ -62,12 +62,16 @@ class Profile:
         stats, pace = self.stats, self.sla.tokens_per_s
         return stats.fewest_tokens_per_step / pace if pace and stats.solo_token_s * pace <= 1 else math.inf
 
+    def lengths(self, demand: Demand, is_turn: bool) -> Lengths:
+        """Returns the lengths of recent answers to requests of this kind."""
+        return self.stats.line_lengths if demand.is_batch else self.stats.lengths(is_turn)
+
     def length(self, demand: Demand, is_turn: bool) -> float:
         """Returns the answer length to plan for."""
-        return self._within_limits(demand, self.stats.lengths(is_turn).planned)
+        return self._within_limits(demand, self.lengths(demand, is_turn).planned)
 
     def mean_length(self, demand: Demand, is_turn: bool = False) -> float:
-        return self._within_limits(demand, self.stats.lengths(is_turn).mean)
+        return self._within_limits(demand, self.lengths(demand, is_turn).mean)
 
     def cached(self, demand: Demand, tokens: float, blocks: int) -> float:
         """Returns the tokens expected from `blocks` cached blocks. The 0.5 stands for the last, partial block."""

@@ -31,6 +31,7 @@ class Candidate:
     room_s: float = math.inf
     load_s: float = 0.0
     slowdown: float = 1.0
+    packing_s: float = 0.0  # while a batch is present, this rises from each replica to the next
     placement: int = 0  # the number of the last placement that chose this replica
 
     def note_change(self, now: float, placement: int = 0) -> None:
@@ -41,12 +42,14 @@ class Candidate:
             replica.progress.backlog_s(now)
             + tuning.OPEN_REQUEST_S * replica.in_flight
             + tuning.HELD_REPLICA_S * replica.holds.load
+            + self.packing_s
             + _TIE_BREAK * self.placement
         )
 
     def refresh(self, now: float) -> None:
         self.note_change(now)
-        self.room_s = rule.room_s(self.replica, now) / self.slowdown
+        if not self.replica.lines.tickets:  # otherwise a preemption may make room
+            self.room_s = rule.room_s(self.replica, now) / self.slowdown
 
 
 def matches(demand: Demand, candidates: list[Candidate]) -> list[int]:
@@ -97,7 +100,8 @@ def ranked(
             else math.inf
             for candidate, blocks in zip(candidates, held, strict=True)
         ]
-    for _ in range(MAX_TRIES):
+    # Packing fills the best replicas first, so the search must go on past them.
+    for _ in range(len(candidates) if candidates and candidates[0].packing_s else MAX_TRIES):
         if (best := min(scores, default=math.inf)) == math.inf:
             return
         index = scores.index(best)

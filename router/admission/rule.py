@@ -28,7 +28,7 @@ class Obstacle(StrEnum):
 def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float) -> Obstacle | None:
     """Returns why the replica cannot take the request now, or None if it can. `reserve_s` of room must stay free."""
     profile, start_by = replica.profile, flight.start_by - flight.load_s
-    if not replica.in_flight and (start_by == math.inf or replica.is_healthy):
+    if replica.is_vacant and (start_by == math.inf or replica.is_healthy):
         idle_ttft_s = profile.idle_ttft_s(
             replica.contention.likely * profile.costs.prefill.likely_s(*flight.prefill_work)
         )
@@ -54,7 +54,7 @@ def obstacle(replica: ReplicaState, flight: Flight, reserve_s: float, now: float
 
 def is_full(replica: ReplicaState, flight: Flight) -> bool:
     """Returns whether the engine would queue the request for lack of slots or KV cache. Flex must leave some unused."""
-    if not (replica.in_flight and flight.streams):
+    if replica.is_vacant or not flight.streams:
         return False
     share = 1 if flight.is_paced else tuning.FLEX_FILL
     kv_tokens = share * tuning.KV_FILL * (replica.capacity.kv_tokens or math.inf)
@@ -66,13 +66,14 @@ def can_squeeze_in(replica: ReplicaState, flight: Flight) -> bool:
     """Returns whether the engine could begin on the request at once, whatever that does to the pace."""
     coming = sum(each.tokens for each in (*replica.prefilling, flight))
     context = replica.batch.context(replica.profile.stats.tokens_per_step) + coming
+    context -= sum(map(replica.context_of, replica.lines.tickets))
     kv_tokens = tuning.KV_FILL * (replica.capacity.kv_tokens or math.inf)
     return replica.streams + flight.streams <= replica.slots.certain_count and context <= kv_tokens
 
 
 def room_s(replica: ReplicaState, now: float) -> float:
     """Returns the longest prefill that the replica could take now, for the sake of the requests that it runs."""
-    if not replica.in_flight:
+    if replica.is_vacant:
         return math.inf
     progress, profile = replica.progress, replica.profile
     backlog_s, stats = progress.backlog_s(now), profile.stats

@@ -9,6 +9,12 @@ from router.admission.routing import Candidate
 from router.admission.ticket import Demand, Line, Terms
 
 
+def of_line(profile: Profile, demand: Demand, tokens: float, now: float) -> Terms:
+    """Returns the terms of a batch's line, which is promised nothing."""
+    prefill_s = profile.prefill_s(demand, tokens, 0)
+    return Terms(Line.BATCH, True, prefill_s=prefill_s, counted_from=now, give_up_at=now + profile.sla.flex_wait_s)
+
+
 def decide(
     profile: Profile,
     demand: Demand,

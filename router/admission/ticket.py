@@ -88,6 +88,7 @@ class Line(IntEnum):
     TURNS = auto()  # later turns of live conversations and requests that an engine lost, which load never refuses
     STANDARD = auto()
     FLEX = auto()
+    BATCH = auto()
     NONE = auto()  # probes and token counts, which never wait
 
 
@@ -159,6 +160,9 @@ class Ticket:
     def refuse(self, refusal: Refusal) -> None:
         self.refusal = refusal
         self.move(Stage.REFUSED)
+
+    def listen(self, on_change: OnChange | None) -> None:
+        self.on_change = on_change
 
     def mute(self) -> None:
         self.on_change = None

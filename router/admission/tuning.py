@@ -104,6 +104,20 @@ RESERVE_MARGIN = 1.5  # the reserve for callers under their share is this many t
 RESERVE_MEMORY_S = 120.0  # and fades over this time
 MONOPOLY_STREAMS = 8  # a request with more answers than this, and most of its replica's, is not protected from others
 
+# Batches
+
+PACKING_S = 1.0
+LINE_BACKLOG_S = 0.15
+LIVE_CREDIT = 0.7
+LEAST_CREDIT = 0.2
+LINE_STEP_FILL = 0.7
+LIVE_MEMORY_S = 3.0
+LINE_KV_FILL = 0.9
+HELD_KV_FILL = 0.7
+PREEMPTING_KV_FILL = 0.95
+LINE_PAUSE_S = 0.5
+UNTIMED_LINES = 32
+
 # Observing a replica
 
 SENTINELS = 2  # how many streams are watched; a single one may go quiet while the engine buffers a tool call

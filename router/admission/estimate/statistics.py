@@ -49,6 +49,7 @@ class WorkloadStats(Struct):
     cache_trust: float = 1.0  # the share of expected cache hits that the engine confirmed
     single_lengths: Lengths = field(default_factory=Lengths)
     turn_lengths: Lengths = field(default_factory=Lengths)  # agents' answers are longer, and would skew the others
+    line_lengths: Lengths = field(default_factory=Lengths)  # a batch's answers would skew them too
     lone_ttft_s: float = 0.0  # the lowest TTFT, which only a request to an idle replica can raise
     tightened_at: float = -math.inf
 

@@ -14,7 +14,7 @@ class Adapters:
     def __init__(self, slots: int) -> None:
         self.loaded: frozenset[str] = frozenset()
         self._slots = slots
-        self._running: Counter[str] = Counter()  # the open requests of each adapter that has a slot
+        self._running: Counter[str] = Counter()  # the open live requests of each adapter that has a slot
         self._draining = ""  # this adapter gets no newcomers here, so that its slot comes free
         self._short_since = self._short_at = -math.inf  # the first and the latest of a series of requests with no slot
 
@@ -30,6 +30,10 @@ class Adapters:
         """Returns whether the engine has the adapter, and a slot for it."""
         has_slot = adapter in self._running or len(self._running) < self._slots
         return not adapter or (has_slot and adapter in self.loaded)
+
+    def has_slots_for(self, adapters: set[str]) -> bool:
+        """Returns whether all of these adapters fit beside those of the live requests."""
+        return len(self._running.keys() | adapters) <= self._slots
 
     def is_draining(self, adapter: str, now: float) -> bool:
         return bool(adapter) and adapter == self._draining and now < self._short_at + tuning.ADAPTER_TURN_S

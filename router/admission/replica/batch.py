@@ -33,13 +33,15 @@ class Batch:
     def context(self, tokens_per_step: float) -> float:
         return self._prompt_tokens + self.age * tokens_per_step
 
-    def peak_context(self, coming: list[Flight], tokens_per_step: float) -> float:
+    def peak_context(self, coming: list[Flight], tokens_per_step: float, of_lines: bool = False) -> float:
         """Returns the most context tokens that the running and `coming` requests will hold at once.
 
-        Each answer is assumed to reach its expected length.
+        Each answer is assumed to reach its expected length. The lines of batches are summed apart from the rest.
         """
-        futures = [(flight.length, flight.tokens, flight.streams) for flight in coming]
+        futures = [(it.length, it.tokens, it.streams) for it in coming if it.demand.is_batch is of_lines]
         for flight in self.flights:
+            if flight.demand.is_batch is not of_lines:
+                continue
             age = (self.steps - flight.first_step) * tokens_per_step
             futures.append(
                 (

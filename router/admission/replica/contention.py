@@ -21,6 +21,8 @@ class Sharer(Protocol):
 
     @property
     def is_busy(self) -> bool: ...
+    @property
+    def runs_only_lines(self) -> bool: ...
     def advance(self, now: float) -> None: ...
 
 
@@ -32,13 +34,14 @@ class Contention:
         self.current = 1
         self.likely = 1.0  # also counts an idle neighbour, by the share of the time that it has been busy lately
         self.planned = 1.0  # also allows for a neighbour that is about to wake
+        self.yields_until = -math.inf  # until then, the replica runs no lines of batches
         self._busy_share = 0.0
         self._was_busy = False
         self._at = -math.inf
 
     def update(self, now: float) -> None:
         """Renews the factors of all the replicas on the GPU. Call this when one of them starts or stops working."""
-        loads = [each.contention._note(each.is_busy, now) for each in self.sharers]
+        loads = [each.contention._note(each, now) for each in self.sharers]
         busy, total = sum(each.is_busy for each in self.sharers), sum(loads)
         for replica, load in zip(self.sharers, loads, strict=True):
             own, current = replica.contention, 1 + busy - replica.is_busy
@@ -47,12 +50,18 @@ class Contention:
             own.current, own.likely = current, 1 + total - load
             own.planned = min(own.likely + 1, len(loads))
 
-    def _note(self, is_busy: bool, now: float) -> float:
+    def claim_gpu(self, now: float) -> None:
+        """Stops the batches of the other replicas on the GPU, because live requests are waiting for this one."""
+        for each in self.sharers:
+            if each.contention is not self:
+                each.contention.yields_until = now + tuning.NEIGHBOUR_MEMORY_S
+
+    def _note(self, replica: Sharer, now: float) -> float:
         """Returns how much of an engine's turns the replica is likely to use, from 0 to 1."""
         kept = math.exp(min(self._at - now, 0) / tuning.NEIGHBOUR_MEMORY_S)
         self._busy_share = kept * self._busy_share + (1 - kept) * self._was_busy
-        self._was_busy, self._at = is_busy, now
-        return max(self._busy_share, is_busy)
+        self._was_busy, self._at = replica.is_busy and not replica.runs_only_lines, now  # preempted lines stay away
+        return max(self._busy_share, replica.is_busy)
 
 
 def link(replicas: Iterable[Sharer], now: float) -> None:

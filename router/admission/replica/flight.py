@@ -49,5 +49,9 @@ class Flight(Struct, eq=False):
         return self.demand.shows_first_token and not self.is_delayed
 
     @property
+    def planned_context(self) -> float:
+        return self.streams * (self.tokens + self.length)
+
+    @property
     def prefill_work(self) -> tuple[float, float]:
         return self.demand.prefill_work(self.tokens, self.cached)

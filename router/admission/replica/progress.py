@@ -77,6 +77,13 @@ class ReplicaProgress:
         self.free_at = self._sliced_until = now + self._slice_overrun_s * was_cut
         self._slice_overrun_s = 0
 
+    def note_cut(self, overrun_s: float, now: float) -> None:
+        """Records that the engine goes on for a while with a prefill that was preempted."""
+        self._sliced_until = max(self._sliced_until, now + overrun_s)
+        self.free_at = max(self.free_at, now) + overrun_s
+        for flight in self.prefilling:
+            flight.due_at += overrun_s
+
     def has_queued(self, flight: Flight, now: float) -> bool:
         """Returns whether a request whose first token has just come had to wait for a free slot in the engine.
 

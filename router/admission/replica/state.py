@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from router.admission import tuning
 from router.admission.estimate.statistics import GRACE_S
@@ -12,6 +13,7 @@ from router.admission.replica.contention import Contention
 from router.admission.replica.flight import Flight
 from router.admission.replica.holds import Holds
 from router.admission.replica.kv_offload import TieredIndex
+from router.admission.replica.lines import Lines
 from router.admission.replica.prefixes import PrefixIndex
 from router.admission.replica.progress import ReplicaProgress
 from router.admission.replica.slots import Slots
@@ -36,8 +38,12 @@ class ReplicaState:
         self.breaker = CircuitBreaker()
         self.unmetered: set[Ticket] = set()
         self.solo: Flight | None = None  # the latest request, if it has had the replica to itself
-        # These are sums over all the replica's requests, whether prefilling or decoding. A slice is not among them.
-        self.in_flight = self.streams = 0
+        self.lines = Lines(Slots(capacity.streams, spec.is_vllm))
+        self.in_flight = 0  # all the replica's requests, whether prefilling or decoding; a slice is not among them
+        self.live = 0  # those that are neither probes nor lines of batches
+        self.live_at = -math.inf  # when one of those last ended
+        # These sums leave out the lines, so that the rule admits live requests as if no line were there.
+        self.streams = 0
         self.answer_tokens = self.peak_context = 0.0
         self._changes_since_peak, self._peak_expires_at = 0, 0.0
         self._first_token_at = -math.inf
@@ -51,6 +57,15 @@ class ReplicaState:
     @property
     def is_busy(self) -> bool:
         return self.in_flight > 0 or self.progress.is_slicing
+
+    @property
+    def runs_only_lines(self) -> bool:
+        return bool(self.lines.tickets) and not (self.live or self.progress.is_slicing)
+
+    @property
+    def is_vacant(self) -> bool:
+        """Whether the replica would be idle without its lines and their sentinel."""
+        return not (self.live if self.lines.tickets else self.in_flight)
 
     @property
     def likely_slowdown(self) -> float:
@@ -70,7 +85,7 @@ class ReplicaState:
         return any(flight.streams > least and flight.demand.caller != caller for flight in self._wide)
 
     def context_with(self, flight: Flight) -> float:
-        return self.peak_context + flight.streams * (flight.tokens + flight.length)
+        return self.peak_context + flight.planned_context
 
     def step_with_s(self, flight: Flight) -> float:
         """Returns a cautious forecast of the slowest step, if the request's streams join the others."""
@@ -88,6 +103,9 @@ class ReplicaState:
         if not demand.shows_first_token:
             if terms.flex:  # it may be far longer than any timed prefill, and an overrun would not show
                 prefill_s = max(prefill_s, profile.costs.prefill.at_most_s(*work))
+            if demand.is_batch and self.capacity.step_tokens:  # so many streams lengthen each step of a prefill
+                decode_s = self.progress.step_s() - self.likely_slowdown * profile.costs.step.likely_s(0, 0)
+                prefill_s += decode_s * work[0] / self.capacity.step_tokens
             prefill_s *= tuning.UNSEEN_MARGIN
         load_s, load_tier = self.tiers.load(demand.blocks, ticket.tokens, now) if self.tiers else (0, 0)
         compiles = demand.schema is not None and demand.schema not in self._schemas
@@ -108,21 +126,24 @@ class ReplicaState:
             load_s=load_s,
             load_tier=load_tier,
             sent_at=now,
-            streams_at_send=self.streams,
+            streams_at_send=self.streams + self.lines.streams,
             choice=choice,
             is_delayed=compiles or load_s > tuning.TIER_NOTICED_S,
         )
 
-    def take(self, flight: Flight, now: float) -> None:
+    def take(self, flight: Flight, ticket: Ticket, now: float) -> None:
         if self.tiers:
             self.tiers.book(flight.demand.blocks, flight.tokens, now)
         self.breaker.note_request(now)
         self.progress.send(flight, now)
         self.solo = None if self.in_flight or self.progress.is_disturbed(now) else flight
-        self.peak_context = self.context_with(flight)
         self._add(flight, 1)
-        if flight.demand.adapter:
-            self.adapters.take(flight.demand.adapter)
+        if flight.demand.is_batch:
+            self.lines.add(flight, ticket)
+        else:
+            self.peak_context = self.context_with(flight)
+            if flight.demand.adapter:
+                self.adapters.take(flight.demand.adapter)
         if self.shared_gpu and self.in_flight == 1:
             self.contention.update(now)
         self.remember_prompt(flight)
@@ -157,13 +178,18 @@ class ReplicaState:
             if not flight.is_probe:
                 self.breaker.note_success(flight.sent_at)
         self._add(flight, -1)
-        self.slots.note_end(self.streams)
-        if flight.demand.adapter:
-            self.adapters.release(flight.demand.adapter)
-        if not self.in_flight:
+        if flight.demand.is_batch:
+            self.lines.remove(flight, self.generated(flight), now)
+        else:
+            self.slots.note_end(self.streams)
+            if flight.demand.adapter:
+                self.adapters.release(flight.demand.adapter)
+            if not flight.is_probe:
+                self.live_at = now
+        if self.in_flight == len(self.lines.tickets):
             self.answer_tokens = self.peak_context = 0.0
-            if self.shared_gpu:
-                self.contention.update(now)
+        if self.shared_gpu and not self.in_flight:
+            self.contention.update(now)
 
     def generated(self, flight: Flight) -> float:
         """Returns an estimate of the tokens that a running request has generated, over all of its streams."""
@@ -171,6 +197,10 @@ class ReplicaState:
             return 0
         tokens = 1 + (self.batch.steps - flight.first_step) * self.profile.stats.tokens_per_step
         return flight.streams * min(tokens, flight.demand.max_tokens or tokens)
+
+    def context_of(self, flight: Flight) -> float:
+        """Returns an estimate of the tokens that a request has in the KV cache, or is about to put there."""
+        return flight.streams * flight.tokens + self.generated(flight) if flight.is_decoding else flight.tokens
 
     def tick(self, now: float, eager: bool) -> None:
         if self.shared_gpu:
@@ -180,7 +210,8 @@ class ReplicaState:
             if self._is_too_slow(now):
                 self.slots.note_too_slow(self.streams)
             if self._changes_since_peak > self.in_flight // 8 or now > self._peak_expires_at:
-                self.peak_context = self.batch.peak_context(self.prefilling, self.profile.stats.tokens_per_step)
+                peak = partial(self.batch.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
+                self.peak_context, self.lines.peak_context = peak(), peak(of_lines=True) if self.lines.tickets else 0
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
         self.meter.read(tuning.SHORTEST_WINDOW_S if eager and not self.in_flight else tuning.WINDOW_S)
         self.holds.tick(now)
@@ -188,7 +219,7 @@ class ReplicaState:
     def _is_too_slow(self, now: float) -> bool:
         """Returns whether a stream is seen to be off pace while the steps are too slow, with no turn squeezed in."""
         target_s = self.profile.tpot_target_s
-        if self.holds.load or not self.batch.sentinels or self.progress.step_s() <= target_s:
+        if self.holds.load or self.lines.tickets or not self.batch.sentinels or self.progress.step_s() <= target_s:
             return False
         return self.batch.lead_s(target_s, now) < -GRACE_S
 
@@ -199,10 +230,13 @@ class ReplicaState:
                 del self._schemas[next(iter(self._schemas))]
 
     def _add(self, flight: Flight, sign: int) -> None:
+        self._changes_since_peak += 1
+        self.in_flight += sign
+        if flight.demand.is_batch:
+            return
         streams = sign * flight.streams
         if flight.streams > 1:
             self._wide ^= {flight}
-        self._changes_since_peak += 1
-        self.in_flight += sign
+        self.live += sign * (not flight.is_probe)
         self.streams += streams
         self.answer_tokens += streams * flight.length

@@ -1,0 +1,152 @@
+"""The queue of batches' lines: each replica takes the next line whenever live traffic leaves room for it.
+
+Live traffic is admitted as if no line were running, and preemption.py then removes the lines that are in its way. A
+replica does far more work with no pace to keep, so live traffic is packed onto the first replicas while a batch is
+present. Keys take turns by shares of their own, which have no effect on live traffic.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+
+from router.admission import preemption, routing, rule, tuning
+from router.admission.fair_share import FairQueue, FairShares
+from router.admission.fleet import Fleet
+from router.admission.replica.flight import Flight
+from router.admission.replica.prefixes import UNKNOWN_CACHE_TOKENS
+from router.admission.replica.state import ReplicaState
+from router.admission.routing import Candidate
+from router.admission.ticket import Ticket
+from router.protocol import Choice
+
+MAX_SEEN = 32  # how many of a key's oldest lines a replica chooses from
+MAX_TRIED = 4  # how many of those are checked against live traffic in one pass
+
+Start = Callable[[Ticket, Candidate, Flight, float], object]
+
+
+class BatchQueue:
+    def __init__(self, fleet: Fleet, start: Start) -> None:
+        self.shares = FairShares()
+        self.waiting = FairQueue(self.shares)
+        self.is_present = False  # some line waits or runs, as of the last tick
+        self._fleet = fleet
+        self._start = start
+
+    def tick(self, now: float) -> None:
+        """Preempts the lines that have come to be in the way, and packs live traffic while any line is present."""
+        if not (self.is_present or self.waiting):
+            return
+        fleet = self._fleet
+        running = [replica for replica in fleet.replicas if replica.lines.tickets]
+        for replica in running:
+            preemption.give_way(replica, None, self.reserve_s(replica), now)
+        self.is_present = bool(self.waiting or running)
+        for index, candidate in enumerate(fleet.candidates.values()):
+            candidate.packing_s = tuning.PACKING_S * (index + 1) * (self.is_present and fleet.profile.sla.enforce)
+
+    def serve(self, candidates: list[Candidate], now: float) -> None:
+        for candidate in reversed(candidates):  # live traffic fills them from the front
+            while self.waiting and _is_open(candidate, now) and (chosen := self._next_for(candidate, now)):
+                self._start(chosen[0], candidate, chosen[1], now)
+
+    def expired(self, now: float) -> list[Ticket]:
+        return list(takewhile(lambda ticket: ticket.terms.give_up_at <= now, self.waiting))
+
+    def reserve_s(self, replica: ReplicaState) -> float:
+        """Returns the credit that running lines must leave to live streams, so that the next live prompt has room.
+
+        Little is needed if that prompt could go to a replica with no live request. A later turn could not.
+        """
+        has_other = not replica.holds.outlooks and any(each.replica.is_vacant for each in self._fleet.routable)
+        return (tuning.LEAST_CREDIT if has_other else tuning.LIVE_CREDIT) * replica.profile.stats.allowance_s
+
+    def _next_for(self, candidate: Candidate, now: float) -> tuple[Ticket, Flight] | None:
+        """Returns the line that the replica should start now, with its flight.
+
+        A line that live traffic keeps out is passed over. One that only other lines keep out is waited for, so that a
+        large line or a rare adapter gets its turn.
+        """
+        replica = candidate.replica
+        for caller in self.waiting.callers():
+            for ticket in islice(self._suited(self.waiting.of(caller), candidate, now), MAX_TRIED):
+                blocks = replica.prefixes.match(ticket.demand.blocks)
+                flight = replica.plan(ticket, blocks, now, Choice.PREFIX if blocks else Choice.LOAD)
+                if _fits_beside_live(replica, flight, now):
+                    return (ticket, flight) if _fits_beside_lines(replica, flight, now) else None
+        return None
+
+    def _suited(self, tickets: Iterator[Ticket], candidate: Candidate, now: float) -> Iterator[Ticket]:
+        """Yields the lines that the replica may run, and last those whose prefix is worth leaving to another."""
+        fleet, replica, later = self._fleet, candidate.replica, []
+        for ticket in islice(tickets, MAX_SEEN):
+            demand = ticket.demand
+            if now < demand.not_before or candidate not in (able := fleet.usable(now, demand.avoided, demand.adapter)):
+                continue
+            others = [each for each in able if each.replica.lines.tickets] if demand.blocks else []
+            more = max(routing.matches(demand, others), default=0) - replica.prefixes.match(demand.blocks)
+            if more > 0 and ticket.terms.prefill_s * more / len(demand.blocks) > tuning.WORTH_WAITING_S:
+                later.append(ticket)
+            else:
+                yield ticket
+        yield from later
+
+
+def _is_open(candidate: Candidate, now: float) -> bool:
+    """Returns whether the replica is ready for another prompt. A short backlog keeps it quick to take back."""
+    replica = candidate.replica
+    if now < max(replica.lines.paused_until, replica.contention.yields_until) or replica.progress.is_slicing:
+        return False
+    is_free = not replica.profile.sla.enforce and len(replica.lines.tickets) < tuning.UNTIMED_LINES
+    return candidate.breaker.allows(now) and (is_free or replica.progress.backlog_s(now) < tuning.LINE_BACKLOG_S)
+
+
+def _fits_beside_live(replica: ReplicaState, flight: Flight, now: float) -> bool:
+    """Returns whether live traffic leaves room for the line, if the replica ran no other line."""
+    if not replica.adapters.can_run(adapter := flight.demand.adapter) or replica.adapters.is_draining(adapter, now):
+        return False
+    if replica.is_vacant and not replica.holds.outlooks:
+        return True
+    if not _has_space(replica, flight, 0, 0):
+        return False
+    if not replica.profile.sla.enforce:
+        return True
+    reserve_s = tuning.LIVE_CREDIT * replica.profile.stats.allowance_s
+    return rule.room_s(replica, now) - flight.prefill_s >= reserve_s
+
+
+def _fits_beside_lines(replica: ReplicaState, flight: Flight, now: float) -> bool:
+    lines, adapter = replica.lines, flight.demand.adapter
+    if replica.is_vacant and not (lines.tickets or replica.holds.outlooks):
+        return True
+    if adapter and not replica.adapters.has_slots_for({*lines.adapters, adapter}):
+        return False
+    if not _has_space(replica, flight, max(lines.streams, len(lines.tickets)), lines.peak_context):
+        return False
+    is_wanted = replica.live or replica.holds.outlooks or now < replica.live_at + tuning.LIVE_MEMORY_S
+    return not (is_wanted and flight.streams and replica.profile.sla.enforce) or _keeps_pace(replica, flight)
+
+
+def _has_space(replica: ReplicaState, flight: Flight, streams: int, context: float) -> bool:
+    """Returns whether there are slots and KV cache for the line, beside lines with these streams and this context."""
+    slots = min(replica.slots.count, replica.lines.slots.count, replica.capacity.streams or tuning.FIRST_SLOTS)
+    if replica.streams + streams + max(flight.streams, 1) > max(tuning.FLEX_FILL * slots, 1):
+        return False
+    kv_tokens = replica.capacity.kv_tokens or UNKNOWN_CACHE_TOKENS
+    context += replica.peak_context + flight.planned_context
+    if paused := [each for each in replica.holds.outlooks.values() if each.paused_at is not None]:
+        # The engine evicts what was used longest ago, so even lines that have ended push out a paused context.
+        since = min(each.paused_at or 0 for each in paused)
+        context += sum(each.tokens for each in paused) + replica.lines.left_in_cache(since)
+    return context <= (tuning.HELD_KV_FILL if replica.holds.outlooks else tuning.LINE_KV_FILL) * kv_tokens
+
+
+def _keeps_pace(replica: ReplicaState, flight: Flight) -> bool:
+    """Returns whether the steps would stay quick enough for live streams to gain on the pace."""
+    lines, step = replica.lines, replica.profile.costs.step
+    if not (lines.tickets or replica.live):
+        return True
+    streams = replica.streams + lines.streams + flight.streams
+    step_s = replica.planned_slowdown * step.likely_s(streams, replica.context_with(flight) + lines.peak_context)
+    empty_s, target_s = replica.planned_slowdown * step.likely_s(0, 0), replica.profile.tpot_target_s
+    return target_s == math.inf or step_s + replica.holds.coming_step_s - empty_s <= tuning.LINE_STEP_FILL * (target_s - empty_s)
