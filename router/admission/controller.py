@@ -21,6 +21,7 @@ from router.admission.mover import Mover
 from router.admission.probes import Probe, ProbeScheduler
 from router.admission.profile import Profile
 from router.admission.queues.retry_after import SOONEST_S, RetrySlots
+from router.admission.replica.holds import Outlook
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
 from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
@@ -109,7 +110,7 @@ class Admission:
             return ticket
         if turn and turn.number == 1 and turn.is_likely_followed:
             replicas = [each.replica for each in candidates]
-            homes = self._budget.homes(turn.conversation.outlook, replicas, now, is_arrival=True)
+            homes = self._homes(turn.conversation.outlook, replicas, now, is_arrival=True)
             if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
                 roomy = [each for each in candidates if each.replica in homes]
                 there = terms.decide(
@@ -267,6 +268,9 @@ class Admission:
             ticket.confine([home] if ticket.terms.is_long else homes)
         self.dispatcher.add(ticket, now)
 
+    def _homes(self, outlook: Outlook, replicas: list[ReplicaState], now: float, is_arrival: bool) -> list[ReplicaState]:
+        return self.dispatcher.batch.packed(self._budget.homes(outlook, replicas, now, is_arrival), outlook)
+
     def _find_homes(self, now: float) -> None:
         replicas = [each.replica for each in self.fleet.usable(now)]
         waiting = self._first_turns
@@ -275,7 +279,7 @@ class Admission:
             outlook = ticket.turn.conversation.outlook
             if now >= ticket.terms.give_up_at:
                 self._refuse(ticket, now, has_no_home=True)
-            elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now, is_arrival=False)):
+            elif index < MAX_FIRST_TURNS and (homes := self._homes(outlook, replicas, now, is_arrival=False)):
                 waiting.remove(ticket)
                 self._dispatch(ticket, homes, now)
 

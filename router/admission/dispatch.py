@@ -149,7 +149,7 @@ class Dispatcher:
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
             replica, own_reserve_s = candidate.replica, self._reserve_on(candidate, reserve_s)
             obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
-            if obstacle and replica.lines.tickets and preemption.clear_backlog(replica, now):
+            if obstacle and replica.lines.tickets and self.batch.make_room(replica, now):
                 obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
             if not obstacle:
                 return self.start(ticket, candidate, flight, now)
@@ -186,7 +186,7 @@ class Dispatcher:
         for candidate, flight in ranked:
             replica = candidate.replica
             if replica.lines.tickets:
-                preemption.clear_backlog(replica, now)
+                self.batch.make_room(replica, now)
                 if replica.is_vacant and replica.progress.backlog_s(now) and not replica.progress.is_slicing:
                     return None  # it is about to be free
             if slices.can_begin(replica, flight, self._is_urgent(ticket, now), now):

@@ -22,7 +22,7 @@ def give_way(replica: ReplicaState, newcomer: Flight | None, reserve_s: float, n
     if newcomer:
         _free_adapter_slot(replica, newcomer.demand.adapter, now)
         if profile.sla.enforce:
-            _cut_prefills(replica, tuning.LINE_BACKLOG_S, now)
+            cut_prefills(replica, tuning.LINE_BACKLOG_S, now)
     coming = [*replica.prefilling, newcomer] if newcomer else replica.prefilling
     streams = replica.batch.streams + sum(each.streams for each in coming)
     context = replica.batch.context(profile.stats.tokens_per_step) + sum(each.tokens for each in coming)
@@ -32,20 +32,21 @@ def give_way(replica: ReplicaState, newcomer: Flight | None, reserve_s: float, n
     most_context = tuning.PREEMPTING_KV_FILL * (is_shared and replica.capacity.kv_tokens or math.inf)
     most_step_s = _longest_step_s(replica, newcomer, reserve_s, now) / replica.likely_slowdown
     for flight in reversed(list(lines.tickets)):
-        is_slow = profile.costs.step.likely_s(streams, context) > most_step_s
+        is_slow = profile.costs.step.at_most_s(streams, context) > most_step_s
         if not (is_slow or streams > most_streams or context > most_context or now < replica.contention.yields_until):
             return
         streams, context = streams - flight.streams, context - replica.context_of(flight)
         _preempt(replica, flight, now)
 
 
-def clear_backlog(replica: ReplicaState, now: float) -> bool:
-    """Stops the lines' prefills for a live request that found no room. Returns whether that has made any."""
-    replica.lines.paused_until = now + tuning.LINE_PAUSE_S
-    return _cut_prefills(replica, 0, now)
+def clear(replica: ReplicaState, now: float) -> bool:
+    """Preempts all of the replica's lines. Returns whether there were any."""
+    for flight in (flights := list(reversed(replica.lines.tickets))):
+        _preempt(replica, flight, now)
+    return bool(flights)
 
 
-def _cut_prefills(replica: ReplicaState, worth_s: float, now: float) -> bool:
+def cut_prefills(replica: ReplicaState, worth_s: float, now: float) -> bool:
     """Preempts the lines whose prefills would outlast a cut by over `worth_s`. Returns whether there were any."""
     replica.advance(now)
     was_cut = False

@@ -13,6 +13,7 @@ from router.admission import preemption, routing, rule, tuning
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
 from router.admission.replica.flight import Flight
+from router.admission.replica.holds import Outlook
 from router.admission.replica.prefixes import UNKNOWN_CACHE_TOKENS
 from router.admission.replica.state import ReplicaState
 from router.admission.routing import Candidate
@@ -58,8 +59,26 @@ class BatchQueue:
 
         Little is needed if that prompt could go to a replica with no live request. A later turn could not.
         """
-        has_other = not replica.holds.outlooks and any(each.replica.is_vacant for each in self._fleet.routable)
+        has_other = not replica.holds.outlooks and self._has_vacant_replica
         return (tuning.LEAST_CREDIT if has_other else tuning.LIVE_CREDIT) * replica.profile.stats.allowance_s
+
+    def make_room(self, replica: ReplicaState, now: float) -> bool:
+        """Holds back the lines of a replica on which a live request found no room. Returns whether any was preempted.
+
+        With no vacant replica to go to, the request needs all the time that the lines take.
+        """
+        replica.lines.paused_until = now + tuning.LINE_PAUSE_S
+        was_cut = preemption.cut_prefills(replica, 0, now)
+        return was_cut if self._has_vacant_replica else preemption.clear(replica, now) or was_cut
+
+    def packed(self, homes: list[ReplicaState], outlook: Outlook) -> list[ReplicaState]:
+        """Returns the homes for a new conversation. While a batch is present, that is the first with ample room."""
+        ample = (each for each in homes if each.holds.load_with(outlook) <= tuning.PACKED_HOLDS)
+        return (self.is_present and list(islice(ample, 1))) or homes
+
+    @property
+    def _has_vacant_replica(self) -> bool:
+        return any(each.replica.is_vacant for each in self._fleet.routable)
 
     def _next_for(self, candidate: Candidate, now: float) -> tuple[Ticket, Flight] | None:
         """Returns the line that the replica should start now, with its flight.
@@ -111,8 +130,8 @@ def _fits_beside_live(replica: ReplicaState, flight: Flight, now: float) -> bool
         return False
     if not replica.profile.sla.enforce:
         return True
-    reserve_s = tuning.LIVE_CREDIT * replica.profile.stats.allowance_s
-    return rule.room_s(replica, now) - flight.prefill_s >= reserve_s
+    # A line may spend the streams' lead over the pace, but their grace is kept for live prompts.
+    return rule.room_s(replica, now) - flight.prefill_s >= replica.profile.stats.allowance_s
 
 
 def _fits_beside_lines(replica: ReplicaState, flight: Flight, now: float) -> bool:
@@ -123,7 +142,7 @@ def _fits_beside_lines(replica: ReplicaState, flight: Flight, now: float) -> boo
         return False
     if not _has_space(replica, flight, max(lines.streams, len(lines.tickets)), lines.peak_context):
         return False
-    is_wanted = replica.live or replica.holds.outlooks or now < replica.live_at + tuning.LIVE_MEMORY_S
+    is_wanted = replica.live or replica.holds.outlooks
     return not (is_wanted and flight.streams and replica.profile.sla.enforce) or _keeps_pace(replica, flight)
 
 
@@ -147,6 +166,6 @@ def _keeps_pace(replica: ReplicaState, flight: Flight) -> bool:
     if not (lines.tickets or replica.live):
         return True
     streams = replica.streams + lines.streams + flight.streams
-    step_s = replica.planned_slowdown * step.likely_s(streams, replica.context_with(flight) + lines.peak_context)
+    step_s = replica.planned_slowdown * step.at_most_s(streams, replica.context_with(flight) + lines.peak_context)
     empty_s, target_s = replica.planned_slowdown * step.likely_s(0, 0), replica.profile.tpot_target_s
-    return target_s == math.inf or step_s + replica.holds.coming_step_s - empty_s <= tuning.LINE_STEP_FILL * (target_s - empty_s)
+    return target_s == math.inf or step_s + replica.holds.coming_step_s - empty_s <= tuning.FLEX_FILL * (target_s - empty_s)

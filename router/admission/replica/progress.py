@@ -13,10 +13,11 @@ from router.admission.profile import Profile
 from router.admission.replica.batch import Batch
 from router.admission.replica.contention import Contention
 from router.admission.replica.flight import Flight
+from router.protocol import Capacity
 
 
 class ReplicaProgress:
-    def __init__(self, profile: Profile, contention: Contention, has_known_slots: bool) -> None:
+    def __init__(self, profile: Profile, contention: Contention, capacity: Capacity) -> None:
         self.meter = Meter(profile.costs)
         self.batch = Batch()
         self.prefilling: list[Flight] = []  # in the order sent, which is the order in which the engine serves them
@@ -26,7 +27,9 @@ class ReplicaProgress:
         self._slice_overrun_s = 0.0  # how long the running slice would go on if it were cut now; 0 if there is none
         self._sliced_until = -math.inf
         self._contention = contention
-        self._has_known_slots = has_known_slots
+        self._has_known_slots = bool(capacity.streams)
+        self._step_tokens = capacity.step_tokens
+        self._line_step = 0.0  # the step, with its fraction, in which the latest line's prefill ended
         self._at = self._moved_at = self._forecast_at = 0.0
         self._prefill_step = -1.0
         self._delayed: set[Flight] = set()  # streams excluded from timing, whose prefill may run at any time
@@ -191,6 +194,10 @@ class ReplicaProgress:
         if seen is not None:
             self._count_steps(now, seen)
         while self.prefilling and not (flight := self.prefilling[0]).is_timed and seen != 0:
+            if seen and flight.demand.is_batch and self._step_tokens:
+                if self._start_line(flight, self._step_tokens, now):
+                    continue
+                break
             ends_at = flight.due_at if seen else flight.due_at - self._lead_in_s()
             if ends_at > now:
                 break
@@ -203,6 +210,19 @@ class ReplicaProgress:
             self._pass_time(now)
             if self.batch.streams:
                 self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
+
+    def _start_line(self, flight: Flight, step_tokens: int, now: float) -> bool:
+        """Ends a line's prefill if the steps that were seen have had room for its tokens. Returns whether they have.
+
+        Lines follow each other with no pause, so errors of a forecast would add up to idle time or a hidden backlog.
+        """
+        steps = tuning.UNSEEN_MARGIN * flight.prefill_work[0] / max(step_tokens - self.batch.streams, step_tokens / 2)
+        if (last_step := max(self._line_step, flight.sent_step + 1) + steps) > self.batch.steps:
+            return False
+        self._line_step = last_step
+        self._start(flight, now)
+        self._requeue(now)
+        return True
 
     def _decodes_past(self, flight: Flight, now: float) -> bool:
         """Returns whether the engine has spent its time decoding other streams instead of on this overdue prefill."""

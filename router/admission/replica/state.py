@@ -30,7 +30,7 @@ class ReplicaState:
         self.slots = Slots(capacity.streams, spec.is_vllm)
         self.adapters = Adapters(capacity.adapter_slots)
         self.shared_gpu, self.contention = spec.shared_gpu, Contention()
-        self.progress = progress = ReplicaProgress(profile, self.contention, has_known_slots=bool(capacity.streams))
+        self.progress = progress = ReplicaProgress(profile, self.contention, capacity)
         self.prefilling, self.batch, self.meter = progress.prefilling, progress.batch, progress.meter
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
@@ -41,7 +41,6 @@ class ReplicaState:
         self.lines = Lines(Slots(capacity.streams, spec.is_vllm))
         self.in_flight = 0  # all the replica's requests, whether prefilling or decoding; a slice is not among them
         self.live = 0  # those that are neither probes nor lines of batches
-        self.live_at = -math.inf  # when one of those last ended
         # These sums leave out the lines, so that the rule admits live requests as if no line were there.
         self.streams = 0
         self.answer_tokens = self.peak_context = 0.0
@@ -184,8 +183,6 @@ class ReplicaState:
             self.slots.note_end(self.streams)
             if flight.demand.adapter:
                 self.adapters.release(flight.demand.adapter)
-            if not flight.is_probe:
-                self.live_at = now
         if self.in_flight == len(self.lines.tickets):
             self.answer_tokens = self.peak_context = 0.0
         if self.shared_gpu and not self.in_flight:
@@ -213,6 +210,9 @@ class ReplicaState:
                 peak = partial(self.batch.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
                 self.peak_context, self.lines.peak_context = peak(), peak(of_lines=True) if self.lines.tickets else 0
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
+        if self.lines.streams and not self.live and self.capacity.step_tokens and self.profile.costs.trusted:
+            # Nearly every step then has a prefill in it, so the timings cannot tell the two costs apart.
+            self.meter.discard_window(keep_sample=False)
         self.meter.read(tuning.SHORTEST_WINDOW_S if eager and not self.in_flight else tuning.WINDOW_S)
         self.holds.tick(now)
 
