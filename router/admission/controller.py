@@ -21,7 +21,6 @@ from router.admission.mover import Mover
 from router.admission.probes import Probe, ProbeScheduler
 from router.admission.profile import Profile
 from router.admission.queues.retry_after import SOONEST_S, RetrySlots
-from router.admission.replica.holds import Outlook
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
 from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
@@ -110,7 +109,7 @@ class Admission:
             return ticket
         if turn and turn.number == 1 and turn.is_likely_followed:
             replicas = [each.replica for each in candidates]
-            homes = self._homes(turn.conversation.outlook, replicas, now, is_arrival=True)
+            homes = self._budget.homes(turn.conversation.outlook, replicas, now, is_arrival=True)
             if homes and not own.is_long:  # the prefix may be cached only on replicas that have no room
                 roomy = [each for each in candidates if each.replica in homes]
                 there = terms.decide(
@@ -148,7 +147,15 @@ class Admission:
             ticket.move(Stage.REFUSED)
         return ticket
 
-    def adopt(self, demand: Demand, replica_name: str, flex: bool, due_at: float, now: float, on_change: OnChange | None = None) -> Ticket:
+    def adopt(
+        self,
+        demand: Demand,
+        replica_name: str,
+        flex: bool,
+        due_at: float,
+        now: float,
+        on_change: OnChange | None = None,
+    ) -> Ticket:
         """Returns the ticket of a request that an earlier authority placed, and that is still running.
 
         `on_change` hears only of later changes, such as the preemption of a batch's line.
@@ -263,13 +270,11 @@ class Admission:
     def _dispatch(self, ticket: Ticket, homes: list[ReplicaState] | None, now: float) -> None:
         """Hands a request to the dispatcher. A new conversation first gets its hold on one of `homes`."""
         if ticket.turn and homes:
-            home, cached = budget.best_home(ticket.turn.conversation.outlook, ticket.demand, homes)
+            outlook = ticket.turn.conversation.outlook
+            home, cached = budget.best_home(outlook, ticket.demand, self.dispatcher.batch.packed(homes, outlook))
             self.conversations.settle(ticket.turn, home, ticket.tokens, cached)
             ticket.confine([home] if ticket.terms.is_long else homes)
         self.dispatcher.add(ticket, now)
-
-    def _homes(self, outlook: Outlook, replicas: list[ReplicaState], now: float, is_arrival: bool) -> list[ReplicaState]:
-        return self.dispatcher.batch.packed(self._budget.homes(outlook, replicas, now, is_arrival), outlook)
 
     def _find_homes(self, now: float) -> None:
         replicas = [each.replica for each in self.fleet.usable(now)]
@@ -279,7 +284,7 @@ class Admission:
             outlook = ticket.turn.conversation.outlook
             if now >= ticket.terms.give_up_at:
                 self._refuse(ticket, now, has_no_home=True)
-            elif index < MAX_FIRST_TURNS and (homes := self._homes(outlook, replicas, now, is_arrival=False)):
+            elif index < MAX_FIRST_TURNS and (homes := self._budget.homes(outlook, replicas, now, is_arrival=False)):
                 waiting.remove(ticket)
                 self._dispatch(ticket, homes, now)
 

@@ -3,7 +3,7 @@
 Later turns of live conversations go first, then standard requests, then flex, and last the lines of batches.
 """
 
-from router.admission import preemption, routing, rule, slices, tuning
+from router.admission import routing, rule, slices, tuning
 from router.admission.conversations.tracker import Conversations, Link
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
@@ -81,7 +81,9 @@ class Dispatcher:
                 candidate.replica.contention.claim_gpu(now)
         self.serve_lines(now)
         stranded = [ticket for ticket in self.turns if not fleet.routable and ticket.terms.give_up_at <= now]
-        return stranded + self.standard.expired(fleet.profile.sla, now) + self.flex.expired(now) + self.batch.expired(now)
+        return (
+            stranded + self.standard.expired(fleet.profile.sla, now) + self.flex.expired(now) + self.batch.expired(now)
+        )
 
     def serve(self, now: float) -> None:
         for ticket in list(self.turns):
@@ -91,6 +93,7 @@ class Dispatcher:
                 queue.serve(self._open_to_newcomers(now), now)
 
     def serve_lines(self, now: float, only: Candidate | None = None) -> None:
+        """Starts lines on all the replicas or on `only` one, unless standard requests are waiting for room."""
         if self.batch.waiting and not self.standard.waiting:
             self.batch.serve([each for each in self._open_to_newcomers(now) if only in (None, each)], now)
 
@@ -149,7 +152,7 @@ class Dispatcher:
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
             replica, own_reserve_s = candidate.replica, self._reserve_on(candidate, reserve_s)
             obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
-            if obstacle and replica.lines.tickets and self.batch.make_room(replica, now):
+            if obstacle and replica.lines.tickets and self.batch.make_room(replica, ticket, now):
                 obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
             if not obstacle:
                 return self.start(ticket, candidate, flight, now)
@@ -180,13 +183,13 @@ class Dispatcher:
 
     def _try_slice(self, ticket: Ticket, candidates: list[Candidate], now: float) -> Candidate | None:
         assert ticket.slicing
-        ranked = list(routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False))
+        ranked = routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False)
         if self.batch.is_present:  # on a replica that is packed with live streams, the slices would crawl
-            ranked.sort(key=lambda each: (-each[1].cached_blocks, each[0].replica.live))
+            ranked = iter(sorted(ranked, key=lambda each: (-each[1].cached_blocks, each[0].replica.live)))
         for candidate, flight in ranked:
             replica = candidate.replica
             if replica.lines.tickets:
-                self.batch.make_room(replica, now)
+                self.batch.make_room(replica, ticket, now)
                 if replica.is_vacant and replica.progress.backlog_s(now) and not replica.progress.is_slicing:
                     return None  # it is about to be free
             if slices.can_begin(replica, flight, self._is_urgent(ticket, now), now):
@@ -206,7 +209,7 @@ class Dispatcher:
 
     def _begin(self, ticket: Ticket, replica: ReplicaState, flight: Flight, now: float) -> None:
         if replica.lines.tickets and not (ticket.demand.is_batch or flight.is_probe):
-            preemption.give_way(replica, flight, self.batch.reserve_s(replica), now)
+            self.batch.give_way(replica, flight, now)
         if ticket.turn:
             self._conversations.settle(ticket.turn, replica, flight.tokens, flight.cached)
         if not (ticket.work_s or flight.is_probe):

@@ -75,7 +75,8 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
             first_at = flight.sent_at + result.ttft_s
             from_first_token(replica, flight, result.ttft_s)
             assert flight.sent_mark
-            if (waited_s := flight.sent_mark.uncertain_s) < tuning.WINDOW_S:
+            is_crowded_line = demand.is_batch and flight.streams_at_send > 0  # the other lines slowed its prefill
+            if (waited_s := flight.sent_mark.uncertain_s) < tuning.WINDOW_S and not is_crowded_line:
                 _from_overrun(replica, flight, result, result.ttft_s - waited_s)
         elif flight.is_delayed or tokens < tuning.MIN_ESTIMATED_TOKENS:
             return

@@ -26,14 +26,11 @@ def give_way(replica: ReplicaState, newcomer: Flight | None, reserve_s: float, n
     coming = [*replica.prefilling, newcomer] if newcomer else replica.prefilling
     streams = replica.batch.streams + sum(each.streams for each in coming)
     context = replica.batch.context(profile.stats.tokens_per_step) + sum(each.tokens for each in coming)
-    # With no live request there, the engine's own preemption harms nobody, and loses less work.
-    is_shared = newcomer or replica.live
-    most_streams = replica.slots.count if is_shared else math.inf
-    most_context = tuning.PREEMPTING_KV_FILL * (is_shared and replica.capacity.kv_tokens or math.inf)
+    most_context = tuning.PREEMPTING_KV_FILL * (replica.capacity.kv_tokens or math.inf)
     most_step_s = _longest_step_s(replica, newcomer, reserve_s, now) / replica.likely_slowdown
     for flight in reversed(list(lines.tickets)):
         is_slow = profile.costs.step.at_most_s(streams, context) > most_step_s
-        if not (is_slow or streams > most_streams or context > most_context or now < replica.contention.yields_until):
+        if not (is_slow or streams > replica.slots.count or context > most_context):
             return
         streams, context = streams - flight.streams, context - replica.context_of(flight)
         _preempt(replica, flight, now)
@@ -52,7 +49,8 @@ def cut_prefills(replica: ReplicaState, worth_s: float, now: float) -> bool:
     was_cut = False
     for flight in reversed([each for each in replica.prefilling if each.demand.is_batch]):
         overrun_s = slices.overrun_s(replica, flight)
-        if min(flight.due_at - now - overrun_s, flight.prefill_s) <= worth_s:
+        left_s = abs(flight.due_at - now)  # an overdue prefill is expected to need as long again
+        if min(left_s - overrun_s, flight.prefill_s) <= worth_s:
             break
         has_begun, was_cut = flight.due_at - flight.prefill_s < now + overrun_s, True
         _preempt(replica, flight, now)
@@ -81,7 +79,9 @@ def _longest_step_s(replica: ReplicaState, newcomer: Flight | None, reserve_s: f
     if target_s < math.inf and stats.allowance_s + replica.batch.lead_s(target_s, now) - backlog_s < reserve_s:
         longest_s = target_s
     if newcomer:  # the lines decode in each step of its prefill
-        steps = tuning.STEPS_AHEAD + newcomer.prefill_work[0] / (replica.capacity.step_tokens or math.inf)
+        steps = tuning.STEPS_AHEAD + newcomer.prefill_work[0] / (
+            replica.capacity.step_tokens or tuning.UNKNOWN_STEP_TOKENS
+        )
         spare_s = (newcomer.start_by - now) / min(stats.margin, tuning.IDLE_MARGIN) - stats.latency_s - backlog_s
         empty_s = replica.likely_slowdown * profile.costs.step.likely_s(0, 0)
         longest_s = min(longest_s, empty_s + max(spare_s, tuning.TICK_S) / steps)

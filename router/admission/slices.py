@@ -5,7 +5,6 @@ replica, or before a stream would fall off pace. The engine keeps the finished s
 slice goes on from there. Once a slice gets its token, the whole prompt is cached and the real request is sent.
 """
 
-import math
 from dataclasses import dataclass
 
 from router.admission import rule, tuning
@@ -68,7 +67,7 @@ def is_pressed(ticket: Ticket, now: float) -> bool:
 
 def overrun_s(replica: ReplicaState, flight: Flight) -> float:
     """Returns the longest that the engine goes on with a slice after the router has cut it off."""
-    tokens = replica.capacity.step_tokens or math.inf
+    tokens = replica.capacity.step_tokens or tuning.UNKNOWN_STEP_TOKENS
     step_s = replica.planned_slowdown * replica.profile.costs.prefill.likely_s(tokens, tokens * flight.tokens)
     return min(tuning.STEPS_AHEAD * step_s, flight.prefill_s)
 

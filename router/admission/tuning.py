@@ -106,16 +106,18 @@ MONOPOLY_STREAMS = 8  # a request with more answers than this, and most of its r
 
 # Batches
 
-PACKING_S = 1.0
-LINE_BACKLOG_S = 0.2
-LIVE_CREDIT = 0.7
-LEAST_CREDIT = 0.15
-PACKED_HOLDS = 0.7
-LINE_KV_FILL = 0.9
-HELD_KV_FILL = 0.7
-PREEMPTING_KV_FILL = 0.95
-LINE_PAUSE_S = 0.5
-UNTIMED_LINES = 32
+PACKING_S = 1.0  # the score added from each replica to the next; it outweighs their loads, but not a cached context
+PACKED_HOLDS = 0.7  # of a replica; conversations that are packed more tightly begin to fall off pace
+LINE_BACKLOG_S = 0.2  # enough prefill to keep an engine at work between ticks, and little for a live prompt to wait for
+LINE_PAUSE_S = 0.5  # no line starts for this long where a live request found no room, so that the backlog runs out
+CLEAR_AFTER_SHARE = 0.1  # of the TTFT target; shorter waits are usual near capacity, and not worth a replica's lines
+LIVE_CREDIT = 0.7  # of the allowance; slow steps may use the rest, and most live prompts still find room
+LEAST_CREDIT = 0.15  # the same while another replica is vacant; enough for a tick and the steps until an abort
+LINE_KV_FILL = 0.9  # lines are admitted up to this share of the KV cache,
+HELD_KV_FILL = 0.7  # or this share beside conversations, which grow and are joined by others,
+PREEMPTING_KV_FILL = 0.95  # and preempted above this share, before the engine preempts its newest stream, a live one
+UNTIMED_LINES = 32  # with no SLA, a replica takes this many whatever the forecasts, which may be far too high
+UNKNOWN_STEP_TOKENS = 8192  # vLLM's usual token budget of a step
 
 # Observing a replica
 

@@ -18,10 +18,12 @@ from typing import Any, TypeVar
 
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
+import batches
 import catalog
 import day
 import measures
 from baselines import OpenRequests, QueuedTokens
+from batches import Beside
 from contests import Contest
 from runs import Agents, Mixed
 from scenarios import SCENARIOS, Run, good_rate
@@ -32,7 +34,7 @@ from router.admission.ticket import Caller
 T = TypeVar("T")
 
 LOADS = (0.3, 1, 3, 10)
-SEEDS = range(5)
+SEEDS, BATCH_SEEDS = range(5), range(3)
 # New runs a minute for each replica, at about 0.5, 1, 3 and 10 times what it can finish; then the rival's limits.
 AGENT_LOADS = {
     "llama-3.3-70b": ((0.1, 0.25, 0.75, 2), (8, 7, 6, 5, 4, 3, 2, 1)),
@@ -229,6 +231,42 @@ class Study:
         header = ["Base", "Load", "Worst P99 TTFT, on pace", "Refused", "Of the 25 rarest", "Good requests/s"]
         _table([*header, "If admission did not know"], rows)
 
+    def batches(self) -> None:
+        """Prints how live traffic and the pool's work fare beside an endless batch."""
+        header = ["Replicas", "P99 TTFT, on pace", "Goodput", "Work, against the batch alone", "Against flat out"]
+        _table(["Scenario", *header, "Lines preempted"], map(self._batch_row, batches.TARGETED))
+        rows = ([name, *self._batch_row(case)] for name, cases in batches.OTHERS.items() for case in cases)
+        _table(["Case", "Scenario", *header, "Lines preempted"], rows)
+        header = ["Model", "Replicas", "Runs a minute", "Runs finished", "Died", "Turns in time", "On pace"]
+        _table([*header, "Prompt tokens cached", "The batch's work"], map(self._agents_beside_batch, batches.AGENTS))
+
+    def _batch_row(self, case: Beside) -> list[object]:
+        baselines = self._workers.submit(case.alone, self._folder)
+        outcomes = self._outcomes(replace(case, seed=seed) for seed in BATCH_SEEDS)
+        goodput = min(
+            sum(getattr(it.live, rate) for it in outcomes) / sum(getattr(it.without, rate) for it in outcomes)
+            for rate in ("good_requests_per_s", "good_tokens_per_s")
+        )
+        of_alone, of_flat_out = (fmean(it.work for it in outcomes) / each for each in baselines.result())
+        sla = _sla(*(it.live for it in outcomes))
+        self._expect(all(it.live.promise_kept for it in outcomes), f"{case}: {sla}")
+        self._expect(goodput >= 0.97, f"{case}: {goodput:.1%} of the goodput")
+        self._expect(of_alone >= 0.8 or case not in batches.TARGETED, f"{case}: {of_alone:.1%} of the work")
+        shares = goodput, of_alone, of_flat_out, fmean(it.preempted for it in outcomes)
+        return [case.scenario, case.replicas, sla, *map("{:.1%}".format, shares)]
+
+    def _agents_beside_batch(self, cell: Agents) -> list[object]:
+        """Returns a row whose figures in brackets are those with no batch."""
+        outcomes = list(self._map(batches.agents_beside, [replace(cell, seed=seed) for seed in BATCH_SEEDS]))
+        ours, without = (sum((each[index] for each in outcomes), Counter()) for index in (0, 1))
+        shares, before = ([*_turn_shares(it)[:2], it["cached"] / it["prompts"]] for it in (ours, without))
+        self._expect(not ours["died"] and shares[0] >= 0.99 and shares[1] >= 0.95, f"{cell}: missed beside a batch")
+        return [
+            *(cell.model, cell.replicas, cell.per_minute, f"{ours['finished']} ({without['finished']})", ours["died"]),
+            *map("{:.1%} ({:.1%})".format, shares, before),
+            f"{fmean(each[2] for each in outcomes):.0%}",
+        ]
+
     def _outcomes(self, cases: Iterable[Any]) -> list[Any]:
         return [run.result() for run in [self._workers.submit(case.outcome, self._folder) for case in cases]]
 
@@ -332,7 +370,7 @@ def _table(header: list[str], rows: Iterable[list[object]]) -> None:
 
 def main() -> None:
     parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents", "anonymous"]
-    parts += ["groups", "sharing", "adapters"]
+    parts += ["groups", "sharing", "adapters", "batches"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

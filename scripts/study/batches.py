@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import catalog
+import scenarios
 from runs import SECONDS, WARM_UP_S, Agents, engine_of, tally
-from scenarios import SCENARIOS, shapes_of
-from scenarios import engine_of as scenario_engine
+from scenarios import shapes_of
 
 from pool.bench import workload
 from pool.bench.results import Sample, SampleStatus, Summary, summarize
@@ -19,44 +19,43 @@ from pool.bench.workload import PART_TOKENS, Load, RequestSpec
 from router.protocol import Sla
 
 SLA = Sla()
-# For each scenario, the length of a run. Its first fifth is left out, while the replicas fill with lines.
-RUN_S = {"72B-conv": 900, "72B-code": 600, "7B-conv": 100, "embed": 30}
+EMBED = "embed"
+# The length of each scenario's runs. The first fifth is left out, while the replicas fill with lines.
+RUN_S = {"72B-conv": 900, "70B4-conv": 500, "7B-conv": 80, "72B-code": 600, EMBED: 30}
 
 
 class Outcome(NamedTuple):
     live: Summary
-    goodput: float  # against the same live load with no batch; the worse of requests and tokens
-    work: float  # against the batch alone
-    flat_out: float  # against engines that are kept full, with no admission
-    preempted: float  # the share of the lines' tries
+    without: Summary  # the same live load with no batch
+    work: float
+    preempted: float  # the share of the lines' tries that were preempted
 
 
 @dataclass(frozen=True)
 class Beside:
     scenario: str
     replicas: int
-    rate: float  # live requests a second for each replica
-    line_tokens: int = 0  # if set, every line has a prompt of this length
+    load: float = 0.3
     is_burst: bool = False  # the live traffic is off and on in turn, for a tenth of the run each
+    line_tokens: int = 0  # if set, every line has a prompt of this length
+    unstreamed: float = 0
+    urls: bool = False  # external engines that are not vLLM, as in scenarios.py
+    engine: str = "stub"
     seed: int = 0
 
     def outcome(self, folder: Path) -> Outcome:
         live, lines = self._simulation().run_together([self._live(folder), self._batch(folder)])
-        ours, before = (summarize("", it, SLA, *self._window) for it in (live, self._simulation().run(self._live(folder))))
-        goodput = min(
-            ours.good_requests_per_s / before.good_requests_per_s, ours.good_tokens_per_s / before.good_tokens_per_s
+        ours, without = (
+            summarize("", it, SLA, *self._window) for it in (live, self._simulation().run(self._live(folder)))
         )
-        alone, flat_out = replace(self, rate=0, is_burst=False, seed=0)._alone(folder)
-        done = work(live + lines, *self._window)
-        preempted = sum(it.status is SampleStatus.REFUSED for it in lines) / len(lines)
-        return Outcome(ours, goodput, done / alone, done / flat_out, preempted)
+        preempted = sum(it.status is SampleStatus.REFUSED and it.waited_s < SLA.flex_wait_s for it in lines)
+        return Outcome(ours, without, work(live + lines, *self._window), preempted / len(lines))
 
-    @functools.cache  # noqa: B019
-    def _alone(self, folder: Path) -> tuple[float, float]:
-        """Returns the work of the batch alone, and that of the same lines in a closed loop with no admission."""
+    def alone(self, folder: Path) -> tuple[float, float]:
+        """Returns the work of the batch alone, and that of its lines in a closed loop with no admission."""
         engine, batch = self._engine(), self._batch(folder)
         users = min(engine.limits.sequences, engine.limits.kv_tokens // (self.line_tokens or 1))
-        simulation = Simulation([engine], Sla(enforce=False), generates=self.scenario != "embed")
+        simulation = Simulation([engine], Sla(enforce=False), generates=self.scenario != EMBED)
         flat_out = work(simulation.run(Load(batch.requests, batch.seconds, users)), *self._window)
         return work(self._simulation().run(self._batch(folder)), *self._window), self.replicas * flat_out
 
@@ -65,22 +64,48 @@ class Beside:
         return RUN_S[self.scenario] / 5, RUN_S[self.scenario]
 
     def _engine(self) -> Engine:
-        return scenario_engine(self.scenario, own_flags=True) if self.scenario in SCENARIOS else catalog.engine_of("embed")
+        if self.scenario == EMBED:
+            return catalog.engine_of(EMBED)
+        return scenarios.engine_of(self.scenario, self.engine, own_flags=not self.urls)
 
     def _simulation(self) -> Simulation:
-        engines = [self._engine() for _ in range(self.replicas)]
-        return Simulation(engines, SLA, seed=self.seed, generates=self.scenario != "embed")
+        engines, is_own = [self._engine() for _ in range(self.replicas)], not self.urls
+        return Simulation(
+            engines, SLA, managed=is_own, calibrate=is_own, seed=self.seed, generates=self.scenario != EMBED
+        )
 
     def _shapes(self, folder: Path) -> list[RequestSpec]:
-        return shapes_of(self.scenario, folder) if self.scenario in SCENARIOS else catalog.shapes("embed", folder)
+        return (catalog.shapes if self.scenario == EMBED else shapes_of)(self.scenario, folder)
 
     def _live(self, folder: Path) -> Load:
         shapes, seconds, rng = self._shapes(folder), RUN_S[self.scenario], random.Random(self.seed + 1)
-        requests = workload.poisson(rng.sample(shapes, len(shapes)), self.rate * self.replicas, rng)
+        rate = self.load * self.replicas * capacity(self.scenario, folder)
+        requests = workload.mixed(workload.poisson(rng.sample(shapes, len(shapes)), rate, rng), self.unstreamed, 0, rng)
         return Load((it for it in requests if not self.is_burst or int(10 * it.at / seconds) % 2), seconds)
 
     def _batch(self, folder: Path) -> Load:
         return endless(self._shapes(folder), RUN_S[self.scenario], self.line_tokens)
+
+
+TARGETED = [Beside(name, replicas) for name in ("72B-conv", "70B4-conv", "7B-conv") for replicas in (1, 4, 8)]
+OTHERS = {
+    "Prompts of code": [Beside("72B-code", 4)],
+    "Bursts from 0 to 1x": [
+        Beside(name, count, 1, is_burst=True) for name in ("72B-conv", "7B-conv") for count in (1, 4)
+    ],
+    "Lines of 30,000 tokens": [
+        Beside(name, count, line_tokens=30_000) for name in ("72B-conv", "7B-conv") for count in (1, 4)
+    ],
+    "Embeddings": [Beside(EMBED, 1)],
+    "Live traffic unstreamed": [Beside("72B-conv", 4, unstreamed=1)],
+    "Steps jump with batch size": [Beside("72B-conv", 4, engine="jumpy")],
+    "`urls` engines, not vLLM": [Beside("72B-conv", 4, urls=True)],
+}
+AGENTS = [Agents("llama-3.3-70b", 1, 0.1), Agents("llama-3.3-70b", 4, 0.4), Agents("gpt-oss-120b", 2, 2)]
+
+
+def capacity(scenario: str, folder: Path) -> float:
+    return (catalog.capacity if scenario == EMBED else scenarios.capacity_of)(scenario, folder)
 
 
 def agents_beside(agents: Agents, folder: Path) -> tuple[Counter[str], Counter[str], float]:

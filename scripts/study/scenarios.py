@@ -44,6 +44,8 @@ SCENARIOS = {
     "7B-moon": Scenario("7b-fp4", MOONCAKE, (150, 600), (8, 12, 16, 24), (16, 24, 32, 48), 50_000),
     "72B-long": Scenario("72b-fp8", None, (1000, 1200), (24, 28, 32, 36), (), 11_000),
 }
+# Only the study of batches uses the last of these.
+_ALL = SCENARIOS | {"70B4-conv": Scenario("70b-fp4", CONV, (400, 600), (16, 20, 24, 28, 32), (), 11_000)}
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Run:
 
 def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Engine:
     """Returns a scenario's engine. `own_flags` uses the pool's batch budget instead of vLLM's default."""
-    shape = from_name(SCENARIOS[scenario].model)
+    shape = from_name(_ALL[scenario].model)
     limits = Limits(int(Fit(shape, MI350P.memory_bytes).cache_bytes / shape.kv_bytes_per_token), sequences=256)
     if own_flags and (budget := batch_budget(shape)):
         limits = replace(limits, batched_tokens=budget)
@@ -119,10 +121,15 @@ def engine_of(scenario: str, kind: str = "stub", own_flags: bool = False) -> Eng
 
 @functools.cache
 def shapes_of(scenario: str, folder: Path) -> list[RequestSpec]:
-    if trace := SCENARIOS[scenario].trace:
+    if trace := _ALL[scenario].trace:
         return traces.load(folder / trace)
     rng = random.Random(0)
     return [RequestSpec(200, rng.randint(3000, 5000)) for _ in range(5000)]
+
+
+@functools.cache
+def capacity_of(scenario: str, folder: Path) -> float:
+    return max(good_rate(scenario, users, folder) for users in _ALL[scenario].users)
 
 
 def good_rate(scenario: str, users: int, folder: Path) -> float:
@@ -130,7 +137,7 @@ def good_rate(scenario: str, users: int, folder: Path) -> float:
 
     As in the study that defined capacity, the TPOT target has no grace here.
     """
-    seconds, shapes = SCENARIOS[scenario].seconds[1], shapes_of(scenario, folder)
+    seconds, shapes = _ALL[scenario].seconds[1], shapes_of(scenario, folder)
     shuffled = random.Random(0).sample(shapes, len(shapes))  # unshuffled, only the start of the trace would be used
     simulation = Simulation([engine_of(scenario)], Sla(enforce=False))
     samples = simulation.run(Load(workload.looped(shuffled), seconds, users))

@@ -17,7 +17,7 @@ from router.admission.replica.holds import Outlook
 from router.admission.replica.prefixes import UNKNOWN_CACHE_TOKENS
 from router.admission.replica.state import ReplicaState
 from router.admission.routing import Candidate
-from router.admission.ticket import Ticket
+from router.admission.ticket import Caller, Ticket
 from router.protocol import Choice
 
 MAX_SEEN = 32  # how many of a key's oldest lines a replica chooses from
@@ -41,10 +41,15 @@ class BatchQueue:
         fleet = self._fleet
         running = [replica for replica in fleet.replicas if replica.lines.tickets]
         for replica in running:
-            preemption.give_way(replica, None, self.reserve_s(replica), now)
+            if now < replica.contention.yields_until:
+                preemption.clear(replica, now)
+            elif replica.is_shared:  # otherwise the engine's own preemption harms nobody, and loses less work
+                self.give_way(replica, None, now)
         self.is_present = bool(self.waiting or running)
-        for index, candidate in enumerate(fleet.candidates.values()):
-            candidate.packing_s = tuning.PACKING_S * (index + 1) * (self.is_present and fleet.profile.sla.enforce)
+        is_packing = self.is_present and fleet.profile.sla.enforce
+        in_order = sorted(fleet.candidates.values(), key=lambda each: each.replica.holds.load > tuning.PACKED_HOLDS)
+        for place, candidate in enumerate(in_order, 1):
+            candidate.packing_s = tuning.PACKING_S * place * is_packing
 
     def serve(self, candidates: list[Candidate], now: float) -> None:
         for candidate in reversed(candidates):  # live traffic fills them from the front
@@ -54,22 +59,24 @@ class BatchQueue:
     def expired(self, now: float) -> list[Ticket]:
         return list(takewhile(lambda ticket: ticket.terms.give_up_at <= now, self.waiting))
 
-    def reserve_s(self, replica: ReplicaState) -> float:
-        """Returns the credit that running lines must leave to live streams, so that the next live prompt has room.
+    def give_way(self, replica: ReplicaState, newcomer: Flight | None, now: float) -> None:
+        """Preempts lines as live requests need, leaving their streams the credit to absorb the next live prompt.
 
-        Little is needed if that prompt could go to a replica with no live request. A later turn could not.
+        Little is needed if that prompt could go to a vacant replica. A later turn could not.
         """
         has_other = not replica.holds.outlooks and self._has_vacant_replica
-        return (tuning.LEAST_CREDIT if has_other else tuning.LIVE_CREDIT) * replica.profile.stats.allowance_s
+        share = tuning.LEAST_CREDIT if has_other else tuning.LIVE_CREDIT
+        preemption.give_way(replica, newcomer, share * replica.profile.stats.allowance_s, now)
 
-    def make_room(self, replica: ReplicaState, now: float) -> bool:
+    def make_room(self, replica: ReplicaState, ticket: Ticket, now: float) -> bool:
         """Holds back the lines of a replica on which a live request found no room. Returns whether any was preempted.
 
-        With no vacant replica to go to, the request needs all the time that the lines take.
+        If the request has waited, and has no vacant replica to go to, it needs all the time that the lines take.
         """
         replica.lines.paused_until = now + tuning.LINE_PAUSE_S
         was_cut = preemption.cut_prefills(replica, 0, now)
-        return was_cut if self._has_vacant_replica else preemption.clear(replica, now) or was_cut
+        is_pressed = now >= ticket.arrived_at + tuning.CLEAR_AFTER_SHARE * replica.profile.sla.ttft_s
+        return (is_pressed and not self._has_vacant_replica and preemption.clear(replica, now)) or was_cut
 
     def packed(self, homes: list[ReplicaState], outlook: Outlook) -> list[ReplicaState]:
         """Returns the homes for a new conversation. While a batch is present, that is the first with ample room."""
@@ -87,27 +94,37 @@ class BatchQueue:
         large line or a rare adapter gets its turn.
         """
         replica = candidate.replica
-        for caller in self.waiting.callers():
-            for ticket in islice(self._suited(self.waiting.of(caller), candidate, now), MAX_TRIED):
-                blocks = replica.prefixes.match(ticket.demand.blocks)
+        # A line may spend the live streams' lead over the pace, but their grace is kept for live prompts.
+        room_s = (
+            rule.room_s(replica, now) - replica.profile.stats.allowance_s if replica.profile.sla.enforce else math.inf
+        )
+        for caller in self.waiting.callers() if room_s > 0 else ():
+            for ticket, blocks in islice(self._suited(caller, candidate, room_s, now), MAX_TRIED):
                 flight = replica.plan(ticket, blocks, now, Choice.PREFIX if blocks else Choice.LOAD)
-                if _fits_beside_live(replica, flight, now):
-                    return (ticket, flight) if _fits_beside_lines(replica, flight, now) else None
+                if flight.prefill_s <= room_s and _fits_beside_live(replica, flight, now):
+                    return (ticket, flight) if _fits_beside_lines(replica, flight) else None
         return None
 
-    def _suited(self, tickets: Iterator[Ticket], candidate: Candidate, now: float) -> Iterator[Ticket]:
-        """Yields the lines that the replica may run, and last those whose prefix is worth leaving to another."""
-        fleet, replica, later = self._fleet, candidate.replica, []
-        for ticket in islice(tickets, MAX_SEEN):
-            demand = ticket.demand
+    def _suited(
+        self, caller: Caller | None, candidate: Candidate, room_s: float, now: float
+    ) -> Iterator[tuple[Ticket, int]]:
+        """Yields the caller's lines that the replica may run, with their cached blocks.
+
+        The oldest come first, except that a line comes last if another replica has more of its prefix.
+        """
+        fleet, later = self._fleet, []
+        for ticket in islice(self.waiting.of(caller), MAX_SEEN):
+            demand, prefill_s = ticket.demand, ticket.terms.prefill_s
+            blocks, block_s = candidate.replica.prefixes.match(demand.blocks), prefill_s / (len(demand.blocks) + 0.5)
+            if prefill_s - blocks * block_s > room_s:
+                continue
             if now < demand.not_before or candidate not in (able := fleet.usable(now, demand.avoided, demand.adapter)):
                 continue
-            others = [each for each in able if each.replica.lines.tickets] if demand.blocks else []
-            more = max(routing.matches(demand, others), default=0) - replica.prefixes.match(demand.blocks)
-            if more > 0 and ticket.terms.prefill_s * more / len(demand.blocks) > tuning.WORTH_WAITING_S:
-                later.append(ticket)
+            held = zip(able, routing.matches(demand, able), strict=True)
+            if any(more > blocks and each.replica.runs_only_lines for each, more in held):
+                later.append((ticket, blocks))
             else:
-                yield ticket
+                yield ticket, blocks
         yield from later
 
 
@@ -124,26 +141,19 @@ def _fits_beside_live(replica: ReplicaState, flight: Flight, now: float) -> bool
     """Returns whether live traffic leaves room for the line, if the replica ran no other line."""
     if not replica.adapters.can_run(adapter := flight.demand.adapter) or replica.adapters.is_draining(adapter, now):
         return False
-    if replica.is_vacant and not replica.holds.outlooks:
-        return True
-    if not _has_space(replica, flight, 0, 0):
-        return False
-    if not replica.profile.sla.enforce:
-        return True
-    # A line may spend the streams' lead over the pace, but their grace is kept for live prompts.
-    return rule.room_s(replica, now) - flight.prefill_s >= replica.profile.stats.allowance_s
+    return not replica.is_shared or _has_space(replica, flight, 0, 0)
 
 
-def _fits_beside_lines(replica: ReplicaState, flight: Flight, now: float) -> bool:
+def _fits_beside_lines(replica: ReplicaState, flight: Flight) -> bool:
+    """Returns whether the replica has room for the line now. One that runs nothing takes a line of any size."""
     lines, adapter = replica.lines, flight.demand.adapter
-    if replica.is_vacant and not (lines.tickets or replica.holds.outlooks):
+    if not (lines.tickets or replica.is_shared):
         return True
     if adapter and not replica.adapters.has_slots_for({*lines.adapters, adapter}):
         return False
     if not _has_space(replica, flight, max(lines.streams, len(lines.tickets)), lines.peak_context):
         return False
-    is_wanted = replica.live or replica.holds.outlooks
-    return not (is_wanted and flight.streams and replica.profile.sla.enforce) or _keeps_pace(replica, flight)
+    return not (replica.is_shared and flight.streams and replica.profile.sla.enforce) or _keeps_pace(replica, flight)
 
 
 def _has_space(replica: ReplicaState, flight: Flight, streams: int, context: float) -> bool:
@@ -162,10 +172,10 @@ def _has_space(replica: ReplicaState, flight: Flight, streams: int, context: flo
 
 def _keeps_pace(replica: ReplicaState, flight: Flight) -> bool:
     """Returns whether the steps would stay quick enough for live streams to gain on the pace."""
-    lines, step = replica.lines, replica.profile.costs.step
-    if not (lines.tickets or replica.live):
+    lines, step, target_s = replica.lines, replica.profile.costs.step, replica.profile.tpot_target_s
+    if target_s == math.inf or not (lines.tickets or replica.live):
         return True
     streams = replica.streams + lines.streams + flight.streams
     step_s = replica.planned_slowdown * step.at_most_s(streams, replica.context_with(flight) + lines.peak_context)
-    empty_s, target_s = replica.planned_slowdown * step.likely_s(0, 0), replica.profile.tpot_target_s
-    return target_s == math.inf or step_s + replica.holds.coming_step_s - empty_s <= tuning.FLEX_FILL * (target_s - empty_s)
+    empty_s = replica.planned_slowdown * step.likely_s(0, 0)
+    return step_s + replica.holds.coming_step_s - empty_s <= tuning.FLEX_FILL * (target_s - empty_s)

@@ -62,6 +62,11 @@ class ReplicaState:
         return bool(self.lines.tickets) and not (self.live or self.progress.is_slicing)
 
     @property
+    def is_shared(self) -> bool:
+        """Whether a line here would share the replica with live requests, or with the holds of conversations."""
+        return bool(self.live or self.holds.outlooks)
+
+    @property
     def is_vacant(self) -> bool:
         """Whether the replica would be idle without its lines and their sentinel."""
         return not (self.live if self.lines.tickets else self.in_flight)
@@ -210,8 +215,8 @@ class ReplicaState:
                 peak = partial(self.batch.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
                 self.peak_context, self.lines.peak_context = peak(), peak(of_lines=True) if self.lines.tickets else 0
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
-        if self.lines.streams and not self.live and self.capacity.step_tokens and self.profile.costs.trusted:
-            # Nearly every step then has a prefill in it, so the timings cannot tell the two costs apart.
+        if self.lines.streams and not self.live and self.capacity.step_tokens and self.is_healthy:
+            # Lines alone keep prefills and steps in one proportion, so their timings would blur the calibrated costs.
             self.meter.discard_window(keep_sample=False)
         self.meter.read(tuning.SHORTEST_WINDOW_S if eager and not self.in_flight else tuning.WINDOW_S)
         self.holds.tick(now)
