@@ -113,8 +113,7 @@ class Models:
 
     def loads(self, saving: bool) -> dict[str, ModelLoad]:
         waiting = {
-            name: Counter(it.demand.adapter for it in each.admission.tickets() if not it.demand.is_batch)
-            for name, each in self.bases.items()
+            name: Counter(it.demand.adapter for it in each.admission.tickets()) for name, each in self.bases.items()
         }
         return {
             name: model.load(waiting[model.spec.base or name][model.spec.adapter], saving)

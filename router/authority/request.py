@@ -89,7 +89,10 @@ class OpenRequest:
         if (model := state.models.by_name.get(submit.model)) and resume.replica in model.admission.fleet.candidates:
             admission, attempt = model.admission, self._new_attempt(model, submit.attempt)
             if self._route.task:
-                ticket = admission.adopt(submit.demand, resume.replica, resume.flex, resume.due_at, state.now)
+                on_change = partial(attempt.follow, self._permit)
+                ticket = admission.adopt(
+                    submit.demand, resume.replica, resume.flex, resume.due_at, state.now, on_change
+                )
             else:
                 ticket = admission.adopt_unmetered(submit.demand, resume.replica, state.now)
             attempt.adopt(ticket, resume.chunks)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -45,6 +46,8 @@ class Feeder:
                 async with asyncio.TaskGroup() as tasks:
                     await self._feed(tasks)
                     while self._tasks:
+                        if self._obstacle:
+                            self._call_off_waiting_lines()
                         await self._pause()
             finally:
                 await self._commit()
@@ -59,7 +62,18 @@ class Feeder:
                 if self._obstacle:
                     return
                 self._open_bytes, self._waiting[line] = self._open_bytes + line.size, None
-                self._tasks[line] = tasks.create_task(self._serve(line))
+                self._tasks[line] = task = tasks.create_task(self._serve(line))
+                task.add_done_callback(partial(self._close, line))
+
+    def _close(self, line: Line, _: object) -> None:
+        self._open_bytes -= line.size
+        self._waiting.pop(line, None)
+        del self._tasks[line]
+
+    def _call_off_waiting_lines(self) -> None:
+        for task in (self._tasks[line] for line in self._waiting):
+            if not task.cancelling():
+                task.cancel()
 
     def _has_room_for(self, line: Line) -> bool:
         has_memory = len(self._tasks) < MAX_OPEN_LINES and self._open_bytes + line.size <= MAX_OPEN_BYTES
@@ -86,15 +100,6 @@ class Feeder:
             self._obstacle = self._obstacle or Mistake(error.code, error.fields["message"])
 
     async def _serve(self, line: Line) -> None:
-        try:
-            if result := await self._result_of(line):
-                self._results.append(result)
-        finally:
-            self._open_bytes -= line.size
-            self._waiting.pop(line, None)
-            del self._tasks[line]
-
-    async def _result_of(self, line: Line) -> Result | None:
         failures = 0
         while not self._obstacle:
             request = self._waiting[line] = LineRequest(self._state, self._key(), self._batch, line)
@@ -110,8 +115,7 @@ class Feeder:
             elif outcome in _TRANSIENT or reply.status == 429:
                 await self._wait(line, max(int(reply.headers.get(b"retry-after-ms", 1000)) / 1000, POLL_S))
             else:
-                return request.result()
-        return None
+                return self._results.append(request.result())
 
     async def _wait(self, line: Line, seconds: float) -> None:
         self._waiting[line] = None

@@ -5,6 +5,7 @@ import json
 import socket
 
 import pytest
+from msgspec.structs import replace
 
 from router.batches import runner as runner_module
 from router.batches.objects import Batch, File, Status
@@ -12,11 +13,15 @@ from router.batches.store import BatchStore
 from router.channel import channel_pair
 from router.protocol import Capacity, Credit, ModelSpec, Price, Storage, WorkerCommand, WorkerReport
 from tests.batches.conftest import CHAT, jsonl, line
-from tests.router.conftest import bearer, chat, key, replace, settle
+from tests.router.conftest import bearer, chat, key
 from tests.wire import until, whole
 
 ANSWER = whole(b'{"choices": [],\n"usage": {"prompt_tokens": 10, "completion_tokens": 10}}')
 PRICE = Price(10**6, 10**6, 10**6, flex_discount=0.5)  # so that a line costs 10 nano-dollars
+
+
+def with_one_slot(replica):
+    return replace(replica, id="small", capacity=Capacity(streams=1))
 
 
 class Batches:
@@ -50,6 +55,7 @@ async def batches(rig, tmp_path, monkeypatch):
         return ours
 
     monkeypatch.setattr(runner_module, "POLL_S", 0.01)
+    monkeypatch.setattr("router.errors.retry_headers", lambda _: [(b"retry-after-ms", b"1")])
     await rig._publish(storage=Storage(str(tmp_path), 10**6))
     await rig.allow(key("a", rpm=1, concurrency=1, tpm=1), key("b"))
     await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE, fallbacks=("paid",)), ModelSpec("paid"))
@@ -74,8 +80,7 @@ async def test_lines_use_none_of_their_keys_rate_limits_and_cost_the_discounted_
     assert batches.store.path_of(batches.batch().output_file_id).read_bytes().count(b"\n") == 3
 
 
-async def test_a_batch_stops_within_a_line_of_the_keys_credit(rig, batches, monkeypatch):
-    monkeypatch.setattr("router.errors.retry_headers", lambda _: [(b"retry-after-ms", b"1")])
+async def test_a_batch_stops_within_a_line_of_the_keys_credit(rig, batches):
     await rig.allow(key("a"), credit={"a": Credit(limit_nano=135, spent_nano=100)})
     batches.submit(20, max_tokens=20)
     for _ in range(4):
@@ -85,35 +90,51 @@ async def test_a_batch_stops_within_a_line_of_the_keys_credit(rig, batches, monk
     assert batches.errors() == ["insufficient_quota"] * 16
 
 
-@pytest.mark.parametrize("cause", ["expired", "revoked", "quota"])
-async def test_a_batch_that_cannot_go_on_keeps_its_results_and_ends_its_running_lines(rig, batches, tmp_path, cause):
-    await rig.serve(ModelSpec("m", replicas=(replace(rig.a, id="small", capacity=Capacity(streams=1)),)))
+async def with_one_result(rig, batches):
+    """Returns the engine's call for the second line of a hundred, once the first is stored."""
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)))
     batches.submit(100)
     (await rig.call()).send(ANSWER)
     call = await rig.call()
-    if cause == "quota":
-        await rig._publish(storage=Storage(str(tmp_path), 1))
-    await settle()
     rig.now += 1
     await until(lambda: batches.batch().request_counts.completed)
-    if cause == "expired":
+    return call
+
+
+@pytest.mark.parametrize("status", [Status.EXPIRED, Status.CANCELLED])
+async def test_expiry_and_revocation_keep_the_results_and_end_the_running_lines(rig, batches, status):
+    call = await with_one_result(rig, batches)
+    if status is Status.EXPIRED:
         batches.runner.state.date = lambda: 2**40
-    elif cause == "revoked":
+    else:
         await rig.allow(key("b"))
-    status, code = {
-        "expired": (Status.EXPIRED, "batch_expired"),
-        "revoked": (Status.CANCELLED, "batch_cancelled"),
-        "quota": (Status.COMPLETED, "storage_quota_exceeded"),
-    }[cause]
-    assert ((await batches.ended()).status, batches.errors()) == (status, [code] * 99)
+    assert ((await batches.ended()).status, batches.errors()) == (status, [f"batch_{status}"] * 99)
     assert await call.is_closed() and len(batches.store.charges(9)[0]) == 1
 
 
-async def test_a_line_outlives_the_authority(rig, batches):
-    batches.submit(1)
-    call = await rig.call()
-    await rig.kill_authority()
-    await rig.start_authority()
-    await until(lambda: rig.authority.state.models.by_name["m"].lines)
+async def test_results_that_fill_the_keys_storage_stop_the_lines_that_have_not_begun(rig, batches, tmp_path):
+    await rig._publish(storage=Storage(str(tmp_path), len(jsonl(map(line, range(100)))) + 1))
+    call = await with_one_result(rig, batches)
+    await until(lambda: len(batches.runner.link.sessions) == 1)
     call.send(ANSWER)
-    assert (await batches.ended()).request_counts.completed == 1 and rig.calls.empty()
+    assert (await batches.ended()).request_counts.completed == 2
+    assert batches.errors() == ["storage_quota_exceeded"] * 98
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+async def test_a_line_gives_its_slot_to_a_live_request_and_is_billed_only_for_its_next_run(rig, batches, is_adopted):
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),), price=PRICE), ttft_s=2)
+    batches.submit(1)
+    cut = await rig.call()
+    if is_adopted:
+        await rig.kill_authority()
+        await rig.start_authority()
+        await until(lambda: rig.authority.state.models.by_name["m"].lines and len(rig.authority.workers) == 2)
+    client, live = await rig.send(chat("live"), headers=bearer("b"))
+    assert await cut.is_closed() and live.request.json["messages"][0]["content"] == "live"
+    live.send(ANSWER)
+    assert (await client.response()).status == 200
+    await rig.advance(30)
+    (await rig.call()).send(ANSWER)
+    assert (await batches.ended()).request_counts.completed == 1
+    assert rig.authority.state.quotas.by_digest[key("a").digest].spent_nano == 10
