@@ -157,6 +157,13 @@ def out_of_credit() -> ApiError:
     return error
 
 
+def money_reserved() -> ApiError:
+    message = "This API key's open requests are expected to spend its remaining credit. Retry in 1 s, or add credit."
+    error = api_error(429, "rate_limit_exceeded", message, retry_after_s=1)
+    error.headers.append((b"x-pool-limit", b"reserved"))
+    return error
+
+
 def model_not_allowed(name: str) -> ApiError:
     message = f"This API key may not use the model {quoted(name)}. GET /v1/models lists those that it may."
     return api_error(403, "model_not_allowed", message, param="model")

@@ -92,7 +92,7 @@ class KeyEditor:
         """The record comes first, so that not even a crash leaves a change without one."""
         audit.record(self._folder.audit, self._actor, action, key.spec.name, **details)
         try:
-            versioned.save(self._folder.keys, stored)
+            keys.save(self._folder.keys, stored)
         except versioned.SaveError as error:
             audit.record(self._folder.audit, self._actor, f"{action}.failed", key.spec.name, error=str(error))
             raise

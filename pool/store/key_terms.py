@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from pool.config.values import AnyCase
 from router.protocol import KeySpec
@@ -62,6 +62,10 @@ def _model_names(names: list[str]) -> list[str]:
     return list(dict.fromkeys(map(str.strip, names)))
 
 
+def _also(name: str, other_name: str, default: float | None, description: str) -> Any:
+    return Field(default, validation_alias=AliasChoices(name, other_name), description=description)
+
+
 Rate = Annotated[int, Field(ge=1, le=MAX_RATE)]
 Usd = Annotated[float, Field(ge=0, le=MAX_USD)]
 
@@ -80,10 +84,10 @@ class Terms(Form):
     weight: Annotated[float, Field(ge=0.01, le=1000)] | None = None
     tier: Annotated[Literal["standard", "flex"], AnyCase] | None = None
     always_usage: bool | None = None
-    budget_usd: Usd | None = Field(None, description="For each calendar month, in UTC.")
-    credit_usd: Usd | None = Field(None, description="Makes the key prepaid, and sets its balance.")
-    expires_at: Annotated[float, BeforeValidator(_future_moment, json_schema_input_type=str | float)] | None = Field(
-        None, description="A time in UTC, a Unix time, or a duration from now such as 30d."
+    budget_usd: Usd | None = _also("budget_usd", "budget", None, "For each calendar month, in UTC.")
+    credit_usd: Usd | None = _also("credit_usd", "credit", None, "Makes the key prepaid, and sets its balance.")
+    expires_at: Annotated[float, BeforeValidator(_future_moment, json_schema_input_type=str | float)] | None = _also(
+        "expires_at", "expires", None, "A time in UTC, a Unix time, or a duration from now such as 30d."
     )
 
     def given(self) -> dict[str, Any]:
@@ -106,7 +110,7 @@ class Rotation(Form):
         float,
         Field(ge=0, le=MAX_OVERLAP_DAYS * _UNITS_S["d"]),
         BeforeValidator(_seconds, json_schema_input_type=str | float),
-    ] = Field(0, description="How long the old secret still works: seconds, or a duration such as 24h.")
+    ] = _also("overlap", "overlap_s", 0, "How long the old secret still works: seconds, or a duration such as 24h.")
 
 
 class TopUp(Form):

@@ -1,7 +1,7 @@
 """The file of API keys. Requests are checked against these keys in router/tenants/auth.py.
 
 Only a key's hash is stored. A revoked key stays in the file, so that revoking the last key does not open the pool.
-Format 1 has no credit and no rotated secrets, so it reads as format 2.
+Format 2 adds credit and rotated secrets. A file with neither is saved as format 1, which an older pool still obeys.
 """
 
 import secrets
@@ -101,4 +101,9 @@ def new_secret() -> str:
 
 def load(path: Path) -> Keys:
     fix = "Restore it from a backup. Deleting it loses every key, and opens the pool on loopback"
-    return replace(versioned.load(path, Keys, VERSION, fix) or Keys(VERSION, []), version=VERSION)
+    return versioned.load(path, Keys, VERSION, fix) or Keys(VERSION, [])
+
+
+def save(path: Path, keys: Keys) -> None:
+    is_plain = not (keys.accounts or any(key.spec.rotated for key in keys.keys))
+    versioned.save(path, replace(keys, version=1 if is_plain else VERSION))

@@ -108,7 +108,7 @@ class Feeder:
             failures += outcome is Outcome.FAILED
             if outcome is Outcome.ABANDONED:
                 break
-            if b"x-pool-limit" in reply.headers:  # the key has spent its budget or its credit
+            if reply.headers.get(b"x-pool-limit") in (b"budget", b"credit"):
                 self._obstacle = msgspec.convert(msgspec.json.decode(reply.body)["error"], Mistake)
             elif outcome is Outcome.FAILED and failures < MAX_FAILURES and b"x-should-retry" not in reply.headers:
                 await self._wait(line, failures)

@@ -18,7 +18,7 @@ class Quota:
         self.in_flight = 0
         self.spent_nano = self.spent_ever_nano = 0  # in this month, and in all
         self.credit_limit_nano: int | None = None  # the limit on the second of those sums
-        self.reserved_nano = 0  # the expected cost of the open lines of its batches
+        self.reserved_nano = 0  # the expected cost of its open requests
         self.requests: Bucket | None = None
         self.tokens: Bucket | None = None
         self.configure(spec, now)
@@ -35,19 +35,18 @@ class Quota:
         return 0 < (self.spec.concurrency or 0) <= self.in_flight
 
     @property
-    def left_nano(self) -> float:
-        """What the key may still spend."""
-        budget, credit = self.spec.budget_nano, self.credit_limit_nano
-        return min(
-            math.inf if budget is None else budget - self.spent_nano,
-            math.inf if credit is None else credit - self.spent_ever_nano,
-        )
+    def budget_left_nano(self) -> float:
+        return math.inf if self.spec.budget_nano is None else self.spec.budget_nano - self.spent_nano
+
+    @property
+    def credit_left_nano(self) -> float:
+        return math.inf if self.credit_limit_nano is None else self.credit_limit_nano - self.spent_ever_nano
 
     def require_money(self, month_ends_at: float, date: float) -> None:
-        if self.credit_limit_nano is not None and self.spent_ever_nano >= self.credit_limit_nano:
+        if self.credit_left_nano <= 0:
             raise errors.out_of_credit()
-        if self.spec.budget_nano is not None and self.spent_nano >= self.spec.budget_nano:
-            raise errors.over_budget(self.spec.budget_nano, month_ends_at, date)
+        if self.budget_left_nano <= 0:
+            raise errors.over_budget(self.spec.budget_nano or 0, month_ends_at, date)
 
     def take_request(self, now: float) -> None:
         """Counts a new request against the requests a minute, or raises the 429 of the first limit that it is over."""
@@ -117,15 +116,17 @@ class Permit:
         quota.in_flight += self._has_slot
         self.key, self.caller = quota.spec.name, quota.caller
         self.needs_tokens = self._has_rates and quota.tokens is not None
+        self.needs_money = is_line or quota.credit_limit_nano is not None
         self.quota = quota
         self._reserved_tokens, self._reserved_nano = 0.0, 0
 
     def reserve_money(self, cost_nano: int) -> None:
-        """Sets a line's expected cost aside, or raises a 429. Thousands of open lines could overdraw a key by far."""
+        """Sets the expected cost aside, or raises a 429. Thousands of open requests could overdraw a key by far."""
         quota = self.quota
+        left_nano = min(quota.credit_left_nano, math.inf if self._has_rates else quota.budget_left_nano)
         others_nano = quota.reserved_nano - self._reserved_nano
-        if others_nano and others_nano + cost_nano > quota.left_nano:
-            raise errors.overloaded("the key's open lines are expected to spend what it has left")
+        if others_nano and others_nano + cost_nano > left_nano:
+            raise errors.money_reserved()
         quota.reserved_nano, self._reserved_nano = others_nano + cost_nano, cost_nano
 
     def take_tokens(self, expected: float, now: float) -> None:

@@ -58,6 +58,7 @@ def test_terms_that_would_do_nothing_are_named_from_the_catalog(path, tmp_path, 
 def test_a_key_is_shown_once_and_its_terms_can_change(path):
     secret = run("create", "acme", "--rpm", "5", "--model", "a, b", "--budget", "0.1", "--tier", "FLEX")["key"]
     assert secret not in path.read_text() + str(run("list")) and path.stat().st_mode & 0o777 == 0o600
+    assert json.loads(path.read_text())["version"] == 1  # so that a running pool of the last release still obeys it
     run("set", "acme", "--clear", "rpm", "--expires", "2100-01-01")
     terms = {"models": ("a", "b"), "budget_nano": 100_000_000, "expires_at": 4_102_444_800, "flex": True}
     assert watch(path).keys == (KeySpec("acme", digest_of(secret.encode()), **terms),)
@@ -159,7 +160,7 @@ def test_a_rotation_keeps_the_terms_and_each_old_secret_lasts_no_longer_than_the
     assert [bool(key_of(it, 3700)) for it in secrets] == [False, False, True]
     assert run("list")["keys"][0] | {"credit_usd": 2, "ends_with": secrets[-1][-4:]} == run("list")["keys"][0]
     run("rotate", "acme")
-    assert len(watch(path).keys[0].secrets) == 1
+    assert (len(watch(path).keys[0].secrets), json.loads(path.read_text())["version"]) == (1, 2)
 
 
 async def test_credit_counts_from_its_first_top_up_and_stays_with_the_name(path):

@@ -222,3 +222,15 @@ async def test_a_key_is_told_its_own_terms_and_which_limit_it_has_met(rig):
     client = await rig.connect(f"GET /v1/key HTTP/1.1\r\nhost: x\r\n{bearer('budget')}\r\n".encode())
     assert await rig.answer(Spent(2)) == SpendingOf("budget")
     assert (await client.response()).json["budget_left_usd"] == 3e-9
+
+
+async def test_a_burst_cannot_overdraw_prepaid_credit_by_more_than_a_request(rig):
+    await rig.allow(key("a"), credit={"a": Credit(250, 0)})
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=Price(0, 0, 10**6)))
+    body = chat(max_tokens=100, ignore_eos=True)
+    (first, call), _ = [await rig.send(body, headers=bearer("a")) for _ in range(2)]
+    refusal = await rig.ask(body, headers=bearer("a"))
+    assert (refusal.status, refusal.headers["x-pool-limit"], refusal.headers["retry-after"]) == (429, "reserved", "1")
+    call.send(answer())
+    await first.response()
+    assert await rig.send(body, headers=bearer("a"))
