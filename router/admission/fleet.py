@@ -95,8 +95,10 @@ class Fleet:
         routable = [candidate.replica for candidate in self.routable if candidate.replica.profile is profile]
         if slowdowns := sorted(replica.meter.slowdown for replica in routable or replicas):
             profile.best_slowdown = slowdowns[0]
+            # The typical replica anchors the costs, so it must be one that is being timed.
+            timed = sorted(replica.meter.slowdown for replica in routable if replica.is_timed) or slowdowns
             for replica in replicas:
-                replica.meter.compare(typical_slowdown=slowdowns[(len(slowdowns) - 1) // 2])
+                replica.meter.compare(typical_slowdown=timed[(len(timed) - 1) // 2])
 
     def _add(self, spec: ReplicaSpec) -> Candidate:
         replica = ReplicaState(spec, self.profiles[spec.kind])

@@ -45,7 +45,7 @@ SCENARIOS = {
     "72B-long": Scenario("72b-fp8", None, (1000, 1200), (24, 28, 32, 36), (), 11_000),
 }
 # Only the study of batches uses the last of these.
-_ALL = SCENARIOS | {"70B4-conv": Scenario("70b-fp4", CONV, (400, 600), (16, 20, 24, 28, 32), (), 11_000)}
+_ALL = SCENARIOS | {"70B4-conv": Scenario("70b-fp4", CONV, (400, 600), (12, 14, 16, 18, 20), (), 11_000)}
 
 
 @dataclass(frozen=True)

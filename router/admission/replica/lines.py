@@ -41,6 +41,6 @@ class Lines:
             self._left.popleft()
 
     def left_in_cache(self, since: float) -> float:
-        """Returns the tokens of the lines that ended after `since`. The engine evicts all older contexts before them."""
+        """Returns the tokens of the lines that ended after `since`. The engine evicts older contexts first."""
         index = bisect(self._left, (since,))
         return self._left_tokens - self._left[index][1] if index < len(self._left) else 0

@@ -67,6 +67,15 @@ class ReplicaState:
         return bool(self.live or self.holds.outlooks)
 
     @property
+    def is_timed(self) -> bool:
+        """Whether the replica's work teaches the costs.
+
+        Lines alone keep prefills and steps in one proportion, so their timings would blur calibrated costs. A slow
+        replica is timed all the same, to show when it recovers.
+        """
+        return not (self.lines.streams and not self.live and self.capacity.step_tokens and self.is_healthy)
+
+    @property
     def is_vacant(self) -> bool:
         """Whether the replica would be idle without its lines and their sentinel."""
         return not (self.live if self.lines.tickets else self.in_flight)
@@ -107,10 +116,10 @@ class ReplicaState:
         if not demand.shows_first_token:
             if terms.flex:  # it may be far longer than any timed prefill, and an overrun would not show
                 prefill_s = max(prefill_s, profile.costs.prefill.at_most_s(*work))
-            if demand.is_batch and self.capacity.step_tokens:  # so many streams lengthen each step of a prefill
-                decode_s = self.progress.step_s() - self.likely_slowdown * profile.costs.step.likely_s(0, 0)
-                prefill_s += decode_s * work[0] / self.capacity.step_tokens
             prefill_s *= tuning.UNSEEN_MARGIN
+        if self.lines.streams and self.capacity.step_tokens:  # so many streams lengthen each step of a prefill
+            decode_s = self.progress.step_s() - self.likely_slowdown * profile.costs.step.likely_s(0, 0)
+            prefill_s += decode_s * work[0] / self.capacity.step_tokens
         load_s, load_tier = self.tiers.load(demand.blocks, ticket.tokens, now) if self.tiers else (0, 0)
         compiles = demand.schema is not None and demand.schema not in self._schemas
         is_overdue_turn = terms.line is Line.TURNS and now > terms.start_by  # it is served however late it is
@@ -215,8 +224,7 @@ class ReplicaState:
                 peak = partial(self.batch.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
                 self.peak_context, self.lines.peak_context = peak(), peak(of_lines=True) if self.lines.tickets else 0
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
-        if self.lines.streams and not self.live and self.capacity.step_tokens and self.is_healthy:
-            # Lines alone keep prefills and steps in one proportion, so their timings would blur the calibrated costs.
+        if not self.is_timed:
             self.meter.discard_window(keep_sample=False)
         self.meter.read(tuning.SHORTEST_WINDOW_S if eager and not self.in_flight else tuning.WINDOW_S)
         self.holds.tick(now)
