@@ -253,7 +253,7 @@ class Simulation:
             engine, sequence = self._engines[ticket.replica.name], _sequence(request, 1)
             self._slices[ticket] = engine, sequence
             try:
-                self._send(sequence, _InFlight(None, ticket, ticket.flight, engine))
+                self._send(engine, sequence, _InFlight(None, ticket, ticket.flight, engine))
             except ValueError:
                 del self._slices[ticket]
                 self.admission.finish_slice(ticket, None, self.now)
@@ -287,13 +287,12 @@ class Simulation:
         steps = 1 + math.ceil((request.output_tokens - 1) / tokens_per_step)
         sequence = _sequence(request, steps)
         try:
-            self._send(sequence, _InFlight(sample, ticket, ticket.flight, engine, admitted_at=self.now))
+            self._send(engine, sequence, _InFlight(sample, ticket, ticket.flight, engine, admitted_at=self.now))
         except ValueError as error:
             sample.error = str(error)
             self._end(sample, ticket, None)
 
-    def _send(self, sequence: stub.Sequence, call: _InFlight) -> None:
-        engine = call.engine
+    def _send(self, engine: Engine, sequence: stub.Sequence, call: _InFlight) -> None:
         engine.scheduler.add(sequence)
         self._calls[sequence] = call
         if not engine.stepping:

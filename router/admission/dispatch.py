@@ -7,7 +7,7 @@ from router.admission import routing, rule, slices, tuning
 from router.admission.conversations.tracker import Conversations, Link
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
-from router.admission.queues.batch import BatchQueue
+from router.admission.queues.batches import BatchQueue
 from router.admission.queues.flex import FlexQueue
 from router.admission.queues.standard import StandardQueue
 from router.admission.replica.flight import Flight

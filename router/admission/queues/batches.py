@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import islice, takewhile
 
-from router.admission import preemption, routing, rule, tuning
+from router.admission import routing, rule, tuning
 from router.admission.fair_share import FairQueue, FairShares
 from router.admission.fleet import Fleet
+from router.admission.queues import preemption
 from router.admission.replica.flight import Flight
 from router.admission.replica.holds import Outlook
 from router.admission.replica.prefixes import UNKNOWN_CACHE_TOKENS
@@ -93,11 +94,9 @@ class BatchQueue:
         A line that live traffic keeps out is passed over. One that only other lines keep out is waited for, so that a
         large line or a rare adapter gets its turn.
         """
-        replica = candidate.replica
+        replica, profile = candidate.replica, candidate.replica.profile
         # A line may spend the live streams' lead over the pace, but their grace is kept for live prompts.
-        room_s = (
-            rule.room_s(replica, now) - replica.profile.stats.allowance_s if replica.profile.sla.enforce else math.inf
-        )
+        room_s = rule.room_s(replica, now) - profile.stats.allowance_s if profile.sla.enforce else math.inf
         for caller in self.waiting.callers() if room_s > 0 else ():
             for ticket, blocks in islice(self._suited(caller, candidate, room_s, now), MAX_TRIED):
                 flight = replica.plan(ticket, blocks, now, Choice.PREFIX if blocks else Choice.LOAD)

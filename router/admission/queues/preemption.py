@@ -79,9 +79,8 @@ def _longest_step_s(replica: ReplicaState, newcomer: Flight | None, reserve_s: f
     if target_s < math.inf and stats.allowance_s + replica.batch.lead_s(target_s, now) - backlog_s < reserve_s:
         longest_s = target_s
     if newcomer:  # the lines decode in each step of its prefill
-        steps = tuning.STEPS_AHEAD + newcomer.prefill_work[0] / (
-            replica.capacity.step_tokens or tuning.UNKNOWN_STEP_TOKENS
-        )
+        step_tokens = replica.capacity.step_tokens or tuning.UNKNOWN_STEP_TOKENS
+        steps = tuning.STEPS_AHEAD + newcomer.prefill_work[0] / step_tokens
         spare_s = (newcomer.start_by - now) / min(stats.margin, tuning.IDLE_MARGIN) - stats.latency_s - backlog_s
         empty_s = replica.likely_slowdown * profile.costs.step.likely_s(0, 0)
         longest_s = min(longest_s, empty_s + max(spare_s, tuning.TICK_S) / steps)
