@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,7 +13,7 @@ from router import errors
 from router.questions import Ask, Keep, Question, Reply
 
 ANSWER_TIMEOUT_S = 20.0
-OPEN_FOR_A_KEY = 4  # a key's further questions wait here, so that they delay no other key's
+BYTES_PER_S = 50e6  # a key asks each store one question at a time, and pauses after a large answer, for other keys
 
 
 class ControlLink:
@@ -21,23 +22,21 @@ class ControlLink:
         self._send = send
         self._serials = itertools.count()
         self._pending: dict[int, asyncio.Future[Reply]] = {}
-        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
+        self._turns = WeakValueDictionary[tuple[str, str], asyncio.Lock]()
 
     async def ask(self, key: str, question: Question, answer_type: Any, subject: str) -> Any:
         """Returns the answer, or raises a 429 or a 503. `subject` names the store, for the error's code."""
-        serial = next(self._serials)
-        future = self._pending[serial] = asyncio.Future[Reply]()
-        try:
-            async with (
-                asyncio.timeout(ANSWER_TIMEOUT_S),
-                self._turns.setdefault(key, asyncio.Semaphore(OPEN_FOR_A_KEY)),
-            ):
-                self._send(Ask(serial, question))
-                reply = await future
-        except TimeoutError:
-            reply = Reply(serial, None)
-        finally:
-            del self._pending[serial]
+        turn, reply = self._turns.setdefault((key, subject), asyncio.Lock()), Reply(next(self._serials), None)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                await turn.acquire()
+                try:
+                    future = self._pending[reply.serial] = asyncio.Future[Reply]()
+                    self._send(Ask(reply.serial, question))
+                    reply = await future
+                finally:
+                    del self._pending[reply.serial]
+                    asyncio.get_running_loop().call_later(len(reply.answer or b"") / BYTES_PER_S, turn.release)
         if reply.is_busy:
             raise errors.overloaded(f"earlier questions to its {subject} are still being answered")
         if reply.answer is None:

@@ -13,6 +13,8 @@ from router.units import dollars, utc
 
 Headers = list[tuple[bytes, bytes]]
 
+LINE_MUST_WAIT = "line_must_wait"
+
 _LOGGABLE_CODES = {
     "overloaded",
     "rate_limit_exceeded",
@@ -112,6 +114,11 @@ def overloaded(cause: str, retry_after_s: float = 1.0, suggestion: str = "") -> 
     return api_error(429, "overloaded", message, retry_after_s=retry_after_s)
 
 
+def line_must_wait(retry_after_s: float) -> ApiError:
+    """Only the batch runner sees this error."""
+    return api_error(429, LINE_MUST_WAIT, "Live traffic needs the room.", retry_after_s=retry_after_s)
+
+
 def router_overloaded(retry_after_s: float) -> ApiError:
     """Returns the 429 of a router that is itself the bottleneck. gate.py decides when it is."""
     error = overloaded("its router cannot carry another request in time", retry_after_s)
@@ -157,7 +164,7 @@ def out_of_credit() -> ApiError:
     return error
 
 
-def money_reserved() -> ApiError:
+def credit_reserved() -> ApiError:
     message = "This API key's open requests are expected to spend its remaining credit. Retry in 1 s, or add credit."
     error = api_error(429, "rate_limit_exceeded", message, retry_after_s=1)
     error.headers.append((b"x-pool-limit", b"reserved"))

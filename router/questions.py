@@ -5,6 +5,8 @@ An `owner` is a key's digest. The comment beside each question names the type of
 
 from msgspec import Struct
 
+REPEAT_MARK = "-again-"  # in a listing, this and a position follow the id of an item that a conversation repeats
+
 
 class Item(Struct, frozen=True, array_like=True, gc=False):
     """An input or output item of the Responses API."""
@@ -49,6 +51,14 @@ class FindResponse(_Question, frozen=True):  # Keep | None
     with_input: bool
 
 
+class ListInput(_Question, frozen=True):  # list[Item] | None: a page with unique ids, unless the response is unknown
+    owner: str
+    id: str
+    after: str | None
+    count: int
+    is_newest_first: bool
+
+
 class FindItems(_Question, frozen=True):  # list[Item] | None: those that were found, unless they are too large
     owner: str
     ids: list[str]
@@ -59,7 +69,8 @@ class DeleteResponse(_Question, frozen=True):  # bool: whether it was there
     id: str
 
 
-Question = CostsOf | SpendingOf | FindResponse | FindItems | DeleteResponse
+AboutResponses = FindResponse | ListInput | FindItems | DeleteResponse
+Question = CostsOf | SpendingOf | AboutResponses
 
 
 class Spent(Struct, frozen=True):

@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.types import ASGIApp
 
@@ -37,6 +37,7 @@ class _AdminApp(FastAPI):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
+            dependencies=[Depends(_refuse_other_parameters)],
             generate_unique_id_function=lambda route: route.name,
             exception_handlers=dict.fromkeys((PoolError, RequestValidationError), _refuse),
         )
@@ -104,6 +105,17 @@ def _command_routes(pool: RunningPool, reporter: StatusReporter) -> APIRouter:
         return json_response(reporter.status())
 
     return routes
+
+
+async def _refuse_other_parameters(request: Request) -> None:
+    """An ignored `?dry_run=true` would change the pool, and a misspelt filter would put other keys on an invoice."""
+    known = {parameter.alias for parameter in request.scope["route"].dependant.query_params}
+    for name in request.query_params:
+        if name not in known or len(request.query_params.getlist(name)) > 1:
+            takes = f"takes {', '.join(sorted(known))}, once each" if known else "takes no parameter"
+            raise HTTPException(
+                422, f"{name[:100]!r} cannot be used here. This URL {takes}; other fields go in the body."
+            )
 
 
 async def _refuse(_: object, error: Exception) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from fastapi import APIRouter, Response
+from pydantic import field_validator
 
 from pool.admin import shapes
 from pool.admin.gate import Caller
@@ -17,6 +18,13 @@ from pool.store.key_terms import Rotation, Terms, TopUp
 
 class NewKey(Terms):
     name: str
+
+    @field_validator("name")
+    @classmethod
+    def _fits_a_url(cls, name: str) -> str:
+        if {".", ".."} & set(name.split("/")):
+            raise ValueError("HTTP clients drop . and .. from a URL, so they could not reach this key. Choose another")
+        return name
 
 
 def key_routes(pool: RunningPool) -> APIRouter:

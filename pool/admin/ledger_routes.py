@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import BaseModel, ConfigDict
 
 from pool.admin import shapes
 from pool.admin.explanation import bare_id, explained
@@ -14,17 +13,6 @@ from pool.control.main import RunningPool
 from pool.errors import PoolError
 from pool.store import audit, ledger
 from pool.store.usage_query import DEFAULT_GROUPS, UsageQuery
-
-
-class UsageParameters(BaseModel):
-    model_config = ConfigDict(extra="forbid")  # A misspelt filter would put other customers on an invoice.
-
-    by: str = DEFAULT_GROUPS
-    month: str | None = None
-    since: str | None = None
-    until: str | None = None
-    key: str | None = None
-    model: str | None = None
 
 
 def ledger_routes(pool: RunningPool) -> APIRouter:
@@ -41,9 +29,16 @@ def ledger_routes(pool: RunningPool) -> APIRouter:
         return await asyncio.to_thread(run)
 
     @routes.get("/usage", **answers(shapes.Usage))
-    async def usage(given: Annotated[UsageParameters, Query()]) -> Response:
+    async def usage(
+        by: str = DEFAULT_GROUPS,
+        month: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        key: str | None = None,
+        model: str | None = None,
+    ) -> Response:
         """Gives totals, as `pool usage --json` does. `by` takes any of key, model, day, tier and sla, with commas."""
-        query, owners = UsageQuery.of(**given.model_dump(), mark=""), pool.state.config.owners
+        query, owners = UsageQuery.of(by, month, since, until, key, model, mark=""), pool.state.config.owners
         return json_response({"rows": await read(lambda it: query.rows(it, lambda name: owners.get(name, name)))})
 
     @routes.get("/requests/{request_id}", **answers(shapes.RequestRow))

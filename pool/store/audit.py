@@ -1,6 +1,7 @@
 """audit.jsonl: one line for each change to the keys, the admin token or the running pool, with who made it."""
 
 import asyncio
+import json
 import logging
 import os
 import pwd
@@ -51,7 +52,8 @@ def user_name() -> str:
 
 
 def record(path: Path, actor: Actor, action: str, subject: str = "", **details: Any) -> None:
-    line = msgspec.json.encode(Entry(VERSION, utc(time.time()), *actor, action, subject, details)) + b"\n"
+    entry = msgspec.structs.asdict(Entry(VERSION, utc(time.time()), *actor, action, subject, details))
+    line = f"{json.dumps(entry, ensure_ascii=False)}\n".encode(errors="replace")  # A caller's text may be no Unicode.
     try:
         with open(os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "ab") as file:
             is_torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"  # as a full disk leaves it

@@ -1,5 +1,6 @@
 """A backup: one zip file with a consistent copy of all that the state folder keeps, except its logs."""
 
+import logging
 import os
 import re
 import shutil
@@ -42,6 +43,8 @@ _PARTS = (
 _BATCH_FILE = re.compile(r"batches/(batches\.db|file-[0-9a-z-]+)")
 _SIDE_FILES = ("", "-wal", "-shm", "-journal")
 
+log = logging.getLogger(__name__)
+
 
 class Manifest(versioned.Versioned):
     created_at: str
@@ -68,7 +71,9 @@ def create(folder: StateFolder, target: Path) -> list[str]:
                 os.fsync(file.fileno())
             draft.replace(target)
     except (OSError, sqlite3.Error) as error:
-        raise PoolError(f"No backup was made: {error}. Check that {target.parent} exists and has space.") from None
+        raise PoolError(
+            f"No backup was made: {error}. Check that the folder of {target} exists and has space."
+        ) from None
     return parts
 
 
@@ -95,7 +100,10 @@ def _add(archive: zipfile.ZipFile, folder: StateFolder, name: str, scratch: Path
             if store.database.exists():
                 _add(archive, folder, f"{name}/{store.database.name}", scratch)
                 for file_id in BatchStore.listed_files(scratch):
-                    _add(archive, folder, f"{name}/{file_id}", scratch)
+                    if store.path_of(file_id).exists():
+                        _add(archive, folder, f"{name}/{file_id}", scratch)
+                    else:
+                        log.warning("Warning: %s is gone, so the backup lacks it too.", store.path_of(file_id))
     elif path.suffix == ".db":
         scratch.unlink(missing_ok=True)
         with closing(sqlite3.connect(path, 60)) as original, closing(sqlite3.connect(scratch)) as copy:

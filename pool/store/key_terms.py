@@ -57,6 +57,8 @@ def _future_moment(value: object) -> float:
 
 
 def _model_names(names: list[str]) -> list[str]:
+    if not names:
+        raise ValueError("a key needs at least one model. Give null to allow all, or revoke the key")
     if len(names) > MAX_MODELS or not all(0 < len(each.strip()) <= 200 and each.isprintable() for each in names):
         raise ValueError(f"give up to {MAX_MODELS:,} names of models, none of them empty or over 200 characters")
     return list(dict.fromkeys(map(str.strip, names)))

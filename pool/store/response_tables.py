@@ -7,12 +7,15 @@ oldest responses can then go without harm to the later turns.
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from pool.errors import PoolError
 from router.body.reader import MAX_BODY_BYTES
-from router.questions import Item, Keep
+from router.questions import REPEAT_MARK, Item, Keep, ListInput
 
 VERSION = 1
 ROW_BYTES = 400  # what a row takes beside its JSON, with its entries in the indexes
@@ -68,8 +71,10 @@ class ResponseTables:
     @classmethod
     def in_memory(cls, image: bytes = b"") -> Self:
         database = sqlite3.connect(":memory:")
-        if image:
-            database.deserialize(image)
+        if image:  # A database that was deserialized cannot grow beyond 1 GiB, so only a copy of it is used.
+            with closing(sqlite3.connect(":memory:")) as original:
+                original.deserialize(image)
+                original.backup(database)
         return cls(database)
 
     @classmethod
@@ -106,6 +111,20 @@ class ResponseTables:
         (own_settings,), *lists = ([items[number] for number in part] for part in parts)
         return Keep(owner, response_id, row[1], own_settings, *lists)
 
+    def list_input(self, page: ListInput) -> list[Item] | None:
+        """A message that was sent twice has the same id twice, and a cursor must tell the two apart."""
+        query = "SELECT layout FROM responses WHERE owner = ? AND id = ?"
+        if not (row := self._db.execute(query, [page.owner, page.id]).fetchone()):
+            return None
+        numbers, by_id = json.loads(row[0])[1], dict[str, int]()
+        ids = dict(self._db.execute(f"SELECT n, id FROM items WHERE n {_ANY_OF}", [json.dumps(numbers)]))
+        for index, number in enumerate(numbers):
+            by_id[f"{ids[number]}{REPEAT_MARK}{index}" if ids[number] in by_id else ids[number]] = number
+        order = list(reversed(by_id) if page.is_newest_first else by_id)
+        start = order.index(page.after) + 1 if page.after in by_id else len(order) if page.after else 0
+        items = self._load(by_id[each] for each in order[start : start + page.count])
+        return [replace(items[by_id[each]], id=each) for each in order[start : start + page.count]]
+
     def find_items(self, owner: str, ids: list[str]) -> list[Item] | None:
         """Returns the newest item for each id that has one, or None if no request could hold them all."""
         query = f"SELECT max(n), bytes FROM items WHERE owner = ? AND id {_ANY_OF} GROUP BY id"
@@ -122,6 +141,9 @@ class ResponseTables:
             self._shrink_to(max_bytes)
         oldest = f"SELECT n FROM responses WHERE created_at < ? LIMIT {PRUNED_AT_ONCE}"
         return self._erase(f"DELETE FROM responses WHERE n IN ({oldest})", before)
+
+    def try_writing(self) -> None:
+        self._db.execute(f"PRAGMA user_version = {VERSION}")
 
     def everything(self) -> Iterator[tuple[Keep, float]]:
         for owner, response_id, created_at in self._db.execute(

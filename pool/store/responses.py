@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import sqlite3
 import time
 from collections.abc import Callable
@@ -14,9 +15,10 @@ from pool.config.schema import PoolTable
 from pool.errors import PoolError
 from pool.store.ledger import DAY_S
 from pool.store.response_tables import ResponseTables
-from router.questions import DeleteResponse, FindItems, FindResponse, Keep
+from router.questions import AboutResponses, DeleteResponse, FindItems, FindResponse, Keep, ListInput
 
 MEMORY_GB, DISK_GB = 0.25, 4.0
+MOST_MEMORY_GB = 1.5  # An upgrade hands them over as one image, which SQLite limits to 2 GiB.
 MEMORY_DAYS = 30
 MAX_WAITING_BYTES = 128 << 20
 
@@ -52,12 +54,15 @@ class ResponseStore:
         self._waiting_bytes += size
         self._run(lambda it: it.add(keep, time.time(), self._max_bytes), is_write=True).add_done_callback(note_end)
 
-    async def answer(self, question: FindResponse | FindItems | DeleteResponse) -> tuple[object, bool]:
+    async def answer(self, question: AboutResponses) -> tuple[object, bool]:
         """Returns the answer, and whether all that was asked for was there. Raises PoolError."""
         match question:
             case FindResponse(owner, response_id, with_input):
                 found = await self._run(lambda it: it.find(owner, response_id, with_input))
                 return found, found is not None
+            case ListInput():
+                page = await self._run(lambda it: it.list_input(question))
+                return page, page is not None
             case FindItems(owner, ids):
                 items = await self._run(lambda it: it.find_items(owner, ids))
                 return items, items is None or len(items) == len(set(ids))
@@ -71,6 +76,8 @@ class ResponseStore:
         with suppress(PoolError):  # `problem` has it.
             while has_more:
                 has_more = await self._run(lambda it: it.prune(before, self._max_bytes))
+            if self.problem:
+                await self._run(ResponseTables.try_writing, is_write=True)
 
     async def image(self) -> bytes:
         """Returns what is held in memory, once every response has been stored."""
@@ -86,7 +93,8 @@ class ResponseStore:
     @property
     def _max_bytes(self) -> float:
         size_gb = self._settings().responses_gb
-        return 1e9 * ((DISK_GB if self._is_on_disk else MEMORY_GB) if size_gb is None else size_gb)
+        usual_gb, most_gb = (DISK_GB, math.inf) if self._is_on_disk else (MEMORY_GB, MOST_MEMORY_GB)
+        return 1e9 * min(usual_gb if size_gb is None else size_gb, most_gb)
 
     def _run(self, work: Callable[[ResponseTables], T], is_write: bool = False) -> asyncio.Future[T]:
         def run() -> T:

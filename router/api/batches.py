@@ -4,11 +4,11 @@ import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 
 from router import errors
-from router.api.account import require_money
 from router.api.common import Page, json_response, key_of, small_json
 from router.api.files import EXPIRY_FORM, THREADS, Expiry, storage_errors
 from router.batches.disk import Disk
 from router.batches.objects import ENDPOINTS, WINDOW_S, Batch, Status
+from router.funds import Funds
 from router.http.response import new_id
 from router.state import WorkerState
 
@@ -52,10 +52,10 @@ def routes(state: WorkerState) -> APIRouter:
     async def create(request: Request) -> Response:
         key = key_of(state, request)
         (new := await small_json(state, request, _NewBatch, _FORM)).check()
-        await require_money(state, key)
+        (await Funds.of(state, key)).require_some(state)
         date, keep_output_s = int(state.date()), (new.output_expires_after or Expiry()).seconds
         batch = Batch(f"batch_{new_id()}", new.endpoint, new.input_file_id[:200], new.metadata, date, date + WINDOW_S)
-        return json_response(await disk.call(disk.store.add_batch, key.digest, batch, keep_output_s))
+        return json_response(await disk.call(disk.store.add_batch, key.digest, batch, keep_output_s, disk.key_bytes))
 
     @router.get("")
     async def list_batches(request: Request) -> Response:

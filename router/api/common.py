@@ -1,5 +1,6 @@
 """What the routes share: the caller's key, small JSON bodies, and OpenAI's pages of a list."""
 
+import codecs
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -52,6 +53,6 @@ async def small_json(state: WorkerState, request: Request, kind: type[T], form: 
         if len(data := await body.read(request.scope, request.receive)) > MAX_JSON_BYTES:
             raise errors.invalid(f"{form}, in at most {MAX_JSON_BYTES >> 20} MiB.", param)
         try:
-            return msgspec.json.decode(data, type=kind)
+            return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=kind)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise errors.invalid(f"{form}: {str(error)[:300]}.", param) from None

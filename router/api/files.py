@@ -84,7 +84,10 @@ def routes(state: WorkerState) -> APIRouter:
     @router.get("/{file_id}/content")
     async def content(request: Request, file_id: str) -> Response:
         path, headers = disk.store.path_of((await find(request, file_id)).id), {"x-content-type-options": "nosniff"}
-        facts = await disk.call(path.stat)
+        try:
+            facts = await disk.call(path.stat)
+        except FileNotFoundError:
+            raise errors.api_error(404, "file_not_found", "This file's content is gone from the pool's disk.") from None
         return FileResponse(path, 200, headers, "application/octet-stream", None, f"{path.name}.jsonl", facts)
 
     @router.delete("/{file_id}")

@@ -52,6 +52,8 @@ class Model:
             )
         if not self.has_replica:
             return self.unavailable()
+        if ticket.demand.is_batch and ticket.refusal:
+            return errors.line_must_wait(ticket.refusal.retry_after_s)
         if ticket.terms.line is Line.NONE or not ticket.refusal:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
         if ticket.refusal.is_shed:

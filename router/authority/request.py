@@ -77,8 +77,8 @@ class OpenRequest:
             if self._permit.needs_tokens and self._route.task:
                 usage = model.expected_usage(demand)
                 self._permit.take_tokens(usage.prompt_tokens + usage.completion_tokens, state.now)
-            if self._permit.needs_money and self._route.task and not demand.is_retry and (price := model.spec.price):
-                self._permit.reserve_money(price.cost_nano(model.expected_usage(demand), demand.flex))
+            if self._permit.needs_credit and self._route.task and not demand.is_retry and (price := model.spec.price):
+                self._permit.reserve_credit(price.cost_nano(model.expected_usage(demand), demand.flex))
             self._begin(model, demand, submit.arrived_at, submit.attempt, submit.is_shed)
         except ApiError as error:
             self._refuse(submit.attempt, error)

@@ -127,8 +127,8 @@ class WorkerLink:
 
     def _open(self, opening: Open, may_hold: bool) -> None:
         state, number = self._state, opening.request
-        quota, is_line = state.quotas.find(opening.digest), opening.batch is not None
-        if quota and quota.is_full and may_hold and not (opening.was_granted or is_line):
+        quota = state.quotas.find(opening.digest, opening.batch is not None, state.now)
+        if quota and quota.is_full and may_hold and not opening.was_granted:
             self._held[number] = [opening]
             self.send(Noted(number, is_granted=False))
             return self._hub.barrier.wait(lambda: self._release(number))
@@ -136,12 +136,10 @@ class WorkerLink:
             if not opening.was_granted:
                 if quota is None:
                     raise errors.unknown_key()
-                quota.require_money(state.quotas.access.month_ends_at, state.date())
-                if not is_line:
-                    quota.take_request(state.now)
+                quota.take_request(state.quotas.access.month_ends_at, state.date(), state.now)
         except ApiError as error:
             return self.send(Opened(number, quota.levels() if quota else (None, None), Error.of(error)))
-        permit = Permit(quota or state.quotas.anyone, is_line)
+        permit = Permit(quota or state.quotas.anyone)
         self.requests[number] = OpenRequest(state, self.send, opening, permit)
         if opening.needs_answer:
             self.send(Opened(number, permit.quota.levels()))

@@ -2,16 +2,17 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-
-import msgspec
 
 from router.batches.disk import Disk
 from router.batches.line import LineRequest
 from router.batches.objects import Batch, Line, Mistake, Result
+from router.batches.purse import Purse, most_cost_nano
 from router.errors import ApiError
-from router.protocol import KeySpec, Outcome
+from router.protocol import KeySpec, Outcome, Price
 from router.state import WorkerState
 
 WAITING_LINES = 64
@@ -19,16 +20,16 @@ MAX_OPEN_LINES = 8192
 MAX_OPEN_BYTES = 32 << 20
 POLL_S = 0.02
 COMMIT_S, COMMIT_BYTES = 0.2, 4 << 20  # a crash loses the results since the last commit, whose lines then run again
+RECOUNT_S = 5.0  # with no result to commit, the key's money and storage are checked this often
 LINES_AT_ONCE = 512
-MAX_FAILURES = 3  # of one line's engines; a wait for room or for a replica is no failure
-
-_TRANSIENT = (Outcome.REFUSED, Outcome.UNAVAILABLE, Outcome.UNAUTHORIZED)
+MAX_TRIES = {Outcome.FAILED: 3, Outcome.REFUSED: 10, Outcome.UNAVAILABLE: 10}  # that engines may end in each way
 
 
 class Feeder:
-    def __init__(self, state: WorkerState, disk: Disk, key: Callable[[], KeySpec], batch: Batch) -> None:
+    def __init__(self, state: WorkerState, disk: Disk, purse: Purse, key: Callable[[], KeySpec], batch: Batch) -> None:
         self._state = state
         self._disk = disk
+        self._purse = purse
         self._key = key
         self._batch = batch
         self._tasks: dict[Line, asyncio.Task[None]] = {}
@@ -42,7 +43,7 @@ class Feeder:
         """Returns once every line has a result, or returns what keeps the remaining lines from running."""
         with self._disk.store.path_of(self._batch.input_file_id).open("rb") as self._input:
             try:
-                await self._commit()
+                await self._check_room()
                 async with asyncio.TaskGroup() as tasks:
                     await self._feed(tasks)
                     while self._tasks:
@@ -56,16 +57,29 @@ class Feeder:
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         line = None
         while lines := await self._disk.call(self._disk.store.lines, self._batch.id, line, LINES_AT_ONCE):
+            price = self._price()
             for line in lines:
-                while not (self._obstacle or self._has_room_for(line)):
+                cost_nano = most_cost_nano(line, price)
+                while not (self._obstacle or (self._has_room_for(line) and self._purse.allows(cost_nano))):
                     await self._pause()
                 if self._obstacle:
                     return
+                self._purse.reserved_nano += cost_nano
                 self._open_bytes, self._waiting[line] = self._open_bytes + line.size, None
                 self._tasks[line] = task = tasks.create_task(self._serve(line))
-                task.add_done_callback(partial(self._close, line))
+                task.add_done_callback(partial(self._close, line, cost_nano))
 
-    def _close(self, line: Line, _: object) -> None:
+    def _price(self) -> Price | None:
+        with suppress(ApiError):  # each line will get this error as its result
+            return self._state.catalog.find(self._batch.model or "", self._key()).spec.price
+        return None
+
+    def _has_room_for(self, line: Line) -> bool:
+        has_memory = len(self._tasks) < MAX_OPEN_LINES and self._open_bytes + line.size <= MAX_OPEN_BYTES
+        return not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
+
+    def _close(self, line: Line, reserved_nano: int, _: object) -> None:
+        self._purse.reserved_nano -= reserved_nano
         self._open_bytes -= line.size
         self._waiting.pop(line, None)
         del self._tasks[line]
@@ -75,48 +89,49 @@ class Feeder:
             if not task.cancelling():
                 task.cancel()
 
-    def _has_room_for(self, line: Line) -> bool:
-        has_memory = len(self._tasks) < MAX_OPEN_LINES and self._open_bytes + line.size <= MAX_OPEN_BYTES
-        return not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
-
     async def _pause(self) -> None:
-        is_due = self._state.clock() >= self._committed_at + COMMIT_S
-        if self._results and (is_due or sum(len(result.json) for result in self._results) > COMMIT_BYTES):
+        wait_s = (COMMIT_S if self._tasks else 0) if self._results else RECOUNT_S
+        is_large = sum(len(result.json) for result in self._results) > COMMIT_BYTES
+        if is_large or self._state.clock() >= self._committed_at + wait_s:
             await self._commit()
+            await self._check_room()
         else:
             await asyncio.sleep(POLL_S)
         self._waiting = {line: it for line, it in self._waiting.items() if not (it and it.is_placed)}
 
     async def _commit(self) -> None:
-        """Stores the results so far, and checks that there is room for more."""
-        results, self._results, disk = self._results, [], self._disk
-        if results:
-            await disk.call(disk.store.commit, self._batch.id, results)
+        results, self._results = self._results, []
+        cost_nano = sum(result.cost_nano for result in results)
+        try:
+            if results:
+                await self._disk.call(self._disk.store.commit, self._batch.id, results)
+        finally:
+            self._purse.reserved_nano -= cost_nano
+            self._purse.stored_nano += cost_nano
         self._committed_at = self._state.clock()
+
+    async def _check_room(self) -> None:
+        """Raises if the disk is nearly full, and notes if the key has run out of storage or money."""
+        disk, key = self._disk, self._key()
         await disk.call(disk.store.require_space)
         try:
-            await disk.call(disk.store.require_quota, self._key().digest, 0, disk.key_bytes)
+            await disk.call(disk.store.require_quota, key.digest, 0, disk.key_bytes)
+            (await self._purse.count(self._state, key)).require_some(self._state)
         except ApiError as error:
-            self._obstacle = self._obstacle or Mistake(error.code, error.fields["message"])
+            if error.status < 500:  # otherwise the control plane did not answer, and the purse goes by its last count
+                self._obstacle = self._obstacle or Mistake(error.code, error.fields["message"])
 
     async def _serve(self, line: Line) -> None:
-        failures = 0
+        tries = Counter[Outcome]()
         while not self._obstacle:
             request = self._waiting[line] = LineRequest(self._state, self._key(), self._batch, line)
             await request.send(lambda: os.pread(self._input.fileno(), line.size, line.offset))
-            reply, outcome = request.reply, request.outcome
-            failures += outcome is Outcome.FAILED
-            if outcome is Outcome.ABANDONED:
-                break
-            if reply.headers.get(b"x-pool-limit") in (b"budget", b"credit"):
-                self._obstacle = msgspec.convert(msgspec.json.decode(reply.body)["error"], Mistake)
-            elif outcome is Outcome.FAILED and failures < MAX_FAILURES and b"x-should-retry" not in reply.headers:
-                await self._wait(line, failures)
-            elif outcome in _TRANSIENT or reply.status == 429:
-                await self._wait(line, max(int(reply.headers.get(b"retry-after-ms", 1000)) / 1000, POLL_S))
-            else:
-                return self._results.append(request.result())
-
-    async def _wait(self, line: Line, seconds: float) -> None:
-        self._waiting[line] = None
-        await asyncio.sleep(seconds)
+            if (outcome := request.outcome) is Outcome.ABANDONED:
+                return
+            tries[outcome] += not request.has_only_waited
+            if b"x-should-retry" in request.reply.headers or tries[outcome] >= MAX_TRIES.get(outcome, 1):
+                self._results.append(result := request.result())
+                self._purse.reserved_nano += result.cost_nano
+                return
+            self._waiting[line] = None
+            await asyncio.sleep(max(int(request.reply.headers.get(b"retry-after-ms", 1000)) / 1000, POLL_S))

@@ -11,7 +11,7 @@ from starlette.types import Message
 
 from router.batches.objects import Batch, Line, OutputDetails, Result, result_json
 from router.dialects.requests import BY_PATH
-from router.errors import Headers
+from router.errors import LINE_MUST_WAIT, Headers
 from router.protocol import KeySpec, Outcome
 from router.request.handler import RequestHandler
 from router.state import WorkerState
@@ -83,6 +83,13 @@ class LineRequest(RequestHandler):
     @property
     def is_placed(self) -> bool:
         return self._record.replica is not None and not self.reply.started
+
+    @property
+    def has_only_waited(self) -> bool:
+        """Whether the try found no replica, no room or no authority that knew its key, or had to give way."""
+        record = self._record
+        is_early = record.replica is None and record.outcome not in (Outcome.INVALID, Outcome.FAILED)
+        return is_early or record.code == LINE_MUST_WAIT
 
     async def send(self, read_body: Callable[[], bytes]) -> None:
         async def receive() -> Message:

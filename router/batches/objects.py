@@ -116,6 +116,7 @@ class Line(NamedTuple):
     custom_id: str
     offset: int  # of its body in the input file
     size: int
+    most_tokens: int  # that its answers can have
 
 
 class Result(NamedTuple):
@@ -124,6 +125,10 @@ class Result(NamedTuple):
     is_success: bool = False
     record: Record | None = None  # None if the line never ran
     reasoning_tokens: int = 0
+
+    @property
+    def cost_nano(self) -> int:
+        return self.record.cost_nano if self.record else 0
 
 
 def result_json(request_id: str, line: Line, response: dict[str, Any] | None, error: Mistake | None = None) -> bytes:

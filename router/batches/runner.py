@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from router.batches.disk import Disk
 from router.batches.feeder import LINES_AT_ONCE, Feeder
 from router.batches.line import request_id_of
 from router.batches.objects import Batch, Mistake, Result, Status, result_json
+from router.batches.purse import Purse
 from router.batches.validation import Validation
 from router.channel import Channel
 from router.dialects.requests import BY_PATH
@@ -27,6 +29,7 @@ POLL_S = 0.2
 RETRY_S = 5.0
 
 _CANCELLED = Mistake("batch_cancelled", "The batch was cancelled before this request had been run.")
+_LOST = Mistake("file_lost", "A file of this batch is gone from the pool's disk. Upload the input again.")
 _EXPIRED = Mistake("batch_expired", "This request could not be run before the completion window expired.")
 
 log = logging.getLogger(__name__)
@@ -53,6 +56,7 @@ class BatchRunner(WorkerCore):
         self._disk = Disk(self.state, threads=1)  # with one thread, a stage's last commit precedes the next stage
         self._stages: dict[str, _Stage] = {}  # by batch id
         self._validated_at: dict[str, float] = {}  # by owner
+        self._purses = WeakValueDictionary[str, Purse]()  # by owner
         self._wake = asyncio.Event()
         self._last_failure = ""
         self._steering = asyncio.create_task(self._steer())
@@ -96,7 +100,9 @@ class BatchRunner(WorkerCore):
                     stage.task.cancel()
             elif due.lane not in lanes:
                 lanes.add(due.lane)
-                stages[batch.id] = _Stage(due, task := tasks.create_task(self._guarded(due.work)))
+                stages[batch.id] = _Stage(
+                    due, task := tasks.create_task(self._guarded(partial(self._work_on, batch, due)))
+                )
                 task.add_done_callback(lambda _: self._wake.set())
 
     def _due(self, owner: str, batch: Batch) -> _Due | None:
@@ -112,11 +118,25 @@ class BatchRunner(WorkerCore):
             return _Due("validation", partial(self._validate, batch, key))
         return _Due((owner, batch.model), partial(self._run, batch, key)) if key else None
 
+    async def _work_on(self, batch: Batch, due: _Due) -> None:
+        try:
+            await due.work()
+        except* FileNotFoundError:
+            await self._disk.call(self._disk.store.end, batch.id, Status.FAILED, [_LOST], self.state.date())
+
     async def _validate(self, batch: Batch, key: KeySpec) -> None:
         owner, state, store = key.digest, self.state, self._disk.store
         route, self._validated_at[owner] = BY_PATH[batch.endpoint], state.clock()
-        found = Validation(route, lambda name: state.catalog.find(name, key, route.task).check_route(route))
-        await asyncio.to_thread(found.read, store.path_of(batch.input_file_id))
+
+        def context_of(name: str) -> int | None:
+            (model := state.catalog.find(name, key, route.task)).check_route(route)
+            return model.spec.context_length
+
+        found = Validation(route, context_of)
+        try:
+            await asyncio.to_thread(found.read, store.path_of(batch.input_file_id))
+        finally:
+            found.is_over = True
         if found.mistakes:
             await self._disk.call(store.end, batch.id, Status.FAILED, found.mistakes, state.date())
         else:
@@ -126,7 +146,8 @@ class BatchRunner(WorkerCore):
         def current_key() -> KeySpec:
             return replace(self.state.auth.by_digest.get(key.digest, key), flex=True, falls_back=False)
 
-        await self._end(batch, Status.COMPLETED, await Feeder(self.state, self._disk, current_key, batch).run())
+        feeder = Feeder(self.state, self._disk, self._purses.setdefault(key.digest, Purse()), current_key, batch)
+        await self._end(batch, Status.COMPLETED, await feeder.run())
 
     async def _end(self, batch: Batch, status: Status, cause: Mistake | None) -> None:
         """Gives each line that has not run the cause as its result."""

@@ -19,6 +19,7 @@ VERSION = 1
 MAX_FILES = MAX_BATCHES = 10_000  # of one key
 MAX_UNFINISHED = 100  # batches of one key
 RESERVE_BYTES, RESERVE_SHARE = 10**9, 0.05  # the smaller part of the disk stays free for the ledger and the logs
+JOURNAL_BYTES = 100_000  # with less free, a file must go before its deletion can be recorded
 ORPHAN_S = 3600  # longer than any upload may take
 LOCK_WAIT_S = 20.0
 
@@ -35,7 +36,8 @@ CREATE TABLE IF NOT EXISTS batches (id TEXT PRIMARY KEY, owner TEXT, ended_at IN
 CREATE INDEX IF NOT EXISTS batches_by_owner ON batches (owner, id);
 CREATE INDEX IF NOT EXISTS batches_by_end ON batches (ended_at, owner);
 CREATE TABLE IF NOT EXISTS lines (
-    batch TEXT, rank BLOB, number INT, custom_id TEXT, offset INT, size INT, PRIMARY KEY (batch, rank, number)
+    batch TEXT, rank BLOB, number INT, custom_id TEXT, offset INT, size INT, most_tokens INT,
+    PRIMARY KEY (batch, rank, number)
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS charges (n INTEGER PRIMARY KEY, record TEXT);
 PRAGMA user_version = {VERSION};
@@ -94,16 +96,22 @@ class BatchStore:
             return [File(*row) for row in db.execute(query, [owner, date, purpose, after, count])]
 
     def delete_file(self, owner: str, file_id: str, date: float) -> bool:
+        if not self.file(owner, file_id, date):
+            return False
+        if shutil.disk_usage(self.folder).free < JOURNAL_BYTES:
+            self.path_of(file_id).unlink(missing_ok=True)
         with self._transaction() as db:
-            expire = "UPDATE files SET expires_at = 0 WHERE owner = ? AND id = ? AND expires_at > ?"
-            was_there = db.execute(expire, [owner, file_id, date]).rowcount > 0
+            db.execute("UPDATE files SET expires_at = 0 WHERE id = ?", [file_id])
         self._remove_expired(0)
-        return was_there
+        return True
 
     # Batches
 
-    def add_batch(self, owner: str, batch: Batch, keep_output_s: int) -> Batch:
+    def add_batch(self, owner: str, batch: Batch, keep_output_s: int, key_bytes: int) -> Batch:
+        self.require_space()
         with self._transaction() as db:
+            (listed_bytes,) = db.execute("SELECT total(length(json)) FROM batches WHERE owner = ?", [owner]).fetchone()
+            _require_quota(db, owner, listed_bytes, key_bytes)
             unfinished = "SELECT count(*) FROM batches WHERE ended_at IS NULL AND owner = ?"
             if db.execute(unfinished, [owner]).fetchone()[0] >= MAX_UNFINISHED:
                 message = f"A key may have {MAX_UNFINISHED} unfinished batches. Wait for one to end, or cancel one."
@@ -153,15 +161,15 @@ class BatchStore:
             if batch.status is Status.VALIDATING:
                 batch.model, batch.request_counts.total = model, len(lines)
                 batch.enter(Status.IN_PROGRESS, date)
-                db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", ((batch_id, *line) for line in lines))
+                db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", ((batch_id, *line) for line in lines))
                 for file_id, kind in zip(_result_files(batch_id), ("output", "error"), strict=True):
                     row = file_id, f"{batch_id}_{kind}.jsonl", int(date), owner
                     db.execute("INSERT INTO files VALUES (?, ?, 'batch_output', 0, ?, NULL, ?)", row)
 
     def lines(self, batch_id: str, after: Line | None, count: int) -> list[Line]:
         """Returns the next lines that have no result."""
-        query = """SELECT rank, number, custom_id, offset, size FROM lines WHERE batch = ? AND (rank, number) > (?, ?)
-                   ORDER BY rank, number LIMIT ?"""
+        query = """SELECT rank, number, custom_id, offset, size, most_tokens FROM lines
+                   WHERE batch = ? AND (rank, number) > (?, ?) ORDER BY rank, number LIMIT ?"""
         with self._open() as db:
             return [Line(*row) for row in db.execute(query, [batch_id, *(after or (b"", 0))[:2], count])]
 
@@ -181,12 +189,13 @@ class BatchStore:
             db.executemany("INSERT INTO charges VALUES (NULL, ?)", charges)
 
     def end(self, batch_id: str, status: Status, mistakes: list[Mistake], date: float) -> None:
-        """Ends a batch whose every line has a result, and offers the result files that have lines."""
+        """Ends a batch, and offers the result files that have lines."""
         with self._changing(batch_id) as (db, batch):
+            db.execute("DELETE FROM lines WHERE batch = ?", [batch_id])
             (keep_s,) = db.execute("SELECT keep_output_s FROM batches WHERE id = ?", [batch_id]).fetchone()
             offered: list[str | None] = []
             for file_id in _result_files(batch_id):
-                if size := _size_of(db, file_id):
+                if size := self.path_of(file_id).exists() and _size_of(db, file_id):
                     os.truncate(self.path_of(file_id), size)
                 times = int(date), int(date) + keep_s if size else 0
                 db.execute("UPDATE files SET created_at = ?, expires_at = ? WHERE id = ?", [*times, file_id])

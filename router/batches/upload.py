@@ -34,10 +34,10 @@ class Upload:
         kind, options = parse_options_header(content_type)
         if kind != "multipart/form-data":
             raise errors.invalid(_FORM, "file")
-        disk, received = self._disk, 0
+        disk, received, boundary = self._disk, 0, options.get("boundary", "")
         with await disk.call(self._create) as file:
             try:
-                with PushMultipartParser(options.get("boundary", ""), max_segment_count=MAX_FIELDS) as parser:
+                with PushMultipartParser(boundary, max_segment_count=MAX_FIELDS, header_charset="latin-1") as parser:
                     async for chunk in chunks:
                         for event in parser.parse(chunk) if chunk and not parser.closed else ():
                             self._take(event)
@@ -58,7 +58,8 @@ class Upload:
             if self._name == "file":
                 if self.filename is not None:
                     raise errors.invalid(f"The form has two files. {_FORM}", "file")
-                self.filename = (event.filename or "upload.jsonl")[:MAX_NAME_LENGTH]
+                name = (event.filename or "upload.jsonl").encode("latin-1", "replace")  # the bytes that were sent
+                self.filename = name.decode(errors="replace")[:MAX_NAME_LENGTH]
         elif event and self._name == "file":
             self._unwritten += event
             self.size += len(event)

@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
 from msgspec import Raw
 
 from router.batches.objects import MAX_LINES, Line, Mistake
-from router.body.fields import Fields, json_type, read
+from router.body.fields import Fields, decode_object, json_type, read
 from router.body.reader import MAX_BODY_BYTES
-from router.dialects.requests import Route, is_true
+from router.dialects.requests import MAX_COUNT, Route, count_in, is_true
 from router.errors import ApiError, quoted
 
 MAX_MISTAKES = 100
+LAST_LINE = 10 * MAX_LINES  # with the blank lines
 MAX_ID_BYTES = 512
+UNKNOWN_CONTEXT = 131_072  # tokens, for a model that has not been loaded
 FIRST_PREFIX_BYTES, PREFIX_GROWTH = 64, 1.25
 
 _FORM = 'Each line is one JSON object with "custom_id", "method", "url" and "body".'
+_LIMITS = ("too_many_requests", "request_too_large")
 _OTHER_FORMATS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0"): "The file is UTF-16. Save it as UTF-8.",
     (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd"): "The file is compressed. Upload the JSONL file itself.",
     (b"[",): f"The file is a JSON array, and must be JSONL. {_FORM}",
 }
-
-_decode = msgspec.json.Decoder(Fields).decode
 
 
 class _MistakeError(Exception):
@@ -35,13 +35,14 @@ class _MistakeError(Exception):
 
 
 class Validation:
-    def __init__(self, route: Route, check_model: Callable[[str], None]) -> None:
-        """`check_model` raises the error that a request for that model would get."""
+    def __init__(self, route: Route, context_of: Callable[[str], int | None]) -> None:
+        """`context_of` gives a model's context length, or raises the error that a request for it would get."""
+        self.is_over = False  # another thread may set this, to end the reading
         self.model = ""
         self.lines: list[Line] = []
         self.mistakes: list[Mistake] = []
         self._route = route
-        self._check_model = check_model
+        self._context_of, self._context_length = context_of, 0
         self._numbers: dict[str, int] = {}  # by custom id
 
     def read(self, path: Path) -> None:
@@ -54,15 +55,17 @@ class Validation:
                     self.lines.append(self._read_line(number, offset, text))
                 except _MistakeError as error:
                     self.mistakes.append(Mistake(error.code, error.message, number, error.param))
-                    if len(self.mistakes) == MAX_MISTAKES or len(text) > MAX_BODY_BYTES or len(self.lines) == MAX_LINES:
-                        break
+                    self.is_over |= len(self.mistakes) == MAX_MISTAKES or error.code in _LIMITS
+                if self.is_over:
+                    break
         if not (self.lines or self.mistakes):
             self.mistakes.append(Mistake("empty_file", f"The file has no request. {_FORM}"))
         self.lines.sort()
 
     def _read_line(self, number: int, offset: int, text: bytes) -> Line:
-        if len(self.lines) == MAX_LINES:
-            raise _MistakeError("too_many_requests", f"A batch takes at most {MAX_LINES:,} requests. Split the file.")
+        if len(self.lines) == MAX_LINES or number > LAST_LINE:
+            message = f"A batch takes at most {MAX_LINES:,} requests, within {LAST_LINE:,} lines. Split the file."
+            raise _MistakeError("too_many_requests", message)
         if len(text) > MAX_BODY_BYTES:
             raise _MistakeError("request_too_large", f"The line is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
         fields = _object_in(text.removeprefix(codecs.BOM_UTF8))  # files that were joined have a mark in the middle
@@ -76,8 +79,8 @@ class Validation:
         except ApiError as error:
             raise _MistakeError("invalid_request", error.fields["message"], error.fields["param"]) from None
         self._check_envelope(number, custom_id, method, url)
-        body = self._checked_body(fields["body"])
-        return Line(self._rank(body), number, custom_id, offset + text.index(fields["body"]), len(fields["body"]))
+        body, most_tokens = self._read_body(raw := fields["body"])
+        return Line(self._rank(body), number, custom_id, offset + text.index(raw), len(raw), most_tokens)
 
     def _check_envelope(self, number: int, custom_id: str, method: str, url: str) -> None:
         if not 0 < len(custom_id.encode()) <= MAX_ID_BYTES:
@@ -91,10 +94,10 @@ class Validation:
             message = f"The URL {quoted(url)} does not match the batch's endpoint, {self._route.path}. Make them equal."
             raise _MistakeError("invalid_url", message, "url")
 
-    def _checked_body(self, raw: Raw) -> Fields:
+    def _read_body(self, raw: Raw) -> tuple[Fields, int]:
         if json_type(raw) != "an object":
             raise _MistakeError("invalid_request", f"'body' must be an object; got {json_type(raw)}.", "body")
-        if is_true(body := _decode(raw), "stream"):
+        if is_true(body := decode_object(bytes(raw)), "stream"):
             message = "Streaming is not supported in a batch. Remove 'stream'."
             raise _MistakeError("streaming_unsupported", message, "body.stream")
         try:
@@ -102,14 +105,23 @@ class Validation:
             if "previous_response_id" not in body:
                 self._route.check_prompt(body)
             if model != self.model:
-                self._check_model(model)
+                self._context_length = self._context_of(model) or UNKNOWN_CONTEXT
+            most_tokens = self._most_tokens(body)
         except ApiError as error:
             raise _MistakeError(error.code, error.fields["message"], f"body.{error.fields['param']}") from None
         if model != (self.model or model):
             message = f"A batch is for one model, and earlier lines name {quoted(self.model)}. Split the file by model."
             raise _MistakeError("mismatched_model", message, "body.model")
         self.model = model
-        return body
+        return body, most_tokens
+
+    def _most_tokens(self, body: Fields) -> int:
+        if self._route.task != "generate":
+            return 0
+        prompts = bytes(body.get(self._route.batch or "", b""))
+        answers = (count_in(body, "n") or 1) * (1 + prompts.startswith(b"[") * sum(map(prompts.count, (b'",', b"],"))))
+        limit = max(count_in(body, name) or 0 for name in self._route.limits) or self._context_length
+        return min(answers * min(limit, self._context_length), MAX_COUNT)
 
     def _rank(self, body: Fields) -> bytes:
         """Returns short hashes of ever longer prefixes of the prompt. Sorting by them groups shared prefixes."""
@@ -124,24 +136,21 @@ class Validation:
 
 
 def _lines_in(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
-    """Yields the number, the offset and the text of each line that is not blank."""
+    """Yields the number, the offset and the text of each line that is not blank, or that is past the last."""
     offset = 0
     for number, text in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), b""), 1):
-        if text.removeprefix(codecs.BOM_UTF8).strip():
+        if text.removeprefix(codecs.BOM_UTF8).strip() or number > LAST_LINE:
             yield number, offset, text
         offset += len(text)
 
 
 def _object_in(text: bytes) -> Fields:
     try:
-        text.isascii() or text.decode()
-        return _decode(text)
-    except UnicodeDecodeError as error:
-        cause = f"The line is not UTF-8 (byte {error.start}). Save the file as UTF-8."
-    except (msgspec.DecodeError, RecursionError) as error:
-        cause = f"The line is not a valid JSON object: {str(error).removeprefix('JSON is malformed: ')}. {_FORM}"
-        if b"}\r{" in text:
-            cause = "The file's lines end with CR alone. Save it with LF or CRLF."
-        elif text.strip() == b"{":
-            cause = f"This JSON object spans several lines. Write it without indentation. {_FORM}"
-    raise _MistakeError("invalid_json_line", cause)
+        return decode_object(text)
+    except (ValueError, RecursionError) as error:
+        message = f"The line is not a valid JSON object: {error}. {_FORM}"
+    if b"}\r{" in text:
+        message = "The file's lines end with CR alone. Save it with LF or CRLF."
+    elif text.strip() == b"{":
+        message = f"This JSON object spans several lines. Write it without indentation. {_FORM}"
+    raise _MistakeError("invalid_json_line", message)

@@ -95,18 +95,26 @@ async def _split_large(body: bytearray) -> Fields:
     return fields
 
 
-def _validated(text: bytes | bytearray, at: int = 0) -> Fields:
+def decode_object(text: bytes | bytearray, at: int = 0) -> Fields:
+    """Raises ValueError with the cause in plain words. `at` is the text's offset in the whole."""
     try:
         if not text.isascii():
             text.decode()
         return _decode(text)
     except UnicodeDecodeError as error:
-        raise errors.invalid_json(f"it is not UTF-8 (byte {at + error.start})") from None
+        raise ValueError(f"it is not UTF-8 (byte {at + error.start})") from None
     except msgspec.DecodeError as error:
         if half := next((escape for escape in _ESCAPE.finditer(text) if escape[1]), None):
-            raise errors.invalid_json(f"a text was cut in the middle of an emoji (byte {at + half.start()})") from None
+            raise ValueError(f"a text was cut in the middle of an emoji (byte {at + half.start()})") from None
         cause = str(error).removeprefix("JSON is malformed: ").replace("Input data was truncated", "it ends too soon")
-        raise errors.invalid_json(f"{cause}, counting from byte {at}" if at else cause) from None
+        raise ValueError(f"{cause}, counting from byte {at}" if at else cause) from None
+
+
+def _validated(text: bytes | bytearray, at: int = 0) -> Fields:
+    try:
+        return decode_object(text, at)
+    except ValueError as error:
+        raise errors.invalid_json(str(error)) from None
 
 
 def _why_not_an_object(body: bytearray) -> str:

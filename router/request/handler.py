@@ -218,9 +218,8 @@ class RequestHandler:
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
             record.reason = error.reason
-        if record.outcome not in _BILLED or (
-            record.batch and not self._is_answered
-        ):  # a line that is cut off runs again
+        is_cut_line = record.batch and not self._is_answered  # it will run again
+        if record.outcome not in _BILLED or is_cut_line:
             record.usage = None
         if model and self._route.task and not response.has_output and record.outcome in _UNANSWERED:
             recording.note_silence(record, model.spec.sla, now - self._received_at)

@@ -21,7 +21,7 @@ from router.body.scan import member_offsets
 from router.dialects.chat import MALFORMED
 from router.dialects.responses import as_items
 from router.errors import ApiError
-from router.questions import FindItems, FindResponse, Item, Keep, Question
+from router.questions import REPEAT_MARK, FindItems, FindResponse, Item, Keep, Question
 
 STORE = "response store"
 MAX_ITEMS = 10_000
@@ -29,7 +29,9 @@ MAX_ID_LENGTH = 200
 ITEMS_AT_ONCE = 256
 
 _SETTINGS = ("tools", "instructions")
-_REFERENCE = re.compile(rb'"type"\s{0,16}:\s{0,16}"item_reference"')
+_REFERENCE = re.compile(
+    rb'"type"\s{0,16}:\s{0,16}"item_reference"|\{\s{0,16}"id"\s{0,16}:\s{0,16}"[^"]{0,200}"\s{0,16}\}'
+)
 
 Ask = Callable[[Question, Any], Awaitable[Any]]  # takes a question and the type of its answer
 
@@ -63,7 +65,8 @@ class StoredContext:
         _refuse_unsupported(sent)
         self.previous_id = read(sent, "previous_response_id", str, "a string") or None
         is_stored = may_store and read(sent, "store", bool, "true or false") is not False
-        own = sent.get("input", Raw(b"[]" if self.previous_id else b"null"))
+        own = sent.get("input", Raw(b"null"))
+        own = Raw(b"[]") if self.previous_id and json_type(own) == "null" else own
         must_expand = self.previous_id or _REFERENCE.search(own)
         if not (is_stored or must_expand) or json_type(own) not in ("a string", "an array"):
             return
@@ -121,7 +124,7 @@ class StoredContext:
 def not_stored(kind: str, its_id: str) -> str:
     return (
         f"{kind} with id {errors.quoted(its_id)} not found for this API key. It was sent with `store: false`, was "
-        "never completed, or has been deleted or forgotten. Send the whole conversation in 'input'."
+        "never completed, or is no longer stored. Send the whole conversation in 'input'."
     )
 
 
@@ -136,7 +139,7 @@ async def _items_in(array: Raw) -> list[Item | str] | None:
     for index, json in enumerate(_members(text, cuts), 1):
         head = _head_of(json)
         is_reference = head.type == "item_reference" or not (head.type or head.role or head.id is None)
-        items.append((head.id or "")[:MAX_ID_LENGTH] if is_reference else _item(json, head))
+        items.append((head.id or "").partition(REPEAT_MARK)[0][:MAX_ID_LENGTH] if is_reference else _item(json, head))
         if not index % ITEMS_AT_ONCE:
             await asyncio.sleep(0)
     return items

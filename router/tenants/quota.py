@@ -8,6 +8,8 @@ from router.protocol import ANYONE, Access, KeySpec, Outcome
 from router.tenants.bucket import Bucket
 from router.tenants.headers import Levels
 
+SETTLED_S = 10.0  # by then, the control plane has every charge that it will ever get
+
 _REFUNDED_OUTCOMES = (Outcome.LIMITED, Outcome.REFUSED, Outcome.UNAVAILABLE, Outcome.FAILED)
 
 
@@ -19,6 +21,7 @@ class Quota:
         self.spent_nano = self.spent_ever_nano = 0  # in this month, and in all
         self.credit_limit_nano: int | None = None  # the limit on the second of those sums
         self.reserved_nano = 0  # the expected cost of its open requests
+        self.charged_at = -math.inf
         self.requests: Bucket | None = None
         self.tokens: Bucket | None = None
         self.configure(spec, now)
@@ -35,22 +38,16 @@ class Quota:
         return 0 < (self.spec.concurrency or 0) <= self.in_flight
 
     @property
-    def budget_left_nano(self) -> float:
-        return math.inf if self.spec.budget_nano is None else self.spec.budget_nano - self.spent_nano
-
-    @property
     def credit_left_nano(self) -> float:
         return math.inf if self.credit_limit_nano is None else self.credit_limit_nano - self.spent_ever_nano
 
-    def require_money(self, month_ends_at: float, date: float) -> None:
-        if self.credit_left_nano <= 0:
-            raise errors.out_of_credit()
-        if self.budget_left_nano <= 0:
-            raise errors.over_budget(self.spec.budget_nano or 0, month_ends_at, date)
-
-    def take_request(self, now: float) -> None:
+    def take_request(self, month_ends_at: float, date: float, now: float) -> None:
         """Counts a new request against the requests a minute, or raises the 429 of the first limit that it is over."""
         spec = self.spec
+        if self.credit_left_nano <= 0:
+            raise errors.out_of_credit()
+        if spec.budget_nano is not None and self.spent_nano >= spec.budget_nano:
+            raise errors.over_budget(spec.budget_nano, month_ends_at, date)
         if self.is_full:
             raise errors.over_quota(b"concurrency", f"{spec.concurrency:,} requests at once", 1)
         if self.requests and (wait_s := self.requests.take(1, now)):
@@ -69,7 +66,7 @@ class Quota:
         return self.levels(), self.spent_nano
 
     def restore(self, levels: Levels, spent_nano: int, saved_at: float) -> None:
-        self.spent_nano = max(self.spent_nano, spent_nano)
+        self.spent_nano, self.charged_at = max(self.spent_nano, spent_nano), saved_at
         for bucket, level in zip((self.requests, self.tokens), levels, strict=True):
             if bucket and level is not None:
                 bucket.level, bucket.refilled_at = min(level, bucket.per_minute), saved_at
@@ -92,41 +89,47 @@ class Quotas:
                 self.by_digest[spec.digest] = known.get(spec.digest) or Quota(spec, now)
                 self.by_digest[spec.digest].configure(spec, now)
         for quota in self.by_digest.values():
-            # The control plane's sum lags behind this authority's count, but includes what earlier ones billed.
-            # Only a later month resets the count. An earlier month means that the clock was set back.
-            own = 0 if access.month_ends_at > before.month_ends_at else quota.spent_nano
-            quota.spent_nano = max(own, access.spent_nano.get(quota.spec.name, 0))
             credit = access.credit.get(quota.spec.name)
             quota.credit_limit_nano = credit.limit_nano if credit else None
+            if now >= quota.charged_at + SETTLED_S:  # a charge that was lost with a worker must not count for ever
+                quota.spent_nano = quota.spent_ever_nano = 0
+            elif access.month_ends_at > before.month_ends_at:  # an earlier month means that the clock was set back
+                quota.spent_nano = 0
+            # The control plane's sums lag behind this authority's counts, but include batches and earlier authorities.
+            quota.spent_nano = max(quota.spent_nano, access.spent_nano.get(quota.spec.name, 0))
             quota.spent_ever_nano = max(quota.spent_ever_nano, credit.spent_nano if credit else 0)
 
-    def find(self, digest: str) -> Quota | None:
-        """Returns None for a key that was revoked after its worker had accepted it."""
-        return self.by_digest.get(digest, self.anyone if self.access.keys is None else None)
+    def find(self, digest: str, is_line: bool, now: float) -> Quota | None:
+        """Returns None for a key that was revoked after its worker had accepted it.
+
+        A line of a batch gets a quota with no limits. The batch runner keeps it within the key's money.
+        """
+        quota = self.by_digest.get(digest, self.anyone if self.access.keys is None else None)
+        return (
+            Quota(KeySpec(quota.spec.name, quota.spec.digest, weight=quota.spec.weight), now)
+            if quota and is_line
+            else quota
+        )
 
 
 class Permit:
-    """One request's share of its key's limits. Its holder calls `settle` once.
+    """One request's share of its key's limits. Its holder calls `settle` once."""
 
-    A line of a batch is held only to the budget and the credit, so that it never costs the key a live request.
-    """
-
-    def __init__(self, quota: Quota, is_line: bool = False) -> None:
-        self._has_rates = self._has_slot = not is_line
-        quota.in_flight += self._has_slot
+    def __init__(self, quota: Quota) -> None:
+        quota.in_flight += 1
         self.key, self.caller = quota.spec.name, quota.caller
-        self.needs_tokens = self._has_rates and quota.tokens is not None
-        self.needs_money = is_line or quota.credit_limit_nano is not None
+        self.needs_tokens = quota.tokens is not None
+        self.needs_credit = quota.credit_limit_nano is not None
         self.quota = quota
+        self._has_slot = True
         self._reserved_tokens, self._reserved_nano = 0.0, 0
 
-    def reserve_money(self, cost_nano: int) -> None:
+    def reserve_credit(self, cost_nano: int) -> None:
         """Sets the expected cost aside, or raises a 429. Thousands of open requests could overdraw a key by far."""
         quota = self.quota
-        left_nano = min(quota.credit_left_nano, math.inf if self._has_rates else quota.budget_left_nano)
         others_nano = quota.reserved_nano - self._reserved_nano
-        if others_nano and others_nano + cost_nano > left_nano:
-            raise errors.money_reserved()
+        if others_nano and others_nano + cost_nano > quota.credit_left_nano:
+            raise errors.credit_reserved()
         quota.reserved_nano, self._reserved_nano = others_nano + cost_nano, cost_nano
 
     def take_tokens(self, expected: float, now: float) -> None:
@@ -150,9 +153,10 @@ class Permit:
         quota.spent_nano += cost_nano
         quota.spent_ever_nano += cost_nano
         quota.reserved_nano -= self._reserved_nano
-        if self._has_rates and quota.requests and outcome in _REFUNDED_OUTCOMES:
+        quota.charged_at = now if cost_nano else quota.charged_at
+        if quota.requests and outcome in _REFUNDED_OUTCOMES:
             quota.requests.adjust(-1, now)
-        if self._has_rates and quota.tokens and used_tokens is not None:
+        if quota.tokens and used_tokens is not None:
             quota.tokens.adjust(used_tokens - self._reserved_tokens, now)
 
 

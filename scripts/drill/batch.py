@@ -17,13 +17,14 @@ from rig import Rig, require
 
 LINES, LINE_BYTES, KILLS = 50_000, 4000, 5
 MAX_GROWTH_MB = 100
+CREDIT_USD = 2.705  # The batch costs about $2.70, so counting a hundred lines twice would stop it.
 CATALOG = '[models."m-1b"]\nprice = { input = 0.1, output = 0.4, flex_discount = 0.5 }\n'
 PARTS = ("router.batches", "router.authority", "router.worker", "pool.engines.stub")
 
 
 async def drill(rig: Rig) -> None:
     rig.write_catalog(CATALOG)
-    key = json.loads(await rig.run("keys", "create", "acme", "--credit", "100", "--json"))["key"]
+    key = json.loads(await rig.run("keys", "create", "acme", "--credit", str(CREDIT_USD), "--json"))["key"]
     rig.headers, peaks = {"authorization": f"Bearer {key}"}, Counter[str]()
     for start in range(KILLS + 1):
         async with rig.up(2):
@@ -59,7 +60,9 @@ async def drill(rig: Rig) -> None:
     require(
         all(rows[its_id]["prompt_tokens"] == tokens for _, its_id, tokens in results), "a charge is not its result's"
     )
-    require(total["cost_nano_usd"] == billed_nano == round((100 - account["credit_usd"]) * 1e9), "the sums differ")
+    require(
+        total["cost_nano_usd"] == billed_nano == round((CREDIT_USD - account["credit_usd"]) * 1e9), "the sums differ"
+    )
     require(max(growth.values()) <= MAX_GROWTH_MB, f"a process grew by over {MAX_GROWTH_MB} MB")
 
 

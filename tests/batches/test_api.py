@@ -22,7 +22,7 @@ def test_files_are_kept_as_sent_listed_in_pages_and_deleted(client):
     files = [client.files.create(file=('../"é".jsonl', it), purpose="batch", expires_after=expiry) for it in contents]
     assert [client.files.content(it.id).content for it in files] == contents
     assert (files[0].bytes, files[0].expires_at - files[0].created_at) == (len(contents[0]), 3600)
-    assert client.files.retrieve(files[0].id) == files[0]
+    assert client.files.retrieve(files[0].id) == files[0] and "é" in files[0].filename
     assert list(client.files.list(purpose="batch", order="asc", limit=2))[-3:] == files
     for file in client.files.list(limit=1):  # each cursor is a file that has just been deleted
         assert client.files.delete(file.id).deleted

@@ -16,7 +16,7 @@ from router.errors import ApiError
 from router.protocol import Outcome, Record, Usage
 from tests.batches.conftest import CHAT
 
-LINES = [Line(b"", number, str(number), 0, 1) for number in (1, 2, 3)]
+LINES = [Line(b"", number, str(number), 0, 1, 1) for number in (1, 2, 3)]
 
 
 def upload(store, file_id, size=10, owner="a"):
@@ -32,7 +32,7 @@ def result(line):
 
 def running(folder):
     upload(store := batch_store.BatchStore(folder), "file-in")
-    store.add_batch("a", Batch("batch_1", CHAT, "file-in", None, 0, 50), keep_output_s=60)
+    store.add_batch("a", Batch("batch_1", CHAT, "file-in", None, 0, 50), keep_output_s=60, key_bytes=100)
     store.begin("a", "batch_1", "m", LINES, 1)
     return store
 
@@ -102,9 +102,9 @@ def test_each_key_has_its_own_quota_and_its_own_limit_on_batches(store, monkeypa
     upload(store, "file-3", size=100, owner="b")
     monkeypatch.setattr(batch_store, "MAX_UNFINISHED", 1)
     with pytest.raises(ApiError) as refusal:
-        store.add_batch("a", Batch("batch_2", CHAT, "file-in", None, 0, 50), 60)
+        store.add_batch("a", Batch("batch_2", CHAT, "file-in", None, 0, 50), 60, 10**6)
     assert refusal.value.code == "too_many_batches"
-    assert store.add_batch("b", Batch("batch_3", CHAT, "file-in", None, 0, 50), 60).status is Status.FAILED
+    assert store.add_batch("b", Batch("batch_3", CHAT, "file-in", None, 0, 50), 60, 10**6).status is Status.FAILED
 
 
 def test_a_newer_format_is_not_touched(store):
@@ -112,3 +112,13 @@ def test_a_newer_format_is_not_touched(store):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(sqlite3.Error, match="newer gpu-pool"):
         store.unfinished()
+
+
+def test_a_batch_needs_room_on_the_disk_and_in_its_keys_quota(store, monkeypatch):
+    new = Batch("batch_2", CHAT, "file-in", None, 0, 50)
+    with pytest.raises(ApiError) as refusal:
+        store.add_batch("a", new, 60, key_bytes=100)
+    assert refusal.value.code == "storage_quota_exceeded"
+    monkeypatch.setattr("shutil.disk_usage", lambda _: (10**12, 0, 10**8))
+    with pytest.raises(OSError, match="nearly full"):
+        store.add_batch("a", new, 60, key_bytes=10**6)

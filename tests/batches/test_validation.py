@@ -16,16 +16,17 @@ from tests.batches.conftest import CHAT, jsonl, line
 CLEAN = jsonl([line("a", "Grüße"), line("b"), line("c")])
 
 
-def check_model(name):
+def context_of(name):
     if name not in ("m", "other"):
         raise errors.model_not_found(name, ["m"])
+    return 1000
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(data):
         (path := tmp_path / "input").write_bytes(data)
-        (found := validation.Validation(BY_PATH[CHAT], check_model)).read(path)
+        (found := validation.Validation(BY_PATH[CHAT], context_of)).read(path)
         found.bodies = {it.custom_id: json.loads(data[it.offset : it.offset + it.size]) for it in found.lines}
         return found
 
@@ -87,6 +88,7 @@ def test_a_bad_line_gets_its_code_and_its_number_as_an_editor_shows_it(read, bad
         (json.dumps(line("a"), indent=2).encode(), "spans several lines"),
         (CLEAN.replace(b"\n", b"\r"), "CR alone"),
         (codecs.BOM_UTF8 + b"\n\n", "no request"),
+        (b'{"custom_id": "\\ud83d"}', "middle of an emoji"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -99,8 +101,15 @@ def test_each_limit_ends_the_reading(read, monkeypatch):
     monkeypatch.setattr(validation, "MAX_LINES", 3)
     assert read(CLEAN).mistakes == []
     assert [(it.code, it.line) for it in read(CLEAN + jsonl(map(line, "de"))).mistakes] == [("too_many_requests", 4)]
+    monkeypatch.setattr(validation, "LAST_LINE", 30)
+    assert [(it.code, it.line) for it in read(b"\n" * 1000).mistakes] == [("too_many_requests", 31)]
     monkeypatch.setattr(validation, "MAX_BODY_BYTES", 200)
     assert [it.code for it in read(jsonl([line("a", "x" * 1000)])).mistakes] == ["request_too_large"]
+
+
+def test_each_line_knows_the_most_that_it_can_generate(read):
+    lines = [line("a"), line("b", max_completion_tokens=7, n=2), line("c", max_tokens=10**8)]
+    assert {it.custom_id: it.most_tokens for it in read(jsonl(lines)).lines} == {"a": 1000, "b": 14, "c": 1000}
 
 
 def test_lines_that_share_a_prefix_run_together_also_behind_a_prefix_that_all_share(read):

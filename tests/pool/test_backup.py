@@ -43,6 +43,11 @@ def test_a_restored_folder_is_the_same_business_and_its_batch_goes_on(pool, stat
     ]
 
 
+def test_a_file_that_was_removed_by_hand_does_not_prevent_a_backup(pool, state, tmp_path, caplog):
+    running(state / "batches").path_of("file-in").unlink()
+    assert pool("backup", tmp_path / "b.zip").status == 0 and "file-in is gone" in caplog.text
+
+
 def test_a_restore_moves_what_it_replaces_aside(pool, tmp_path, monkeypatch):
     before = business(pool)
     assert [pool("backup", tmp_path / "b.zip").status for _ in range(2)] == [0, 0]

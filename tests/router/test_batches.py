@@ -4,6 +4,7 @@ import asyncio
 import json
 import socket
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from router.batches.objects import Batch, File, Status
 from router.batches.store import BatchStore
 from router.channel import channel_pair
 from router.protocol import Capacity, Credit, ModelSpec, Price, Storage, WorkerCommand, WorkerReport
+from router.questions import Reply, Spent
 from tests.batches.conftest import CHAT, jsonl, line
 from tests.router.conftest import bearer, chat, key
 from tests.wire import until, whole
@@ -27,12 +29,20 @@ def with_one_slot(replica):
 class Batches:
     def __init__(self, rig, store, runner):
         self.rig, self.store, self.runner = rig, store, runner
+        self.credit_nano = None
+
+    async def play_control_plane(self, control):
+        async for report in control:
+            if report.ask:
+                spent = sum(it.cost_nano for it in self.store.charges(999)[0])
+                answer = Spent(spent, self.credit_nano and self.credit_nano - spent)
+                control.send(Reply(report.ask.serial, msgspec.msgpack.encode(answer)))
 
     def submit(self, count, owner="a", **body):
         data, digest = jsonl(line(n, **body) for n in range(count)), key(owner).digest
         self.store.path_of(f"file-{owner}").write_bytes(data)
         self.store.add_file(digest, File(f"file-{owner}", "", "batch", len(data), 0, 2**40), 10**9)
-        self.store.add_batch(digest, Batch(f"batch_{owner * 32}", CHAT, f"file-{owner}", None, 0, 2**40), 3600)
+        self.store.add_batch(digest, Batch(f"batch_{owner * 32}", CHAT, f"file-{owner}", None, 0, 2**40), 3600, 10**9)
 
     def batch(self, owner="a"):
         return self.store.batch(key(owner).digest, f"batch_{owner * 32}")
@@ -55,16 +65,17 @@ async def batches(rig, tmp_path, monkeypatch):
         return ours
 
     monkeypatch.setattr(runner_module, "POLL_S", 0.01)
-    monkeypatch.setattr("router.errors.retry_headers", lambda _: [(b"retry-after-ms", b"1")])
+    monkeypatch.setattr("router.errors.retry_headers", lambda _: [(b"retry-after", b"0"), (b"retry-after-ms", b"1")])
     await rig._publish(storage=Storage(str(tmp_path), 10**6))
     await rig.allow(key("a", rpm=1, concurrency=1, tpm=1), key("b"))
     await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE, fallbacks=("paid",)), ModelSpec("paid"))
     control, channel = await channel_pair(WorkerReport, WorkerCommand)
     running = asyncio.create_task((runner := runner_module.BatchRunner(channel, dial, lambda: rig.now)).run())
-    yield Batches(rig, BatchStore(tmp_path), runner)
+    answering = asyncio.create_task((batches := Batches(rig, BatchStore(tmp_path), runner)).play_control_plane(control))
+    yield batches
     runner._steering.cancel()
     await asyncio.wait([runner._steering])
-    for cleanup in (running.cancel, runner.link.close, control.close, channel.close):
+    for cleanup in (running.cancel, answering.cancel, runner.link.close, control.close, channel.close):
         cleanup()
 
 
@@ -80,14 +91,33 @@ async def test_lines_use_none_of_their_keys_rate_limits_and_cost_the_discounted_
     assert batches.store.path_of(batches.batch().output_file_id).read_bytes().count(b"\n") == 3
 
 
-async def test_a_batch_stops_within_a_line_of_the_keys_credit(rig, batches):
+async def test_a_batch_stops_within_a_line_of_the_keys_credit_and_holds_up_none_of_its_live_requests(rig, batches):
     await rig.allow(key("a"), credit={"a": Credit(limit_nano=135, spent_nano=100)})
-    batches.submit(20, max_tokens=20)
-    for _ in range(4):
+    batches.credit_nano = 35
+    batches.submit(20)
+    first, _ = await rig.call(), await rig.send(chat(), headers=bearer("a"))
+    first.send(ANSWER)
+    for _ in range(3):
         (await rig.call()).send(ANSWER)
     batch = await batches.ended()
     assert (batch.status, batch.errors.data[0].code) == (Status.COMPLETED, "insufficient_quota")
     assert batches.errors() == ["insufficient_quota"] * 16
+
+
+async def test_a_line_that_its_engine_always_turns_away_ends_in_the_error_file(rig, batches):
+    batches.submit(1)
+    for _ in range(10):
+        (await rig.call()).send(whole(b'{"error": {"message": "Busy."}}', 429))
+    assert (await batches.ended()).request_counts.failed == 1 and batches.errors() == ["overloaded"]
+
+
+@pytest.mark.parametrize("lost", ["file-a", f"file-{'a' * 32}-output"])
+async def test_a_file_that_was_removed_by_hand_fails_its_batch(rig, batches, lost):
+    batches.submit(1)
+    if lost != "file-a":
+        (await rig.call()).send(ANSWER)
+    batches.store.path_of(lost).unlink()
+    assert ((await batches.ended()).status, batches.batch().errors.data[0].code) == (Status.FAILED, "file_lost")
 
 
 async def with_one_result(rig, batches):
@@ -137,4 +167,4 @@ async def test_a_line_gives_its_slot_to_a_live_request_and_is_billed_only_for_it
     await rig.advance(30)
     (await rig.call()).send(ANSWER)
     assert (await batches.ended()).request_counts.completed == 1
-    assert rig.authority.state.quotas.by_digest[key("a").digest].spent_nano == 10
+    assert [it.cost_nano for it in batches.store.charges(9)[0]] == [10]

@@ -234,3 +234,13 @@ async def test_a_burst_cannot_overdraw_prepaid_credit_by_more_than_a_request(rig
     call.send(answer())
     await first.response()
     assert await rig.send(body, headers=bearer("a"))
+
+
+async def test_a_charge_that_never_reached_the_ledger_stops_counting(rig):
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=Price(10**9, 0, 0)))
+    await rig.allow(key("a"), credit={"a": Credit(1, 0)})
+    await rig.relay(chat(), whole(b'{"choices": [], "usage": {"prompt_tokens": 1}}'), headers=bearer("a"))
+    for wait_s, status in ((1, 429), (10, 400)):
+        await rig.advance(wait_s)
+        await rig.allow(key("a"), credit={"a": Credit(1, 0)})
+        assert (await rig.ask({}, headers=bearer("a"))).status == status

@@ -31,13 +31,15 @@ def test_input_items_are_listed_in_pages_in_their_full_form(responses):
     items = list(responses.input_items.list(second.id, limit=2, order="asc"))
     assert [it.content[0].text for it in items] == ["yes", "yes", "yes", first.output_text, "no"]
     assert list(responses.input_items.list(second.id)) == items[::-1] and len({it.id for it in items}) == 5
+    again = responses.create(model="m", input=[{"id": it.id} for it in items], store=False)
+    assert again.usage.input_tokens == second.usage.input_tokens
 
 
 def test_a_deleted_or_unstored_response_is_not_found_and_later_turns_live_on(responses):
     first, unstored = (responses.create(model="m", input="Hi", store=store) for store in (True, False))
     second = responses.create(model="m", input="And?", previous_response_id=first.id)
     responses.delete(first.id)
-    assert responses.create(model="m", previous_response_id=second.id).previous_response_id == second.id
+    assert responses.create(model="m", input=None, previous_response_id=second.id).previous_response_id == second.id
     for gone in (first, unstored):
         for use in (responses.retrieve, responses.delete, responses.input_items.list):
             with pytest.raises(openai.NotFoundError):

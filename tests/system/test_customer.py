@@ -162,10 +162,18 @@ def test_no_admin_route_answers_without_the_token_or_for_another_origin(pool, ad
     assert pool.ops.get("/admin/v1/keys", headers=admin.headers).status_code == 401
 
 
-@pytest.mark.parametrize("terms", [{"rpm": 0}, {"rmp": 5}, {"budget_usd": "5"}, {"expires_at": "2020-01-01"}])
+@pytest.mark.parametrize(
+    "terms", [{"rpm": 0}, {"models": []}, {"name": ".."}, {"rmp": 5}, {"budget_usd": "5"}, {"expires_at": "2020-01-01"}]
+)
 def test_a_bad_term_is_named_and_makes_no_key(admin, terms):
     assert next(iter(terms)) in admin("POST", "/keys", {"name": "bad", **terms}, status=422)["detail"]
     admin("GET", "/keys/{name}", name="bad", status=404)
+
+
+def test_a_field_in_the_url_is_refused_and_not_ignored(admin):
+    assert "in the body" in admin("POST", "/operations", {"kind": "apply"}, 422, {"dry_run": True})["detail"]
+    admin("POST", "/keys/{name}/rotate", None, 422, {"overlap": "24h"}, name="x")
+    admin("GET", "/usage", None, 422, {"key": ["a", "b"]})
 
 
 def test_an_operation_outlives_its_caller_and_is_recorded(pool, admin):

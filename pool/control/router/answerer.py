@@ -1,8 +1,7 @@
 """Answers the workers' questions about the ledger and the stored responses."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -12,7 +11,7 @@ from pool.store.ledger_writer import LedgerWriter
 from pool.store.responses import ResponseStore
 from router.questions import Ask, CostsOf, Question, Reply, SpendingOf
 
-MAX_COST_QUERIES, MAX_COST_QUERIES_OF_A_KEY = 32, 2
+MAX_COST_QUERIES = 32
 
 
 class _BusyError(Exception):
@@ -26,7 +25,7 @@ class Answerer:
     responses: ResponseStore
     hear_other_workers: Callable[[], Awaitable[None]]  # The asker has sent its own news with its question.
     bill_batches: Callable[[], Awaitable[None]]
-    _cost_queries: Counter[str] = field(default_factory=Counter)  # By key.
+    _cost_queries: int = 0
 
     async def reply(self, ask: Ask) -> Reply:
         try:
@@ -47,15 +46,14 @@ class Answerer:
         return (await self.responses.answer(question))[0]
 
     async def _costs(self, question: CostsOf) -> dict[str, int]:
-        queries = self._cost_queries
-        if queries.total() >= MAX_COST_QUERIES or queries[question.key] >= MAX_COST_QUERIES_OF_A_KEY:
+        if self._cost_queries >= MAX_COST_QUERIES:
             raise _BusyError
-        queries[question.key] += 1
+        self._cost_queries += 1
         try:
             await self._catch_up()
             return await self.ledger_writer.costs(question.key, question.request_ids)
         finally:
-            queries[question.key] -= 1
+            self._cost_queries -= 1
 
     async def _catch_up(self) -> None:
         await self.hear_other_workers()

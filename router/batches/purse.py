@@ -1,0 +1,33 @@
+"""Keeps one key's batches within its budget and its credit.
+
+Each open line reserves the most that it can cost. Its real cost then stays reserved until its result is stored.
+"""
+
+from router.batches.objects import Line
+from router.funds import Funds
+from router.protocol import KeySpec, Price, Usage
+from router.state import WorkerState
+
+BYTES_PER_TOKEN = 2  # hardly any text has fewer
+
+
+def most_cost_nano(line: Line, price: Price | None) -> int:
+    return price.cost_nano(Usage(line.size // BYTES_PER_TOKEN, 0, line.most_tokens), is_discounted=True) if price else 0
+
+
+class Purse:
+    def __init__(self) -> None:
+        self.reserved_nano = 0
+        self.stored_nano = 0  # the cost of all the results that have been stored from this purse
+        self._limit_nano: float = 0  # on that sum
+
+    def allows(self, cost_nano: int) -> bool:
+        """Any money that is left allows one line, so that a key can spend all of it."""
+        left_nano = self._limit_nano - self.stored_nano
+        return left_nano > 0 and (not self.reserved_nano or self.reserved_nano + cost_nano <= left_nano)
+
+    async def count(self, state: WorkerState, key: KeySpec) -> Funds:
+        """Asks the control plane, which first bills every stored result. Raises ApiError if it does not answer."""
+        billed_nano, funds = self.stored_nano, await Funds.of(state, key)
+        self._limit_nano = billed_nano + funds.left_nano
+        return funds
