@@ -87,7 +87,9 @@ class ProbeScheduler:
         if not replica.profile.sla.enforce or replica.progress.is_disturbed(now):
             return None
         if replica.in_flight:
-            has_slot = tuning.SENTINEL_MIN_STREAMS <= replica.streams + replica.lines.streams < replica.slots.count
+            may_have_long_line = replica.lines.peak_context > tuning.LONG_LINE_TOKENS
+            least = 1 if may_have_long_line else tuning.SENTINEL_MIN_STREAMS
+            has_slot = least <= replica.streams + replica.lines.streams < replica.slots.count
             is_due = now >= self._sent_at.get(replica, -math.inf) + tuning.SENTINEL_RETRY_S
             if is_due and is_anyone_waiting and replica not in self._running and replica.progress.is_stuck(now):
                 return OVERTAKER

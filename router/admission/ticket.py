@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from router.admission import tuning
 from router.admission.estimate.text import Text
 
 if TYPE_CHECKING:
@@ -59,6 +60,10 @@ class Demand(Struct, array_like=True, gc=False):
     def is_owed(self) -> bool:
         """Whether the pool must serve it whatever the load, having lost it after it was admitted."""
         return self.is_continuation or (self.is_retry and not (self.can_fall_back or self.flex))
+
+    def unseen_margin(self, uncached: float) -> float:
+        """Returns the factor on the forecast of a prefill whose end will not be seen."""
+        return tuning.LONG_LINE_MARGIN if self.is_batch and uncached > tuning.LONG_LINE_TOKENS else tuning.UNSEEN_MARGIN
 
     def keyed(self) -> "Demand":
         """Returns the demand with its adapter's own hashes, because one adapter cannot use what another has cached."""

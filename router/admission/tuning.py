@@ -116,6 +116,8 @@ LEAST_CREDIT = 0.15  # the same while another replica is vacant; enough for a ti
 LINE_KV_FILL = 0.9  # lines are admitted up to this share of the KV cache,
 HELD_KV_FILL = 0.7  # or this share beside conversations, which grow and are joined by others,
 PREEMPTING_KV_FILL = 0.95  # and preempted above this share, before the engine preempts its newest stream, a live one
+# The error in the token count of a longer line is seconds of prefill, which a live prompt would wait behind unawares.
+LONG_LINE_TOKENS, LONG_LINE_MARGIN = 8192, 1.35
 UNTIMED_LINES = 32  # with no SLA, a replica takes this many whatever the forecasts, which may be far too high
 UNKNOWN_STEP_TOKENS = 8192  # vLLM's usual token budget of a step
 

@@ -87,6 +87,12 @@ def test_a_long_line_is_cut_off_for_a_live_request():
     assert sample.is_good(SLA) and lines[0].status is SampleStatus.REFUSED
 
 
+def test_long_lines_build_up_no_backlog_that_admission_cannot_see():
+    sim = Simulation(engines(1, "72b-fp8", "--max-num-batched-tokens", "1024"), SLA)
+    samples, _ = sim.run_together([live(0.05, 1000, SHORT), batch(1000, [RequestSpec(30_000, 20)])])
+    assert all(each.is_good(SLA) for each in samples)
+
+
 def test_a_long_live_prompt_is_sliced_beside_a_batch():
     sim = Simulation(engines(1, "72b-fp8", "--max-num-batched-tokens", "1024"), SLA)
     long = RequestSpec(30_000, 10, 5, parts=(1,) * 59)

@@ -216,7 +216,8 @@ class ReplicaProgress:
 
         Lines follow each other with no pause, so errors of a forecast would add up to idle time or a hidden backlog.
         """
-        steps = tuning.UNSEEN_MARGIN * flight.prefill_work[0] / max(step_tokens - self.batch.streams, step_tokens / 2)
+        tokens = flight.tokens - flight.cached
+        steps = flight.demand.unseen_margin(tokens) * tokens / max(step_tokens - self.batch.streams, step_tokens / 2)
         if (last_step := max(self._line_step, flight.sent_step + 1) + steps) > self.batch.steps:
             return False
         self._line_step = last_step

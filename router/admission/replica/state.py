@@ -116,7 +116,7 @@ class ReplicaState:
         if not demand.shows_first_token:
             if terms.flex:  # it may be far longer than any timed prefill, and an overrun would not show
                 prefill_s = max(prefill_s, profile.costs.prefill.at_most_s(*work))
-            prefill_s *= tuning.UNSEEN_MARGIN
+            prefill_s *= demand.unseen_margin(work[0])
         if self.lines.streams and self.capacity.step_tokens:  # so many streams lengthen each step of a prefill
             decode_s = self.progress.step_s() - self.likely_slowdown * profile.costs.step.likely_s(0, 0)
             prefill_s += decode_s * work[0] / self.capacity.step_tokens
