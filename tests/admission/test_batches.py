@@ -37,7 +37,8 @@ def work(samples, start, end):
 
 
 def assert_settles(sim):
-    sim.run(Load(iter(()), 1))  # the last sentinel is dismissed at a tick
+    until = sim.now + 1  # the router's own probes may outlast the load
+    sim._timeline.run_while(lambda: sim.admission._open_tickets and sim.now < until)
     assert_settled(sim.admission)
 
 
