@@ -8,7 +8,7 @@ from pool.bench.results import Cap, Summary
 from router.admission.controller import Admission
 from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Demand, Line, OnChange, Result, Stage, Terms, Ticket
+from router.admission.ticket import Demand, Lane, OnChange, Result, Stage, Terms, Ticket
 
 WAIT_SHARES = (0.25, 0.05, 0.5)  # the queue timeouts to try, as shares of the TTFT target; the likeliest is first
 MAX_LIMIT = 1024
@@ -30,7 +30,7 @@ class CappedAdmission(Admission):
         on_change: OnChange | None = None,
         is_shed: bool = False,
     ) -> Ticket:
-        ticket = Ticket(demand, now, self.profile.tokens.estimate(demand.text), Terms(Line.STANDARD), on_change)
+        ticket = Ticket(demand, now, self.profile.tokens.estimate(demand.text), Terms(Lane.STANDARD), on_change)
         self._queue.append(ticket)
         self.tick(now)
         return ticket

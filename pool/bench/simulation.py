@@ -16,7 +16,7 @@ from functools import partial
 from pool.bench.agents import AgentRun
 from pool.bench.results import Sample, SampleStatus
 from pool.bench.virtual_time import SharedGpu, Timeline
-from pool.bench.workload import BATCH_REFILL_S, BATCH_WINDOW, PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
+from pool.bench.workload import BATCH_REFILL_S, PART_TOKENS, REFUSED_PAUSE_S, Load, RequestSpec
 from pool.engines.stub import scheduler as stub
 from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.timing import Timing
@@ -27,7 +27,8 @@ from router.admission.probes import Probe
 from router.admission.replica import contention, prefixes
 from router.admission.replica.flight import Flight
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Demand, Line, Result, Stage, Ticket
+from router.admission.ticket import Demand, Lane, Result, Stage, Ticket
+from router.batches.feeder import WAITING_LINES
 from router.protocol import Capacity, ReplicaSpec, Sla
 
 ESTIMATE_ERROR = 0.10
@@ -198,7 +199,7 @@ class Simulation:
             if sample.retry_after_s:
                 self._at(self.now + sample.retry_after_s, partial(again.append, sample.request))
 
-        for _ in range(BATCH_WINDOW):
+        for _ in range(WAITING_LINES):
             self._at_once(send)
         return samples
 
@@ -359,7 +360,7 @@ class Simulation:
 
     def _end(self, sample: Sample, ticket: Ticket, result: Result | None) -> None:
         self.admission.end(ticket, result, self.now)
-        if ticket.terms.line is not Line.NONE:
+        if ticket.terms.lane is not Lane.NONE:
             sample.ended_at = self.now - self._began_at
             self._open -= 1
             if on_end := self._on_end.pop(sample, None):

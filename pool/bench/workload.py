@@ -9,7 +9,7 @@ from router.admission.ticket import Caller
 
 PART_TOKENS = 512
 REFUSED_PAUSE_S = 1.0  # before a closed-loop user tries again
-BATCH_WINDOW, BATCH_REFILL_S = 32, 0.05  # the lines that a batch keeps waiting, and how soon it replaces one
+BATCH_REFILL_S = 0.05  # before a batch replaces a line that has stopped waiting
 WARM_UP_SHARE = 0.15  # the share of a run that its summary leaves out
 
 
@@ -36,7 +36,7 @@ class Load:
     seconds: float  # how long requests are sent for
     users: int | None = None
     ramp_s: float | None = None  # the time over which users join; by default, half of the warm-up
-    is_batch: bool = False  # the requests are lines, of which BATCH_WINDOW are kept waiting; only in a simulation
+    is_batch: bool = False  # the requests are the lines of a batch; only in a simulation
 
     def start_of(self, user: int) -> float:
         """Returns when a user joins. Users join one by one, so that their requests do not stay in step."""

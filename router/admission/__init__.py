@@ -13,8 +13,7 @@ Start with rule.py and controller.py. The tuned constants are in tuning.py. The 
 - Slowdown: a replica's measured time divided by the time that the cost model predicts.
 - Sentinel: a stream whose chunks the router counts to follow a replica's steps. It is usually a caller's stream. If no
   caller streams, the router sends a sentinel probe, which the docs call a sentinel stream.
-- Line: one request of a batch. It uses only what live traffic leaves, and is preempted when it is in the way. The enum
-  `Line` is unrelated, and names the queues.
+- Line: one request of a batch. It uses only what live traffic leaves, and is preempted when it is in the way.
 - Vacant: said of a replica that runs no live request, so that live traffic can have all of it at once.
 - Probe: a request that the router itself sends to measure a replica.
 """

@@ -23,7 +23,7 @@ from router.admission.profile import Profile
 from router.admission.queues.retry_after import SOONEST_S, RetrySlots
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
-from router.admission.ticket import Demand, Line, OnChange, Refusal, Result, Stage, Terms, Ticket
+from router.admission.ticket import Demand, Lane, OnChange, Refusal, Result, Stage, Terms, Ticket
 from router.protocol import ReplicaSpec, Sla
 
 MAX_UNMETERED = 128  # the most unmetered requests open on one replica
@@ -95,7 +95,7 @@ class Admission:
                 self.dispatcher.add(ticket, now)
             return ticket
         if not profile.sla.enforce:
-            ticket = Ticket(demand, arrived_at, tokens, Terms(Line.STANDARD, demand.flex), on_change)
+            ticket = Ticket(demand, arrived_at, tokens, Terms(Lane.STANDARD, demand.flex), on_change)
             self.dispatcher.start_anyway(ticket, candidates, now)
             return ticket
 
@@ -103,7 +103,7 @@ class Admission:
         turn = self.conversations.begin_turn(demand, tokens, is_overdrawn, now)
         matches = routing.matches(demand, candidates)
         own, homes = terms.decide(profile, demand, tokens, turn, candidates, matches, arrived_at, now), None
-        if is_shed and (own.line is Line.STANDARD or (own.line is Line.FLEX and now >= own.give_up_at)):
+        if is_shed and (own.lane is Lane.STANDARD or (own.lane is Lane.FLEX and now >= own.give_up_at)):
             ticket = Ticket(demand, arrived_at, tokens, own, on_change, turn)
             ticket.refuse(Refusal("", SOONEST_S, is_shed=True))
             return ticket
@@ -127,7 +127,7 @@ class Admission:
             ticket.note_matches((candidates, matches))
             self._dispatch(ticket, homes, now)
             ticket.note_matches(None)
-        elif own.line is Line.FLEX:
+        elif own.lane is Lane.FLEX:
             self._first_turns.add(ticket)
         else:
             self._refuse(ticket, now, has_no_home=True)
@@ -136,7 +136,7 @@ class Admission:
     def submit_unmetered(self, demand: Demand, now: float) -> Ticket:
         """Places or refuses, at once, a request that takes no GPU time, such as a token count."""
         self._open_tickets += 1
-        ticket = Ticket(demand, now, 0, Terms(Line.NONE))
+        ticket = Ticket(demand, now, 0, Terms(Lane.NONE))
         usable = self.fleet.usable(now, demand.avoided, demand.adapter)
         replica = min((each.replica for each in usable), key=lambda replica: len(replica.unmetered))
         own = sum(other.demand.caller == demand.caller for other in replica.unmetered)
@@ -163,8 +163,8 @@ class Admission:
         self._open_tickets += 1
         candidate, tokens, demand = self.fleet.candidates[replica_name], self._tokens(demand), demand.keyed()
         turn = self.conversations.begin_turn(demand, tokens, False, now)
-        line = Line.BATCH if demand.is_batch else Line.FLEX if flex else Line.STANDARD
-        ticket = Ticket(demand, now, tokens, Terms(line, flex or demand.is_batch), turn=turn)
+        lane = Lane.BATCH if demand.is_batch else Lane.FLEX if flex else Lane.STANDARD
+        ticket = Ticket(demand, now, tokens, Terms(lane, flex or demand.is_batch), turn=turn)
         flight = replace(candidate.replica.plan(ticket, 0, now), prefill_s=max(due_at - now, 0), is_delayed=True)
         self.dispatcher.start(ticket, candidate, flight, now)
         ticket.listen(on_change)
@@ -172,7 +172,7 @@ class Admission:
 
     def adopt_unmetered(self, demand: Demand, replica_name: str, now: float) -> Ticket:
         self._open_tickets += 1
-        ticket, replica = Ticket(demand, now, 0, Terms(Line.NONE)), self.fleet.candidates[replica_name].replica
+        ticket, replica = Ticket(demand, now, 0, Terms(Lane.NONE)), self.fleet.candidates[replica_name].replica
         replica.unmetered.add(ticket)
         ticket.move(Stage.PLACED, replica)
         return ticket
@@ -182,7 +182,7 @@ class Admission:
     ) -> Ticket:
         """Returns the ticket of a new probe. `on_dismissal` is called if the probe is no longer needed."""
         self._open_tickets += 1
-        ticket = Ticket(demand, now, replica.profile.tokens.estimate(demand.text), Terms(Line.NONE, flex=True))
+        ticket = Ticket(demand, now, replica.profile.tokens.estimate(demand.text), Terms(Lane.NONE, flex=True))
         flight = self.prober.adopt(replica.plan(ticket, 0, now), replica, probe, on_dismissal)
         self.dispatcher.start(ticket, self.fleet.candidates[replica.name], flight, now)
         return ticket

@@ -13,7 +13,7 @@ from router.admission.queues.standard import StandardQueue
 from router.admission.replica.flight import Flight
 from router.admission.replica.state import ReplicaState
 from router.admission.routing import Candidate
-from router.admission.ticket import Line, Stage, Ticket
+from router.admission.ticket import Lane, Stage, Ticket
 
 
 class Dispatcher:
@@ -22,7 +22,7 @@ class Dispatcher:
         self.standard = StandardQueue(shares, self._try)
         self.flex = FlexQueue(shares, self._try)
         self.batch = BatchQueue(fleet, self.start)
-        self._queues = {Line.TURNS: self.turns, Line.STANDARD: self.standard.waiting, Line.FLEX: self.flex.waiting}
+        self._queues = {Lane.TURNS: self.turns, Lane.STANDARD: self.standard.waiting, Lane.FLEX: self.flex.waiting}
         self._fleet = fleet
         self._shares = shares
         self._conversations = conversations
@@ -40,17 +40,17 @@ class Dispatcher:
         """Starts a new request if it can, and queues the request otherwise."""
         if not ticket.flex:
             self.flex.note_standard(now)
-        match ticket.terms.line:
-            case Line.TURNS:
+        match ticket.terms.lane:
+            case Lane.TURNS:
                 self.turns.add(ticket)
                 self._try_turn(ticket, now)
-            case Line.STANDARD:
+            case Lane.STANDARD:
                 self.standard.submit(ticket, self._open_to_newcomers(now), now)
-            case Line.FLEX:
+            case Lane.FLEX:
                 self.flex.pass_time(now, len(self._fleet.routable), bool(self.standard.waiting))
                 self.flex.waiting.add(ticket)
                 self.flex.serve(self._open_to_newcomers(now), now)
-            case Line.BATCH:
+            case Lane.BATCH:
                 is_first = not self.batch.waiting  # otherwise the replicas have just been found to have no room
                 self.batch.waiting.add(ticket)
                 if is_first:
@@ -59,7 +59,7 @@ class Dispatcher:
     def remove(self, ticket: Ticket, now: float) -> None:
         if ticket.stage is Stage.SLICING:
             self._cut_slice(ticket, now)
-        queue = self.batch.waiting if ticket.demand.is_batch else self._queues.get(ticket.terms.line)
+        queue = self.batch.waiting if ticket.demand.is_batch else self._queues.get(ticket.terms.lane)
         if queue is not None and ticket in queue:
             queue.remove(ticket)
 
@@ -126,7 +126,7 @@ class Dispatcher:
         if ticket.demand.caller:  # a refund is dated like the charge that it corrects, and so has faded as much
             charged_at = ticket.flight.sent_at if ticket.flight else ticket.arrived_at
             shares.charge(ticket.demand.caller, more_s, charged_at if more_s < 0 else now)
-        if ticket.terms.line is Line.FLEX:
+        if ticket.terms.lane is Lane.FLEX:
             self.flex.charge(more_s, now)
 
     def _try_turn(self, ticket: Ticket, now: float) -> None:
@@ -177,7 +177,7 @@ class Dispatcher:
         """
         if self._is_urgent(ticket, now):
             return candidates
-        if ticket.terms.line is Line.STANDARD and self._shares.is_under_share(caller := ticket.demand.caller):
+        if ticket.terms.lane is Lane.STANDARD and self._shares.is_under_share(caller := ticket.demand.caller):
             return [each for each in candidates if each.replica.is_monopolized(caller)]
         return []
 
@@ -232,7 +232,7 @@ class Dispatcher:
         if not (adapter := ticket.demand.adapter):
             return candidates
         free = [each for each in candidates if each.replica.adapters.can_run(adapter)]
-        if ticket.terms.line is Line.TURNS:
+        if ticket.terms.lane is Lane.TURNS:
             return free
         free = [each for each in free if not each.replica.adapters.is_draining(adapter, now)]
         if not any(each.replica.adapters.is_running(adapter) for each in free):
@@ -267,7 +267,7 @@ class Dispatcher:
     def _is_urgent(self, ticket: Ticket, now: float) -> bool:
         """Returns whether the request is a later turn whose first token now matters more than other streams' pace."""
         turn, terms, demand = ticket.turn, ticket.terms, ticket.demand
-        if terms.line is not Line.TURNS or demand.streams > 1:
+        if terms.lane is not Lane.TURNS or demand.streams > 1:
             return False
         if not (demand.is_continuation or (turn and turn.has_priority)) and self._shares.must_yield(demand.caller):
             return False

@@ -5,7 +5,7 @@ import math
 from router.admission import routing, rule, tuning
 from router.admission.fleet import Fleet
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Line, Terms, Ticket
+from router.admission.ticket import Lane, Terms, Ticket
 
 
 class Mover:
@@ -30,7 +30,7 @@ class Mover:
             return None
         others = self._fleet.others({replica.name}, ticket.demand.adapter)
         others = [each for each in others if each.replica.is_healthy and each.replica.breaker.is_closed]
-        moved = Ticket(ticket.demand, now, ticket.tokens + replica.generated(flight), Terms(Line.TURNS))
+        moved = Ticket(ticket.demand, now, ticket.tokens + replica.generated(flight), Terms(Lane.TURNS))
         for candidate, planned in routing.ranked(profile, moved, others, now, needs_room=False):
             if not rule.obstacle(candidate.replica, planned, 0, now):
                 return candidate.replica

@@ -6,13 +6,13 @@ from router.admission import tuning
 from router.admission.conversations.tracker import Turn
 from router.admission.profile import Profile
 from router.admission.routing import Candidate
-from router.admission.ticket import Demand, Line, Terms
+from router.admission.ticket import Demand, Lane, Terms
 
 
 def of_line(profile: Profile, demand: Demand, tokens: float, now: float) -> Terms:
     """Returns the terms of a batch's line, which is promised nothing."""
     prefill_s = profile.prefill_s(demand, tokens, 0)
-    return Terms(Line.BATCH, True, prefill_s=prefill_s, counted_from=now, give_up_at=now + profile.sla.flex_wait_s)
+    return Terms(Lane.BATCH, True, prefill_s=prefill_s, counted_from=now, give_up_at=now + profile.sla.flex_wait_s)
 
 
 def decide(
@@ -42,10 +42,10 @@ def decide(
         own_blocks = max(blocks, min(turn.conversation.blocks, len(demand.blocks)))
         flex = profile.is_long(demand, tokens, tokens * own_blocks / (len(demand.blocks) + 0.5))
     if flex or is_long:
-        line = Line.TURNS if is_protected else Line.FLEX
+        lane = Lane.TURNS if is_protected else Lane.FLEX
         patience_s = max(tuning.LONG_PATIENCE_SHARE * sla.flex_wait_s, tuning.LONG_PATIENCE_PREFILLS * prefill_s)
         last_call_at = arrived_at + min(patience_s, sla.flex_wait_s)
-        return Terms(line, flex, is_long, prefill_s, arrived_at, math.inf, last_call_at, arrived_at + sla.flex_wait_s)
+        return Terms(lane, flex, is_long, prefill_s, arrived_at, math.inf, last_call_at, arrived_at + sla.flex_wait_s)
 
     # A retry gets a new deadline, because a late answer is better than a 429 for the pool's own failure. For the
     # same reason, a wait for a new authority does not count.
@@ -57,7 +57,7 @@ def decide(
     start_by = max(counted_from + tuning.TTFT_SHARE * sla.ttft_s - lag_s, now + needed_s)
     last_call_at = start_by - max(needed_s, profile.stats.quickest_s)
     if is_protected:
-        line, give_up_at = Line.TURNS, arrived_at + sla.flex_wait_s
+        lane, give_up_at = Lane.TURNS, arrived_at + sla.flex_wait_s
     else:
-        line, give_up_at = Line.STANDARD, (now + last_call_at) / 2 if demand.can_fall_back else last_call_at
-    return Terms(line, False, False, prefill_s, counted_from, start_by, last_call_at, give_up_at)
+        lane, give_up_at = Lane.STANDARD, (now + last_call_at) / 2 if demand.can_fall_back else last_call_at
+    return Terms(lane, False, False, prefill_s, counted_from, start_by, last_call_at, give_up_at)

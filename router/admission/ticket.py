@@ -87,7 +87,7 @@ class Result(Struct, frozen=True, array_like=True, gc=False):
     ttft_s: float | None = None  # by the engine's own clock
 
 
-class Line(IntEnum):
+class Lane(IntEnum):
     """The queues in which a request can wait, in the order in which they are served."""
 
     TURNS = auto()  # later turns of live conversations and requests that an engine lost, which load never refuses
@@ -100,7 +100,7 @@ class Line(IntEnum):
 class Terms(Struct, frozen=True, gc=False):
     """What a request is promised. terms.py decides this once, at the request's arrival."""
 
-    line: Line
+    lane: Lane
     flex: bool = False  # the SLA does not cover the request
     is_long: bool = False  # no replica that may take the request can start it in time, even when idle
     prefill_s: float = 0.0  # on the replica that has most of the prompt cached

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Line, Result, Stage, Ticket
+from router.admission.ticket import Lane, Result, Stage, Ticket
 from router.authority.models import Engine, Model
 from router.authority.state import AuthorityState
 from router.dialects.requests import Route
@@ -151,7 +151,7 @@ def standing(ticket: Ticket) -> Standing:
     turn = ticket.turn
     return Standing(
         (FlexReason.ASKED if ticket.demand.flex else FlexReason.LONG) if ticket.flex else None,
-        turn is not None and turn.number > 1 and ticket.terms.line is Line.TURNS,
+        turn is not None and turn.number > 1 and ticket.terms.lane is Lane.TURNS,
         turn.conversation.id if turn else None,
         turn.number if turn else 0,
         ticket.work_s,

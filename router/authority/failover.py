@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from router.admission.replica.breaker import CircuitBreaker
-from router.admission.ticket import Demand, Line
+from router.admission.ticket import Demand, Lane
 from router.authority.attempt import Attempt
 from router.authority.models import Engine
 from router.errors import ApiError, EngineError, Fault
@@ -56,7 +56,7 @@ class Failover:
         replica, fault = attempt.replica, error.fault
         assert replica
         log.warning("replica %s: %s", replica.name, error, extra={"request_id": self._request_id})
-        if fault in (Fault.MOVED, Fault.DECLINED) or attempt.ticket.terms.line is Line.NONE:
+        if fault in (Fault.MOVED, Fault.DECLINED) or attempt.ticket.terms.lane is Lane.NONE:
             return  # many engines cannot count tokens, and are healthy all the same
         replica.breaker.note_fault(str(error))
         if fault is Fault.UNREACHABLE:
@@ -83,7 +83,7 @@ class Failover:
         if len(demand.avoided) < MAX_REPLICAS and attempt.model.admission.fleet.others(demand.avoided, demand.adapter):
             return True
         terms = attempt.ticket.terms
-        if not (self._refusal and terms.line is Line.TURNS and now < terms.give_up_at) or demand.can_fall_back:
+        if not (self._refusal and terms.lane is Lane.TURNS and now < terms.give_up_at) or demand.can_fall_back:
             return False
         # Load never refuses a protected request, so it waits until the engines may have room.
         wait_s = min(float(dict(self._refusal.headers)[b"retry-after"]), MAX_BUSY_WAIT_S)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from router import errors
 from router.admission.controller import Admission
 from router.admission.replica import contention
-from router.admission.ticket import Demand, Line, Stage, Ticket
+from router.admission.ticket import Demand, Lane, Stage, Ticket
 from router.errors import ApiError
 from router.protocol import ModelLoad, ModelSpec, ReplicaLoad, ReplicaSpec, Snapshot, Usage
 
@@ -54,7 +54,7 @@ class Model:
             return self.unavailable()
         if ticket.demand.is_batch and ticket.refusal:
             return errors.line_must_wait(ticket.refusal.retry_after_s)
-        if ticket.terms.line is Line.NONE or not ticket.refusal:
+        if ticket.terms.lane is Lane.NONE or not ticket.refusal:
             return errors.overloaded(f"{name!r} is already counting the tokens of many requests")
         if ticket.refusal.is_shed:
             return errors.router_overloaded(ticket.refusal.retry_after_s)

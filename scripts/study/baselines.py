@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pool.bench.cap import CappedAdmission
 from pool.bench.results import Cap
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Demand, Line, OnChange, Result, Stage, Terms, Ticket
+from router.admission.ticket import Demand, Lane, OnChange, Result, Stage, Terms, Ticket
 
 
 class OpenRequests(CappedAdmission):
@@ -20,7 +20,7 @@ class OpenRequests(CappedAdmission):
         self, demand: Demand, now: float, arrived_at: float | None = None, on_change: OnChange | None = None
     ) -> Ticket:
         if (tokens := self.profile.tokens.estimate(demand.text)) > self._longest_prompt:
-            return Ticket(demand, now, tokens, Terms(Line.STANDARD), stage=Stage.TOO_LONG)
+            return Ticket(demand, now, tokens, Terms(Lane.STANDARD), stage=Stage.TOO_LONG)
         return super().submit(demand, now, arrived_at, on_change)
 
     def end(self, ticket: Ticket, result: Result | None, now: float) -> None:

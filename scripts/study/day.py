@@ -17,7 +17,7 @@ from pool.bench.simulation import Simulation
 from pool.bench.workload import RequestSpec
 from pool.scheduling.rebalance import Cooldown, ModelDemand, best_moves
 from pool.telemetry.traffic import ModelTraffic
-from router.admission.ticket import Caller, Line
+from router.admission.ticket import Caller, Lane
 from router.protocol import Sla
 
 MODELS = {"a": "72B-conv", "b": "72B-code", "c": "72B-conv", "d": "72B-code"}
@@ -93,7 +93,7 @@ class Model(Simulation):
 
     def _end(self, sample, ticket, result) -> None:
         super()._end(sample, ticket, result)
-        if ticket.terms.line is not Line.NONE:
+        if ticket.terms.lane is not Lane.NONE:
             self._tally.add(sample)
             span = self.traffic.current(self.now - self._began_at)
             span.work_s += ticket.work_s * bool(result)

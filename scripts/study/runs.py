@@ -23,7 +23,7 @@ from pool.sizing.shape import from_name
 from router.admission.controller import Admission
 from router.admission.probes import Probe
 from router.admission.replica.state import ReplicaState
-from router.admission.ticket import Caller, Demand, Line, Refusal, Result, Stage, Terms, Ticket
+from router.admission.ticket import Caller, Demand, Lane, Refusal, Result, Stage, Terms, Ticket
 from router.protocol import Sla
 
 SESSIONS = "weka_claude_code_sessions.jsonl"
@@ -136,7 +136,7 @@ class Sticky(Admission):
             and counts[emptiest := min(self.fleet.replicas, key=counts.__getitem__)] < self._limit
         ):
             self._homes[run] = emptiest
-        ticket = Ticket(demand, now, 0, Terms(Line.STANDARD))
+        ticket = Ticket(demand, now, 0, Terms(Lane.STANDARD))
         if run in self._homes:
             ticket.move(Stage.PLACED, self._homes[run])
         else:

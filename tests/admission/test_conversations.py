@@ -16,7 +16,7 @@ from router.admission import tuning
 from router.admission.conversations import tracker
 from router.admission.estimate.habits import Habit
 from router.admission.replica.holds import Outlook
-from router.admission.ticket import Caller, Line, Result, Stage
+from router.admission.ticket import Caller, Lane, Result, Stage
 from router.protocol import KvTier
 from tests.accounts import assert_settled
 from tests.admission.conftest import CHAT, SLA, demand, engines, simulation
@@ -80,7 +80,7 @@ def test_a_conversation_has_one_protected_start_at_a_time():
     admission = simulation().admission
     serve(admission, history=(1,), conversation_id="x")
     tickets = [admission.submit(demand(100, history=(1, 2 + each), conversation_id="x"), 0) for each in range(3)]
-    assert [ticket.terms.line for ticket in tickets] == [Line.TURNS, Line.STANDARD, Line.STANDARD]
+    assert [ticket.terms.lane for ticket in tickets] == [Lane.TURNS, Lane.STANDARD, Lane.STANDARD]
 
 
 def test_a_fork_with_its_own_id_does_not_take_the_conversation_of_its_parent():
@@ -105,7 +105,7 @@ def test_a_turn_that_is_sent_again_after_its_replica_died_stays_standard():
         serve(admission, 10, 4000 * turn, history=range(turn), blocks=blocks[: 10 * turn])
     admission.configure(SLA, sim.replica_specs(draining="0"))
     again = admission.submit(demand(40_000, history=range(10), blocks=blocks), 10)
-    assert (again.terms.line, again.terms.is_long, again.flex) == (Line.TURNS, True, False)
+    assert (again.terms.lane, again.terms.is_long, again.flex) == (Lane.TURNS, True, False)
 
 
 def test_a_lasting_shortage_leaves_time_unheld_that_a_brief_peak_overbooks():
@@ -194,10 +194,10 @@ def test_a_small_request_with_the_id_of_a_run_takes_neither_its_hold_nor_its_pro
     (holds,) = (replica.holds for replica in admission.fleet.replicas)
     serve(admission, tokens=5000, history=(1,), conversation_id="x")
     (held,) = holds.outlooks.values()
-    assert serve(admission, history=(7,), conversation_id="x").terms.line is Line.TURNS
+    assert serve(admission, history=(7,), conversation_id="x").terms.lane is Lane.TURNS
     aside = admission.submit(demand(100, history=(8,), conversation_id="x"), 0)
     assert [outlook.tokens for outlook in holds.outlooks.values()] == [held.tokens]
-    assert serve(admission, tokens=5500, history=(1, 2), conversation_id="x").terms.line is Line.TURNS
+    assert serve(admission, tokens=5500, history=(1, 2), conversation_id="x").terms.lane is Lane.TURNS
     admission.end(aside, Result(100, 10), 0)
     assert serve(admission, history=(8, 9)).turn.number == 3  # the small request may have been a compacted history
 
@@ -207,7 +207,7 @@ def test_a_compacted_turn_is_protected_while_a_small_request_with_its_id_runs():
     serve(admission, tokens=5000, history=(1,), conversation_id="x")
     sizes = 100, 100, 4000
     tickets = [admission.submit(demand(it, history=(7 + at,), conversation_id="x"), 0) for at, it in enumerate(sizes)]
-    assert [ticket.terms.line for ticket in tickets] == [Line.TURNS, Line.STANDARD, Line.TURNS]
+    assert [ticket.terms.lane for ticket in tickets] == [Lane.TURNS, Lane.STANDARD, Lane.TURNS]
 
 
 def test_a_new_weight_does_not_end_the_conversations_of_a_key():

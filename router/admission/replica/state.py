@@ -17,7 +17,7 @@ from router.admission.replica.lines import Lines
 from router.admission.replica.prefixes import PrefixIndex
 from router.admission.replica.progress import ReplicaProgress
 from router.admission.replica.slots import Slots
-from router.admission.ticket import Caller, Line, Ticket
+from router.admission.ticket import Caller, Lane, Ticket
 from router.protocol import Choice, ReplicaSpec
 
 MAX_SCHEMAS = 256
@@ -122,7 +122,7 @@ class ReplicaState:
             prefill_s += decode_s * work[0] / self.capacity.step_tokens
         load_s, load_tier = self.tiers.load(demand.blocks, ticket.tokens, now) if self.tiers else (0, 0)
         compiles = demand.schema is not None and demand.schema not in self._schemas
-        is_overdue_turn = terms.line is Line.TURNS and now > terms.start_by  # it is served however late it is
+        is_overdue_turn = terms.lane is Lane.TURNS and now > terms.start_by  # it is served however late it is
         return Flight(
             demand,
             ticket.tokens,
@@ -130,7 +130,7 @@ class ReplicaState:
             streams=demand.streams,
             start_by=math.inf if is_overdue_turn else terms.start_by,
             is_paced=not terms.flex and demand.streams > 0,
-            is_probe=terms.line is Line.NONE,
+            is_probe=terms.lane is Lane.NONE,
             is_held=is_held,
             cached_blocks=blocks,
             cached=cached,
