@@ -321,7 +321,7 @@ class ReplicaLoad(Struct, frozen=True):
     faults: int = 0  # all the attempts that it has failed, even if the requests were to blame
     last_fault: str = ""
     failing_s: float = 0.0  # the time for which it has failed every request that another replica then served
-    lines: int = 0  # the part of `in_flight` that is lines of batches
+    runs_only_lines: bool = False  # it works for batches, and has no live request
 
 
 class ModelLoad(Struct, frozen=True):

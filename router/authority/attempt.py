@@ -105,12 +105,11 @@ class Attempt:
         self._count(ticket, 1)
 
     def _count(self, ticket: Ticket, change: int) -> None:
-        if not ticket.demand.is_batch:
+        if ticket.demand.is_batch:
+            self.model.lines += change
+        else:
             self.model.in_flight += change
             self.model.flex_in_flight += change * ticket.flex
-        elif self.engine:
-            self.model.lines += change
-            self.engine.lines += change
 
     def _note_replica(self, replica: ReplicaState) -> None:
         self.replica, self.engine = replica, self._state.models.engines.get(replica.name)

@@ -19,7 +19,6 @@ class Engine:
     spec: ReplicaSpec
     last_output_at: float
     down_at: float = -math.inf  # when it last refused a connection, or left the routing
-    lines: int = 0  # of batches
     served_paths: set[str] = field(default_factory=set)
 
 
@@ -134,7 +133,7 @@ class Models:
                 replica.breaker.faults,
                 replica.breaker.last_fault,
                 replica.breaker.failing_s,
-                self.engines[replica.name].lines,
+                replica.runs_only_lines,
             )
             for fleet in (model.admission.fleet for model in self.bases.values())
             for replica in fleet.replicas

@@ -60,7 +60,7 @@ class Feeder:
             price = self._price()
             for line in lines:
                 cost_nano = most_cost_nano(line, price)
-                while not (self._obstacle or (self._has_room_for(line) and self._purse.allows(cost_nano))):
+                while not (self._obstacle or self._may_open(line, cost_nano)):
                     await self._pause()
                 if self._obstacle:
                     return
@@ -74,9 +74,10 @@ class Feeder:
             return self._state.catalog.find(self._batch.model or "", self._key()).spec.price
         return None
 
-    def _has_room_for(self, line: Line) -> bool:
+    def _may_open(self, line: Line, cost_nano: int) -> bool:
         has_memory = len(self._tasks) < MAX_OPEN_LINES and self._open_bytes + line.size <= MAX_OPEN_BYTES
-        return not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
+        has_room = not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
+        return has_room and self._purse.allows(cost_nano, is_only_line=not (self._tasks or self._results))
 
     def _close(self, line: Line, reserved_nano: int, _: object) -> None:
         self._purse.reserved_nano -= reserved_nano

@@ -21,10 +21,10 @@ class Purse:
         self.stored_nano = 0  # the cost of all the results that have been stored from this purse
         self._limit_nano: float = 0  # on that sum
 
-    def allows(self, cost_nano: int) -> bool:
-        """Any money that is left allows one line, so that a key can spend all of it."""
+    def allows(self, cost_nano: int, is_only_line: bool) -> bool:
+        """Any money that is left allows each batch one line. So a key can spend it all, and no batch blocks another."""
         left_nano = self._limit_nano - self.stored_nano
-        return left_nano > 0 and (not self.reserved_nano or self.reserved_nano + cost_nano <= left_nano)
+        return left_nano > 0 and (is_only_line or self.reserved_nano + cost_nano <= left_nano)
 
     async def count(self, state: WorkerState, key: KeySpec) -> Funds:
         """Asks the control plane, which first bills every stored result. Raises ApiError if it does not answer."""

@@ -38,14 +38,14 @@ class Batches:
                 answer = Spent(spent, self.credit_nano and self.credit_nano - spent)
                 control.send(Reply(report.ask.serial, msgspec.msgpack.encode(answer)))
 
-    def submit(self, count, owner="a", **body):
-        data, digest = jsonl(line(n, **body) for n in range(count)), key(owner).digest
-        self.store.path_of(f"file-{owner}").write_bytes(data)
-        self.store.add_file(digest, File(f"file-{owner}", "", "batch", len(data), 0, 2**40), 10**9)
-        self.store.add_batch(digest, Batch(f"batch_{owner * 32}", CHAT, f"file-{owner}", None, 0, 2**40), 3600, 10**9)
+    def submit(self, count, name="a", **body):
+        data, digest = jsonl(line(n, **body) for n in range(count)), key("a").digest
+        self.store.path_of(f"file-{name}").write_bytes(data)
+        self.store.add_file(digest, File(f"file-{name}", "", "batch", len(data), 0, 2**40), 10**9)
+        self.store.add_batch(digest, Batch(f"batch_{name * 32}", CHAT, f"file-{name}", None, 0, 2**40), 3600, 10**9)
 
-    def batch(self, owner="a"):
-        return self.store.batch(key(owner).digest, f"batch_{owner * 32}")
+    def batch(self, name="a"):
+        return self.store.batch(key("a").digest, f"batch_{name * 32}")
 
     async def ended(self):
         await until(lambda: not self.store.unfinished())
@@ -104,6 +104,17 @@ async def test_a_batch_stops_within_a_line_of_the_keys_credit_and_holds_up_none_
     assert batches.errors() == ["insufficient_quota"] * 16
 
 
+async def test_a_batch_that_waits_for_a_replica_does_not_keep_the_keys_money_from_another(rig, batches):
+    await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE), ModelSpec("unloaded", price=PRICE))
+    batches.credit_nano = 35
+    batches.submit(5, "b", model="unloaded")
+    await until(lambda: any(purse.reserved_nano for purse in batches.runner._purses.values()))
+    batches.submit(1)
+    (await rig.call()).send(ANSWER)
+    await until(lambda: batches.batch().status is Status.COMPLETED)
+    assert (batches.batch().request_counts.completed, batches.batch("b").status) == (1, Status.IN_PROGRESS)
+
+
 async def test_a_line_that_its_engine_always_turns_away_ends_in_the_error_file(rig, batches):
     batches.submit(1)
     for _ in range(10):
@@ -156,12 +167,14 @@ async def test_a_line_gives_its_slot_to_a_live_request_and_is_billed_only_for_it
     await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),), price=PRICE), ttft_s=2)
     batches.submit(1)
     cut = await rig.call()
+    assert (await rig.report()).replicas["small"].runs_only_lines
     if is_adopted:
         await rig.kill_authority()
         await rig.start_authority()
         await until(lambda: rig.authority.state.models.by_name["m"].lines and len(rig.authority.workers) == 2)
     client, live = await rig.send(chat("live"), headers=bearer("b"))
     assert await cut.is_closed() and live.request.json["messages"][0]["content"] == "live"
+    assert not (await rig.report()).replicas["small"].runs_only_lines
     live.send(ANSWER)
     assert (await client.response()).status == 200
     await rig.advance(30)

@@ -25,9 +25,8 @@ class OnDemand:
 
     def observe(self, now: float) -> None:
         loads = [(replica.model, replica.load) for replica in self._state.replicas.values() if replica.load]
-        # Lines are not streamed, so a replica that runs them also has a sentinel stream.
-        busy = {model for model, load in loads if load.in_flight > load.lines + bool(load.lines)}
-        self._with_lines = {model for model, load in loads if load.lines}
+        busy = {model for model, load in loads if load.in_flight and not load.runs_only_lines}
+        self._with_lines = {model for model, load in loads if load.runs_only_lines}
         self._used_at = {
             name: now if name in busy else max(self._used_at.get(name, now), self._called_at(name))
             for name in self._state.serving_counts()
