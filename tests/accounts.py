@@ -1,7 +1,7 @@
 def assert_settled(admission, replicas=()):
     """Assert that admission holds nothing, on its own replicas and on the removed `replicas`."""
     assert (admission.waiting, admission.dispatcher.flex.claimed, admission._open_tickets) == (0, None, 0)
-    assert not admission.dispatcher.batch.waiting
+    assert not admission.dispatcher.batches.waiting
     for replica in [*replicas, *admission.fleet.replicas]:
         assert not (replica.progress.is_slicing or replica.adapters._running)
         lines = replica.lines

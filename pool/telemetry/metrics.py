@@ -6,6 +6,7 @@ from functools import partial
 
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status, WorkerStatus
 from pool.telemetry.families import Family, Histogram
+from router.errors import LINE_MUST_WAIT
 from router.protocol import Circuit, Outcome, Record
 
 PROVIDER = "gpu-pool"
@@ -40,13 +41,14 @@ class Metrics:
         self._requests, self._judged, self._missed, self._cached, self._fallbacks, self._turns, self._slices = (
             Counter[Labels]() for _ in range(7)
         )
-        self._retries, self._moves = Counter[Labels](), Counter[Labels]()
+        self._retries, self._moves, self._preempted = (Counter[Labels]() for _ in range(3))
 
     def count(self, records: Iterable[Record]) -> None:
         for it in records:
-            if it.batch and it.outcome not in _RESULTS:  # The line is only tried again, and no caller sees that.
-                continue
             model, tier = it.model or "", it.tier
+            if it.batch and it.outcome not in _RESULTS:  # The line is only tried again, and no caller sees that.
+                self._preempted[model,] += it.code == LINE_MUST_WAIT and it.replica is not None
+                continue
             labels = OPERATIONS.get(it.route, "chat"), PROVIDER, model, tier
             self._requests[model, tier, it.outcome] += 1
             self._duration[*labels, it.code or ""].add(it.duration_s)
@@ -82,7 +84,7 @@ class Metrics:
         for model in status.models:
             self._requests.update({(model.name, tier, it): 0 for tier in ("standard", "flex") for it in Outcome})
             self._turns.update({(model.name, start): 0 for start in _STARTS.values()})
-            for counter in (self._slices, self._retries, self._moves):
+            for counter in (self._slices, self._retries, self._moves, self._preempted):
                 counter[model.name,] += 0
             for counter in (self._judged, self._missed):
                 counter.update({(model.name, "ttft"): 0, (model.name, "pace"): 0})
@@ -105,6 +107,7 @@ class Metrics:
             ("prefill_slices", "Slices in which long prompts were prefilled", (), self._slices),
             ("retries", "Attempts made again on another replica before the client had output", (), self._retries),
             ("moved_streams", "Streams that went on from another replica", (), self._moves),
+            ("preempted_lines", "Lines of batches that gave way, and lost their work", (), self._preempted),
         ):
             yield Family(f"pool.{name}", "counter", "", description, (_MODEL, *labels), counts)
 

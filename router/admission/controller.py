@@ -242,7 +242,7 @@ class Admission:
 
         Call this every TICK_S, and start each returned probe at once with `start_probe`.
         """
-        is_busy = self.dispatcher.waiting or self.dispatcher.batch.waiting or self.fleet.calibrating
+        is_busy = self.dispatcher.waiting or self.dispatcher.batches.waiting or self.fleet.calibrating
         if now < self._rest_until and not is_busy:
             return []
         self._rest_until = now + (tuning.REST_S if self._open_tickets else tuning.FIT_S)
@@ -257,7 +257,7 @@ class Admission:
         return list(self.prober.due(now, bool(self.dispatcher.waiting)))
 
     def refuse_all(self, now: float) -> None:
-        for ticket in [*self.tickets(), *self.dispatcher.batch.waiting]:
+        for ticket in [*self.tickets(), *self.dispatcher.batches.waiting]:
             self._refuse(ticket, now)
 
     def _tokens(self, demand: Demand) -> float:
@@ -271,7 +271,7 @@ class Admission:
         """Hands a request to the dispatcher. A new conversation first gets its hold on one of `homes`."""
         if ticket.turn and homes:
             outlook = ticket.turn.conversation.outlook
-            home, cached = budget.best_home(outlook, ticket.demand, self.dispatcher.batch.packed(homes, outlook))
+            home, cached = budget.best_home(outlook, ticket.demand, self.dispatcher.batches.packed(homes, outlook))
             self.conversations.settle(ticket.turn, home, ticket.tokens, cached)
             ticket.confine([home] if ticket.terms.is_long else homes)
         self.dispatcher.add(ticket, now)
@@ -290,7 +290,7 @@ class Admission:
 
     def _refuse_unloaded(self, now: float) -> None:
         """Refuses the requests whose adapter has left the replicas, since no room would help them."""
-        for ticket in [*self.tickets(), *self.dispatcher.batch.waiting] if self.fleet.routable else ():
+        for ticket in [*self.tickets(), *self.dispatcher.batches.waiting] if self.fleet.routable else ():
             if not self.fleet.serving(ticket.demand.adapter):
                 self._refuse(ticket, now)
 
@@ -299,7 +299,7 @@ class Admission:
             self.fleet.changed[candidate] = None
             if not replica.in_flight and self.dispatcher.waiting:  # a busy replica has work until the next tick
                 self.dispatcher.serve(now)
-            if self.dispatcher.batch.waiting:
+            if self.dispatcher.batches.waiting:
                 self.dispatcher.serve_lines(now, candidate)
 
     def _dequeue(self, ticket: Ticket, now: float) -> None:

@@ -21,7 +21,7 @@ class Dispatcher:
         self.turns = FairQueue(shares)
         self.standard = StandardQueue(shares, self._try)
         self.flex = FlexQueue(shares, self._try)
-        self.batch = BatchQueue(fleet, self.start)
+        self.batches = BatchQueue(fleet, self.start)
         self._queues = {Lane.TURNS: self.turns, Lane.STANDARD: self.standard.waiting, Lane.FLEX: self.flex.waiting}
         self._fleet = fleet
         self._shares = shares
@@ -51,15 +51,15 @@ class Dispatcher:
                 self.flex.waiting.add(ticket)
                 self.flex.serve(self._open_to_newcomers(now), now)
             case Lane.BATCH:
-                is_first = not self.batch.waiting  # otherwise the replicas have just been found to have no room
-                self.batch.waiting.add(ticket)
+                is_first = not self.batches.waiting  # otherwise the replicas have just been found to have no room
+                self.batches.waiting.add(ticket)
                 if is_first:
                     self.serve_lines(now)
 
     def remove(self, ticket: Ticket, now: float) -> None:
         if ticket.stage is Stage.SLICING:
             self._cut_slice(ticket, now)
-        queue = self.batch.waiting if ticket.demand.is_batch else self._queues.get(ticket.terms.lane)
+        queue = self.batches.waiting if ticket.demand.is_batch else self._queues.get(ticket.terms.lane)
         if queue is not None and ticket in queue:
             queue.remove(ticket)
 
@@ -70,7 +70,7 @@ class Dispatcher:
         for replica, ticket in list(self._slices.items()):
             if not fleet.is_routable(replica) or slices.must_end(replica, self._is_urgent(ticket, now), now):
                 self._cut_slice(ticket, now)
-        self.batch.tick(now)
+        self.batches.tick(now)
         fleet.changed.clear()
         for candidate in fleet.candidates.values():
             (candidate.refresh if self.waiting else candidate.note_change)(now)
@@ -82,7 +82,10 @@ class Dispatcher:
         self.serve_lines(now)
         stranded = [ticket for ticket in self.turns if not fleet.routable and ticket.terms.give_up_at <= now]
         return (
-            stranded + self.standard.expired(fleet.profile.sla, now) + self.flex.expired(now) + self.batch.expired(now)
+            stranded
+            + self.standard.expired(fleet.profile.sla, now)
+            + self.flex.expired(now)
+            + self.batches.expired(now)
         )
 
     def serve(self, now: float) -> None:
@@ -94,8 +97,8 @@ class Dispatcher:
 
     def serve_lines(self, now: float, only: Candidate | None = None) -> None:
         """Starts lines on all the replicas or on `only` one, unless standard requests are waiting for room."""
-        if self.batch.waiting and not self.standard.waiting:
-            self.batch.serve([each for each in self._open_to_newcomers(now) if only in (None, each)], now)
+        if self.batches.waiting and not self.standard.waiting:
+            self.batches.serve([each for each in self._open_to_newcomers(now) if only in (None, each)], now)
 
     def start_anyway(self, ticket: Ticket, candidates: list[Candidate], now: float) -> None:
         candidates = self._with_slot(ticket, candidates, now) or candidates
@@ -108,7 +111,7 @@ class Dispatcher:
         self.remove(ticket, now)
         self._begin(ticket, replica, flight, now)
         replica.take(flight, ticket, now)
-        self.batch.is_present |= ticket.demand.is_batch
+        self.batches.is_present |= ticket.demand.is_batch
         self._placements += 1
         candidate.note_change(now, self._placements)
         ticket.move(Stage.PLACED, replica, flight)
@@ -122,7 +125,7 @@ class Dispatcher:
     def charge(self, ticket: Ticket, work_s: float, now: float) -> None:
         """Charges the request's work to its caller and tier: first the expected work, and at the end the difference."""
         more_s = ticket.reckon(work_s)
-        shares = self.batch.shares if ticket.demand.is_batch else self._shares
+        shares = self.batches.shares if ticket.demand.is_batch else self._shares
         if ticket.demand.caller:  # a refund is dated like the charge that it corrects, and so has faded as much
             charged_at = ticket.flight.sent_at if ticket.flight else ticket.arrived_at
             shares.charge(ticket.demand.caller, more_s, charged_at if more_s < 0 else now)
@@ -152,7 +155,7 @@ class Dispatcher:
         for candidate, flight in routing.ranked(profile, ticket, candidates, now):
             replica, own_reserve_s = candidate.replica, self._reserve_on(candidate, reserve_s)
             obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
-            if obstacle and replica.lines.tickets and self.batch.make_room(replica, ticket, now):
+            if obstacle and replica.lines.tickets and self.batches.make_room(replica, ticket, now):
                 obstacle = rule.obstacle(replica, flight, own_reserve_s, now)
             if not obstacle:
                 return self.start(ticket, candidate, flight, now)
@@ -184,12 +187,12 @@ class Dispatcher:
     def _try_slice(self, ticket: Ticket, candidates: list[Candidate], now: float) -> Candidate | None:
         assert ticket.slicing
         ranked = routing.ranked(self._fleet.profile, ticket, candidates, now, needs_room=False)
-        if self.batch.is_present:  # on a replica that is packed with live streams, the slices would crawl
+        if self.batches.is_present:  # on a replica that is packed with live streams, the slices would crawl
             ranked = iter(sorted(ranked, key=lambda each: (-each[1].cached_blocks, each[0].replica.live)))
         for candidate, flight in ranked:
             replica = candidate.replica
             if replica.lines.tickets:
-                self.batch.make_room(replica, ticket, now)
+                self.batches.make_room(replica, ticket, now)
                 if replica.is_vacant and replica.progress.backlog_s(now) and not replica.progress.is_slicing:
                     return None  # it is about to be free
             if slices.can_begin(replica, flight, self._is_urgent(ticket, now), now):
@@ -209,7 +212,7 @@ class Dispatcher:
 
     def _begin(self, ticket: Ticket, replica: ReplicaState, flight: Flight, now: float) -> None:
         if replica.lines.tickets and not (ticket.demand.is_batch or flight.is_probe):
-            self.batch.give_way(replica, flight, now)
+            self.batches.give_way(replica, flight, now)
         if ticket.turn:
             self._conversations.settle(ticket.turn, replica, flight.tokens, flight.cached)
         if not (ticket.work_s or flight.is_probe):

@@ -3,8 +3,8 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from router.batches.disk import Disk
@@ -34,7 +34,8 @@ class Feeder:
         self._batch = batch
         self._tasks: dict[Line, asyncio.Task[None]] = {}
         self._waiting: dict[Line, LineRequest | None] = {}  # each line that may not be placed, with its latest try
-        self._open_bytes = 0
+        self._open_bytes = self._paid_lines = 0
+        self._paying = asyncio.Lock()
         self._results: list[Result] = []
         self._committed_at = state.clock()
         self._obstacle: Mistake | None = None
@@ -57,30 +58,25 @@ class Feeder:
     async def _feed(self, tasks: asyncio.TaskGroup) -> None:
         line = None
         while lines := await self._disk.call(self._disk.store.lines, self._batch.id, line, LINES_AT_ONCE):
-            price = self._price()
             for line in lines:
-                cost_nano = most_cost_nano(line, price)
-                while not (self._obstacle or self._may_open(line, cost_nano)):
+                while not (self._obstacle or self._has_room_for(line)):
                     await self._pause()
                 if self._obstacle:
                     return
-                self._purse.reserved_nano += cost_nano
                 self._open_bytes, self._waiting[line] = self._open_bytes + line.size, None
                 self._tasks[line] = task = tasks.create_task(self._serve(line))
-                task.add_done_callback(partial(self._close, line, cost_nano))
+                task.add_done_callback(partial(self._close, line))
 
     def _price(self) -> Price | None:
         with suppress(ApiError):  # each line will get this error as its result
             return self._state.catalog.find(self._batch.model or "", self._key()).spec.price
         return None
 
-    def _may_open(self, line: Line, cost_nano: int) -> bool:
+    def _has_room_for(self, line: Line) -> bool:
         has_memory = len(self._tasks) < MAX_OPEN_LINES and self._open_bytes + line.size <= MAX_OPEN_BYTES
-        has_room = not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
-        return has_room and self._purse.allows(cost_nano, is_only_line=not (self._tasks or self._results))
+        return not self._tasks or (has_memory and len(self._waiting) < WAITING_LINES)
 
-    def _close(self, line: Line, reserved_nano: int, _: object) -> None:
-        self._purse.reserved_nano -= reserved_nano
+    def _close(self, line: Line, _: object) -> None:
         self._open_bytes -= line.size
         self._waiting.pop(line, None)
         del self._tasks[line]
@@ -91,7 +87,7 @@ class Feeder:
                 task.cancel()
 
     async def _pause(self) -> None:
-        wait_s = (COMMIT_S if self._tasks else 0) if self._results else RECOUNT_S
+        wait_s = (COMMIT_S if self._paid_lines else 0) if self._results else RECOUNT_S
         is_large = sum(len(result.json) for result in self._results) > COMMIT_BYTES
         if is_large or self._state.clock() >= self._committed_at + wait_s:
             await self._commit()
@@ -101,12 +97,13 @@ class Feeder:
         self._waiting = {line: it for line, it in self._waiting.items() if not (it and it.is_placed)}
 
     async def _commit(self) -> None:
-        results, self._results = self._results, []
+        results = self._results.copy()
         cost_nano = sum(result.cost_nano for result in results)
         try:
             if results:
                 await self._disk.call(self._disk.store.commit, self._batch.id, results)
         finally:
+            del self._results[: len(results)]
             self._purse.reserved_nano -= cost_nano
             self._purse.stored_nano += cost_nano
         self._committed_at = self._state.clock()
@@ -122,11 +119,27 @@ class Feeder:
             if error.status < 500:  # otherwise the control plane did not answer, and the purse goes by its last count
                 self._obstacle = self._obstacle or Mistake(error.code, error.fields["message"])
 
+    @asynccontextmanager
+    async def _paid_for(self, line: Line) -> AsyncIterator[None]:
+        """Waits its turn to reserve the line's cost. Between its tries, a line leaves the money to other batches."""
+        cost_nano = most_cost_nano(line, self._price())
+        async with self._paying:
+            while not self._purse.allows(cost_nano, is_only_line=not (self._paid_lines or self._results)):  # noqa: ASYNC110
+                await asyncio.sleep(POLL_S)
+        self._purse.reserved_nano += cost_nano
+        self._paid_lines += 1
+        try:
+            yield
+        finally:
+            self._purse.reserved_nano -= cost_nano
+            self._paid_lines -= 1
+
     async def _serve(self, line: Line) -> None:
         tries = Counter[Outcome]()
         while not self._obstacle:
-            request = self._waiting[line] = LineRequest(self._state, self._key(), self._batch, line)
-            await request.send(lambda: os.pread(self._input.fileno(), line.size, line.offset))
+            async with self._paid_for(line):
+                request = self._waiting[line] = LineRequest(self._state, self._key(), self._batch, line)
+                await request.send(lambda: os.pread(self._input.fileno(), line.size, line.offset))
             if (outcome := request.outcome) is Outcome.ABANDONED:
                 return
             tries[outcome] += not request.has_only_waited

@@ -116,7 +116,8 @@ class Line(NamedTuple):
     custom_id: str
     offset: int  # of its body in the input file
     size: int
-    most_tokens: int  # that its answers can have
+    most_prompt_tokens: int
+    most_output_tokens: int
 
 
 class Result(NamedTuple):

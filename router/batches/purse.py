@@ -1,6 +1,7 @@
 """Keeps one key's batches within its budget and its credit.
 
-Each open line reserves the most that it can cost. Its real cost then stays reserved until its result is stored.
+Each try of a line reserves the most that the line can cost. The real cost then stays reserved until the result
+is stored.
 """
 
 from router.batches.objects import Line
@@ -8,11 +9,10 @@ from router.funds import Funds
 from router.protocol import KeySpec, Price, Usage
 from router.state import WorkerState
 
-BYTES_PER_TOKEN = 2  # hardly any text has fewer
-
 
 def most_cost_nano(line: Line, price: Price | None) -> int:
-    return price.cost_nano(Usage(line.size // BYTES_PER_TOKEN, 0, line.most_tokens), is_discounted=True) if price else 0
+    usage = Usage(line.most_prompt_tokens, 0, line.most_output_tokens)
+    return price.cost_nano(usage, is_discounted=True) if price else 0
 
 
 class Purse:

@@ -36,8 +36,8 @@ CREATE TABLE IF NOT EXISTS batches (id TEXT PRIMARY KEY, owner TEXT, ended_at IN
 CREATE INDEX IF NOT EXISTS batches_by_owner ON batches (owner, id);
 CREATE INDEX IF NOT EXISTS batches_by_end ON batches (ended_at, owner);
 CREATE TABLE IF NOT EXISTS lines (
-    batch TEXT, rank BLOB, number INT, custom_id TEXT, offset INT, size INT, most_tokens INT,
-    PRIMARY KEY (batch, rank, number)
+    batch TEXT, rank BLOB, number INT, custom_id TEXT, offset INT, size INT,
+    most_prompt_tokens INT, most_output_tokens INT, PRIMARY KEY (batch, rank, number)
 ) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS charges (n INTEGER PRIMARY KEY, record TEXT);
 PRAGMA user_version = {VERSION};
@@ -161,14 +161,14 @@ class BatchStore:
             if batch.status is Status.VALIDATING:
                 batch.model, batch.request_counts.total = model, len(lines)
                 batch.enter(Status.IN_PROGRESS, date)
-                db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?)", ((batch_id, *line) for line in lines))
+                db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", ((batch_id, *it) for it in lines))
                 for file_id, kind in zip(_result_files(batch_id), ("output", "error"), strict=True):
                     row = file_id, f"{batch_id}_{kind}.jsonl", int(date), owner
                     db.execute("INSERT INTO files VALUES (?, ?, 'batch_output', 0, ?, NULL, ?)", row)
 
     def lines(self, batch_id: str, after: Line | None, count: int) -> list[Line]:
         """Returns the next lines that have no result."""
-        query = """SELECT rank, number, custom_id, offset, size, most_tokens FROM lines
+        query = """SELECT rank, number, custom_id, offset, size, most_prompt_tokens, most_output_tokens FROM lines
                    WHERE batch = ? AND (rank, number) > (?, ?) ORDER BY rank, number LIMIT ?"""
         with self._open() as db:
             return [Line(*row) for row in db.execute(query, [batch_id, *(after or (b"", 0))[:2], count])]

@@ -1,6 +1,7 @@
 """Reads a batch's input file one line at a time, and finds its mistakes or the order in which to run its lines."""
 
 import codecs
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,15 +12,19 @@ from msgspec import Raw
 from router.batches.objects import MAX_LINES, Line, Mistake
 from router.body.fields import Fields, decode_object, json_type, read
 from router.body.reader import MAX_BODY_BYTES
+from router.dialects.media import may_hold_media
 from router.dialects.requests import MAX_COUNT, Route, count_in, is_true
 from router.errors import ApiError, quoted
+from router.request.stored import REFERENCE
 
 MAX_MISTAKES = 100
 LAST_LINE = 10 * MAX_LINES  # with the blank lines
 MAX_ID_BYTES = 512
 UNKNOWN_CONTEXT = 131_072  # tokens, for a model that has not been loaded
+BYTES_PER_TOKEN = 2  # hardly any text has fewer
 FIRST_PREFIX_BYTES, PREFIX_GROWTH = 64, 1.25
 
+_BETWEEN_PROMPTS = re.compile(rb'["\]]\s*,')  # a match inside a text only makes the bound higher
 _FORM = 'Each line is one JSON object with "custom_id", "method", "url" and "body".'
 _LIMITS = ("too_many_requests", "request_too_large")
 _OTHER_FORMATS = {
@@ -79,8 +84,9 @@ class Validation:
         except ApiError as error:
             raise _MistakeError("invalid_request", error.fields["message"], error.fields["param"]) from None
         self._check_envelope(number, custom_id, method, url)
-        body, most_tokens = self._read_body(raw := fields["body"])
-        return Line(self._rank(body), number, custom_id, offset + text.index(raw), len(raw), most_tokens)
+        body, most_output_tokens = self._read_body(raw := fields["body"])
+        most_tokens = self._most_prompt_tokens(body, bytes(raw)), most_output_tokens
+        return Line(self._rank(body), number, custom_id, offset + text.index(raw), len(raw), *most_tokens)
 
     def _check_envelope(self, number: int, custom_id: str, method: str, url: str) -> None:
         if not 0 < len(custom_id.encode()) <= MAX_ID_BYTES:
@@ -106,20 +112,26 @@ class Validation:
                 self._route.check_prompt(body)
             if model != self.model:
                 self._context_length = self._context_of(model) or UNKNOWN_CONTEXT
-            most_tokens = self._most_tokens(body)
+            most_output_tokens = self._most_output_tokens(body)
         except ApiError as error:
             raise _MistakeError(error.code, error.fields["message"], f"body.{error.fields['param']}") from None
         if model != (self.model or model):
             message = f"A batch is for one model, and earlier lines name {quoted(self.model)}. Split the file by model."
             raise _MistakeError("mismatched_model", message, "body.model")
         self.model = model
-        return body, most_tokens
+        return body, most_output_tokens
 
-    def _most_tokens(self, body: Fields) -> int:
+    def _most_prompt_tokens(self, body: Fields, text: bytes) -> int:
+        """Stored items and media may fill the context, however short the line is."""
+        may_grow = "previous_response_id" in body or REFERENCE.search(text) or may_hold_media(text)
+        return max(len(text) // BYTES_PER_TOKEN, self._context_length if may_grow else 0)
+
+    def _most_output_tokens(self, body: Fields) -> int:
         if self._route.task != "generate":
             return 0
         prompts = bytes(body.get(self._route.batch or "", b""))
-        answers = (count_in(body, "n") or 1) * (1 + prompts.startswith(b"[") * sum(map(prompts.count, (b'",', b"],"))))
+        more_prompts = sum(1 for _ in _BETWEEN_PROMPTS.finditer(prompts)) if prompts.startswith(b"[") else 0
+        answers = (count_in(body, "n") or 1) * (1 + more_prompts)
         limit = max(count_in(body, name) or 0 for name in self._route.limits) or self._context_length
         return min(answers * min(limit, self._context_length), MAX_COUNT)
 

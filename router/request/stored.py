@@ -29,7 +29,7 @@ MAX_ID_LENGTH = 200
 ITEMS_AT_ONCE = 256
 
 _SETTINGS = ("tools", "instructions")
-_REFERENCE = re.compile(
+REFERENCE = re.compile(
     rb'"type"\s{0,16}:\s{0,16}"item_reference"|\{\s{0,16}"id"\s{0,16}:\s{0,16}"[^"]{0,200}"\s{0,16}\}'
 )
 
@@ -67,7 +67,7 @@ class StoredContext:
         is_stored = may_store and read(sent, "store", bool, "true or false") is not False
         own = sent.get("input", Raw(b"null"))
         own = Raw(b"[]") if self.previous_id and json_type(own) == "null" else own
-        must_expand = self.previous_id or _REFERENCE.search(own)
+        must_expand = self.previous_id or REFERENCE.search(own)
         if not (is_stored or must_expand) or json_type(own) not in ("a string", "an array"):
             return
         if (items := await _items_in(as_items(own))) is None:

@@ -184,6 +184,15 @@ def test_lines_follow_each_other_at_once_on_an_unknown_engine_and_do_not_flood_i
     assert_settled(admission)
 
 
+def test_a_drain_waits_for_live_requests_and_for_no_line():
+    admission = admission_with(Capacity(10))
+    tickets = [admission.submit(it, 0) for it in (line(), demand(10, max_tokens=10))]
+    admission.configure(SLA, [ReplicaSpec("0", "", "", "", routable=False, capacity=Capacity(10))])
+    assert admission.fleet.replicas[0].in_flight == 2
+    admission.tick(0.01)
+    assert [it.stage for it in tickets] == [Stage.REFUSED, Stage.PLACED] and admission.fleet.replicas[0].in_flight == 1
+
+
 def test_a_line_that_waits_too_long_is_refused_and_begins_no_conversation():
     admission = admission_with(Capacity(1))
     running, waiting = (admission.submit(line(history=[1], conversation_id="id"), 0) for _ in range(2))

@@ -16,7 +16,7 @@ from router.errors import ApiError
 from router.protocol import Outcome, Record, Usage
 from tests.batches.conftest import CHAT
 
-LINES = [Line(b"", number, str(number), 0, 1, 1) for number in (1, 2, 3)]
+LINES = [Line(b"", number, str(number), 0, 1, 1, 1) for number in (1, 2, 3)]
 
 
 def upload(store, file_id, size=10, owner="a"):

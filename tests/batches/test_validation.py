@@ -24,9 +24,9 @@ def context_of(name):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(data):
+    def read(data, url=CHAT):
         (path := tmp_path / "input").write_bytes(data)
-        (found := validation.Validation(BY_PATH[CHAT], context_of)).read(path)
+        (found := validation.Validation(BY_PATH[url], context_of)).read(path)
         found.bodies = {it.custom_id: json.loads(data[it.offset : it.offset + it.size]) for it in found.lines}
         return found
 
@@ -109,7 +109,23 @@ def test_each_limit_ends_the_reading(read, monkeypatch):
 
 def test_each_line_knows_the_most_that_it_can_generate(read):
     lines = [line("a"), line("b", max_completion_tokens=7, n=2), line("c", max_tokens=10**8)]
-    assert {it.custom_id: it.most_tokens for it in read(jsonl(lines)).lines} == {"a": 1000, "b": 14, "c": 1000}
+    assert {it.custom_id: it.most_output_tokens for it in read(jsonl(lines)).lines} == {"a": 1000, "b": 14, "c": 1000}
+    spaced = jsonl([line("d", ["x", "y", "z"], url := "/v1/completions", max_tokens=7)]).replace(b",", b" ,")
+    assert read(spaced, url).lines[0].most_output_tokens == 21
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"previous_response_id": "resp_1"},
+        {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "https://a.example/b"}]}]},
+    ],
+)
+def test_a_short_line_may_fill_the_context_with_stored_items_or_media(read, fields):
+    lines = [line("plain", url=(url := "/v1/responses")), line("grows", url=url, **fields)]
+    most = {it.custom_id: it.most_prompt_tokens for it in read(jsonl(lines), url).lines}
+    assert most["plain"] < 30 and most["grows"] == 1000
 
 
 def test_lines_that_share_a_prefix_run_together_also_behind_a_prefix_that_all_share(read):

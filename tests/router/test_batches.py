@@ -8,11 +8,12 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from pool.telemetry.metrics import Metrics
 from router.batches import runner as runner_module
 from router.batches.objects import Batch, File, Status
 from router.batches.store import BatchStore
 from router.channel import channel_pair
-from router.protocol import Capacity, Credit, ModelSpec, Price, Storage, WorkerCommand, WorkerReport
+from router.protocol import Capacity, Credit, ModelSpec, Price, Storage, Sync, WorkerCommand, WorkerReport
 from router.questions import Reply, Spent
 from tests.batches.conftest import CHAT, jsonl, line
 from tests.router.conftest import bearer, chat, key
@@ -29,10 +30,11 @@ def with_one_slot(replica):
 class Batches:
     def __init__(self, rig, store, runner):
         self.rig, self.store, self.runner = rig, store, runner
-        self.credit_nano = None
+        self.credit_nano, self.records = None, []
 
     async def play_control_plane(self, control):
         async for report in control:
+            self.records += report.records
             if report.ask:
                 spent = sum(it.cost_nano for it in self.store.charges(999)[0])
                 answer = Spent(spent, self.credit_nano and self.credit_nano - spent)
@@ -106,13 +108,14 @@ async def test_a_batch_stops_within_a_line_of_the_keys_credit_and_holds_up_none_
 
 async def test_a_batch_that_waits_for_a_replica_does_not_keep_the_keys_money_from_another(rig, batches):
     await rig.serve(ModelSpec("m", replicas=(rig.a,), price=PRICE), ModelSpec("unloaded", price=PRICE))
-    batches.credit_nano = 35
+    batches.credit_nano = 200  # a line of the first batch may cost more, and both of the second cost less
     batches.submit(5, "b", model="unloaded")
-    await until(lambda: any(purse.reserved_nano for purse in batches.runner._purses.values()))
-    batches.submit(1)
-    (await rig.call()).send(ANSWER)
+    await until(lambda: batches.records)
+    batches.submit(2, max_tokens=10)
+    for call in [await rig.call() for _ in range(2)]:
+        call.send(ANSWER)
     await until(lambda: batches.batch().status is Status.COMPLETED)
-    assert (batches.batch().request_counts.completed, batches.batch("b").status) == (1, Status.IN_PROGRESS)
+    assert (batches.batch().request_counts.completed, batches.batch("b").status) == (2, Status.IN_PROGRESS)
 
 
 async def test_a_line_that_its_engine_always_turns_away_ends_in_the_error_file(rig, batches):
@@ -181,3 +184,7 @@ async def test_a_line_gives_its_slot_to_a_live_request_and_is_billed_only_for_it
     (await rig.call()).send(ANSWER)
     assert (await batches.ended()).request_counts.completed == 1
     assert [it.cost_nano for it in batches.store.charges(9)[0]] == [10]
+    batches.runner.handle(Sync(1))
+    await until(lambda: len(batches.records) > 1)
+    (metrics := Metrics()).count(batches.records)
+    assert {it.name: it.values for it in metrics._of_requests()}["pool.preempted_lines"] == {("m",): 1}

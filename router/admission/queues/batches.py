@@ -42,7 +42,7 @@ class BatchQueue:
         fleet = self._fleet
         running = [replica for replica in fleet.replicas if replica.lines.tickets]
         for replica in running:
-            if now < replica.contention.yields_until:
+            if now < replica.contention.yields_until or not fleet.is_enabled(replica):  # a drain waits for no line
                 preemption.clear(replica, now)
             elif replica.is_shared:  # otherwise the engine's own preemption harms nobody, and loses less work
                 self.give_way(replica, None, now)
