@@ -4,6 +4,7 @@ Ray takes ten seconds to start, so only the tests of Ray itself use it. Everythi
 """
 
 import threading
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -27,7 +28,11 @@ class ThreadCluster:
             self._deleted[name].set()
 
     def processes(self):
-        return [child for child in psutil.Process().children() if "--uds" in child.cmdline()]
+        engines = []
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):  # Another child may be exiting.
+                engines += [child] if "--uds" in child.cmdline() else []
+        return engines
 
     def _keep_running(self, name):
         deleted = self._deleted[name]
