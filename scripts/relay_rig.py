@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -70,7 +71,8 @@ def command_for(router: str, program: str, scratch: Path) -> list[str]:
     if router in (OURS, BASELINE):
         (scratch / "models.toml").write_text(f"[models.m]\nurls = {json.dumps(URLS)}\nprice.input = 0.1\n")
         up = ["up", f"--port={PORT}", f"--ops-port={OPS_PORT}", f"--config={scratch}/models.toml"]
-        return ["env", f"PYTHONPATH={program}", sys.executable, "-P", "-m", "pool", *up]
+        state = shutil.copytree(scratch / "state", scratch / f"state of {router}")  # their formats may differ
+        return ["env", f"PYTHONPATH={program}", f"POOL_STATE_DIR={state}", sys.executable, "-P", "-m", "pool", *up]
     if router == VLLM_ROUTER:
         quiet = ["--prometheus-host", "127.0.0.1", "--log-level", "error", "--policy", "round_robin"]
         return [program, "--host", "127.0.0.1", "--port", str(PORT), *quiet, "--worker-urls", *URLS]
@@ -94,8 +96,8 @@ def command_for(router: str, program: str, scratch: Path) -> list[str]:
 
 
 @contextmanager
-def running(command: list[str], cores: list[int], scratch: Path, **settings: str) -> Iterator[psutil.Process]:
-    env = os.environ | {"POOL_STATE_DIR": str(scratch / "state"), "POOL_DRAIN_S": "0"} | settings
+def running(command: list[str], cores: list[int], **settings: str) -> Iterator[psutil.Process]:
+    env = os.environ | {"POOL_DRAIN_S": "0"} | settings
     pinned = ["taskset", "-c", ",".join(map(str, cores)), *command]
     with subprocess.Popen(pinned, stdout=subprocess.DEVNULL, env=env, start_new_session=True) as process:
         try:
@@ -193,15 +195,15 @@ def measure(command: list[str], load: Load, seconds: int, scratch: Path) -> Resu
     clients = ["taskset", "-c", ",".join(map(str, firehose_cores)), firehose, "client"]
     clients += map(str, (PORT, load.streams, load.tokens, seconds, "m", load.prompt_bytes, load.rate))
     with ExitStack() as stack:
-        stack.enter_context(running(engines, firehose_cores, scratch))
-        router = stack.enter_context(running(command, router_cores, scratch, POOL_ROUTER_WORKERS=str(load.workers)))
+        stack.enter_context(running(engines, firehose_cores))
+        router = stack.enter_context(running(command, router_cores, POOL_ROUTER_WORKERS=str(load.workers)))
         wait_until_serving()
         if load.beside_large:
             is_answered(LARGE_PROMPT)  # lets a router that learns costs see one large prompt before the load starts
         pids = router_pids(load.workers) if is_pool else [router.pid]
         family = [router, *router.children(recursive=True)]
         if load.cores_each:
-            stack.enter_context(running([firehose, "throttle", *map(str, (load.cores_each, *pids))], CORES, scratch))
+            stack.enter_context(running([firehose, "throttle", *map(str, (load.cores_each, *pids))], CORES))
         stack.enter_context(watched(is_pool))
         with large_prompts(load.beside_large) as answers, subprocess.Popen(clients, stdout=subprocess.PIPE) as client:
             assert client.stdout
