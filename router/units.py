@@ -1,6 +1,10 @@
-"""How money and dates are written for people."""
+"""Converts money and dates to and from the forms in which people write them."""
 
 from datetime import UTC, datetime
+
+
+def nano_of(usd: float) -> int:
+    return round(usd * 1e9)
 
 
 def dollars(nano: int) -> str:

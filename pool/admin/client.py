@@ -14,7 +14,7 @@ import msgspec
 
 from pool.admin.selftest_setup import Setup
 from pool.admin.view import View
-from pool.control.operations.messages import OperationStatus, Request, Upgrade
+from pool.control.operations.messages import OperationStatus, Request, Upgrade, given_fields
 from pool.control.upgrade.relaunch import TAKEOVER_S
 from pool.domain.advice import Advice
 from pool.domain.status import Status
@@ -72,7 +72,7 @@ class AdminClient:
     def follow(self, request: Request) -> Iterator[OperationStatus]:
         """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
         # Defaults are left out, so that a running pool of an earlier version takes any request that it knows.
-        status, body = None, json.dumps({"kind": request.kind} | request.model_dump(exclude_defaults=True))
+        status, body = None, json.dumps(given_fields(request))
         with self._request("POST", "operations?follow=true&attached=true", body) as (response, sock):
             sock.settimeout(None)  # An operation may be silent for a long time.
             with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):

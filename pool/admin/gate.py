@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Annotated
 from urllib.parse import unquote, urlsplit
 
-from fastapi import Depends, Request
+from fastapi import Depends, HTTPException, Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,11 +22,6 @@ MAX_ACTOR_LENGTH = 100
 _NO_TOKEN = (
     "The admin API needs 'Authorization: Bearer TOKEN'. `pool admin-token` prints the token, on the pool's host."
 )
-
-
-class _RefusalError(Exception):
-    def __init__(self, status: int, detail: str) -> None:
-        self.status, self.detail = status, detail
 
 
 def _actor(request: Request) -> Actor:
@@ -45,9 +40,9 @@ def gated(app: ASGIApp, token_folder: StateFolder | None) -> ASGIApp:
         try:
             actor = await _token_holder(request, token_folder) if token_folder else Actor(user_name(), "admin socket")
             unread: list[Message] = [{"type": "http.request", "body": await _body_of(request)}]
-        except _RefusalError as refusal:
-            response = json_response({"detail": refusal.detail}, refusal.status)
-            response.headers.update({"www-authenticate": "Bearer"} if refusal.status == 401 else {})
+        except HTTPException as refusal:
+            response = json_response({"detail": refusal.detail}, refusal.status_code)
+            response.headers.update(refusal.headers or {})
             return await response(scope, receive, send)
 
         async def receive_again() -> Message:
@@ -69,9 +64,9 @@ async def _token_holder(request: Request, folder: StateFolder) -> Actor:
         token = None
     scheme, _, sent = request.headers.get("authorization", "").partition(" ")
     if not (token and scheme.lower() == "bearer" and hmac.compare_digest(sent.strip().encode(), token.encode())):
-        raise _RefusalError(401, _NO_TOKEN)
+        raise HTTPException(401, _NO_TOKEN, {"www-authenticate": "Bearer"})
     if (origin := request.headers.get("origin")) is not None and _host_of(origin) != request.headers.get("host"):
-        raise _RefusalError(403, "A page from another origin may not call the admin API. Call it from a server.")
+        raise HTTPException(403, "A page from another origin may not call the admin API. Call it from a server.")
     return Actor("admin", f"{admin_token.label_of(token)} from {request.client.host if request.client else 'unknown'}")
 
 
@@ -86,7 +81,7 @@ async def _body_of(request: Request) -> bytes:
     try:
         async for chunk in request.stream():
             if len(body := body + chunk) > MAX_BODY_BYTES:
-                raise _RefusalError(413, f"The request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+                raise HTTPException(413, f"The request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
     except ClientDisconnect:
-        raise _RefusalError(400, "The request was cut short.") from None
+        raise HTTPException(400, "The request was cut short.") from None
     return body

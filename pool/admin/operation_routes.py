@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from pool.admin.gate import Caller
 from pool.admin.shapes import OperationList, answers, json_response
-from pool.control.operations.messages import OperationStatus, Request
+from pool.control.operations.messages import OperationStatus, Request, given_fields
 from pool.control.operations.operation import Operation
 from pool.control.plane import ControlPlane
 from pool.control.waiting import until
@@ -25,8 +25,7 @@ def operation_routes(plane: ControlPlane, audit: AuditWriter) -> APIRouter:
 
     def start(caller: Caller, request: Request) -> Operation:
         operation = plane.submit(request, caller)
-        given = {"kind": request.kind} | request.model_dump(exclude_defaults=True)
-        audit.record(caller, "operation.start", operation.id, **given)
+        audit.record(caller, "operation.start", operation.id, **given_fields(request))
         return operation
 
     async def updates(operation: Operation) -> AsyncIterator[bytes]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Annotated, Any
 
 import typer
@@ -17,7 +18,7 @@ from pool.store.audit import Actor
 from pool.store.key_editor import KeyEditor
 from pool.store.key_terms import Rotation, TopUp
 from pool.store.spending import Spending, Sums
-from router.units import dollars
+from router.units import dollars, nano_of
 
 app = typer.Typer(
     help="Create, change, rotate, credit and revoke API keys. Changes take effect at once, and need no running pool.",
@@ -83,7 +84,7 @@ def credit(
     _warn(key := _editor().add_credit(name, top_up), refresh_pool(_UNCONFIRMED))
     if as_json:
         return say_json(key)
-    balance = "" if key.get("credit_usd") is None else f" {name} has ${dollars(round(key['credit_usd'] * 1e9))} left."
+    balance = "" if key.get("credit_usd") is None else f" {name} has ${dollars(nano_of(key['credit_usd']))} left."
     say(
         ("The credit is added." if key["added_usd"] else "That id was already credited, so nothing is added.") + balance
     )
@@ -123,7 +124,7 @@ def _stored_sums() -> Sums | None:
 
 
 def _editor(sums: Callable[[], Sums | None] = _stored_sums) -> KeyEditor:
-    return KeyEditor(state_folder(), Actor.of_command(), sums)
+    return KeyEditor(state_folder(), Actor.of_command(), cache(sums))  # A command reads the ledger once.
 
 
 def _give_secret(key: Row, as_json: bool) -> None:

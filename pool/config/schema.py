@@ -32,6 +32,7 @@ from pool.config.values import (
 from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, mentions, reject_reserved
 from router import protocol
 from router.protocol import Sla, Task
+from router.units import nano_of
 
 MAX_MODELS = 1000
 MAX_GPUS_PER_REPLICA = 64
@@ -66,9 +67,7 @@ class Price(Table):
 
     def in_nano(self) -> protocol.Price:
         cached = self.input if self.cached_input is None else self.cached_input
-        return protocol.Price(
-            round(self.input * 1e9), round(cached * 1e9), round(self.output * 1e9), self.flex_discount
-        )
+        return protocol.Price(nano_of(self.input), nano_of(cached), nano_of(self.output), self.flex_discount)
 
 
 class KvTiersTable(Table):

@@ -11,11 +11,11 @@ from pool.errors import UsageError
 from pool.store import audit, keys, versioned
 from pool.store.audit import Actor
 from pool.store.folder import StateFolder, exclusively
-from pool.store.key_terms import MAX_USD, Rotation, Terms, TopUp, nano_of
+from pool.store.key_terms import MAX_USD, Rotation, Terms, TopUp
 from pool.store.keys import Account, Key, Keys
 from pool.store.spending import Sums
 from router.tenants.terms import describe_spending, describe_terms
-from router.units import utc
+from router.units import nano_of, utc
 
 Json = dict[str, Any]
 

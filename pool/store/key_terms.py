@@ -9,7 +9,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, C
 
 from pool.config.values import AnyCase
 from router.protocol import KeySpec
-from router.units import utc
+from router.units import nano_of, utc
 
 MAX_MODELS = 1000
 MAX_RATE = 10**12
@@ -18,10 +18,6 @@ MAX_OVERLAP_DAYS = 365
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _SPEC_FIELDS = {"budget_usd": "budget_nano", "tier": "flex"}  # where a term has another name in KeySpec
-
-
-def nano_of(usd: float) -> int:
-    return round(usd * 1e9)
 
 
 def _span_s(text: str) -> int | None:

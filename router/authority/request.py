@@ -74,11 +74,8 @@ class OpenRequest:
                 raise errors.model_unavailable(submit.model, "it has just become an adapter")
             if submit.fingerprint:
                 state.poison.check(submit.fingerprint, state.now)
-            if self._permit.needs_tokens and self._route.task:
-                usage = model.expected_usage(demand)
-                self._permit.take_tokens(usage.prompt_tokens + usage.completion_tokens, state.now)
-            if self._permit.needs_credit and self._route.task and not demand.is_retry and (price := model.spec.price):
-                self._permit.reserve_credit(price.cost_nano(model.expected_usage(demand), demand.flex))
+            if self._route.task and (self._permit.needs_tokens or self._permit.needs_credit):
+                self._reserve(model, demand)
             self._begin(model, demand, submit.arrived_at, submit.attempt, submit.is_shed)
         except ApiError as error:
             self._refuse(submit.attempt, error)
@@ -167,6 +164,14 @@ class OpenRequest:
         record.ended_at, record.duration_s = state.date(), state.now - self._opened_at
         self.close(Close(opening.request, outcome=Outcome.FAILED))
         return record
+
+    def _reserve(self, model: Model, demand: Demand) -> None:
+        """Sets the request's expected tokens and cost aside from its key's limits, or raises a 429."""
+        permit, usage = self._permit, model.expected_usage(demand)
+        if permit.needs_tokens:
+            permit.take_tokens(usage.prompt_tokens + usage.completion_tokens, self._state.now)
+        if permit.needs_credit and not demand.is_retry and (price := model.spec.price):
+            permit.reserve_credit(price.cost_nano(usage, demand.flex))
 
     def _begin(self, model: Model, demand: Demand, arrived_at: float, number: int, is_shed: bool) -> None:
         admission, now = model.admission, self._state.now

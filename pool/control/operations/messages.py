@@ -1,7 +1,7 @@
 """The requests that start an operation, and the JSON that describes one. The admin API and the commands share them."""
 
 from enum import StrEnum, auto
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 from pydantic import BaseModel, ConfigDict, Field
@@ -73,6 +73,11 @@ class Upgrade(Options):
 
 
 Request = Annotated[AddGpu | RemoveGpu | Move | Restart | Apply | Check | Upgrade, Field(discriminator="kind")]
+
+
+def given_fields(request: Request) -> dict[str, Any]:
+    """Returns the request's kind, and the fields that differ from their defaults."""
+    return {"kind": request.kind} | request.model_dump(exclude_defaults=True)
 
 
 class Result(Struct, frozen=True):
