@@ -22,6 +22,9 @@ class Timeline:
             self.now, _, action = heapq.heappop(self._events)
             action()
 
+    def run_until(self, moment: float) -> None:
+        self.run_while(lambda: bool(self._events) and self._events[0][0] < moment)
+
 
 class SharedGpu:
     """While n engines have a step under way, each of those steps runs at 1/n of its speed."""

@@ -71,7 +71,7 @@ class Model(Simulation):
                 max(self._began_at + self._next.at, self.now), partial(self._submit, Sample(self._next, self._next.at))
             )
             self._next = next(self._asks)
-        self._run_while(lambda: self._events[0][0] < self._began_at + to_s)
+        self._timeline.run_until(self._began_at + to_s)
 
     def drain_one(self) -> None:
         self.leaving = min(self._engines, key=lambda name: self.admission.fleet.candidates[name].replica.in_flight)
