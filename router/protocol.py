@@ -297,6 +297,11 @@ class Record(Struct, gc=False):
     traceparent: str | None = None  # the trace context sent to the engine
     parent_span_id: str | None = None
     batch: str | None = None  # the batch of which it is a line
+    client_request_id: str | None = None  # the caller's own id for the request
+    shed: bool = False  # it waited too long for the router itself, before any replica was tried
+    # The model's targets. They are set only if the request missed one of them.
+    ttft_target_s: float | None = None
+    pace_target: float | None = None  # in tokens/s
 
     @property
     def tier(self) -> str:
@@ -332,6 +337,7 @@ class ModelLoad(Struct, frozen=True):
     learned: dict[str, bytes] = {}  # about each kind of replica; only some reports carry it
     conversations: int = 0  # the live conversations for which its replicas hold room
     lines: int = 0  # the lines of batches that are running, which the other counts leave out
+    stalled: int = 0  # the open standard requests whose first or next token is overdue
 
 
 class AuthorityReport(Struct, frozen=True):

@@ -100,6 +100,10 @@ class Pool:
             finally:
                 self.process.kill()
 
+    def allow_engines(self, starts):
+        """Holds back every start of an engine beyond this many. A pool with Ray ignores it."""
+        (self.folder / "allowed-engines").write_text(str(starts))
+
     def until_ready(self):
         eventually(lambda: self.status()["ready"], 120)
 
@@ -126,7 +130,7 @@ def stub_engine(folder, model="m-1b"):
         command = [*python_module("pool.engines.stub"), "serve", model, "--fd", str(server.fileno())]
         engine = Child.start(command, folder / "engine.log", pass_fds=[server.fileno()])
         try:
-            yield f"http://127.0.0.1:{server.getsockname()[1]}"
+            yield f"http://127.0.0.1:{server.getsockname()[1]}", engine
         finally:
             engine.signal(9)
 

@@ -5,6 +5,7 @@ Ray takes ten seconds to start, so only the tests of Ray itself use it. Everythi
 
 import threading
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -19,6 +20,7 @@ class ThreadCluster:
         self.head = self.driver = SimpleNamespace(run=lambda: None)
         self.problem = ""
         self._run, self._deleted = str(folder.run), {}
+        self._starts, self._lock = 0, threading.Lock()
 
     def publish(self, names):
         for name in names - self._deleted.keys():
@@ -37,10 +39,21 @@ class ThreadCluster:
     def _keep_running(self, name):
         deleted = self._deleted[name]
         while not deleted.is_set():
+            if not self._may_start():
+                deleted.wait(0.05)
+                continue
             replica = ServeReplica(self._run, name)
             while replica._engine.is_running() and not deleted.wait(0.05):
                 pass
             deleted.wait(0.5)  # Serve also takes a while to replace a replica.
+
+    def _may_start(self):
+        """See Pool.allow_engines."""
+        with self._lock:
+            limit = Path("allowed-engines")
+            may_start = not limit.exists() or self._starts < int(limit.read_text() or 0)
+            self._starts += may_start
+            return may_start
 
 
 if __name__ == "__main__":

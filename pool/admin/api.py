@@ -84,8 +84,8 @@ def _command_routes(pool: RunningPool, reporter: StatusReporter) -> APIRouter:
     routes = APIRouter()
 
     @routes.get("/view")
-    async def view() -> Response:
-        return json_response(reporter.view())
+    async def view(wait: bool = False) -> Response:
+        return json_response(await reporter.view(wait=wait))
 
     @routes.get("/selftest-setup")
     async def selftest_setup() -> Response:

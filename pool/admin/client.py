@@ -51,8 +51,8 @@ class AdminClient:
     def status(self) -> Status:
         return self._call("GET", "status", Status)
 
-    def view(self) -> View:
-        return self._call("GET", "view", View)
+    def view(self, wait: bool) -> View:
+        return self._call("GET", f"view?wait={wait}", View)
 
     def advice(self) -> Advice:
         return self._call("GET", "advice", Advice)

@@ -1,5 +1,6 @@
 """Explains what happened to one request, for `pool why` and the admin API."""
 
+import math
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -31,27 +32,35 @@ _OUTCOMES = {
     Outcome.FAILED: "It failed.",
 }
 _TARGETS = {"ttft": "the target for the first token", "pace": "the target for the pace"}
+_POOL_ID = re.compile(r"(?:[a-z]+[-_]){0,2}([0-9a-f]{32})(?:-\w+)*")  # also within the id of a response or a result
 
 
 class UnknownRequestError(PoolError):
     pass
 
 
-def bare_id(text: str) -> str:
-    """Returns the request id within the id of a response or of a batch's result."""
-    if not (found := re.fullmatch(r"(?:[a-z]+[-_]){0,2}([0-9a-f]{32})(?:-\w+)*", text.strip().lower())):
-        raise UsageError("That is not a request id. Use the 32 characters of the response's x-request-id header.")
-    return found[1]
+def explained(reader: Ledger, given_id: str) -> Row:
+    """Returns a request's row, with a sentence about each of its stages under `explanation`.
 
-
-def explained(reader: Ledger, request_id: str) -> Row:
-    """Returns the request's row, with a sentence about each of its stages under `explanation`."""
-    if (row := reader.request(request_id)) is None:
-        raise UnknownRequestError(
-            f"The ledger has no request {request_id}. It may still be running, have had no valid key, or be older than "
-            "ledger_days. POOL_STATE_DIR names the pool."
+    The id is the pool's or the caller's own. A caller's retries may share one id, and then the newest is explained.
+    """
+    given_id = given_id.strip()
+    pool_id, earlier = _POOL_ID.fullmatch(given_id.lower()), list[str]()
+    row = reader.request(pool_id[1]) if pool_id else None
+    if row is None and given_id.isascii() and (ids := reader.ids_for(given_id)):
+        row, earlier = reader.request(ids[0]), ids[1:]
+    if row is None:
+        unlisted = "It may still be running, have had no valid key, or be older than ledger_days."
+        if pool_id:
+            raise UnknownRequestError(
+                f"The ledger has no request {pool_id[1]}. {unlisted} POOL_STATE_DIR names the pool."
+            )
+        raise UsageError(
+            f"No request in the ledger has that id. {unlisted} Give the response's x-request-id header, or the "
+            "x-client-request-id or x-request-id header that the caller sent."
         )
-    return row | {"explanation": {label.lower().replace(" ", "_"): text for label, text in _explanation(row) if text}}
+    lines = *_explanation(row), ("Earlier ids", ", ".join(earlier))
+    return row | {"explanation": {label.lower().replace(" ", "_"): text for label, text in lines if text}}
 
 
 def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
@@ -59,7 +68,8 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
     yield "Request", f"{row['route']}{' from ' + row['key'] if row['key'] else ''}, ended {ended_at}"
     yield "Outcome", _OUTCOMES[row["outcome"]] + (f" Its error was {row['code']}." if row["code"] else "")
     yield "Reason", row["reason"]
-    yield "Missed", row["missed"] and " and ".join(_TARGETS[target] for target in row["missed"].split(","))
+    yield "Missed", row["missed"] and "; and ".join(_miss(row, target) for target in row["missed"].split(","))
+    yield "Likely cause", row["missed"] and _likely_cause(row)
     yield "Met", "the SLA" if row["met_sla"] else None
     why_not = "because its conversation was there" if row["protected"] else "which had no room or no replica"
     in_place = f", in place of {row['fell_back_from']}, {why_not}" if row["fell_back_from"] else ""
@@ -70,8 +80,7 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
         yield "Tier", f"a line of {row['batch']}" if row["batch"] else _TIERS.get(row["flex_because"], "standard")
         yield "Waited", f"{row['duration_s'] if row['queue_s'] is None else row['queue_s']:.3f} s in the router"
     if row["replica"]:
-        others = f"{row['beside']} other request{'s' * (row['beside'] != 1)}"
-        choice = f": {_CHOICES[row['choice']]}; it had {others}" if row["choice"] else ""
+        choice = f": {_CHOICES[row['choice']]}; it had {_others(row)}" if row["choice"] else ""
         yield "Went to", row["replica"] + choice
     yield (
         "Retried",
@@ -89,6 +98,41 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
         cost = f"${row['cost_nano_usd'] / 1e9:.9f}{', estimated' * row['estimated']}"
         yield "Answer", f"{row['completion_tokens']:,} tokens, over {row['duration_s']:.3f} s in all; {cost}"
     yield "Trace", row["trace_id"]
+    yield "Client id", row["client_request_id"]
+
+
+def _miss(row: Row, target: str) -> str:
+    if row["ttft_target_s"] is None:  # An earlier format of the ledger did not keep the targets.
+        return _TARGETS[target]
+    if target == "ttft":
+        return f"{_TARGETS[target]}, {row['ttft_target_s']:g} s: {_first_token(row)}"
+    pace = max(row["completion_tokens"] - 1, 0) / max(row["duration_s"] - row["ttft_s"], 0.001)
+    got = f"it got about {pace:.1f}" if row["completion_tokens"] else "it was behind when it failed"
+    return f"{_TARGETS[target]}, {row['pace_target']:g} tokens/s: {got}"
+
+
+def _likely_cause(row: Row) -> str:
+    """Names the stage that best accounts for a miss."""
+    if row["lost_replica"]:
+        return f"{row['lost_replica']} failed or stalled, and the request had to move to another replica"
+    engine = f"the engine on {row['replica']}"
+    beside = f", beside {_others(row)}" if row["beside"] else ", although it had no other request"
+    if "ttft" not in row["missed"]:
+        return f"{engine} stalled or decoded slowly{beside}"
+    if not row["replica"] or (row["queue_s"] or 0) > row["ttft_s"] / 2:
+        if row["protected"]:
+            return "no replica had room, and a later turn of a conversation waits for room instead of being refused"
+        return "it waited in the router, for room on a replica or for the router itself"
+    if row["predicted_cached_tokens"] - row["cached_tokens"] > row["prompt_tokens"] / 2 > 0:
+        return f"{engine} no longer had the prompt's prefix in its cache, and computed it again"
+    if (row["predicted_ttft_s"] or 0) > (row["ttft_target_s"] or math.inf):
+        why = "a later turn of a conversation is never refused" if row["protected"] else "happens with enforce = false"
+        return f"the miss was predicted, but the request was admitted, as {why}"
+    return f"{engine} stalled, or was much slower than predicted{beside}"
+
+
+def _others(row: Row) -> str:
+    return f"{row['beside']} other request{'s' * (row['beside'] != 1)}"
 
 
 def _first_token(row: Row) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from pool.admin import shapes
-from pool.admin.explanation import bare_id, explained
+from pool.admin.explanation import explained
 from pool.admin.shapes import answers, json_response
 from pool.control.main import RunningPool
 from pool.errors import PoolError
@@ -41,10 +41,10 @@ def ledger_routes(pool: RunningPool) -> APIRouter:
         query, owners = UsageQuery.of(by, month, since, until, key, model, mark=""), pool.state.config.owners
         return json_response({"rows": await read(lambda it: query.rows(it, lambda name: owners.get(name, name)))})
 
-    @routes.get("/requests/{request_id}", **answers(shapes.RequestRow))
+    @routes.get("/requests/{request_id:path}", **answers(shapes.RequestRow))
     async def show_request(request_id: str) -> Response:
-        """Gives one request's row, as `pool why --json` does."""
-        return json_response(await read(lambda it: explained(it, bare_id(request_id))))
+        """Gives one request's row, as `pool why --json` does. The id is the pool's, or the caller's own."""
+        return json_response(await read(lambda it: explained(it, request_id)))
 
     @routes.get("/audit", **answers(shapes.Audit))
     async def list_changes(

@@ -30,7 +30,8 @@ def build_ops_app(reporter: StatusReporter, metrics: Metrics, admin: ASGIApp) ->
         if name == "status" or (not name and request.headers.get("accept", "").startswith("application/json")):
             body, kind = msgspec.json.encode(await reporter.fresh_status()), "application/json"
         elif name == "view":
-            body, kind = msgspec.json.encode(reporter.view()), "application/json"
+            view = await reporter.view(request.query_params.get("model"), "wait" in request.query_params)
+            body, kind = msgspec.json.encode(view), "application/json"
         elif name == "metrics":
             body, kind = for_prometheus(metrics.families(await reporter.fresh_status())), "text/plain; version=0.0.4"
         elif found := files.get(name or "index.html"):

@@ -141,7 +141,10 @@ def status(
 
 @app.command()
 def why(
-    request_id: Annotated[str, typer.Argument(help="The response's x-request-id header.")], as_json: Json = False
+    request_id: Annotated[
+        str, typer.Argument(help="The response's x-request-id header, or the id that the caller sent.")
+    ],
+    as_json: Json = False,
 ) -> None:
     """Explain how a request fared, or why it was refused. Needs no running pool."""
     from pool.cli.why import explain

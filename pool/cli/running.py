@@ -7,13 +7,16 @@ import time
 
 from pool.admin.client import AdminClient, NotRunningError, OlderPoolError
 from pool.cli.output import say, say_json, say_table
-from pool.domain.status import PACE_DROPPED, GpuStatus, ModelStatus, SlaVerdict, Status, UrlStatus
+from pool.domain.status import GpuStatus, ModelStatus, Status, UrlStatus
+from pool.domain.verdict import Severity
 from pool.errors import PoolError, UsageError
 from pool.node.child import is_running
 from pool.store.folder import StateFolder
 from router.protocol import Circuit
 
 POLL_S = 0.2
+
+_LEADS = {Severity.CRITICAL: "ERROR: ", Severity.WARNING: "Warning: "}
 
 
 def show_status(state: StateFolder, wait_s: float | None, as_json: bool) -> None:
@@ -64,9 +67,10 @@ def _when_ready(state: StateFolder, wait_s: float) -> Status:
 
 def _say_status(status: Status) -> None:
     stub = " The engines are stubs, so its figures are simulated." if status.backend == "stub" else ""
-    say(f"The pool at {status.url}/v1 is {status.readiness}.{stub}")
-    for problem in status.problems:
-        say(f"ERROR: {problem}")
+    say(f"{status.verdict.headline}.")
+    for concern in status.verdict.concerns:
+        say(f"{_LEADS.get(concern.condition.severity, '')}{concern}")
+    say(f"\nThe pool at {status.url}/v1 is {status.readiness}.{stub}")
     if status.gpus:
         say()
         rows = [(gpu.index, gpu.id, gpu.use or None, gpu.state, gpu.conversations, gpu.detail) for gpu in status.gpus]
@@ -80,9 +84,7 @@ def _say_status(status: Status) -> None:
     say()
     present, totals = ("READY", "IN FLIGHT", "WAITING", "CONVERSATIONS"), ("ADMITTED", "REFUSED", "FLEX", "LATE")
     say_table(("MODEL", *present, *totals, "TTFT P99", "WITH FLEX", ""), map(_model_row, status.models))
-    for model in status.models:
-        if model.recent.verdict is SlaVerdict.BROKEN:
-            say(f"The SLA of {model.name} is broken: {model.recent.why}.")
+    say("The counts are since the pool started, and the times are of the last 5 minutes.")
     for warning in status.model_warnings:
         say(warning)
     if (batches := status.batches).unfinished:
@@ -96,8 +98,7 @@ def _model_row(model: ModelStatus) -> tuple[object, ...]:
     ttfts = [None if each is None else f"{each:.2f} s" for each in (model.ttft_p99_s, model.ttft_p99_all_s)]
     estimated = f"{model.ttft_estimated_share:.0%} of these TTFTs are estimates" if model.ttft_estimated_share else ""
     tools = "tools are off; to turn them on, add --tool-call-parser to vllm_args" if model.tools is False else ""
-    pace = PACE_DROPPED if model.pace_dropped else ""
-    note = "; ".join(filter(None, (model.footprint, model.detail, *(() if model.base else (pace, tools)), estimated)))
+    note = "; ".join(filter(None, (model.footprint, model.detail, "" if model.base else tools, estimated)))
     present = model.ready_replicas, model.in_flight, model.waiting, model.conversations
     return model.name, *present, model.admitted, model.refused, model.flex, model.late, *ttfts, note
 

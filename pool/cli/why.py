@@ -1,13 +1,12 @@
 """`pool why`: explains what happened to one request."""
 
-from pool.admin.explanation import bare_id, explained
+from pool.admin.explanation import explained
 from pool.cli.common import refresh_pool, state_folder
 from pool.cli.output import say, say_json
 from pool.store import ledger
 
 
-def explain(given_id: str, as_json: bool) -> None:
-    request_id = bare_id(given_id)
+def explain(request_id: str, as_json: bool) -> None:
     refresh_pool()
     with ledger.reading(state_folder().ledger) as reader:
         row = explained(reader, request_id)

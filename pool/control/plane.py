@@ -129,10 +129,10 @@ class ControlPlane:
         self.environment.router.route(model_specs(self.state))
         return await self.environment.router.sync()
 
-    async def confirm_ready(self) -> bool:
-        """Syncs with the router, and returns whether the pool was ready both before and after the sync."""
-        was_ready = self.state.is_ready
-        return await self.sync_router() and was_ready and self.state.is_ready
+    async def confirm_ready(self) -> tuple[bool, bool]:
+        """Syncs with the router. Returns whether the pool was ready throughout, and whether the router answered."""
+        was_ready, has_answered = self.state.is_ready, await self.sync_router()
+        return was_ready and has_answered and self.state.is_ready, has_answered
 
     def submit(self, request: Request, actor: Actor = THE_POOL) -> Operation:
         """Queues the operation that a command asks for."""

@@ -5,6 +5,7 @@ restarts an engine that exits; the reconciler decides whether that restart may g
 """
 
 import asyncio
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
@@ -16,6 +17,7 @@ from pool.control.health import EXTERNAL, HealthTimeouts, Monitor, managed_timeo
 from pool.control.supervisor import Supervisor
 from pool.domain.adapter import AdapterReport
 from pool.domain.deployment import Deployment, Exit, Health, HealthReport, Instance
+from pool.domain.descriptions import describe_replica
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
@@ -30,6 +32,8 @@ from router.protocol import ReplicaLoad
 ADAPTER_LINGER_S = 60.0  # An unwanted adapter stays loaded for this much longer than a request may wait for it.
 ADAPTER_WAIT_S = 10.0  # A model's only replica takes traffic after this long, even if adapters are still loading.
 _STARTING = (State.LOADING, State.CALIBRATING)
+
+log = logging.getLogger(__name__)
 
 
 class Launcher(Protocol):
@@ -134,7 +138,8 @@ class Reconciler:
             replica.apply(Event.ANSWERED)
         if replica.state is State.CALIBRATING and replica.load and not replica.load.calibrating:
             replica.apply(Event.CALIBRATED)
-            replica.ready_at, replica.is_failing = now if replica.ready_at is None else replica.ready_at, False
+            replica.ready_at = now if replica.ready_at is None else replica.ready_at
+            replica.is_failing, replica.crash = False, None
         if replica.is_ready and not is_healthy:
             replica.apply(Event.WENT_SILENT)
         if replica.ready_at is not None and replica.backoff.failed_launches and now >= replica.ready_at + STABLE_S:
@@ -179,6 +184,9 @@ class Reconciler:
         else:
             replica.apply(Event.DRAINED)
         replica.is_failing |= replica.state is State.BACKOFF
+        replica.crash = ended if replica.state is State.LOADING else None
+        if not replica.is_leaving:
+            log.warning("%s on %s: %s.", replica.model, replica.desired.location, describe_replica(replica))
         replica.launched_at, replica.ready_at, replica.has_load_slot = now, None, False
 
     def _compare(self, replica: Replica, desired: DesiredReplica | None, now: float) -> None:

@@ -145,4 +145,8 @@ def _unavailable_reason(state: PoolState, name: str, replicas: list[Replica]) ->
         return f"it has no {'GPU' if size == 1 else f'group of {size} GPUs'}, and waits for `pool add-gpu`"
     if replicas and all(replica.is_failing for replica in replicas):
         return "it failed to start and is loading again; `pool status` says why"
+    if any(replica.crash for replica in replicas):
+        return "its engine has crashed, and is loading again"
+    if any(replica.state is State.UNRESPONSIVE for replica in replicas):
+        return "its engine does not answer"
     return "it is loading"

@@ -22,6 +22,9 @@ class Exit:
     error_lines: str = ""
     is_doubtful: bool = False  # Its answers differed from another replica's, and nothing shows which of them is right.
 
+    def __str__(self) -> str:
+        return "its engine was killed" if self.was_killed else f"its engine crashed ({self.error_lines or 'no error'})"
+
 
 @dataclass
 class Deployment:

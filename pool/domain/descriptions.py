@@ -40,6 +40,11 @@ def describe_gpu(state: PoolState, gpu: Gpu) -> tuple[GpuState, str]:
 
 def describe_replica(replica: Replica) -> str:
     """Returns what a replica is doing, or "" if it simply serves."""
+    doing = _describe_state(replica)
+    return f"{replica.crash}, and is starting again: {doing}" if replica.crash and not replica.is_leaving else doing
+
+
+def _describe_state(replica: Replica) -> str:
     failure = _describe_failure(replica) if replica.is_failing else ""
     if replica.desired.endpoint and not (replica.is_ready or replica.is_leaving):
         problem = replica.monitor.problem if replica.monitor else ""

@@ -100,6 +100,7 @@ class Replica:
     load: ReplicaLoad | None = None  # As the router last reported it.
     backoff: Backoff = field(default_factory=Backoff)
     is_failing: bool = False  # The last engine failed, and no engine has become ready since.
+    crash: Exit | None = None  # How the last engine ended, until the one that restarts in its place is ready.
     is_held: bool = False  # The replica is unwanted, but is kept running until another replica of its model is ready.
     has_load_slot: bool = False
     waiting_for: str = ""  # What keeps a pending replica from starting.

@@ -8,6 +8,7 @@ from msgspec.structs import astuple
 
 from pool.domain.gpu import Sensors
 from pool.domain.machine import Machine
+from pool.domain.verdict import NO_VERDICT, Condition, Verdict
 from router.protocol import Circuit, WorkerLoad
 
 PACE_DROPPED = "one stream alone is slower than tokens_per_s, so the SLA covers only TTFT"
@@ -72,10 +73,12 @@ class ReplicaStatus(Struct, frozen=True):
     adapters: tuple[str, ...] = ()  # The adapters that it can serve now.
     log: str = ""  # Its log's name, for `pool logs`.
     vllm_version: str = ""
+    in_flight: int = 0  # This includes the router's own probe requests.
+    detail: str = ""  # What it is doing, unless it simply serves.
 
 
 class SlaVerdict(StrEnum):
-    """Whether a model meets its SLA, from worst to best."""
+    """Whether a model meets its SLA, from worst to best. It is a model's verdict in fewer words."""
 
     DOWN = "down"
     BROKEN = "broken"
@@ -128,6 +131,7 @@ class ModelStatus(Struct, frozen=True):
     gpu_share: float = 1.0
     warnings: tuple[str, ...] = ()  # What it does without, because its vLLM is an older one.
     batch_lines: int = 0  # The lines of batches that are on its engines. No other figure here counts batches.
+    verdict: Verdict = NO_VERDICT
 
     @property
     def footprint(self) -> str:
@@ -188,6 +192,7 @@ class Status(Struct, frozen=True):
     router: RouterStatus = RouterStatus()
     version: str = ""  # The version that runs, which after `pip install` is not the installed one until `pool upgrade`.
     batches: BatchesStatus = BatchesStatus()
+    verdict: Verdict = NO_VERDICT
 
     @property
     def recent_requests(self) -> int:
@@ -203,6 +208,7 @@ class Status(Struct, frozen=True):
 
     @property
     def readiness(self) -> str:
-        return (
-            "ready" if self.ready else "partly ready" if any(it.ready_replicas for it in self.models) else "not ready"
-        )
+        if self.verdict.condition is Condition.STOPPING:
+            return "stopping"
+        serves = self.verdict.condition is not Condition.ROUTER_DOWN and any(it.ready_replicas for it in self.models)
+        return "ready" if self.ready else "partly ready" if serves else "not ready"

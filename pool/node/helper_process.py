@@ -53,6 +53,8 @@ class HelperProcess(Generic[Sent, Received]):
     ) -> None:
         self.child: Child | None = None
         self.problem = ""
+        self.failure = ""  # Why the last process exited, until the next one has spoken.
+        self.last_exit = -math.inf, ""  # When a process last exited unexpectedly, and how.
         self.stopping = False  # The next exit is expected.
         self._name = name
         self._log = log_file
@@ -70,12 +72,6 @@ class HelperProcess(Generic[Sent, Received]):
     @property
     def has_spoken(self) -> bool:
         return self.child is not None and self._messages > 0
-
-    @property
-    def failure(self) -> str:
-        """Why the last process exited, until the next one has spoken."""
-        cause, is_retrying, _ = self.problem.partition(RETRYING)
-        return cause if is_retrying else ""
 
     def publish(self, message: Sent | None) -> None:
         """Sets the helper's whole configuration, which is sent when it changes, and to each new process."""
@@ -135,7 +131,8 @@ class HelperProcess(Generic[Sent, Received]):
             try:
                 status = await self._run_once()
             except OSError as error:  # The host is out of processes or descriptors.
-                self.problem = f"The {self._name} process could not be started: {error}. It is being tried again."
+                self.failure = f"The {self._name} process could not be started: {error}."
+                self.problem = f"{self.failure}{RETRYING}."
                 await asyncio.sleep(FIRST_DELAY_S * 5)
                 continue
             if self.stopping:
@@ -143,10 +140,9 @@ class HelperProcess(Generic[Sent, Received]):
             failures = 0 if self._messages else failures + 1
             delay_s = min(FIRST_DELAY_S * 2 ** min(failures, 16), MAX_DELAY_S)
             cause = f": {' | '.join(await asyncio.to_thread(logs.error_lines, self._log))}" if status > 0 else ""
-            self.problem = (
-                f"The {self._name} process {describe_exit(status)}{cause.rstrip('.')}."
-                f"{RETRYING}; see `pool logs {self._log.stem}`."
-            )
+            self.failure = f"The {self._name} process {describe_exit(status)}{cause.rstrip('.')}."
+            self.problem = f"{self.failure}{RETRYING}; see `pool logs {self._log.stem}`."
+            self.last_exit = asyncio.get_running_loop().time(), self.failure
             log.warning("%s", self.problem)
             await asyncio.sleep(delay_s)
 
@@ -186,7 +182,7 @@ class HelperProcess(Generic[Sent, Received]):
 
     async def _listen(self, channel: Channel[Sent, Received]) -> None:
         async for message in channel:
-            self._messages, earlier, self.problem = self._messages + 1, self.problem, ""
+            self._messages, earlier, self.problem, self.failure = self._messages + 1, self.problem, "", ""
             try:
                 self.on_message(message)
             except Exception as error:  # A fault on our side must not end the helper, or the requests that it serves.

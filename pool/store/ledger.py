@@ -13,9 +13,8 @@ from typing import Any
 
 from pool.domain.records import met_sla, missed_targets
 from pool.errors import PoolError
-from pool.store import ledger_schema
 from pool.store.folder import StateFolder, write_atomically
-from pool.store.ledger_schema import TOTALS, VERSION
+from pool.store.ledger_schema import READ_1, TOTALS, VERSION, migration
 from router.protocol import Outcome, Record, Usage
 
 DAY_S = 86_400
@@ -25,8 +24,11 @@ CHECKED_AT_ONCE = 50_000  # about 10 MB
 SPENDING_FILE = "spending.json"
 DAMAGE_FIX = "The file is damaged. Move it away to start a new ledger, or stop the pool and restore a backup."
 GROUPS = ("day", "key", "model", "tier", "sla")
+MAX_NAMESAKES = 20
 
-_NO_DETAILS = {"conversation": None, "turn": 0, "protected": 0, "slices": 0, "missed": None, "never_started": 0}
+_NO_DETAILS = dict.fromkeys(("turn", "protected", "slices", "never_started"), 0) | dict.fromkeys(
+    ("conversation", "missed", "client_request_id", "ttft_target_s", "pace_target")
+)
 _ADD_TO_DAY = f"""
 INSERT INTO days ({", ".join(GROUPS + TOTALS)}) VALUES (date(? * {DAY_S}, 'unixepoch'), ?, ?, ?, ?{", ?" * len(TOTALS)})
 ON CONFLICT DO UPDATE SET {", ".join(f"{name} = {name} + excluded.{name}" for name in TOTALS)}
@@ -132,6 +134,7 @@ class Ledger:
         batch_end = f"SELECT id FROM {{}} WHERE id > ? ORDER BY id LIMIT 1 OFFSET {CHECKED_AT_ONCE - 1}"
         if self._has_details():
             self._db.execute(batch_end.format("details"), [after_id]).fetchone()
+        self.ids_for(after_id)  # This reads a path through the index.
         return str(next(self._db.execute(batch_end.format("requests"), [after_id]), [""])[0])
 
     def costs(self, key: str, request_ids: list[str]) -> dict[str, int]:
@@ -142,7 +145,15 @@ class Ledger:
         if (row := self._find("requests", request_id)) is None:
             return None
         details = self._find("details", request_id) if self._has_details() else None
-        return row | (details or _NO_DETAILS) | {"met_sla": None if row["met_sla"] is None else bool(row["met_sla"])}
+        has_met = None if row["met_sla"] is None else bool(row["met_sla"])
+        return row | _NO_DETAILS | (details or {}) | {"met_sla": has_met}
+
+    def ids_for(self, client_request_id: str) -> list[str]:
+        """Returns the ids of the latest requests to which their callers gave this id, newest first."""
+        if self._pragma("user_version") < 3:
+            return []
+        query = f"SELECT id FROM details WHERE client_request_id = ? ORDER BY id DESC LIMIT {MAX_NAMESAKES}"
+        return [request_id for (request_id,) in self._db.execute(query, [client_request_id])]
 
     def spent_by_month(self, since: str) -> dict[str, Counter[str]]:
         """Returns nano-dollars by month (YYYY-MM) and key name, from the month `since` on."""
@@ -190,7 +201,7 @@ def for_writing(path: Path) -> Ledger:
         for suffix in ("-wal", "-shm"):  # SQLite would replay a moved ledger's log into the new file
             Path(f"{path}{suffix}").unlink(missing_ok=True)
         with closing(sqlite3.connect(":memory:")) as empty:
-            write_atomically(path, empty.executescript(ledger_schema.CREATE).connection.serialize())  # never left empty
+            write_atomically(path, empty.executescript(migration(0)).connection.serialize())  # never left empty
     database = sqlite3.connect(path, check_same_thread=False)
     try:
         version = _version(database, path)
@@ -198,7 +209,7 @@ def for_writing(path: Path) -> Ledger:
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8000000"
         )
         if version < VERSION:
-            database.executescript(ledger_schema.MIGRATE_FROM_1 if version else ledger_schema.CREATE)
+            database.executescript(migration(version))
     except BaseException:
         database.close()
         raise
@@ -222,10 +233,10 @@ def connected(path: Path) -> Iterator[Ledger]:
     try:
         with closing(sqlite3.connect(":memory:" if is_missing(path) else f"{path.as_uri()}?mode=rw", uri=True)) as db:
             if version := _version(db, path):
-                yield Ledger(db.executescript(ledger_schema.READ_1).connection if version == 1 else db)
+                yield Ledger(db.executescript(READ_1).connection if version == 1 else db)
                 return
         with closing(sqlite3.connect(":memory:")) as empty:
-            yield Ledger(empty.executescript(ledger_schema.CREATE).connection)
+            yield Ledger(empty.executescript(migration(0)).connection)
     except (sqlite3.Error, OSError) as error:
         fix = DAMAGE_FIX if is_damage(error) else "Run this as the pool's user, with space on that disk."
         raise PoolError(f"Cannot read {path}: {error}. {fix}") from None
@@ -253,9 +264,10 @@ def is_damage(error: Exception) -> bool:
 
 def _details(it: Record) -> Row | None:
     missed = ",".join(missed_targets(it)) or None
-    if not (it.conversation or it.slices or missed):
+    if not (it.conversation or it.slices or missed or it.client_request_id):
         return None
-    return it.id, it.conversation, it.turn, int(it.protected), it.slices, missed, int(it.never_started)
+    turn, targets = (it.conversation, it.turn, int(it.protected)), (it.ttft_target_s, it.pace_target)
+    return it.id, *turn, it.slices, missed, int(it.never_started), it.client_request_id, *targets
 
 
 def _version(database: sqlite3.Connection, path: Path) -> int:

@@ -1,6 +1,6 @@
-"""The ledger's tables, and the migration from format 1."""
+"""The ledger's tables, and the migrations from earlier formats."""
 
-VERSION = 2
+VERSION = 3
 TOTALS = ("requests", "refused", "failed", "prompt_tokens", "cached_tokens", "completion_tokens", "cost_nano_usd")
 
 # Only some requests have details.
@@ -16,8 +16,13 @@ CREATE TABLE days (
     PRIMARY KEY (day, key, model, tier, sla)
 ) WITHOUT ROWID;
 """
-CREATE = f"""
-BEGIN;
+_FORMAT_3 = """
+ALTER TABLE details ADD COLUMN client_request_id TEXT;
+ALTER TABLE details ADD COLUMN ttft_target_s REAL;
+ALTER TABLE details ADD COLUMN pace_target REAL;
+CREATE INDEX by_client_request_id ON details (client_request_id) WHERE client_request_id IS NOT NULL;
+"""
+_CREATE = f"""
 CREATE TABLE requests (
     id TEXT PRIMARY KEY, ended_at REAL, key TEXT, route TEXT, model TEXT, fell_back_from TEXT, replica TEXT, tier TEXT,
     outcome TEXT, code TEXT, prompt_tokens INT, cached_tokens INT, completion_tokens INT, estimated INT,
@@ -27,13 +32,10 @@ CREATE TABLE requests (
 ) WITHOUT ROWID;
 {_DETAILS}
 {_DAYS}
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
 
 # The totals of format 1 have no tier. The rows that have not been pruned give it, and the rest stays without one.
-MIGRATE_FROM_1 = f"""
-BEGIN IMMEDIATE;
+_FORMAT_2 = f"""
 ALTER TABLE requests ADD COLUMN met_sla INT;
 ALTER TABLE requests ADD COLUMN batch TEXT;
 {_DETAILS}
@@ -51,8 +53,6 @@ INSERT INTO days SELECT
 FROM whole LEFT JOIN days USING (day, key, model) GROUP BY day, key, model;
 DELETE FROM days WHERE {" AND ".join(f"{name} = 0" for name in TOTALS)};
 DROP TABLE whole;
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
 
 # Only a pool migrates the file, because an older pool may still be writing it. A command reads it through these views.
@@ -60,3 +60,9 @@ READ_1 = """
 CREATE TEMP VIEW days AS SELECT *, '' AS tier, '' AS sla FROM main.days;
 CREATE TEMP VIEW requests AS SELECT *, NULL AS met_sla, NULL AS batch FROM main.requests;
 """
+
+
+def migration(version: int) -> str:
+    """Returns the script that brings a ledger of this format up to date. Format 0 is an empty database."""
+    steps = [_CREATE, _FORMAT_2, ""][version] + _FORMAT_3
+    return f"BEGIN IMMEDIATE; {steps} PRAGMA user_version = {VERSION}; COMMIT;"

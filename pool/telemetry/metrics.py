@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from pool.domain.status import GpuState, GpuStatus, ModelStatus, Status, WorkerStatus
+from pool.domain.verdict import Condition
 from pool.telemetry.families import Family, Histogram
 from router.errors import LINE_MUST_WAIT
 from router.protocol import Circuit, Outcome, Record
@@ -27,6 +28,7 @@ _MODEL = "gen_ai.request.model"
 _REQUEST = ("gen_ai.operation.name", "gen_ai.provider.name", _MODEL, "pool.tier")
 _ERROR_COUNTS = ("ecc_corrected", "ecc_uncorrected", "pcie_corrected", "pcie_uncorrected")
 _RESULTS = (Outcome.COMPLETED, Outcome.INVALID)
+_POOL_CONDITIONS = [it for it in Condition if it not in (Condition.WAITING, Condition.NOTE)]
 _STARTS = {True: "in_time", False: "late", None: "unjudged"}
 
 Labels = tuple[str, ...]
@@ -76,7 +78,7 @@ class Metrics:
 
     def families(self, status: Status) -> list[Family]:
         self._start_at_zero(status)
-        parts = _of_models, _of_replicas, _of_gpus, _of_router, _of_pool
+        parts = _of_verdict, _of_models, _of_replicas, _of_gpus, _of_router, _of_pool
         return [*self._of_requests(), *(family for part in parts for family in part(status))]
 
     def _start_at_zero(self, status: Status) -> None:
@@ -110,6 +112,15 @@ class Metrics:
             ("preempted_lines", "Lines of batches that gave way, and lost their work", (), self._preempted),
         ):
             yield Family(f"pool.{name}", "counter", "", description, (_MODEL, *labels), counts)
+
+
+def _of_verdict(status: Status) -> Iterator[Family]:
+    verdict = status.verdict
+    conditions = {(condition,): int(verdict.condition is condition) for condition in _POOL_CONDITIONS}
+    yield Family("pool.verdict", "gauge", "", "1 for the verdict's condition", ("pool.condition",), conditions)
+    concerns = Counter((it.condition, it.model or "", it.replica or "", it.gpu or "") for it in verdict.concerns)
+    labels = "pool.condition", _MODEL, "pool.replica", "hw.id"
+    yield Family("pool.concerns", "gauge", "", "The reasons for the verdict, while they apply", labels, concerns)
 
 
 def _of_models(status: Status) -> Iterator[Family]:

@@ -32,7 +32,7 @@ class Attempt:
         self.was_clean = False  # that replica had not been failing
         self.sent_at = state.now
         self.is_running = self.has_output = self.can_move = False
-        self.asked_to_move_at = -math.inf
+        self.asked_to_move_at = self.silent_at = -math.inf  # the latter is when its worker last reported a silence
         self.chunks: int | None = 1
         self._state = state
         self._path = route.engine_path

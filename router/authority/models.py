@@ -67,10 +67,10 @@ class Model:
             cause, ticket.refusal.retry_after_s, ', or send "service_tier": "flex" to wait for room'
         )
 
-    def load(self, waiting: int, saving: bool) -> ModelLoad:
+    def load(self, waiting: int, stalled: int, saving: bool) -> ModelLoad:
         admission = self.admission
         if self.spec.base:
-            return ModelLoad(self.in_flight, self.flex_in_flight, waiting, lines=self.lines)
+            return ModelLoad(self.in_flight, self.flex_in_flight, waiting, lines=self.lines, stalled=stalled)
         return ModelLoad(
             self.in_flight,
             self.flex_in_flight,
@@ -79,6 +79,7 @@ class Model:
             {kind: profile.save() for kind, profile in admission.fleet.profiles.items() if saving},
             sum(len(replica.holds.outlooks) for replica in admission.fleet.replicas),
             self.lines,
+            stalled,
         )
 
 
@@ -87,6 +88,7 @@ class Models:
         self.by_name: dict[str, Model] = {}
         self.bases: dict[str, Model] = {}  # the models that have an admission of their own
         self.engines: dict[str, Engine] = {}
+        self.stalled: Counter[str] = Counter()  # by model, as of the last check
 
     def apply(self, snapshot: Snapshot, now: float) -> None:
         """Applies a snapshot. The models and engines that remain keep their state."""
@@ -117,7 +119,7 @@ class Models:
             name: Counter(it.demand.adapter for it in each.admission.tickets()) for name, each in self.bases.items()
         }
         return {
-            name: model.load(waiting[model.spec.base or name][model.spec.adapter], saving)
+            name: model.load(waiting[model.spec.base or name][model.spec.adapter], self.stalled[name], saving)
             for name, model in self.by_name.items()
         }
 

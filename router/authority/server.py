@@ -7,6 +7,7 @@ import logging
 import math
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import astuple, replace
@@ -125,10 +126,13 @@ class Authority:
                 self._report()
 
     def check(self) -> None:
-        """Looks for requests that should move to another replica."""
+        """Counts the stalled requests, and looks for requests that should move to another replica."""
         now, models, streams = self.state.now, self.state.models.bases.values(), []
         slow = {replica for model in models for replica in model.admission.mover.slow_replicas()}
-        for request in [each for worker in self.workers for each in worker.requests.values()]:
+        requests = [each for worker in self.workers for each in worker.requests.values()]
+        attempts = filter(None, (request.attempt for request in requests))
+        self.state.models.stalled = Counter(it.model.spec.name for it in attempts if stalls.is_overdue(it, now))
+        for request in requests:
             if not ((attempt := request.attempt) and attempt.is_running):
                 continue
             if not attempt.has_output:

@@ -30,7 +30,7 @@ from router.questions import Question
 from router.request import recording
 from router.request.delivery import Delivery
 from router.request.stored import STORE, StoredContext
-from router.request.tracing import continue_trace
+from router.request.tracing import note_caller_ids
 from router.session import Session
 from router.state import WorkerState
 from router.upstream.sink import Recipient
@@ -76,7 +76,7 @@ class RequestHandler:
         try:
             key = self._identify(scope["headers"])
             record.key = key.name
-            continue_trace(record, scope["headers"], state.sampled_share)
+            note_caller_ids(record, scope["headers"], state.sampled_share)
             self._session = state.link.begin(record.id, key, record.route, record.batch)
             self._session.on_answer = self._entry.leave
             await self._serve(self._session, key, scope, receive)
@@ -214,7 +214,7 @@ class RequestHandler:
         """Records the request, has the authority release what it held, and sends the error if there is one."""
         state, record, response, delivery = self._state, self._record, self._response, self._delivery
         now, model = left_at or state.clock(), delivery.model if delivery else None
-        record.ended_at, record.duration_s = state.date(), now - self._began_at
+        record.ended_at, record.duration_s, record.shed = state.date(), now - self._began_at, self._entry.is_shed
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
             record.reason = error.reason
@@ -223,6 +223,8 @@ class RequestHandler:
             record.usage = None
         if model and self._route.task and not response.has_output and record.outcome in _UNANSWERED:
             recording.note_silence(record, model.spec.sla, now - self._received_at)
+        if model:
+            recording.note_targets(record, model.spec.sla)
         if record.usage and model and (price := model.spec.price):
             record.cost_nano = price.cost_nano(record.usage, record.flex_because is FlexReason.ASKED)
         self._entry.leave()

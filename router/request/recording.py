@@ -71,6 +71,12 @@ def note_silence(record: Record, sla: Sla, waited_s: float) -> None:
         record.ttft_s, record.in_time, record.never_started = waited_s, False, True
 
 
+def note_targets(record: Record, sla: Sla) -> None:
+    """Keeps the targets with a miss, because they may have changed by the time that the miss is explained."""
+    if record.in_time is False or record.on_pace is False:
+        record.ttft_target_s, record.pace_target = sla.ttft_s, sla.tokens_per_s
+
+
 def _note_standing(record: Record, standing: Standing) -> None:
     record.flex, record.flex_because, record.protected = standing.is_flex, standing.flex_because, standing.protected
     record.conversation, record.turn, record.slices = standing.conversation, standing.turn, standing.slices

@@ -173,6 +173,7 @@ class FakeRouter:
         self.models, self.replicas = (), {}
         self.in_flight = Counter()  # By the replica's label, which is its GPU's id.
         self.loads = {}  # By the instance's id, in place of the load of a sound replica.
+        self.model_loads = {}
         self.watched, self.unserved, self.cut = set(), set(), []
         self._launcher = launcher
 
@@ -200,7 +201,7 @@ class FakeRouter:
         return replica and ReplicaLoad(self.in_flight[replica.label], silent_s, routable=replica.routable)
 
     def model_load(self, name):
-        return ModelLoad()
+        return self.model_loads.get(name, ModelLoad())
 
     async def sync(self):
         await asyncio.sleep(0)

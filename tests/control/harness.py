@@ -5,12 +5,12 @@ import contextlib
 import tomllib
 from pathlib import Path
 
-from pool.admin.status import model_status
+from pool.admin.judging.pool import Parts, judge
+from pool.admin.status import judge_models, model_status
 from pool.config.schema import Config
 from pool.control.operations.messages import Phase
 from pool.control.plane import ControlPlane, Environment
 from pool.control.resolver import catalog_of
-from pool.control.snapshot import model_specs, with_replicas
 from pool.control.startup import initial_state
 from pool.control.waiting import until
 from pool.domain.backend import Backend
@@ -117,9 +117,10 @@ class VirtualPool:
         return [(it.desired.endpoint.url, it.is_ready) for it in self.state.replicas.values() if it.desired.endpoint]
 
     def model(self, name):
-        return model_status(
-            self.plane, next(it for it in with_replicas(model_specs(self.state)) if it.name == name), now(), 60
-        )
+        return model_status(self.state, next(it for it in judge_models(self.plane, now()) if it.spec.name == name), 60)
+
+    def verdict(self, parts=None):
+        return judge(self.plane, judge_models(self.plane, now()), parts or Parts(), now())
 
     def _read(self):
         return catalog_of(Config.model_validate(tomllib.loads(self.toml)), self.backend, NOWHERE / "models.toml", {})

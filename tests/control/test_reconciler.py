@@ -187,14 +187,14 @@ async def test_stub_engines_need_no_slot(one_slot):
 
 async def test_the_pool_is_not_reported_ready_if_an_engine_exits_while_the_router_is_asked(up):
     pool = await up(catalog(a=""), 2)
-    assert await pool.plane.confirm_ready()
+    assert await pool.plane.confirm_ready() == (True, True)
 
     async def slow_sync():
         pool.launcher.on(0).end()
         return await asyncio.sleep(0.5, True)
 
     pool.router.sync = slow_sync
-    assert not await pool.plane.confirm_ready()
+    assert await pool.plane.confirm_ready() == (False, True)
 
 
 @pytest.mark.parametrize(

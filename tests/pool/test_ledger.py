@@ -299,7 +299,7 @@ async def test_old_rows_go_by_age_and_by_size_and_their_totals_stay(path):
 @pytest.mark.parametrize("opening", [LedgerWriter, lambda path: totals(path, "key")])
 def test_a_damaged_or_newer_ledger_is_named_and_left_alone(path, opening):
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 99")
     with pytest.raises(PoolError, match="newer"):
         opening(path)
     path.write_text("x" * 500)

@@ -1,10 +1,10 @@
 """Every miss is counted in every figure, and the figures show conversations."""
 
+import asyncio
 import json
 import shutil
 import sqlite3
 from contextlib import closing
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -14,17 +14,17 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from typer.testing import CliRunner
 
 from pool.admin.client import AdminClient
-from pool.admin.status import model_status
 from pool.cli import app
-from pool.config.schema import Config, Model
 from pool.domain.status import Status, UrlStatus
 from pool.store import ledger
 from pool.telemetry.families import for_prometheus
 from pool.telemetry.metrics import Metrics
 from pool.telemetry.traces import Traces
-from pool.telemetry.traffic import Traffic
-from router.protocol import ModelLoad, ModelSpec, Outcome, Record, ReplicaSpec
+from router.protocol import ModelLoad, Outcome, Record, Usage
+from tests.control.fakes import now
+from tests.control.harness import VirtualPool, catalog
 from tests.release.interface import RELEASE
+from tests.virtual_time import VirtualTimeLoop
 
 ID = "0" * 31 + "1"
 QUICK = Record(ID, Outcome.COMPLETED, "m", "GPU-1", ttft_s=0.02, in_time=True, duration_s=1, queue_s=0)
@@ -41,20 +41,17 @@ each_miss = pytest.mark.parametrize("miss", [IN_ROUTER, ON_REPLICA, like(ON_REPL
 
 
 def status_after(records):
-    (traffic := Traffic()).count(records, lost=0, now=0)
-    plane = SimpleNamespace(
-        traffic=traffic,
-        state=SimpleNamespace(
-            config=Config(models={"m": Model()}),
-            loads_on_demand=lambda _: False,
-            paused={},
-            replicas={},
-            desired=SimpleNamespace(catalog=SimpleNamespace(unservable={})),
-        ),
-        environment=SimpleNamespace(router=SimpleNamespace(model_load=lambda _: ModelLoad(conversations=7))),
-    )
-    model = model_status(plane, ModelSpec("m", replicas=(ReplicaSpec("a", "a", "", ""),)), now=1, uptime_s=1)
-    return Status(True, "stub", "", "", 1, 1, 0, [], [UrlStatus("u", "m", True, "", conversations=7)], [model])
+    async def run():
+        pool = await VirtualPool(catalog(m='urls = ["http://engine.test"]'), 0).start()
+        pool.router.model_loads["m"] = ModelLoad(conversations=7)
+        pool.plane.traffic.count(records, lost=0, now=now())
+        urls = [UrlStatus("u", "m", True, "", conversations=7)]
+        status = Status(True, "stub", "", "", 1, 1, 0, [], urls, [pool.model("m")], verdict=pool.verdict())
+        await pool.kill()
+        return status
+
+    with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+        return runner.run(run())
 
 
 def metrics_after(records):
@@ -105,7 +102,53 @@ def test_the_printed_status_shows_misses_and_conversations(path, monkeypatch):
     monkeypatch.setattr(AdminClient, "status", lambda _: status_after([IN_ROUTER] * 12))
     lines = [" ".join(line.split()) for line in CliRunner().invoke(app, ["status"]).stdout.splitlines()]
     assert {"u m ready 7", "m 1 0 0 7 0 0 0 12 5.00 s 5.00 s"} <= set(lines)
-    assert lines[-1] == "The SLA of m is broken: 12 of 12 first tokens took over 2 s."
+    assert lines[0] == "The SLA is broken."
+    assert lines[1].startswith("ERROR: m: 12 of 12 first tokens took over 2 s.") and f"`pool why {ID}`" in lines[1]
+
+
+SLOW = like(QUICK, ttft_s=5.8, in_time=False, duration_s=7, predicted_ttft_s=0.2, ttft_target_s=2, pace_target=30)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"beside": 5}, "the engine on GPU-1 stalled, or was much slower than predicted, beside 5 other requests"),
+        ({"lost_replica": "GPU-0"}, "GPU-0 failed or stalled"),
+        ({"queue_s": 5}, "it waited in the router"),
+        ({"queue_s": 5, "protected": True}, "no replica had room"),
+        ({"predicted_ttft_s": 6}, "enforce = false"),
+        ({"predicted_cached_tokens": 900, "usage": Usage(1000, 0, 5)}, "no longer had the prompt's prefix"),
+    ],
+)
+def test_why_gives_the_miss_the_target_and_the_likely_cause(path, changes, cause):
+    write(path, like(SLOW, **changes))
+    assert why()["missed"] == "the target for the first token, 2 s: 5.800 s" and cause in why()["likely_cause"]
+
+
+def test_why_gives_the_pace_of_a_slow_stream(path):
+    write(path, like(SLOW, ttft_s=1, in_time=True, on_pace=False, usage=Usage(9, 0, 61)))
+    assert why()["missed"] == "the target for the pace, 30 tokens/s: it got about 10.0"
+    assert "decoded slowly" in why()["likely_cause"]
+
+
+@pytest.mark.parametrize("own_id", ["Order 66/a'; --", "f" * 32])
+def test_why_finds_the_newest_request_with_the_callers_own_id(path, own_id):
+    for request_id in ("0" * 31 + digit for digit in "123"):
+        write(path, like(QUICK, id=request_id, client_request_id=own_id, replica=request_id))
+    assert (why(own_id)["went_to"], why(own_id)["earlier_ids"]) == ("0" * 31 + "3", f"{'0' * 31}2, {ID}")
+
+
+def test_a_ledger_of_format_2_is_read_and_then_migrated(path):
+    write(path, like(TURN, in_time=False))
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("DROP INDEX by_client_request_id")
+        for column in ("client_request_id", "ttft_target_s", "pace_target"):
+            database.execute(f"ALTER TABLE details DROP COLUMN {column}")
+        database.execute("PRAGMA user_version = 2")
+    before = why()
+    assert CliRunner().invoke(app, ["why", "mine"]).exception.exit_status == 2
+    write(path, like(QUICK, id="2" * 32, client_request_id="mine"))
+    assert (why(), why("mine")["client_id"]) == (before, "mine")
 
 
 def test_why_does_not_blame_the_first_model_for_a_turn_that_stayed_on_its_fallback(path):

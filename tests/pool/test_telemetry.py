@@ -2,9 +2,8 @@ import pytest
 
 from pool.config import otel
 from pool.errors import UsageError
-from pool.telemetry.sla_status import judge
-from pool.telemetry.traffic import HISTORY_S, WINDOW_S, Span, Traffic, p99
-from router.protocol import ModelSpec, Outcome, Record
+from pool.telemetry.traffic import HISTORY_S, WINDOW_S, Traffic, p99
+from router.protocol import Outcome, Record
 
 
 def test_the_p99_is_of_recent_requests_and_refusals_stand_beside_it():
@@ -24,31 +23,6 @@ def test_the_p99_is_of_recent_requests_and_refusals_stand_beside_it():
     assert (model.total().admitted, model.total().refused, p99(model.recent(HISTORY_S + 1).ttfts)) == (101, 3, 0.99)
     assert [span.admitted for span in model.history(HISTORY_S + 10)[-3:]] == [0, 100, 0]
     assert p99(model.recent(HISTORY_S + WINDOW_S).ttfts) is None
-
-
-@pytest.mark.parametrize(
-    ("recent", "verdict", "why"),
-    [
-        (Span(), "idle", ""),
-        (Span(admitted=50, judged=50, late=1), "kept", ""),
-        (Span(admitted=200, judged=200, late=3), "broken", "3 of 200 first tokens"),
-        (Span(admitted=2, paced=2, off_pace=1), "broken", "1 of 2 streams"),
-        (Span(admitted=100, failed=5), "failing", "5 requests"),
-        (Span(admitted=1, refused=9, judged=1), "refusing", "90%"),
-    ],
-)
-def test_a_verdict_says_why(recent, verdict, why):
-    found, cause = judge(recent, ModelSpec("m"), unavailable_reason="")
-    assert (found, why in cause) == (verdict, True)
-
-
-def test_a_model_is_down_only_if_it_was_offered_or_is_asked_for():
-    cases = (Span(), True), (Span(unavailable=1), False), (Span(), False)
-    assert [judge(span, ModelSpec("m", listed=listed), "no GPU")[0] for span, listed in cases] == [
-        "down",
-        "down",
-        "waiting",
-    ]
 
 
 @pytest.mark.parametrize(

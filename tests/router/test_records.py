@@ -46,6 +46,7 @@ async def test_a_request_is_judged_by_both_targets(rig, late_s, slow_s, kept):
     call.finish(usage(5, 31))
     (record,) = await rig.records()
     assert (record.in_time, record.on_pace) == kept
+    assert (record.ttft_target_s, record.pace_target) == ((None, None) if all(kept) else (2, 30))
 
 
 async def test_a_refusal_names_its_reason_to_the_operator_only_and_a_bad_request_is_not_quoted(rig):
@@ -60,3 +61,35 @@ async def test_a_refusal_names_its_reason_to_the_operator_only_and_a_bad_request
     refused, invalid, _ = await rig.records(3)
     assert refused.reason.startswith("The only replica ran 1 requests, and the prompt could no longer have started")
     assert invalid.reason is None
+
+
+@pytest.mark.parametrize(
+    ("headers", "own_id"),
+    [
+        ("X-Request-Id:  job 7 \r\n", "job 7"),
+        ("x-client-request-id: mine\r\nx-request-id: the proxy's\r\n", "mine"),
+        ("x-request-id: the proxy's\r\nx-client-request-id: mine\r\n", "mine"),
+        (f"x-request-id: {'x' * 513}\r\n", None),
+    ],
+)
+async def test_the_callers_own_id_is_recorded_and_never_replaces_the_pools(rig, headers, own_id):
+    response = await rig.relay(chat(stream=True), ANSWER, headers=headers)
+    (record,) = await rig.records()
+    assert (record.client_request_id, response.headers["x-request-id"]) == (own_id, record.id)
+
+
+async def test_an_open_request_is_reported_as_stalled_while_its_first_or_next_token_is_overdue(rig):
+    async def stalled_after(seconds):
+        await rig.advance(seconds)
+        return (await rig.report()).models["m"].stalled
+
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)))
+    client, call = await rig.send(chat(stream=True))
+    await rig.send(chat(stream=True, service_tier="flex"))
+    await rig.send(chat())  # An unstreamed answer of any length may take a while.
+    assert [await stalled_after(1.5), await stalled_after(1)] == [0, 1]
+    call.begin(delta(content="x"))
+    await client.head()
+    assert [await stalled_after(1), await stalled_after(6)] == [0, 1]
+    call.send(chunk(delta(content="y")))
+    assert await stalled_after(2) == 0

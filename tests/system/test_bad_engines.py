@@ -31,7 +31,7 @@ class FailingEngine(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bad-engines")
-    with stub_engine(folder) as good, ThreadingHTTPServer(("127.0.0.1", 0), FailingEngine) as bad:
+    with stub_engine(folder) as (good, _), ThreadingHTTPServer(("127.0.0.1", 0), FailingEngine) as bad:
         threading.Thread(target=bad.serve_forever, args=[0.01], daemon=True).start()
         urls = json.dumps([f"http://127.0.0.1:{bad.server_port}", good])
         settings = f'urls = {urls}\naliases = ["large", "claude-*"]\nomit_fields = [" Cache_Salt"]'

@@ -12,7 +12,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 def catalog(tmp_path):
-    with stub_engine(tmp_path) as url:
+    with stub_engine(tmp_path) as (url, _):
         yield f'[pool]\nrouter_workers = 2\n[models.m]\nurls = ["{url}"]\n'
 
 

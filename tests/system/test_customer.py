@@ -19,7 +19,7 @@ SHORT = {"max_tokens": 2}
 def pool(tmp_path_factory):
     catalog = '[pool]\nrouter_workers = 2\n[models.m]\nurls = ["{}"]\n'
     folder = tmp_path_factory.mktemp("customer")
-    with stub_engine(folder) as url, Pool(folder, catalog.format(url) + PRICE).up() as pool:
+    with stub_engine(folder) as (url, _), Pool(folder, catalog.format(url) + PRICE).up() as pool:
         pool.ops, pool.anyone = httpx.Client(base_url=pool.status()["ops_url"], timeout=30), pool.client()
         assert pool.ops.get("/admin/v1/keys", headers={"authorization": "Bearer"}).status_code == 401  # with no token
         yield pool

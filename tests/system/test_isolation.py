@@ -34,7 +34,7 @@ class BadEngine(BaseHTTPRequestHandler):
 def pool(tmp_path_factory):
     """It has 1,024 descriptors, no log that can be written, and two engines whose answers are unusable."""
     folder = tmp_path_factory.mktemp("isolation")
-    with stub_engine(folder) as url, ThreadingHTTPServer(("127.0.0.1", 0), BadEngine) as bad:
+    with stub_engine(folder) as (url, _), ThreadingHTTPServer(("127.0.0.1", 0), BadEngine) as bad:
         threading.Thread(target=bad.serve_forever, args=[0.01], daemon=True).start()
         urls = {"m": url} | {name: f"http://127.0.0.1:{bad.server_port}/{name}" for name in ("deep", "huge")}
         pool = Pool(folder, "".join(f'[models.{name}]\nurls = ["{url}"]\n' for name, url in urls.items()))

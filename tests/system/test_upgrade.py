@@ -39,7 +39,7 @@ class Installation:
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     folder, installation = tmp_path_factory.mktemp("pool"), Installation(tmp_path_factory.mktemp("site"))
-    with stub_engine(folder, "m") as url:
+    with stub_engine(folder, "m") as (url, _):
         pool = Pool(folder, CATALOG.format(url), ray=True, PYTHONPATH=str(installation.folder))
         pool.install = installation.install
         with pool.up():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,24 +11,23 @@ from urllib.request import urlopen
 
 import openai
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from pool.domain.verdict import Condition
 from tests.running import ROOT, Pool, eventually
+from tests.system.browser import PHONE, dashboard, look, needs
 
 NAME = '<img src=x onerror=alert(1)>[bold]"\\'
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 LONG = [{"role": "user", "content": "word " * 600}]
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+OTHERS = "".join(f'[models."org/A-Model-With-A-Long-Name-{it}-8B-Instruct-FP8"]\nmin_gpus = 0\n' for it in range(59))
 
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory, collector):
     with socket.create_server(("127.0.0.1", 0)) as dead_bmc:
         bmc = f'[bmc]\nurl = "http://127.0.0.1:{dead_bmc.getsockname()[1]}"\nuser = "a"\npassword_env = "BMC"\n'
-        catalog = f'{bmc}[models.{json.dumps(NAME)}]\nsource = "m-70b-fp8"\nmax_gpus = 1\n'
+        catalog = f'{bmc}[models.{json.dumps(NAME)}]\nsource = "m-70b-fp8"\nmax_gpus = 1\n{OTHERS}'
         env = collector.env | {"OTEL_SERVICE_NAME": "ours", "OTEL_METRIC_EXPORT_INTERVAL": "500", "BMC": "x"}
         with (pool := Pool(tmp_path_factory.mktemp("watching"), catalog, **env)).up(
             "--stub", "30", "--plant", "7=narrow-link"
@@ -62,8 +60,10 @@ def test_metrics_count_each_request_and_hold_no_callers_word(pool):
 def test_promtool_passes_the_metrics_and_the_rules_use_only_those_that_exist(pool):
     subprocess.run(["promtool", "check", "metrics"], input=scraped(pool), text=True, check=True)
     subprocess.run(["promtool", "test", "rules", ROOT / "tests/system/alerts_test.yaml"], check=True)
-    used = set(re.findall(r"\bpool_\w+", (ROOT / "deploy/alerts.yaml").read_text()))
-    assert used <= set(re.findall(r"\bpool_\w+", scraped(pool)))
+    rules = (ROOT / "deploy/alerts.yaml").read_text()
+    assert set(re.findall(r"\bpool_\w+", rules)) <= set(re.findall(r"\bpool_\w+", scraped(pool)))
+    alerted = {word for words in re.findall(r'pool_condition=~?"(.*?)"', rules) for word in words.split("|")}
+    assert {it for it in Condition if it.severity == "critical"} <= alerted <= set(Condition)
 
 
 @needs("prometheus")
@@ -126,39 +126,45 @@ def test_why_explains_a_request_and_the_log_has_its_line(pool):
 
 def test_the_terminal_shows_names_as_text_until_ctrl_c(pool):
     pool.env["COLUMNS"] = "200"
-    watch = pool.begin("status", "--watch", until=f"{NAME}  kept")
+    watch = pool.begin("status", "--watch", until="A GPU is quarantined")
+    assert any(re.match(f"{re.escape(NAME)} +kept", line) for line in watch.stdout)
     assert any("failed: #7: link" in line for line in watch.stdout)
     watch.send_signal(signal.SIGINT)
     assert (watch.communicate() and watch.returncode) == 0
 
 
 @needs("chromium")
-def test_the_dashboard_shows_30_gpus_and_html_as_text_and_says_when_it_has_lost_the_pool(pool):
-    flags = ["--disable-background-networking", "--disable-component-update"]
-    with urlopen(f"{pool.ops_url}/view") as response:
-        view = json.load(response)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
-        mishaps, urls = [], []
-        page.on("pageerror", lambda error: mishaps.append(error))
-        page.on("console", lambda message: mishaps.append(message.text))
-        page.on("request", lambda request: urls.append(request.url))
-        page.goto(pool.ops_url)
-        expect(page.locator("h1")).to_have_text("The SLA holds", timeout=30_000)
-        expect(page.locator(".model h3")).to_have_text(NAME)
-        assert (page.locator("main img").count(), page.locator(".chart").count()) == (0, 4)
+def test_the_dashboard_leads_from_60_models_to_30_gpus_by_keyboard_and_by_tap(pool):
+    pool.client().chat.completions.create(model=NAME, messages=LONG, max_tokens=1)
+    with dashboard(pool.ops_url) as page:
+        expect(page.locator("h1.warning")).to_have_text("A GPU is quarantined")
         assert [each.locator(".tile").count() for each in page.locator(".socket").all()] == [15, 15]
-        expect(page.locator(".tile.is-bad")).to_contain_text("#7quarantined")
-        expect(page.locator("#notices")).to_contain_text("#7: link")
+        expect(page.locator(".tile.is-critical")).to_contain_text("or try another slot")
         expect(page.locator("#events")).to_contain_text(f"#0: ready {NAME}")
-        page.set_viewport_size({"width": 340, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
-        assert not mishaps and all(url.startswith(pool.ops_url) for url in urls)
+        assert (page.locator("a.row").count(), page.locator("a.row:visible").count()) == (60, 10)
+        look(page, "overview")
 
-        expect(page.locator("#lost")).to_be_hidden()
-        page.route(
-            "**/view", lambda route: route.fulfill(json=view | {"status": view["status"] | {"problems": ["No disk."]}})
-        )
-        expect(page.locator("h1")).to_have_text("The pool has a problem", timeout=30_000)
-        page.route("**/view", lambda route: route.abort())
-        expect(page.locator("#lost")).to_contain_text("Lost the pool. These figures are from", timeout=30_000)
+        page.get_by_label("Find a model").fill("ONERROR")
+        expect(page.locator("a.row .name")).to_have_text(NAME)
+        for key in ("Tab", "Enter"):
+            page.keyboard.press(key)
+        detail = page.locator("dialog")
+        expect(detail.locator(".chart").first.locator(".key")).to_have_text(["standard tier", "target 2 s"])
+        assert detail.locator(".chart").first.locator(".time").count() >= 2
+        look(page, "model")
+        page.keyboard.press("Tab")
+        with page.expect_response("**/view?*"):  # A refresh keeps the focus.
+            pass
+        page.keyboard.press("Enter")
+        expect(detail.locator("h2")).to_have_text("GPU #0 ready")
+        expect(detail.locator(".replicas")).to_contain_text(NAME)
+        assert page.locator("main img, dialog img").count() == 0
+        page.keyboard.press("Escape")
+        expect(page.locator("a.row")).to_be_focused()
+
+        page.set_viewport_size(PHONE)
+        page.locator(".tile.is-critical").tap()
+        expect(detail.locator(".findings li").first).to_contain_text("link failedthe PCIe link")
+        look(page, "gpu")
+        page.go_back()
+        expect(detail).to_be_hidden()

@@ -1,94 +1,123 @@
-import { describeMachine, sockets } from "./gpus.js";
-import { clock, el, fill, percent, plural, prose, watts, whole } from "./dom.js";
-import { VERDICTS, modelRow, worstFirst } from "./models.js";
+// Follows the pool, and draws the page from each new view. The address's fragment names the open model or GPU.
 
-const REFRESH_MS = 2000;
-const TIMEOUT_MS = 4000;
-const HUES = 8;
-const LEVELS = { failed: "bad", error: "bad", warning: "warn" };
+import { charts } from "./chart.js";
+import { el, fill, pill, prose } from "./dom.js";
+import { clock, plural, severityOf, sum, watts, whole } from "./format.js";
+import { describeMachine, gpuPage, sockets } from "./gpus.js";
+import { modelCounts, modelList, modelPage } from "./models.js";
+import { verdictPanel } from "./verdict.js";
 
-const isUnhealthy = (tone) => tone === "bad" || tone === "warn";
+const TIMEOUT_MS = 6000; // The pool holds each answer for 2 s, and may wait another 2 s for its router.
+const PAUSE_MS = 1000;
+const LATEST_SPANS = 6;
 
-let updatedAt = null;
+const dialog = document.querySelector("dialog");
+const filter = document.getElementById("filter");
+const opened = (kind) => new URLSearchParams(location.hash.slice(1)).get(kind);
 
-async function refresh() {
-  const lost = document.getElementById("lost");
-  try {
-    const response = await fetch("view", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    show(await response.json());
-    updatedAt = Date.now() / 1000;
-    lost.hidden = true;
-  } catch {
-    lost.textContent = `Lost the pool${updatedAt ? `. These figures are from ${clock(updatedAt)}` : ""}. Trying again…`;
-    lost.hidden = false;
-    document.title = "Lost · gpu-pool";
+let view = null;
+let seenAt = null;
+let isLost = false;
+let request = null;
+
+async function follow() {
+  for (let wait = false; ; ) {
+    request = new AbortController();
+    try {
+      const query = new URLSearchParams({ model: opened("model") ?? "", ...(wait && { wait }) });
+      const signal = AbortSignal.any([request.signal, AbortSignal.timeout(TIMEOUT_MS)]);
+      const fresh = await (await fetch(`view?${query}`, { signal })).json();
+      [view, seenAt, isLost] = [fresh, Date.now() / 1000, false];
+      draw();
+    } catch (error) {
+      if (!request.signal.aborted) lose(error);
+    }
+    wait = !(isLost || request.signal.aborted);
+    if (isLost || view?.status.verdict.condition === "stopping") await new Promise((wake) => setTimeout(wake, PAUSE_MS));
   }
-  setTimeout(refresh, REFRESH_MS);
 }
 
-function show({ status, histories, notices, checks_passed, events }) {
-  const names = status.models.map((model) => model.name);
-  const hueOf = (name) => (name === null ? "" : `hue-${names.indexOf(name) % HUES}`);
-  const models = worstFirst(status.models);
-  const historyOf = (name) => Object.hasOwn(histories, name) && histories[name];
+// A view that cannot be drawn counts as lost too, so that an old verdict never stays on the page.
+function lose(error) {
+  isLost = true;
+  const hasStopped = view?.status.verdict.condition === "stopping";
+  const age = seenAt ? ` The figures below are from ${clock(seenAt)}.` : "";
+  const text = hasStopped ? `It was told to stop.${age}` : `This page gets no answer from it (${error.message}), and keeps trying.${age}`;
+  const cure = hasStopped
+    ? { advice: "Start it again.", command: "pool up" }
+    : { advice: "Ask the pool on its own host.", command: "pool status" };
+  const [condition, severity, headline] = hasStopped ? ["stopped", "neutral", "Stopped"] : ["lost", "critical", "Lost the pool"];
+  drawVerdict({ condition, severity, headline, concerns: [{ text, cure }] });
+}
 
-  document.querySelector("main").hidden = false;
+function drawVerdict(verdict) {
+  fill("verdict", verdictPanel(verdict));
+  document.title = `${verdict.headline} · gpu-pool`;
+  document.body.classList.toggle("stale", isLost);
+  document.body.classList.toggle("unsure", ["router_down", "stopping"].includes(verdict.condition));
+  const banner = document.getElementById("detail-banner");
+  banner.hidden = !document.body.matches(".stale, .unsure");
+  banner.textContent = `${verdict.headline}. These figures may be out of date.`;
+}
+
+function draw() {
+  const { status, notices, checks_passed, events, operations } = view;
+  const targets = [...new Set(status.models.map((model) => model.ttft_target_s))].sort((a, b) => a - b);
+  if (!isLost) drawVerdict(status.verdict);
+  document.getElementById("figures").hidden = false;
   document.getElementById("hardware").hidden = !status.gpus.length && !status.urls.length;
-  fill("address", el("code", "", `${status.url}/v1`), status.backend === "stub" && el("span", "pill quiet", "simulated"));
-  fill("summary", headline(status, models), el("div", "totals", totals(status)));
-  fill("models", models.map((model) => modelRow(model, historyOf(model.name), hueOf(model.name))));
+  fill("address", el("code", "", `${status.url}/v1`), status.backend === "stub" && pill("neutral", "simulated"));
+  fill("totals", totals(view));
+  fill("traffic", charts(view.history, view, targets));
+  fill("model-counts", modelCounts(status.models));
+  fill("models", modelList(status, filter.value));
   fill("machine", describeMachine(status));
-  fill("gpus", sockets(status, hueOf));
+  fill("gpus", sockets(status));
+  fill("operations", log(operations.map((it) => [it.phase, it.phase.replace("_", " "), `${it.name}: ${it.text}`]), "None yet."));
   fill("passed", `${plural(checks_passed, "check")} passed`);
-  fill("notices", lines(notices.map((it) => [it.level, it.level, `${it.subject}: ${it.text}`]), "No findings."));
-  fill("events", lines(events.map((it) => [it.level, clock(it.at), it.text]), "None yet."));
+  fill("notices", log(notices.map((it) => [it.level, it.level, `${it.subject}: ${it.text}`]), "No findings."));
+  fill("events", log(events.map((it) => [it.level, clock(it.at), it.text]), "None yet."));
+  drawDetail();
 }
 
-function headline(status, models) {
-  const unhealthy = models.filter((model) => isUnhealthy(VERDICTS[model.recent.verdict][1]));
-  const quarantined = status.gpus.filter((gpu) => gpu.state === "quarantined").map((gpu) => `#${gpu.index}`);
-  const [words, tone] = overall(status, models[0]?.recent.verdict);
-  document.title = `${words} · gpu-pool`;
-  const reasons = [
-    ...unhealthy.map((model) => `${model.name}: ${model.recent.why}.`),
-    ...status.problems,
-    status.bmc_problem,
-    quarantined.length && `In quarantine: ${quarantined.join(", ")}.`,
-  ].filter(Boolean);
-  return el("div", `panel headline is-${tone}`, el("h1", tone, words), reasons.map((text) => el("p", "", prose(text))));
+function drawDetail() {
+  if (!(opened("model") ?? opened("gpu"))) return dialog.close();
+  const model = view.status.models.find((it) => it.name === opened("model"));
+  const gpu = view.status.gpus.find((it) => it.id === opened("gpu"));
+  const missing = el("h2", { id: "detail-title" }, `The pool has no ${opened("model") ?? opened("gpu")}.`);
+  fill("detail", model ? modelPage(model, view) : gpu ? gpuPage(gpu, view) : missing);
+  if (!dialog.open) dialog.showModal();
 }
 
-function overall(status, worst) {
-  if (status.router_pid === null) return ["The router is not running", "bad"];
-  const [words, tone] = {
-    down: ["A model is down", "bad"],
-    broken: ["The SLA is broken", "bad"],
-    failing: ["Requests are failing", "bad"],
-    refusing: ["The SLA holds, by refusing requests", "warn"],
-    kept: ["The SLA holds", "good"],
-    idle: ["Ready, with no recent requests", "good"],
-    waiting: ["Starting", "quiet"],
-  }[worst];
-  return status.problems.length && !isUnhealthy(tone) ? ["The pool has a problem", "warn"] : [words, tone];
-}
-
-function totals({ models, gpus, power_w, tokens_per_joule }) {
-  const sum = (read) => models.reduce((total, model) => total + read(model), 0);
-  const ready = gpus.filter((gpu) => gpu.state === "ready").length;
-  const asked = sum((model) => model.recent.requests);
+function totals({ status: { models, gpus, batches, power_w, tokens_per_joule }, history, span_s }) {
+  const total = (field) => sum(models, (model) => model[field]);
+  const latest = (values) => sum(values.slice(-LATEST_SPANS)) / LATEST_SPANS;
+  const count = (state) => gpus.filter((gpu) => gpu.state === state).length;
+  const others = ["starting", "checking", "draining", "quarantined", "free"].filter(count).map((it) => `${count(it)} ${it}`);
   return [
-    ["Output tokens/s", whole(sum((model) => model.recent.output_tokens_per_s))],
-    ["Running", whole(sum((model) => model.in_flight))],
-    ["Refused", percent(asked ? sum((model) => model.recent.refused_share * model.recent.requests) / asked : null)],
-    ["GPUs ready", `${ready} of ${gpus.length}`],
-    ["GPU power", power_w === null ? "unknown" : watts(power_w)],
-    ["Tokens per joule", tokens_per_joule === null ? "unknown" : tokens_per_joule.toFixed(2)],
-  ].map(([name, value]) => el("div", "panel", el("span", "faint", name), el("b", "", value)));
+    ["Running now", whole(total("in_flight")), `${whole(total("waiting"))} waiting`],
+    ["Conversations now", whole(total("conversations")), "with room held for them"],
+    ["Output tokens/s", whole(latest(history.output_tokens_per_s)), `last ${LATEST_SPANS * span_s} s`],
+    ["Unfinished batches", whole(batches.unfinished), `${plural(batches.lines_left, "line")} left`],
+    gpus.length && ["GPUs ready", `${count("ready")} of ${gpus.length}`, others.join(", ")],
+    power_w !== null && ["GPU power now", watts(power_w), `${(tokens_per_joule ?? 0).toFixed(2)} tokens/J, last 5 min`],
+  ].map((it) => it && el("div", "panel", el("span", "faint", it[0]), el("b", "", it[1]), el("span", "faint", it[2])));
 }
 
-function lines(rows, otherwise) {
+function log(rows, otherwise) {
   if (!rows.length) return el("li", "faint", otherwise);
-  return rows.map(([level, label, text]) => el("li", "", el("span", `label ${LEVELS[level] ?? "faint"}`, label), el("span", "", prose(text))));
+  return rows.map(([word, label, text]) => el("li", "entry", el("small", severityOf(word), label), el("span", "", prose(text))));
 }
 
-refresh();
+filter.addEventListener("input", draw);
+window.addEventListener("hashchange", () => {
+  if (view) drawDetail();
+  dialog.scrollTop = 0;
+  if (dialog.open) dialog.querySelector("button").focus();
+  request.abort(); // The next view has the charts of the model that is open now.
+});
+dialog.addEventListener("close", () => {
+  if (location.hash && !dialog.open) history.pushState(null, "", location.pathname);
+});
+dialog.addEventListener("click", (event) => event.target === dialog && dialog.close()); // This is a click on the backdrop.
+follow();

@@ -1,36 +1,54 @@
 // Everything on the page is built here, from text nodes, so a name or log line is never parsed as HTML.
 
-export function el(tag, className, ...children) {
-  const node = document.createElement(tag);
-  node.className = className;
-  node.append(...children.flat().filter((child) => child || child === 0));
-  return node;
-}
+// `attributes` is an object, or a string of class names.
+export const el = (tag, attributes, ...children) => build(document.createElement(tag), attributes, children);
+export const svg = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-export function svg(tag, attributes, ...children) {
-  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat());
+function build(node, attributes, children) {
+  for (const [name, value] of Object.entries(typeof attributes === "string" ? { class: attributes } : attributes)) {
+    if (value !== "") node.setAttribute(name, value);
+  }
+  node.append(...children.flat(Infinity).filter(Boolean));
   return node;
 }
 
 // Renders the backticked commands in the pool's messages as code.
 export const prose = (text) => text.split("`").map((part, index) => (index % 2 ? el("code", "", part) : part));
 
-// Replaces an element's content only if it changed, so that the user can select and copy text.
+export const link = (kind, name, className, ...children) =>
+  el("a", { href: `#${new URLSearchParams({ [kind]: name })}`, class: className }, children);
+
+export const pill = (severity, words) => el("span", `pill ${severity}`, words.replaceAll("_", " "));
+
+// Takes pairs of a name and a value, and leaves out those whose value is empty.
+export const facts = (pairs) =>
+  el("dl", "facts", pairs.map(([name, value]) => value && el("div", "", el("dt", "", name), el("dd", "", value))));
+
+// Gives an element this content by changing only what differs, so that a refresh keeps the focus and the selection.
 export function fill(id, ...children) {
-  const node = document.getElementById(id);
-  const fresh = el("div", "", ...children);
-  if (fresh.innerHTML !== node.innerHTML) node.replaceChildren(...fresh.childNodes);
+  const focused = document.activeElement;
+  const target = focused.getAttribute("href");
+  const section = document.getElementById(id);
+  const hadFocus = target && section.contains(focused);
+  patch(section, el("div", "", children));
+  if (hadFocus && document.activeElement.getAttribute("href") !== target) {
+    section.querySelector(`a[href="${CSS.escape(target)}"]`)?.focus({ preventScroll: true }); // Its row has moved.
+  }
 }
 
-const known = (format) => (value) => (value === null || value === undefined ? "–" : format(value));
-
-export const whole = known((value) => Math.round(value).toLocaleString("en"));
-export const seconds = known((value) => `${value.toFixed(value < 10 ? 2 : 0)} s`);
-export const percent = known((share) => `${(100 * share).toFixed(share % 1 && (share < 0.1 || share > 0.99) ? 1 : 0)}%`);
-export const celsius = known((value) => `${Math.round(value)} °C`);
-export const watts = known((value) => (value < 1000 ? `${Math.round(value)} W` : `${(value / 1000).toFixed(1)} kW`));
-export const gibibytes = known((bytes) => `${Math.round(bytes / 2 ** 30)} GiB`);
-export const clock = (unixTime) => new Date(1000 * unixTime).toLocaleTimeString("en-GB");
-export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+function patch(parent, freshParent) {
+  const [olds, news] = [[...parent.childNodes], [...freshParent.childNodes]];
+  olds.slice(news.length).forEach((old) => old.remove());
+  news.forEach((fresh, index) => {
+    const old = olds[index];
+    if (!old) parent.append(fresh);
+    else if (old.isEqualNode(fresh)) return;
+    else if (old.nodeName !== fresh.nodeName || old instanceof Text) old.replaceWith(fresh);
+    else {
+      for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+      for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+      patch(old, fresh);
+    }
+  });
+}

@@ -47,6 +47,10 @@ class Adviser:
             self._next_gpus(neediest) if neediest else None,
         )
 
+    def paying_moves(self, now: float) -> Iterator[ProposedMove]:
+        """Yields the moves that would pay by the figures so far, best first."""
+        return self._as_moves(self._trades(self.demands(now)))
+
     def confirmed_moves(self, now: float) -> Iterator[ProposedMove]:
         trades = self._trades(self.demands(now)) if self._window_s(now) >= Cooldown.LEAST_S else []
         return chain(self._to_minimums(), self._as_moves(self._cooldown.confirmed(trades, now)))

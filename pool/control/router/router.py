@@ -42,7 +42,7 @@ SYNC_TIMEOUT_S = 2.0
 EXIT_S = 3.0
 TAKE_OVER_S = 6.0  # New requests wait while a new authority takes over.
 RETIRE_S = DEFAULT_DRAIN_S  # A retiring worker's streams get this long to finish.
-BOTTLENECK_SHOWN_S = 60.0
+SHOWN_S = 60.0  # A bottleneck or a restart is reported for this long.
 FULL_CORE = 0.9
 STALLED_S = 1.0  # An authority that has requests reports five times a second.
 
@@ -92,9 +92,21 @@ class Router:
         return next(filter(None, (each.problem for each in self._processes)), "")
 
     @property
+    def outage(self) -> str:
+        """The problem of a process that callers depend on, or else ""."""
+        return next(filter(None, (each.problem for each in self._live_path)), "")
+
+    @property
+    def last_restart(self) -> str:
+        """Says so if a process that callers depend on was replaced in the last minute."""
+        ended_at, how = max(each.last_exit for each in self._live_path)
+        unseen = "The figures may not show how long requests waited for its replacement."
+        return f"{how} {unseen}" if self._clock() < ended_at + SHOWN_S else ""
+
+    @property
     def bottleneck(self) -> str:
         """What to tell the operator if the router has lately been too slow for its requests, or else ""."""
-        if self._clock() >= self._shed_at + BOTTLENECK_SHOWN_S:
+        if self._clock() >= self._shed_at + SHOWN_S:
             return ""
         lead = "The router is the bottleneck: in the last minute it has refused or delayed requests."
         if self._was_authority_full:
@@ -239,8 +251,12 @@ class Router:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @property
+    def _live_path(self) -> list[AuthorityProcess | WorkerProcess]:
+        return [self.authority, *self.workers]
+
+    @property
     def _processes(self) -> list[AuthorityProcess | WorkerProcess]:
-        return [self.authority, *self.workers, *filter(None, [self._batch_runner])]
+        return [*self._live_path, *filter(None, [self._batch_runner])]
 
     @property
     def _active(self) -> list[WorkerProcess]:

@@ -1,0 +1,217 @@
+"""Judges one model by what its callers get. Refusals are judged too, since refusing everything would meet the SLA."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+from pool.admin.judging import cures
+from pool.admin.judging.cures import CapacityCures
+from pool.control.plane import ControlPlane
+from pool.domain.descriptions import describe_replica
+from pool.domain.replica import Replica, State
+from pool.domain.status import PACE_DROPPED, SlaVerdict
+from pool.domain.verdict import Concern, Condition, Cure, Verdict
+from pool.telemetry.traffic import LATEST_S, Incident, ModelTraffic, Span
+from router.protocol import Circuit, ModelSpec
+
+TOLERATED = 0.01
+MANY_REFUSED = 0.02
+FEW = 3  # Fewer misses than this in a few dozen requests are common even within the SLA.
+
+_SLA_VERDICTS = {
+    Condition.DOWN: SlaVerdict.DOWN,
+    Condition.STALLED: SlaVerdict.BROKEN,
+    Condition.BROKEN: SlaVerdict.BROKEN,
+    Condition.FAILING: SlaVerdict.FAILING,
+    Condition.REFUSING: SlaVerdict.REFUSING,
+}
+_FAILURES = {
+    Incident.LATE: (Condition.BROKEN, "first tokens took over {sla.ttft_s:g} s"),
+    Incident.OFF_PACE: (Condition.BROKEN, "streams were under {sla.tokens_per_s:g} tokens/s"),
+    Incident.FAILED: (Condition.FAILING, "requests failed or found no replica"),
+}
+
+
+class ModelJudge:
+    """The facts about one model at one moment, and the verdict that follows from them."""
+
+    def __init__(self, plane: ControlPlane, spec: ModelSpec, capacity: CapacityCures, now: float) -> None:
+        self.spec, self.traffic = spec, plane.traffic.models[spec.name]
+        self.load = plane.environment.router.model_load(spec.name)
+        self.recent, self.latest = self.traffic.recent(now), self.traffic.recent(now, LATEST_S)
+        self.ready_replicas = sum(replica.routable and not replica.calibrate for replica in spec.replicas)
+        self.on_demand = plane.state.loads_on_demand(spec.name)
+        self.pace_dropped = plane.environment.router.model_load(spec.base or spec.name).pace_dropped
+        self._plane, self._state, self._capacity, self._now = plane, plane.state, capacity, now
+        owner = spec.base or spec.name
+        self._replicas = [it for it in plane.state.replicas.values() if it.model == owner and not it.is_leaving]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if not self.ready_replicas:
+            return Verdict.of(self._absence(), Condition.WAITING)
+        concerns = *self._stall(), *self._failures(), *self._refusals(), *self._engines(), *self._others()
+        return Verdict.of(concerns, Condition.KEPT if self.recent.served else Condition.IDLE)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the model has replicas, and every one of them is down."""
+        return bool(self._replicas) and all(map(self._is_down, self._replicas))
+
+    @property
+    def sla_verdict(self) -> tuple[SlaVerdict, str]:
+        """The verdict in the fewer words that `recent.verdict` has, with its reason."""
+        if found := _SLA_VERDICTS.get(self.verdict.condition):
+            return found, self.verdict.concerns[0].text
+        if not self.ready_replicas:
+            return SlaVerdict.WAITING, self._why_absent
+        is_served = self.recent.served and self.verdict.condition is not Condition.REJECTING
+        return SlaVerdict.KEPT if is_served else SlaVerdict.IDLE, ""
+
+    @property
+    def detail(self) -> str:
+        """Why the model has no ready replica, and how it can get one."""
+        if self.ready_replicas:
+            return ""
+        return f"{self._why_absent}. {cure}" if (cure := self._cure_for_absence) else self._why_absent
+
+    def _concern(self, condition: Condition, text: str, cure: Cure | None = None) -> Concern:
+        return Concern(condition, text, cure, self.spec.name)
+
+    def _absence(self) -> Iterator[Concern]:
+        if self.has_failed or ((self.spec.listed or self.recent.unavailable) and not self.on_demand):
+            yield self._concern(Condition.DOWN, self._why_absent, self._cure_for_absence)
+        elif self.latest.unavailable:
+            cure = None if self._replicas else self._capacity.for_model(self.spec.name)
+            yield self._concern(Condition.PARTLY_READY, f"its callers get 503, because {self._why_absent}", cure)
+        else:
+            yield self._concern(Condition.WAITING, self._why_absent, self._cure_for_absence)
+        yield from () if self.has_failed else self._engines()
+
+    @cached_property
+    def _why_absent(self) -> str:
+        state, spec, downloader = self._state, self.spec, self._plane.context.downloader
+        if reason := (state.paused | state.desired.catalog.unservable).get(spec.name):
+            return reason
+        if spec.base and (adapter := state.desired.catalog.adapters.get(spec.name)):
+            if reason := state.adapter_failure(adapter):
+                return reason
+            if not downloader.path(adapter):
+                return downloader.progress(adapter)
+        return next(map(_describe_trouble, filter(self._is_down, self._replicas)), spec.unavailable_reason)
+
+    @cached_property
+    def _cure_for_absence(self) -> Cure | None:
+        state, name = self._state, self.spec.base or self.spec.name
+        if down := next(filter(self._is_down, self._replicas), None):
+            return self._cure_for(down)
+        is_unplaced = state.started and not self.spec.placed
+        if is_unplaced and (name in state.desired.shortfalls() or state.budget_problems_for(name)):
+            return self._capacity.for_model(name)
+        return None
+
+    def _stall(self) -> Iterator[Concern]:
+        """A request is counted when it ends, so only the open requests show that callers are getting nothing now."""
+        load = self.load
+        is_open = max(load.in_flight - load.flex_in_flight, load.stalled)
+        if load.stalled and 2 * load.stalled >= is_open:
+            text = f"{load.stalled:,} of {is_open:,} open requests are overdue for a token"
+            busiest = max(self._replicas, key=lambda it: it.load.silent_s if it.load and it.in_flight else 0)
+            if not self.spec.sla.enforce:
+                cure = cures.FOR_NO_ADMISSION
+            elif load.waiting >= load.stalled:
+                cure = self._capacity.for_model(self.spec.name)
+            else:
+                cure = cures.for_engine(busiest)
+            yield self._concern(Condition.STALLED, text, cure)
+
+    def _failures(self) -> Iterator[Concern]:
+        """Judges the last 30 s too, so that five good minutes cannot hide a failure that has just begun."""
+        for incident, (condition, what) in _FAILURES.items():
+            (count, out_of), (new, new_out_of) = (self._tally(incident, span) for span in (self.recent, self.latest))
+            if count > out_of * (TOLERATED if count >= FEW else 10 * TOLERATED):
+                text = f"{count:,} of {out_of:,} {what}{_age(self.traffic, incident, self._now)}"
+            elif new >= FEW and new > new_out_of * 10 * TOLERATED:
+                text = f"{new:,} of {new_out_of:,} {what} in the last {LATEST_S:g} s"
+            else:
+                continue
+            is_unguarded = condition is Condition.BROKEN and not self.spec.sla.enforce
+            cure = cures.FOR_NO_ADMISSION if is_unguarded else cures.for_request(self.traffic.last[incident].id)
+            yield self._concern(condition, text.format(sla=self.spec.sla), cure)
+
+    def _tally(self, incident: Incident, span: Span) -> tuple[int, int]:
+        """Returns how many requests had the incident, and how many could have had it."""
+        if incident is Incident.FAILED:  # A model on demand answers 503 while it loads.
+            return span.failed + span.unavailable * (not self.on_demand), span.ended - span.rejected
+        return (span.late, span.judged) if incident is Incident.LATE else (span.off_pace, span.paced)
+
+    def _refusals(self) -> Iterator[Concern]:
+        recent, asked = self.recent, self.recent.admitted + self.recent.refused
+        if recent.refused <= MANY_REFUSED * asked:
+            return
+        too_long = f"got 400, because their prompts were too long to start within {self.spec.sla.ttft_s:g} s"
+        causes: dict[Incident, tuple[str, Callable[[], Cure | None]]] = {
+            Incident.NO_ROOM: ("found no room", self._cure_for_overload),
+            Incident.TOO_LONG: (too_long, lambda: cures.FOR_LONG_PROMPTS),
+            Incident.SHED: ("got 429, because the router itself was overloaded", lambda: cures.FOR_BOTTLENECK),
+            Incident.DIVERTED: ("went to a fallback while it had no replica", lambda: None),
+        }
+        for rank, (cause, count) in enumerate(recent.refusals.most_common()):
+            if not rank or count > MANY_REFUSED * asked:
+                (what, cure), age = causes[cause], _age(self.traffic, cause, self._now)
+                text = f"{count:,} of {asked:,} requests {what}{age}"
+                yield self._concern(Condition.REFUSING, text, None if age else cure())
+
+    def _cure_for_overload(self) -> Cure:
+        if any((it.ready_at or 0) > self.traffic.last[Incident.NO_ROOM].at for it in self._replicas):
+            return Cure("A replica has become ready since then, which may be enough.")
+        return self._capacity.for_model(self.spec.name)
+
+    def _engines(self) -> Iterator[Concern]:
+        for replica in () if self.spec.base else self._replicas:
+            if (is_down := self._is_down(replica)) or replica.circuit is not Circuit.CLOSED:
+                condition, desired = Condition.ENGINE_DOWN if is_down else Condition.CIRCUIT_OPEN, replica.desired
+                gpu = next(iter(desired.gpus), None)
+                cure = self._cure_for(replica)
+                yield Concern(condition, _describe_trouble(replica), cure, replica.model, desired.label, gpu)
+
+    def _others(self) -> Iterator[Concern]:
+        if not (self.latest.served or self.load.in_flight) and (found := rejections(self.traffic, self.latest)):
+            yield self._concern(Condition.REJECTING, *found)
+        if self.pace_dropped and not self.spec.base:
+            yield self._concern(Condition.NOTE, PACE_DROPPED)
+
+    def _is_down(self, replica: Replica) -> bool:
+        """Whether the replica is out of service because something failed, and not merely because it is starting."""
+        if replica.desired.endpoint:
+            return replica.has_been_checked and not replica.is_ready
+        has_failed = replica.is_failing or replica.crash or self._download_failure(replica)
+        return bool(has_failed) or replica.state is State.UNRESPONSIVE
+
+    def _download_failure(self, replica: Replica) -> bool:
+        weights = replica.desired.spec.weights
+        return replica.state is State.PENDING and bool(self._plane.context.downloader.failure(weights))
+
+    def _cure_for(self, replica: Replica) -> Cure:
+        if not replica.desired.endpoint and self._download_failure(replica):
+            return Cure("The download is tried again, and its log has the details.", "pool logs download")
+        return cures.for_engine(replica)
+
+
+def rejections(traffic: ModelTraffic, latest: Span) -> tuple[str, Cure] | None:
+    """Describes the requests that got no answer through their callers' own doing, if there are more than a few."""
+    if latest.rejected < FEW:
+        return None
+    last = traffic.last[Incident.REJECTED]
+    cause = f"got the error {last.code}" if last.code else "was left by its client"
+    text = f"no request was answered in the last {LATEST_S:g} s; {latest.rejected:,} ended early, and the last {cause}"
+    return text, Cure("The request log has them all.", "pool logs requests")
+
+
+def _describe_trouble(replica: Replica) -> str:
+    return f"the replica at {replica.desired.location}: {describe_replica(replica)}"
+
+
+def _age(traffic: ModelTraffic, incident: Incident, now: float) -> str:
+    """Says when the trouble was last seen, so that a figure of five minutes does not look current."""
+    ago_s = now - traffic.last[incident].at
+    return "" if ago_s < LATEST_S else f", but none in the last {f'{ago_s // 60:g} min' if ago_s >= 60 else '30 s'}"
