@@ -20,7 +20,7 @@ class Model:
         """Raises a 400 if the model cannot take a request of this kind."""
         self.check_route(request.route)
         if request.media:
-            request.media.check(self.spec.media_domains, is_shared=request.demand.caller is not None)
+            request.media.check(self.spec.media_domains, has_key=request.demand.caller is not None)
 
     def check_route(self, route: Route) -> None:
         spec = self.spec

@@ -89,15 +89,15 @@ class Outbox(Generic[Sent]):
 
     def __init__(self, send: Callable[[list[Sent]], None]) -> None:
         self._send = send
-        self._batch: list[Sent] = []
+        self._messages: list[Sent] = []
         self._loop = asyncio.get_running_loop()
 
     def add(self, message: Sent) -> None:
-        if not self._batch:
+        if not self._messages:
             self._loop.call_soon(self.flush)
-        self._batch.append(message)
+        self._messages.append(message)
 
     def flush(self) -> None:
-        if batch := self._batch:
-            self._batch = []
-            self._send(batch)
+        if messages := self._messages:
+            self._messages = []
+            self._send(messages)

@@ -1,4 +1,4 @@
-"""Every error that the router returns, in the shape of OpenAI's errors."""
+"""The API's error type, in the shape of OpenAI's errors, and the errors that several modules share."""
 
 import math
 from collections.abc import Iterable
@@ -70,6 +70,11 @@ class Fault(Enum):
     BUSY = auto()  # its queue is full
     MOVED = auto()  # the router took the request away from a replica that is draining or slow
     DECLINED = auto()  # the engine lacks the route, or did not continue an answer in the way that it was asked to
+
+    @property
+    def earns_retry(self) -> bool:
+        """Whether the pool now owes the request another attempt. An engine that was only busy never took it."""
+        return self is not Fault.BUSY
 
 
 class EngineError(Exception):
@@ -144,7 +149,7 @@ def over_quota(term: bytes, limit: str, retry_after_s: float) -> ApiError:
 
 
 def over_budget(budget_nano: int, month_ends_at: float, date: float) -> ApiError:
-    """It has the code of a rate limit, because programs already rely on that."""
+    """Returns the 429 for a spent monthly budget. Its code stays that of a rate limit, as programs rely on that."""
     message = (
         f"This API key has spent its budget of ${dollars(budget_nano)} for this month. This is not a rate limit: "
         f"requests are refused until {utc(month_ends_at)}, or until the operator raises the budget."

@@ -18,7 +18,7 @@ from router.messages import Configure, Hello, Open, Ping, Pong, Pool, Progress, 
 from router.protocol import KeySpec
 from router.session import Session
 
-PROGRESS_S = 0.02  # the longest that a watched stream's chunk count waits for a batch; less than an engine step
+PROGRESS_S = 0.02  # the longest that a watched stream's chunk count waits to be sent; less than an engine step
 MAX_OUTAGE_S = 15.0  # with no authority for longer, requests get a 503 instead of waiting
 TURNS_TO_END = 4  # the turns of the event loop from a request's last byte, or its client's leaving, to its Close
 
@@ -37,7 +37,7 @@ class AuthorityLink:
         self._clock = clock
         self._numbers = itertools.count()
         self._channel: Channel[list[ToAuthority], list[ToWorker]] | None = None
-        self._outbox = Outbox(self._send_batch)
+        self._outbox = Outbox(self._send_messages)
         self.send = self._outbox.add
         self._chunks: dict[int, int | None] = {}
         self._lost = asyncio.Event()
@@ -51,7 +51,7 @@ class AuthorityLink:
     async def run(self) -> None:
         while True:
             self._lost.clear()
-            channel: Channel[list[ToAuthority], list[ToWorker]] = Channel(list[ToWorker], self._on_batch)
+            channel: Channel[list[ToAuthority], list[ToWorker]] = Channel(list[ToWorker], self._on_messages)
             await channel.connect(await self._dial())
             self.flush()  # these messages were for the last authority
             self._channel, sessions = channel, list(self.sessions.values())
@@ -76,7 +76,7 @@ class AuthorityLink:
 
     def flush(self) -> None:
         self._outbox.flush()
-        self._send_batch([])
+        self._send_messages([])
 
     def enforce_deadline(self, now: float) -> None:
         if now >= self._give_up_at:
@@ -91,17 +91,17 @@ class AuthorityLink:
         if self._channel:
             self._channel.close()
 
-    def _send_batch(self, batch: list[ToAuthority]) -> None:
+    def _send_messages(self, messages: list[ToAuthority]) -> None:
         if self._chunks:
-            batch, self._chunks = [Progress(self._chunks), *batch], {}
-        if batch and self._channel:
-            self._channel.send(batch)
+            messages, self._chunks = [Progress(self._chunks), *messages], {}
+        if messages and self._channel:
+            self._channel.send(messages)
 
-    def _on_batch(self, batch: list[ToWorker] | None) -> None:
-        if batch is None:
+    def _on_messages(self, messages: list[ToWorker] | None) -> None:
+        if messages is None:
             return self._on_loss()
         self.is_up, self.heard_at, self._give_up_at = True, self._clock(), math.inf
-        for message in batch:
+        for message in messages:
             if isinstance(message, (Configure, Pool, SendProbe)):
                 self._on_news(message)
             elif isinstance(message, Ping):

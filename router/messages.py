@@ -87,7 +87,7 @@ class Load(Struct, array_like=True, frozen=True):
 
 
 class Hello(_Message):
-    """Begins a link's first batch. The rest of that batch restores the requests that an earlier authority admitted."""
+    """A link's first message. Those that are sent with it restore the requests that an earlier authority admitted."""
 
     pid: int
 

@@ -40,7 +40,7 @@ from router.messages import (
     Watch,
 )
 from router.protocol import ANYONE, KeySpec
-from router.tenants.headers import Levels, limit_lines
+from router.tenants.headers import Levels, limit_headers
 
 
 class Link(Protocol):
@@ -85,9 +85,9 @@ class Session:
         return self.link.sessions.get(self.number) is self
 
     @property
-    def limit_lines(self) -> bytes:
+    def limit_headers(self) -> bytes:
         """The x-ratelimit headers, by the authority's last answer."""
-        return limit_lines(self._key, self._levels)
+        return limit_headers(self._key, self._levels)
 
     async def open(self) -> None:
         """Takes a share of the key's limits, or raises the 429. Without this call, the first question takes it."""
@@ -131,7 +131,8 @@ class Session:
         self.attempt, self._answer = self.attempt + 1, None
         details = error.fault, str(error), Error.of(error.for_caller), down_at, fingerprint, can_retry, rest
         self.link.send(Fail(self.number, self.attempt, replica, *details))
-        demand = replace(rest or self._submit.demand, is_retry=True, avoided=frozenset([replica]))
+        is_retry = self._submit.demand.is_retry or error.fault.earns_retry
+        demand = replace(rest or self._submit.demand, is_retry=is_retry, avoided=frozenset([replica]))
         self._question = self._submit = replace(self._submit, attempt=self.attempt, demand=demand, is_shed=False)
 
     async def abandon(self) -> Abandoned:

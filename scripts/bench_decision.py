@@ -4,6 +4,7 @@
 Every prompt has 2,000 tokens. Half are a system prompt that all replicas have cached, and the rest are unique.
 """
 
+import argparse
 import itertools
 import statistics
 import sys
@@ -22,6 +23,7 @@ TARGET_US = 100
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     admission, now, fresh = Admission(), 0.0, itertools.count(100)
     replicas = [ReplicaSpec(str(index), "", "", "") for index in range(REPLICAS)]
     running: deque[Ticket] = deque()

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Writes a month of 10 million requests through the real ledger, and times `pool usage`. It needs 2 GB of disk."""
 
+import argparse
 import os
 import random
 import subprocess
@@ -34,6 +35,7 @@ def fill(path: Path) -> None:
             book.write(entries)
 
 
+argparse.ArgumentParser(description=__doc__).parse_args()
 with tempfile.TemporaryDirectory() as folder:
     fill(path := Path(folder, "ledger.db"))
     print(f"{REQUESTS:,} requests of {KEYS} keys to {MODELS} models take {path.stat().st_size / 1e9:.2f} GB.")

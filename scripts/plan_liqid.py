@@ -3,6 +3,7 @@
 .venv/bin/python scripts/plan_liqid.py
 """
 
+import argparse
 from bisect import bisect_left
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def row(model: str, gpus: int, users: int, published: int, ours: Plan) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Model | GPUs | Users | LIQID, measured | Plan, projected | Error | GPUs simulated |")
     for gpus, published in SMALL.tokens_per_s.items():
         row("7B FP4", gpus, USERS_PER_GPU * gpus, published, plan("7b-fp4", users=USERS_PER_GPU * gpus, gpus=gpus))

@@ -7,6 +7,7 @@ VLLM_PYTHON is a Python that has the wheel's dependencies. It needs no GPU. The 
 with which tests/models/test_versions.py checks the same command lines without a download.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -78,6 +79,10 @@ def record(python: str, wheel: Path) -> tuple[str, dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("python", metavar="VLLM_PYTHON")
+    parser.add_argument("wheels", metavar="WHEEL", type=Path, nargs="+")
+    options = parser.parse_args()
     known = json.loads(RECORD.read_text()) if RECORD.exists() else {}
-    known |= dict(record(sys.argv[1], Path(wheel)) for wheel in sys.argv[2:])
+    known |= dict(record(options.python, wheel) for wheel in options.wheels)
     RECORD.write_text(json.dumps(known, indent=1, sort_keys=True) + "\n")

@@ -8,9 +8,9 @@ def assert_settled(admission, replicas=()):
         assert not (lines.tickets or lines.streams or lines.peak_context or lines.adapters or replica.live)
         assert all(outlook.paused_at is not None for outlook in replica.holds.outlooks.values())
         assert (replica.in_flight, replica.streams, replica.answer_tokens, replica.peak_context) == (0, 0, 0, 0)
-        assert (replica.prefilling, replica.batch.flights, replica.progress._delayed | replica.unmetered) == (
+        assert (replica.prefilling, replica.decoding.flights, replica.progress._delayed | replica.unmetered) == (
             [],
             {},
             set(),
         )
-        assert (replica.batch.streams, replica.batch.sentinels, replica.batch.context(1)) == (0, 0, 0)
+        assert (replica.decoding.streams, replica.decoding.sentinels, replica.decoding.context(1)) == (0, 0, 0)

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -17,6 +18,12 @@ def pytest_asyncio_loop_factories(config, item):
 def pytest_collection_modifyitems(items):
     """Starts the slowest files first. Otherwise one worker would still be running them while the other idles."""
     items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.parent.name not in ("system", "admission")))
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking every imported module again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Runs a pool in processes of its own, and drives it as an operator would."""
 
 import contextlib
+import importlib
 import json
 import os
 import signal
@@ -32,6 +33,11 @@ def eventually(condition, timeout_s=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
+
+
+def anthropic_sdk():
+    """Imports it only in the test processes that use it, because that takes two seconds."""
+    return importlib.import_module("anthropic")
 
 
 def _heed_ctrl_c():

@@ -73,7 +73,7 @@ class AdminClient:
         """Starts an operation and yields its updates, until it ends or the pool stops. Hanging up cancels it."""
         # Defaults are left out, so that a running pool of an earlier version takes any request that it knows.
         status, body = None, json.dumps(given_fields(request))
-        with self._request("POST", "operations?follow=true&attached=true", body) as (response, sock):
+        with self._request("POST", "operations?attached=true", body) as (response, sock):
             sock.settimeout(None)  # An operation may be silent for a long time.
             with contextlib.suppress(http.client.IncompleteRead, ConnectionError, msgspec.DecodeError):
                 for line in response:

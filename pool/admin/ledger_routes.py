@@ -23,8 +23,10 @@ def ledger_routes(pool: RunningPool) -> APIRouter:
             with ledger.connected(pool.folder.ledger) as reader:
                 return query(reader)
 
-        await pool.refresh()
-        if pool.ledger_writer.is_behind:  # An invoice must not come out short without a word.
+        # An invoice must not come out short without a word.
+        if not await pool.refresh():
+            raise PoolError("The pool's router did not answer, so the ledger may lack its last requests. Try again.")
+        if pool.ledger_writer.is_behind:
             raise PoolError(pool.ledger_writer.problem)
         return await asyncio.to_thread(run)
 

@@ -7,7 +7,8 @@ import os
 from pool.admin.judging.cures import CapacityCures
 from pool.admin.judging.models import ModelJudge
 from pool.admin.judging.pool import Parts, judge
-from pool.admin.view import View, view_of
+from pool.admin.view import View
+from pool.admin.view_builder import view_of
 from pool.control.main import RunningPool
 from pool.control.plane import ControlPlane
 from pool.control.snapshot import model_specs, with_replicas

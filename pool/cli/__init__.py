@@ -1,6 +1,5 @@
 """The `pool` command. Each command imports what it needs when it runs, so that the light ones start quickly."""
 
-import math
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -10,17 +9,20 @@ import typer
 
 from pool.cli import keys
 from pool.cli.bench_options import BenchOptions
-from pool.cli.common import Json, state_folder, with_options_of
+from pool.cli.common import Json, amount, state_folder, with_options_of
 from pool.cli.output import printable
 from pool.cli.usage import UsageOptions, show_usage
 from pool.config.locations import Locations
 from pool.control.operations.messages import AddGpu, Apply, Move, RemoveGpu, Request, Restart, Upgrade
 from pool.domain.desired import DEFAULT_DRAIN_S
+from pool.engines.stub.faults import EngineFault
 from pool.errors import PoolError, UsageError
-from pool.node.hardware.simulated import MAX_GPUS, PLANTABLE
+from pool.node.hardware.simulated import MAX_GPUS, Fault
 
 app = typer.Typer(
-    help="Serve a catalog of models at one address, with one vLLM replica on each GPU.",
+    help="Serve many models from one host's GPUs at one OpenAI-compatible address. To try it with no GPU, run "
+    "`pool up --stub 4`.",
+    epilog="POOL_STATE_DIR names the folder of the pool that a command acts on.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,19 +31,27 @@ app = typer.Typer(
 )
 
 Gpu = Annotated[str, typer.Argument(help="A GPU's id, index or PCI address.")]
-Force = Annotated[
-    bool,
-    typer.Option("--force", help="Go on even if a model is left with no replica, and call off the pool's own change."),
-]
+_CANCELS = "Cancel any automatic change, such as a rebalancing, instead of waiting for it."
+Force = Annotated[bool, typer.Option("--force", help=f"Go on even if a model is left with no replica. {_CANCELS}")]
 Drain = Annotated[
     float,
-    typer.Option(metavar="SECONDS", min=0, max=86400, help="How long running requests get before they are ended."),
+    amount("SECONDS", 0, 86400, "How long running requests get to finish. The rest move to another replica, or end."),
 ]
 Plants = Annotated[
     list[str] | None,
-    typer.Option("--plant", metavar="INDEX=FAULT", help=f"Give a simulated GPU a fault: {', '.join(PLANTABLE)}."),
+    typer.Option(
+        "--plant",
+        metavar="INDEX=FAULT",
+        help="With --stub, give GPUs a fault, as in 0=narrow-link, 0=hang@30 (after 30 s) or 0,1=corrupt-copies. "
+        f"The faults of the hardware are {', '.join(Fault)}. "
+        f"`pool up` also takes those of an engine: {', '.join(EngineFault)}.",
+    ),
 ]
-Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalog.  [default: ./models.toml]")]
+_DEFAULT_CATALOG = "[default: $POOL_CONFIG, ./models.toml, or the shipped catalog]"
+Catalog = Annotated[Path | None, typer.Option(metavar="FILE", help=f"The catalog of models.  {_DEFAULT_CATALOG}")]
+CatalogIfStopped = Annotated[
+    Path | None, typer.Option(metavar="FILE", help=f"The catalog to use if no pool is running.  {_DEFAULT_CATALOG}")
+]
 
 
 def _count(meaning: str) -> typer.models.OptionInfo:
@@ -56,8 +66,6 @@ def _locations(config: Path | None) -> Locations:
 def _change(kind: type[Request], as_json: bool, **fields: Any) -> None:
     from pool.cli.operations import change
 
-    if math.isnan(fields.get("drain_s", 0)):
-        raise UsageError("--drain takes a number of seconds.")
     change(state_folder(), kind(**fields), as_json)
 
 
@@ -77,14 +85,17 @@ def _options(
 @app.command()
 def up(
     stub: Annotated[int | None, _count("Use N simulated GPUs and the stub engine.")] = None,
-    cpu: Annotated[int | None, _count("Use N slots that run a CPU build of vLLM.")] = None,
+    cpu: Annotated[int | None, _count("Use N CPU slots in place of GPUs. It needs a CPU build of vLLM.")] = None,
     host: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="The API's address.  [default: 127.0.0.1]")
     ] = None,
     port: Annotated[int | None, typer.Option(metavar="P", help="The API's port; 0 picks one.  [default: 8000]")] = None,
-    ops_port: Annotated[int | None, typer.Option(metavar="P", help="The ops port.  [default: 8001]")] = None,
+    ops_port: Annotated[
+        int | None,
+        typer.Option(metavar="P", help="The port of the dashboard, the metrics and the admin API.  [default: 8001]"),
+    ] = None,
     allow_anonymous: Annotated[
-        bool, typer.Option("--allow-anonymous", help="Listen beyond loopback although the pool has no key.")
+        bool, typer.Option("--allow-anonymous", help="Allow a --host beyond loopback although no API key exists.")
     ] = False,
     config: Catalog = None,
     plants: Plants = None,
@@ -113,7 +124,7 @@ def stub(
 
 @app.command()
 def down(as_json: Json = False) -> None:
-    """Let running requests finish, then stop the pool."""
+    """Stop the pool. Running requests get drain_s, 30 s by default, to finish."""
     from pool.cli.running import stop_pool
 
     stop_pool(state_folder(), as_json)
@@ -123,12 +134,12 @@ def down(as_json: Json = False) -> None:
 def status(
     wait: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=0, max=86400, help="Wait until every engine is ready; exit 1 if not."),
+        amount("SECONDS", 0, 86400, "Wait until every engine is ready; exit 1 if not."),
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the SLA, the GPUs and events.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep showing the dashboard in the terminal.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show each GPU and each model."""
+    """Show the verdict on the pool, each GPU and each model."""
     from pool.cli.running import show_status
     from pool.cli.watch import keep_showing
 
@@ -165,7 +176,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new lines.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show an engine's log, also after the pool has stopped."""
+    """Show the log of an engine, or of another part of the pool. Needs no running pool."""
     from pool.cli.log_view import show_log
 
     show_log(state_folder(), gpu, lines, follow, as_json)
@@ -173,7 +184,7 @@ def logs(
 
 @app.command()
 def gpus(config: Catalog = None, as_json: Json = False) -> None:
-    """List the host's GPUs, and the free ones in the chassis of [fabric]. Needs no running pool."""
+    """List the GPUs of the host, and of its LIQID chassis. Needs no running pool."""
     from pool.cli.inventory import show_gpus
 
     show_gpus(_locations(config), as_json)
@@ -183,7 +194,7 @@ def gpus(config: Catalog = None, as_json: Json = False) -> None:
 def check(
     stub: Annotated[int | None, _count("Check N simulated GPUs.")] = None,
     cpu: Annotated[int | None, _count("Run the probe on N CPU slots.")] = None,
-    config: Catalog = None,
+    config: CatalogIfStopped = None,
     plants: Plants = None,
     as_json: Json = False,
 ) -> None:
@@ -203,15 +214,12 @@ def selftest(
     models: Annotated[
         list[str] | None, typer.Option("--model", metavar="NAME", help="A model; it may be repeated.  [default: all]")
     ] = None,
-    seconds: Annotated[float, typer.Option(metavar="S", min=1, max=600, help="The length of each run of load.")] = 20,
+    seconds: Annotated[float, amount("S", 1, 600, "The length of each load test.")] = 20,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even if the pool has traffic.")] = False,
-    config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The catalog to report on if no pool runs.  [default: ./models.toml]"),
-    ] = None,
+    config: CatalogIfStopped = None,
     as_json: Json = False,
 ) -> None:
-    """Prove a running pool on its hardware: answers, tools, caches, speed and sensors. Exits 1 if a check fails."""
+    """Test a running pool's answers, speed and hardware. Exits 1 if a check fails."""
     from pool.cli.selftest import Options, selftest
 
     selftest(_locations(config), Options(models or [], seconds, report, yes, as_json))
@@ -242,14 +250,14 @@ def add_gpu(
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Its model.  [default: the one that needs it most]")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Call off the pool's own change, instead of waiting.")] = False,
+    force: Annotated[bool, typer.Option("--force", help=_CANCELS)] = False,
     attach: Annotated[
-        bool, typer.Option("--attach", help="First take a GPU from the LIQID chassis of [fabric].")
+        bool, typer.Option("--attach", help="First take a GPU from the LIQID chassis that models.toml names.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what --attach would do.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check a GPU, load a model on it, and return once it serves. Ctrl-C leaves the pool as it was."""
+    """Check a GPU, and load a model on it. Returns once it serves. Ctrl-C cancels that, but detaches no GPU."""
     _change(AddGpu, as_json, gpu=gpu, model=model, force=force, attach=attach, dry_run=dry_run)
 
 
@@ -298,13 +306,13 @@ def apply(
 
 @app.command()
 def upgrade(as_json: Json = False) -> None:
-    """Take up the installed version of gpu-pool. No model is reloaded, and no request fails."""
+    """Switch the running pool to the installed version. No model is reloaded, and no request fails."""
     _change(Upgrade, as_json)
 
 
 @app.command()
 def advise(as_json: Json = False) -> None:
-    """Say which GPU should move to another model, and what one more GPU would add."""
+    """Suggest GPU moves, and the best use of one more GPU."""
     from pool.cli.advise import show_advice
 
     show_advice(state_folder(), as_json)
@@ -336,7 +344,7 @@ def audit(
     lines: Annotated[int, typer.Option("--lines", "-n", metavar="N", min=1, max=10**6, help="How many changes.")] = 100,
     as_json: Json = False,
 ) -> None:
-    """Show the last changes to the keys and the pool, and who made each. Needs no running pool."""
+    """Show who changed the keys and the pool. Needs no running pool."""
     from pool.cli.admin import show_audit
 
     show_audit(lines, subject, as_json)
@@ -344,7 +352,11 @@ def audit(
 
 @app.command()
 def backup(file: Annotated[Path, typer.Argument(help="The zip file to write.")], as_json: Json = False) -> None:
-    """Copy the keys, the ledger, the files, the batches and the placement into one file. The pool may be running."""
+    """Copy the pool's state into one zip file. The pool may be running.
+
+    The file holds the keys, the admin token, the ledger, the files, the batches and the placement. It does not hold
+    models.toml or the logs.
+    """
     from pool.cli.admin import back_up
 
     back_up(file, as_json)
@@ -371,7 +383,12 @@ def fit(
     model: Annotated[str, typer.Argument(help="A catalog name, a Hub id, a folder, or a size such as 72b-fp8.")],
     context: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=100_000_000, help="Tokens in a session.  [default: as it is served]"),
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=100_000_000,
+            help="Tokens in one conversation.  [default: its context_length, or the longest that fits]",
+        ),
     ] = None,
     card: Annotated[
         str, typer.Option(metavar="NAME", help="A GPU type's name, a size such as 96GB, or host.")

@@ -27,13 +27,15 @@ def show_advice(state: StateFolder, as_json: bool) -> None:
         for it in advice.models
     ]
     say_table(("MODEL", "GPUS", "BUSY", "WORK REFUSED", "LATE", "LOAD TIME"), rows)
-    few = ", which is too little to go by: the GPUs changed then" if advice.window_s < Cooldown.LEAST_S else ""
+    few = (
+        ", since the GPUs last changed, which is too short to be reliable" if advice.window_s < Cooldown.LEAST_S else ""
+    )
     say(f"\nProjected from the last {advice.window_s} s{few}.\n{_move(advice)}\n{_next_gpu(advice)}")
 
 
 def _move(advice: Advice) -> str:
     if (move := advice.move) is None:
-        return "No move would pay."
+        return "No move would gain more than it costs."
     how = _how(advice, f"move {move.gpu} {shlex.quote(move.model)}")
     gained = f"it would gain {move.tokens_per_s:,.0f} output tokens/s"
     lost = f"{' and '.join(move.donors) or move.from_model} would lose {move.lost_tokens_per_s:,.0f}"

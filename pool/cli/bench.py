@@ -34,6 +34,8 @@ COMPARED = RequestSpec(2048, 128)
 # The rate for each replica is about five times what a 70B replica can serve. The runs together take under a minute.
 COMPARED_RATE, COMPARED_S = 4.5, 20.0
 
+PRESET_USERS = {Preset.THROUGHPUT: [128], Preset.LONG_ANSWERS: [8, 64], Preset.INTERACTIVE: []}
+
 TUNED_REPLICAS, TUNED_S = 4, 120  # a larger or longer run is cut to this to tune its cap, which takes many simulations
 
 Runner = Callable[[Point], Awaitable[Run]]
@@ -57,6 +59,7 @@ class _Bench:
         self._bars = bars
         self._traffic, self._points = _traffic(options), _points(options, options.stub_replicas)
         self._sla = Sla()
+        self._carried: list[tuple[int, str]] = []  # The users and the label of each run of a search that passed.
         shapes = self._traffic.shapes
         if options.trace and not shapes[-1].at and any(not point.users for point in self._points):
             raise UsageError(f"All requests in {options.trace} have one timestamp. Replay it with --concurrency.")
@@ -123,7 +126,12 @@ class _Bench:
         return tune(trial, self._sla.ttft_s)
 
     async def _sweep(self, run_at: Runner) -> None:
-        runs = [await run_at(point) for point in self._points] or await series.search(run_at)
+        async def try_at(point: Point) -> Run:
+            if (run := await run_at(point)).summary.is_carried:
+                self._carried.append((point.users or 0, run.summary.label))
+            return run
+
+        runs = [await run_at(point) for point in self._points] or await series.search(try_at)
         self.runs += runs
 
     async def _send(self, target: live.Target, side: str, point: Point) -> Run:
@@ -131,14 +139,13 @@ class _Bench:
         return _judged(_label(side, point), samples, self._traffic, self._sla)
 
     def _report(self, source: Source, model: str, replicas: int | None) -> Report:
-        carried = [run.summary.label for run in self.runs if run.summary.is_carried]
         return Report(
             source=source,
             model=model,
             replicas=replicas,
             ttft_target_s=self._sla.ttft_s,
             tokens_per_s=self._sla.tokens_per_s,
-            highest_carried=carried[-1] if carried and not self._points else None,
+            highest_carried=max(self._carried)[1] if self._carried else None,
             runs=[run.summary for run in self.runs],
         )
 
@@ -176,7 +183,7 @@ def _traffic(options: BenchOptions) -> Traffic:
 def _points(options: BenchOptions, replicas: int) -> list[Point]:
     """Returns the load of each run. The list is empty for the `interactive` preset, which searches for its loads."""
     if options.preset:
-        return [Point(users) for users in {"throughput": [128], "long-answers": [8, 64]}.get(options.preset, [])]
+        return list(map(Point, PRESET_USERS[options.preset]))
     if options.concurrency is not None:
         return [Point(int(each)) for each in numbers("--concurrency", options.concurrency, series.MAX_USERS, True)]
     if options.rate is not None:

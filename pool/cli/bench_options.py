@@ -1,6 +1,5 @@
 """The options of `pool bench`."""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pool.bench.sessions import LEAST_CONTEXT, MOST_TURNS
+from pool.cli.common import amount
 from pool.errors import UsageError
 
 MAX_POINTS = 32
@@ -29,7 +29,7 @@ class BenchOptions:
     \b
     Presets:
       throughput    concurrency 128
-      interactive   the highest concurrency that keeps both targets with at most 1% refused or flex
+      interactive   the highest concurrency that meets --ttft and --pace, with at most 1% refused, failed or flex
       long-answers  128 tokens in and 2,048 out, at concurrency 8 and 64
       agents        coding agents' runs of many turns, with the SDKs' retries
     """
@@ -38,7 +38,9 @@ class BenchOptions:
     compare: Annotated[
         bool, Option("--compare", help="Overload temporary stub engines, with admission off, on, and a tuned cap.")
     ] = False
-    simulate: Annotated[bool, Option("--simulate", help="Run admission and the stub in virtual time.")] = False
+    simulate: Annotated[
+        bool, Option("--simulate", help="Simulate a pool in virtual time. Needs no pool and no GPU.")
+    ] = False
     url: Annotated[
         list[str] | None,
         Option("--url", metavar="URL", help="An address; repeat it to compare.  [default: the running pool]"),
@@ -47,19 +49,43 @@ class BenchOptions:
         str | None,
         Option(metavar="NAME", help="The model.  [default: the first that generates; llama-3.3-70b for a stub]"),
     ] = None
-    api_key_env: Annotated[str | None, Option(metavar="NAME", help="The variable that holds the key.")] = None
+    api_key_env: Annotated[
+        str | None, Option(metavar="NAME", help="The environment variable that holds the API key.")
+    ] = None
     input_tokens: Annotated[
-        int | None, Option("--input", metavar="N", min=1, max=10**6, help="Tokens in a prompt.  [default: 2048]")
+        int | None,
+        Option(
+            "--input", metavar="N", min=1, max=10**6, help="Tokens in a prompt.  [default: 2048; 128 for long-answers]"
+        ),
     ] = None
     output_tokens: Annotated[
-        int | None, Option("--output", metavar="N", min=1, max=10**6, help="Tokens in an answer.  [default: 256]")
+        int | None,
+        Option(
+            "--output",
+            metavar="N",
+            min=1,
+            max=10**6,
+            help="Tokens in an answer.  [default: 256; 128 with --compare; 2048 for long-answers]",
+        ),
     ] = None
     trace: Annotated[Path | None, Option(metavar="FILE", help="An Azure CSV or Mooncake JSONL trace to replay.")] = None
-    concurrency: Annotated[str | None, Option(metavar="N,...", help="Closed-loop users.  [default: 8]")] = None
-    rate: Annotated[str | None, Option(metavar="R,...", help="Open-loop requests a second.")] = None
+    concurrency: Annotated[
+        str | None,
+        Option(
+            metavar="N,...",
+            help="Requests kept open, in one run for each number.  [default: 8, if nothing else sets the load]",
+        ),
+    ] = None
+    rate: Annotated[
+        str | None,
+        Option(
+            metavar="R,...",
+            help="New requests a second. A list makes one run for each.  [default with --compare: 4.5 a replica]",
+        ),
+    ] = None
     runs_per_minute: Annotated[
         str | None,
-        Option(metavar="R,...", help="For agents: new runs a minute.  [default: 5; simulated, 1 on 4 replicas]"),
+        Option(metavar="R,...", help="For agents: new runs a minute.  [default: 5; simulated, 0.25 a replica]"),
     ] = None
     turns: Annotated[
         int | None,
@@ -78,22 +104,22 @@ class BenchOptions:
     ] = None
     seconds: Annotated[
         float | None,
-        Option(
-            metavar="S",
-            min=1,
-            max=86400,
-            help="The length of each run.  [default: 30, or more for long answers and agents]",
+        amount(
+            "S",
+            1,
+            86400,
+            "How long to send requests, or to start agents' runs.  [default: 30; 20 with --compare; "
+            "120 with --simulate; more for long answers and agents]",
         ),
     ] = None
-    unstreamed: Annotated[
-        float, Option(metavar="SHARE", min=0, max=1, help="The share of requests that are not streamed.")
-    ] = 0
-    flex: Annotated[float, Option(metavar="SHARE", min=0, max=1, help="The share sent as flex.")] = 0
+    unstreamed: Annotated[float, amount("SHARE", 0, 1, "The share of requests that are not streamed.")] = 0
+    flex: Annotated[float, amount("SHARE", 0, 1, "The share of requests in the flex tier, which waits for room.")] = 0
     ttft: Annotated[
-        float | None, Option(metavar="S", min=0.001, max=10**6, help="The TTFT target.  [default: the model's]")
+        float | None, amount("S", 0.001, 10**6, "The target time to first token.  [default: the model's; 2 with --url]")
     ] = None
     pace: Annotated[
-        float | None, Option(metavar="R", min=0, max=10**6, help="The pace target, in tokens/s; 0 for none.")
+        float | None,
+        amount("R", 0, 10**6, "The target tokens/s of each stream; 0 for none.  [default: the model's; 30 with --url]"),
     ] = None
     replicas: Annotated[
         int | None, Option(metavar="N", min=1, max=64, help="Replicas for --simulate [4] and --compare [2].")
@@ -118,13 +144,10 @@ class BenchOptions:
             "Use --concurrency or --rate, not both.": self.concurrency and self.rate,
             "A preset sets the load. Leave it out, or --concurrency and --rate.": self.preset
             and (self.concurrency or self.rate),
-            "A trace has its own lengths. Leave out --input and --output.": self.trace
+            "A trace has its own lengths. Leave out --input, --output and the long-answers preset.": self.trace
             and (self.input_tokens or self.output_tokens or self.preset is Preset.LONG_ANSWERS),
             "--simulate and --compare use stub engines of their own. Leave out --url.": own_engines and self.url,
             "--replicas is for --simulate and --compare.": self.replicas and not own_engines,
-            "A number was expected, not nan.": any(
-                math.isnan(each or 0) for each in (self.seconds, self.unstreamed, self.flex, self.ttft, self.pace)
-            ),
         }
         if self.plot:
             is_known = self.plot.suffix.lower() in PLOT_SUFFIXES

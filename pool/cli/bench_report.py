@@ -69,7 +69,7 @@ def _say_tables(title: str, report: Report, searched: bool) -> None:
         if cap := run.cap:
             say(f"\n{run.label}: {cap.requests} open on each replica, and a queue of up to {cap.wait_s:g} s.")
     if searched:
-        say(f"\nThe highest load that keeps both targets with at most 1% refused: {report.highest_carried or 'none'}.")
+        say(f"\nThe highest load that keeps both targets with at most 1% unserved: {report.highest_carried or 'none'}.")
 
 
 def _figures(run: Summary) -> dict[str, str | None]:

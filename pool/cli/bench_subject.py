@@ -65,6 +65,8 @@ async def servers(options: BenchOptions) -> Servers:
     targets = [live.Target(url, options.model, _api_key(options), options.ignore_eos) for url in urls]
     for target in targets:
         await target.prepare()
+    if len(models := dict.fromkeys(str(target.model) for target in targets)) > 1:
+        raise UsageError(f"The addresses list different models first: {', '.join(models)}. Name one with --model.")
     own = [it for it in (status.models if status else ()) if targets[0].model in (it.name, *it.aliases)]
     return Servers(targets, _aimed(Sla(True, own[0].ttft_target_s, own[0].tokens_per_s) if own else Sla(), options))
 

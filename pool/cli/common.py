@@ -1,6 +1,7 @@
 """Helpers that several commands share."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Annotated, NamedTuple, get_type_hints
 
@@ -15,6 +16,20 @@ from pool.errors import PoolError
 from pool.store.folder import StateFolder
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def amount(metavar: str, least: float, most: float, meaning: str) -> typer.models.OptionInfo:
+    """Returns an option that takes a number within a range. Typer's own check of the range lets NaN through."""
+
+    def refuse_nan(value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            raise typer.BadParameter("it takes a number, not nan.")
+        return value
+
+    option: typer.models.OptionInfo = typer.Option(
+        metavar=metavar, min=least, max=most, help=meaning, callback=refuse_nan
+    )
+    return option
 
 
 def with_options_of(options: type) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -9,7 +9,7 @@ import typer
 from pool.cli.output import say, say_json, say_table
 from pool.config import models_file
 from pool.config.locations import Locations
-from pool.config.schema import MAX_GPUS_PER_REPLICA
+from pool.config.vllm_flags import MAX_GPUS_PER_REPLICA
 from pool.errors import UsageError
 from pool.planning.hosts import card_named
 from pool.planning.subject import Finder, Origin, Subject

@@ -20,11 +20,11 @@ _TERMS = {  # by the name of the option
 }
 
 F = TypeVar("F", bound=Form)
-Name = Annotated[str, Argument(help="The name of the key's owner, as the ledger shows it.")]
+Name = Annotated[str, Argument(help="The key's name, such as acme, by which the ledger knows it.")]
 
 
 @dataclass(frozen=True)
-class TermOptions:
+class CreateOptions:
     name: Name
     models: Annotated[
         list[str] | None,
@@ -33,12 +33,26 @@ class TermOptions:
     rpm: Annotated[int | None, Option(metavar="N", min=1, max=MAX_RATE, help="Requests a minute.")] = None
     tpm: Annotated[int | None, Option(metavar="N", min=1, max=MAX_RATE, help="Tokens a minute, in and out.")] = None
     concurrency: Annotated[int | None, Option(metavar="N", min=1, max=MAX_RATE, help="Requests at once.")] = None
-    budget: Annotated[float | None, Option(metavar="USD", min=0, max=MAX_USD, help="For each month, in UTC.")] = None
-    credit: Annotated[
-        float | None, Option(metavar="USD", min=0, max=MAX_USD, help="Make it prepaid, with this balance.")
+    budget: Annotated[
+        float | None,
+        Option(metavar="USD", min=0, max=MAX_USD, help="The most that it may spend in a calendar month (UTC)."),
     ] = None
-    expires: Annotated[str | None, Option(metavar="WHEN", help="Such as 30d, 12h or 2027-03-01T12:00, in UTC.")] = None
-    weight: Annotated[float | None, Option(metavar="W", min=0.01, max=1000, help="Its share under overload.")] = None
+    credit: Annotated[
+        float | None,
+        Option(
+            metavar="USD",
+            min=0,
+            max=MAX_USD,
+            help="Make it prepaid, and set its balance. `pool keys credit` adds to a balance.",
+        ),
+    ] = None
+    expires: Annotated[
+        str | None, Option(metavar="WHEN", help="When it stops working, such as 30d, 12h or 2027-03-01T12:00 (UTC).")
+    ] = None
+    weight: Annotated[
+        float | None,
+        Option(metavar="W", min=0.01, max=1000, help="Its share under overload, against other keys. A new key has 1."),
+    ] = None
     tier: Annotated[str | None, Option(metavar="standard|flex", help="flex waits for room, instead of a 429.")] = None
     always_usage: Annotated[bool, Option("--always-usage", help="End every stream with usage, for OpenRouter.")] = False
     as_json: Json = False
@@ -53,8 +67,11 @@ class TermOptions:
 
 
 @dataclass(frozen=True)
-class NewTermOptions(TermOptions):
-    clear: Annotated[list[str] | None, Option(metavar="OPTION", help="An option to drop, such as rpm.")] = None
+class SetOptions(CreateOptions):
+    clear: Annotated[
+        list[str] | None,
+        Option(metavar="OPTION", help="A setting to remove, such as rpm or budget. It may be repeated."),
+    ] = None
 
     def _given(self) -> dict[str, Any]:
         if unknown := set(self.clear or ()) - _TERMS.keys():

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pool.cli.common import Json, known_models, refresh_pool, state_folder, with_options_of
-from pool.cli.key_terms import Name, NewTermOptions, TermOptions, checked
+from pool.cli.key_terms import CreateOptions, Name, SetOptions, checked
 from pool.cli.output import say, say_json, say_table
 from pool.domain.status import Status
 from pool.domain.vllm_versions import SHARED_CACHE
@@ -34,9 +34,9 @@ _UNCONFIRMED = "The change is stored, but the running pool has not confirmed it,
 
 
 @app.command(help="Make a key, and show it once. From the first key on, every request needs one.")
-@with_options_of(TermOptions)
+@with_options_of(CreateOptions)
 def create(name: str, as_json: bool, **given: Any) -> None:
-    terms = TermOptions(name, **given).terms()
+    terms = CreateOptions(name, **given).terms()
     _give_secret((editor := _editor()).create(name, terms), as_json)
     if not as_json:
         first = " From now on, the pool refuses requests that have no key." if len(editor.all()) == 1 else ""
@@ -44,9 +44,9 @@ def create(name: str, as_json: bool, **given: Any) -> None:
 
 
 @app.command("set", help="Change a key's settings. Those that you leave out stay.")
-@with_options_of(NewTermOptions)
+@with_options_of(SetOptions)
 def change(name: str, as_json: bool, **given: Any) -> None:
-    if not (terms := NewTermOptions(name, **given).terms()).given():
+    if not (terms := SetOptions(name, **given).terms()).given():
         raise UsageError("Give something to change, such as --rpm 600 or --clear budget.")
     if terms.credit_usd is not None:
         refresh_pool()  # A balance is set against all that has been spent by now.
@@ -62,7 +62,7 @@ def rotate(
     ] = "0s",
     as_json: Json = False,
 ) -> None:
-    """Give a key a new secret, and show it once. Its terms, credit, files and stored responses stay."""
+    """Give a key a new secret, and show it once. Its settings, credit, files and stored responses stay."""
     _give_secret(key := _editor().rotate(name, checked(Rotation, {"overlap": overlap})), as_json)
     if not as_json:
         old = f"works until {key['overlap_ends_at']}" if key["overlap_ends_at"] else "is refused from now on"
@@ -78,7 +78,7 @@ def credit(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Add prepaid credit. From its first credit on, a key is refused whenever that is spent."""
+    """Add prepaid credit. From then on, the key is refused whenever its balance is used up."""
     top_up = checked(TopUp, {"usd": usd, "id": payment})
     refresh_pool()  # A first credit counts from all that has been spent by now.
     _warn(key := _editor().add_credit(name, top_up), refresh_pool(_UNCONFIRMED))
@@ -104,7 +104,7 @@ def revoke(name: Name, as_json: Json = False) -> None:
 
 @app.command("list")
 def show(as_json: Json = False) -> None:
-    """Show each key's settings, what it has spent in this month, and its credit."""
+    """Show each key's settings, spending this month, and credit."""
     status = refresh_pool()
     with ledger.reading(state_folder().ledger):  # Opening the ledger warns of any damage to it.
         sums = Spending(state_folder().ledger).sums()
@@ -140,9 +140,9 @@ def _warn(key: Row, status: Status | None) -> None:
     if known := known_models(status):
         for name in (name for name in key["models"] or () if name not in known.owners):
             say(f"Warning: {known.where} has no model {name!r}.{did_you_mean(name, known.owners)}", aside=True)
-        limit = "a budget" if key["budget_usd"] is not None else key.get("credit_usd") is not None and "credit"
-        if limit and (free := ", ".join(known.unpriced)):
-            say(f"Warning: these have no price in {known.where}, so they cost nothing of {limit}: {free}.", aside=True)
+        is_limited = key["budget_usd"] is not None or key.get("credit_usd") is not None
+        if is_limited and (free := ", ".join(known.unpriced)):
+            say(f"Warning: these have no price in {known.where}, so they use no budget or credit: {free}.", aside=True)
 
 
 def _say_keys(rows: list[dict[str, Any]]) -> None:

@@ -83,7 +83,7 @@ def _agent_row(runs: AgentSummary) -> list[object]:
 
 def _totals(plan: Plan) -> Iterator[str]:
     hosts = f" in {plan.hosts} hosts" * (plan.hosts > 1)
-    partly = ", without the models that have none" * any(each.gpus is None for each in plan.models)
+    partly = ", not counting the models that no number can serve" * any(each.gpus is None for each in plan.models)
     yield f"GPUs     {plan.gpus} x {plan.card}{hosts}{partly} (projected)"
     yield f"Output   {plan.output_tokens_per_s:,.0f} tokens/s (projected)"
     if plan.power_kw is None:

@@ -1,6 +1,5 @@
 """`pool status` and `pool down`."""
 
-import math
 import os
 import signal
 import time
@@ -9,7 +8,7 @@ from pool.admin.client import AdminClient, NotRunningError, OlderPoolError
 from pool.cli.output import say, say_json, say_table
 from pool.domain.status import GpuStatus, ModelStatus, Status, UrlStatus
 from pool.domain.verdict import Severity
-from pool.errors import PoolError, UsageError
+from pool.errors import PoolError
 from pool.node.child import is_running
 from pool.store.folder import StateFolder
 from router.protocol import Circuit
@@ -51,8 +50,6 @@ def gpus_by_warning(gpus: list[GpuStatus]) -> dict[str, str]:
 
 
 def _when_ready(state: StateFolder, wait_s: float) -> Status:
-    if math.isnan(wait_s):
-        raise UsageError("--wait takes a number of seconds.")
     deadline = time.monotonic() + wait_s
     while True:
         try:

@@ -27,7 +27,9 @@ _totals_of = operator.itemgetter(*TOTALS)
 class UsageOptions:
     """Show requests, tokens and cost from the ledger. Needs no running pool."""
 
-    by: Annotated[str, Option(metavar="GROUPS", help="Any of key, model, day, tier and sla.")] = DEFAULT_GROUPS
+    by: Annotated[str, Option(metavar="GROUPS", help="Group by any of key, model, day, tier and sla, with commas.")] = (
+        DEFAULT_GROUPS
+    )
     month: Annotated[str | None, Option(metavar="YYYY-MM", help="Only this month.")] = None
     since: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The first day, in UTC.")] = None
     until: Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The last day.")] = None

@@ -29,13 +29,19 @@ from pool.config.values import (
     Words,
     is_loopback,
 )
-from pool.config.vllm_flags import OFFLOAD_FLAGS, flag_value, flag_values, mentions, reject_reserved
+from pool.config.vllm_flags import (
+    MAX_GPUS_PER_REPLICA,
+    OFFLOAD_FLAGS,
+    flag_value,
+    flag_values,
+    mentions,
+    reject_reserved,
+)
 from router import protocol
 from router.protocol import Sla, Task
 from router.units import nano_of
 
 MAX_MODELS = 1000
-MAX_GPUS_PER_REPLICA = 64
 _ADAPTER_KEYS = ("base", "source", "revision", "aliases", "price", "fallbacks")
 _ENGINE_KEYS = {"min_gpus", "max_gpus", "gpus_per_replica", "gpu_share", "vllm", "vllm_args", "env"}
 

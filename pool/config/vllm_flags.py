@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 # vLLM enforces a thinking budget with the strings that open and close reasoning, which these parsers do not have.
 PARSERS_WITHOUT_BUDGET = (None, "openai_gptoss", "granite", "hunyuan_a13b", "minimax_m2_append_think", "muse_glimmer")
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # The values that --max-lora-rank takes.
-DEFAULT_ADAPTER_RANK = 64  # The pool's own default for that flag.
+MAX_GPUS_PER_REPLICA = 64
+POOL_MAX_LORA_RANK = 64  # The pool's own default for that flag.
 OFFLOAD_FLAGS = ("--kv-transfer-config", "--kv-offloading-size", "--kv-offloading-backend")
 # Each of these is a whole flag, and so does not abbreviate the longer flag that starts with it.
 WHOLE_FLAGS = {
@@ -53,7 +55,7 @@ _PARALLEL = {
 
 def flag_value(args: Sequence[str], flag: str) -> str | None:
     """Returns a flag's last value: "" if the flag has no value, and None if the flag is absent."""
-    values = _last_values(args, flag)
+    values = _last_values(tuple(args), flag)
     return None if values is None else next(iter(values), "")
 
 
@@ -67,7 +69,7 @@ def flag_number(args: Sequence[str], flag: str) -> int | None:
 
 def flag_values(args: Sequence[str], flag: str) -> list[str]:
     """Returns the values of a flag that takes several."""
-    return list(filter(None, _last_values(args, flag) or ()))
+    return list(filter(None, _last_values(tuple(args), flag) or ()))
 
 
 def mentions(args: Sequence[str], flag: str) -> bool:
@@ -95,11 +97,12 @@ def reject_reserved(args: list[str]) -> list[str]:
     return args
 
 
-def _last_values(args: Sequence[str], flag: str) -> list[str] | None:
+@lru_cache(maxsize=4096)  # Every snapshot asks again for the same flags of the same engines.
+def _last_values(args: tuple[str, ...], flag: str) -> tuple[str, ...] | None:
     for index in reversed(range(len(args))):
         if _spells(args[index], flag):
             _, equals, value = args[index].partition("=")
-            return [value] if equals else list(takewhile(lambda arg: not _FLAG.match(arg), args[index + 1 :]))
+            return (value,) if equals else tuple(takewhile(lambda arg: not _FLAG.match(arg), args[index + 1 :]))
     return None
 
 

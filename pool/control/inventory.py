@@ -12,7 +12,6 @@ from pool.domain.desired import Availability, DesiredState
 from pool.domain.host_budget import HostBudget
 from pool.domain.pool_state import PoolState
 from pool.node.hardware.host import Host
-from pool.node.hardware.simulated import StubHost
 
 # A scan can miss a GPU. So a GPU with a replica is dropped only once the scans have missed it for this long, and its
 # replica is not ready.
@@ -36,14 +35,12 @@ class Inventory:
         self._measure = measure
         self._clock = clock
         self._seen_at = dict.fromkeys(state.gpus, clock())
-        self._stub_count = (state.desired.stub_gpus or (len(state.gpus),))[0]
         self._lock = asyncio.Lock()
 
     async def scan(self) -> None:
         state = self._state
         async with self._lock:
-            if isinstance(self.host, StubHost):
-                self.host.count = state.desired.stub_gpus[1] if state.desired.stub_gpus else self._stub_count
+            self.host.plug_in_stubs(state.desired.stub_gpus)
             found, now = {gpu.id: gpu for gpu in await asyncio.to_thread(self.host.gpus)}, self._clock()
             for gpu in found:
                 if gpu not in state.gpus and state.desired.availability(gpu) is Availability.NEW:

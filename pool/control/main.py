@@ -66,7 +66,7 @@ class RunningPool:
         self.key_watcher = KeyWatcher(folder.keys, self.ledger_writer)
         self.audit = AuditWriter(folder.audit)
         self.responses = ResponseStore(
-            folder.responses, lambda: state.config.pool, takeover.responses() if takeover else b""
+            folder.responses, lambda: state.committed_config.pool, takeover.responses() if takeover else b""
         )
         self.router: Router = Router(
             holdings,
@@ -143,7 +143,7 @@ class RunningPool:
             await self._shut_down()
 
     async def refresh(self) -> bool:
-        """Returns True once the router has the keys of keys.json, and the ledger has every request that has ended."""
+        """Rereads the keys, and writes every ended request to the ledger. Returns False if the router is silent."""
         await self.key_watcher.refresh()
         is_synced = await self.plane.sync_router() or self.stopping.is_set() or await self.plane.sync_router()
         await self.batches.bill()
@@ -167,7 +167,7 @@ class RunningPool:
         every(STEP_S, "Ray's driver", lambda _: state.has_managed_models and cluster.driver.run())
         every(STEP_S / 2, "Starting engines through Ray", self._launcher.publish)
         every(STEP_S, "Reading the keys", lambda _: self.key_watcher.refresh())
-        every(0.4, "Writing the ledger", lambda now: self.ledger_writer.step(now, state.config.pool))
+        every(0.4, "Writing the ledger", lambda now: self.ledger_writer.step(now, state.committed_config.pool))
         clock = self.ledger_writer.spending.clock  # Its date does not leap ahead, which would delete everything.
         every(0.4, "Running batches", self.batches.step)
         every(60, "Deleting expired files", lambda _: self.batches.sweep(clock.earliest))

@@ -1,8 +1,8 @@
 """Resolves the models of a catalog into engine specs, and assigns them to GPUs. This may ask the Hub and vLLM."""
 
+import asyncio
 import contextlib
 import logging
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +18,7 @@ from pool.domain.desired import DesiredReplica, Endpoint, Placement, new_replica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.gpu import Gpu
 from pool.domain.kv_tiers import KvTiers
+from pool.domain.pool_state import PoolState
 from pool.domain.traits import Traits
 from pool.domain.vllm_build import UNASKED, Build
 from pool.domain.vllm_versions import KV_TIERS_SINCE, name_of
@@ -26,6 +27,7 @@ from pool.engines.vllm import command, remote_code
 from pool.engines.vllm.tasks import task_of
 from pool.errors import PoolError, UsageError
 from pool.node import vllm_inquiry
+from pool.node.child import inherited_variables
 from pool.node.weights import adapters, hub, traits
 from pool.scheduling.layout import Layout
 from pool.scheduling.placement import place
@@ -37,7 +39,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 log = logging.getLogger(__name__)
 
 
-class RefusedError(PoolError):
+class CannotPlaceError(PoolError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(f"{name} cannot take the GPU: {reason}.")
 
@@ -63,19 +65,26 @@ def url_replicas(catalog: Catalog) -> list[DesiredReplica]:
 
 
 def resolve(catalog: Catalog, name: str, gpu: Gpu) -> EngineSpec:
-    """Returns a model's engine spec, or raises RefusedError if the model cannot run on this GPU."""
+    """Returns a model's engine spec, or raises CannotPlaceError if the model cannot run on this GPU."""
     if name not in catalog.specs:
         program = command.program(catalog.config, name, catalog.backend)  # A missing vLLM is not this model's fault.
         try:
             catalog.specs[name] = _examine(catalog, name, program, gpu)
         except PoolError as error:
             catalog.unservable[name] = str(error)
-            raise RefusedError(name, str(error)) from None
+            raise CannotPlaceError(name, str(error)) from None
         _resolve_adapters(catalog, catalog.specs[name])
     elif problem := catalog.specs[name].fit_error(gpu):
-        raise RefusedError(name, problem)
+        raise CannotPlaceError(name, problem)
     catalog.unservable.pop(name, None)
     return catalog.specs[name]
+
+
+async def resolve_in(state: PoolState, name: str, gpu: Gpu) -> EngineSpec:
+    """Resolves a model for a GPU of a running pool. The largest GPU decides whether the model can be served at all."""
+    catalog = state.desired.catalog
+    await asyncio.to_thread(resolve, catalog, name, _largest([gpu, *state.available_gpus()]))
+    return resolve(catalog, name, gpu)
 
 
 def assign(
@@ -97,8 +106,12 @@ def assign(
         wanted = {*(placement.model for placement in placed), *gathering}
         if (unresolved := next((it for it in servable if it in wanted and it not in catalog.specs), None)) is None:
             return [DesiredReplica(catalog.specs[it.model], it.gpus, id=it.id or new_replica_id()) for it in placed]
-        with contextlib.suppress(RefusedError):
-            resolve(catalog, unresolved, max(empty.gpus, key=lambda gpu: gpu.memory_bytes or 0))
+        with contextlib.suppress(CannotPlaceError):
+            resolve(catalog, unresolved, _largest(empty.gpus))
+
+
+def _largest(gpus: Sequence[Gpu]) -> Gpu:
+    return max(gpus, key=lambda gpu: gpu.memory_bytes or 0)
 
 
 def _examine(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> EngineSpec:
@@ -139,8 +152,9 @@ def _build_of(catalog: Catalog, name: str, program: list[str], gpu: Gpu) -> Buil
     config, own = catalog.config, catalog.config.models[name].env
     if (key := (*program, *sorted(own.items()))) not in catalog.builds:
         log.info("Asking %s for its version and its flags", program[0])
-        inherited = {key: value for key, value in os.environ.items() if key not in config.secret_variables}
-        catalog.builds[key] = build = vllm_inquiry.ask(program, command.environment(inherited, own, gpu))
+        catalog.builds[key] = build = vllm_inquiry.ask(
+            program, command.environment(inherited_variables(config.secret_variables), own, gpu)
+        )
         if build.version:
             log.info("It is %s.", build.name)
         elif not build.flags:

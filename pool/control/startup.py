@@ -12,7 +12,6 @@ from pool.domain.desired import DesiredReplica, DesiredState, new_replica_id
 from pool.domain.pool_state import PoolState
 from pool.errors import PoolError
 from pool.node.hardware.host import Host
-from pool.node.hardware.simulated import StubHost
 from pool.node.preflight.checks import OnProgress
 from pool.node.preflight.report import Level, Report
 from pool.scheduling.layout import Layout
@@ -22,10 +21,7 @@ from pool.store.desired_state import StoredState
 
 def initial_state(catalog: Catalog, stored: StoredState, host: Host) -> PoolState:
     """Returns the state before preflight, in which each stored replica is only a reservation. It blocks."""
-    stub_gpus = stored.stub_gpus
-    if isinstance(host, StubHost):  # The same `--stub N` is the same host, so it still has the GPUs that were added.
-        stub_gpus = stub_gpus if stub_gpus and stub_gpus[0] == host.count else None
-        host.count = stub_gpus[1] if stub_gpus else host.count
+    stub_gpus = stored.stub_gpus if host.plug_in_stubs(stored.stub_gpus) else None
     gpus = {gpu.id: gpu for gpu in host.gpus()}
     reserved = (*stored.reserved, *stored.replicas)  # A model that could not run last time has the older claim.
     desired = stored.restored(catalog, tuple(resolver.url_replicas(catalog)))

@@ -23,7 +23,6 @@ Change = Callable[[DesiredState], DesiredState]
 
 class StateWriter:
     def __init__(self, state: PoolState, save: Callable[[StoredState], Awaitable[None]]) -> None:
-        self.earlier: list[DesiredState] = []  # The values before each staged change. The first is the committed one.
         self._state = state
         self._save = save
         self._on_disk: StoredState | None = None  # None while the file's contents are not known.
@@ -32,22 +31,22 @@ class StateWriter:
     async def stage(self, change: Change) -> None:
         """Makes a changed value current, and keeps the earlier value for a rollback. If it raises, nothing changed."""
         async with self._lock:
-            earlier, desired = [*self.earlier, self._state.desired], change(self._state.desired)
+            earlier, desired = [*self._state.earlier, self._state.desired], change(self._state.desired)
             await self._write(earlier, desired)
-            self.earlier, self._state.desired = earlier, desired
+            self._state.earlier, self._state.desired = earlier, desired
 
     async def commit(self, finish: Change) -> None:
         """Makes the current value the one that a restart begins from, and forgets the earlier values."""
         async with self._lock:
-            if self.earlier:
+            if self._state.earlier:
                 desired = replace(finish(self._state.desired), drain=Drain())
                 await self._write([], desired)
-                self.earlier, self._state.desired = [], desired
+                self._state.earlier, self._state.desired = [], desired
 
     async def restore_earlier(self, drain: Drain) -> None:
         """Makes the most recent earlier value current again. This cannot fail."""
         async with self._lock:
-            self._state.desired = replace(self.earlier.pop(), drain=drain)
+            self._state.desired = replace(self._state.earlier.pop(), drain=drain)
 
     async def amend(self, change: Change) -> None:
         """Records a fact that no rollback may undo, such as a quarantine, by changing the earlier values too.
@@ -55,15 +54,15 @@ class StateWriter:
         A faulty GPU must leave service even on a full disk. So a failed save is left for `flush` to repeat.
         """
         async with self._lock:
-            earlier, desired = list(map(change, self.earlier)), change(self._state.desired)
+            earlier, desired = list(map(change, self._state.earlier)), change(self._state.desired)
             with contextlib.suppress(SaveError):
                 await self._write(earlier, desired)
-            self.earlier, self._state.desired = earlier, desired
+            self._state.earlier, self._state.desired = earlier, desired
 
     async def flush(self) -> None:
         """Brings the file up to date after a rollback or a failed save."""
         async with self._lock:
-            await self._write(self.earlier, self._state.desired)
+            await self._write(self._state.earlier, self._state.desired)
 
     async def _write(self, earlier: list[DesiredState], desired: DesiredState) -> None:
         stored = current = StoredState.of(desired)

@@ -101,7 +101,9 @@ class Answers:
     fault: str = ""  # What is wrong with them, whatever other replicas answer.
     on_topic: int = 0
     features: tuple[Mapping[Hashable, float], ...] = ()  # One vector for each prompt that the engine took.
-    is_in_doubt: bool = False  # The fault may only be that the model answers in another language or in a fixed form.
+    may_be_other_language: bool = (
+        False  # The fault may only be that the model answers in another language or in a fixed form.
+    )
 
     @classmethod
     def of_texts(cls, outputs: Sequence[Generated]) -> Self:
@@ -115,7 +117,7 @@ class Answers:
         features = tuple(dict.fromkeys(re.findall(r"\w+", text), 1.0) for text in texts)
         odd = [it for it in outputs if it in garbage or it.may_be_word_salad or it.is_repetitive]
         if len(odd) > len(outputs) / 2 and not on_topic:
-            return cls(_garbage_fault(odd[0]), on_topic, features, is_in_doubt=True)
+            return cls(_garbage_fault(odd[0]), on_topic, features, may_be_other_language=True)
         return cls("", on_topic, features)
 
     @classmethod

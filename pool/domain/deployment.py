@@ -21,6 +21,7 @@ class Exit:
     was_killed: bool  # The engine got SIGKILL, or lost its Serve replica. Neither is a sign of a fault in the engine.
     error_lines: str = ""
     is_doubtful: bool = False  # Its answers differed from another replica's, and nothing shows which of them is right.
+    is_final: bool = False  # The whole deployment has ended, so Ray Serve will not restart the engine.
 
     def __str__(self) -> str:
         return "its engine was killed" if self.was_killed else f"its engine crashed ({self.error_lines or 'no error'})"

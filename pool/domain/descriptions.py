@@ -69,7 +69,9 @@ def _describe_state(replica: Replica) -> str:
         case State.READY:
             return "it is no longer wanted, but serves until another replica is ready" if replica.is_held else ""
         case State.UNRESPONSIVE:
-            return "the engine does not answer, and gets no new requests; it has hang_timeout_s to compile a kernel"
+            return (
+                "the engine does not answer; it may be compiling a kernel, so it is restarted only after hang_timeout_s"
+            )
         case State.DRAINING:
             return f"draining: {replica.in_flight} in flight"
     return str(replica.state)

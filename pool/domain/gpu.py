@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-MI350P_MEMORY_BYTES = 144 << 30
+from pool.sizing import gpu_types
+
+MI350P_MEMORY_BYTES = gpu_types.DEFAULT.memory_bytes
 
 Variables = dict[str, str | None]  # Environment variables. None unsets a variable.
 

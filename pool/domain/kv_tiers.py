@@ -6,11 +6,13 @@ vLLM writes every prompt to all tiers, so their total capacity is that of the la
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pool.config.schema import Model
 from pool.sizing.shape import Shape
 from router.protocol import KvTier
+
+if TYPE_CHECKING:  # The stub engine needs this module, and the schema would take a third of its time to start.
+    from pool.config.schema import Model
 
 FLAG = "--kv-transfer-config"
 CHUNK_BLOCKS = 16  # KV blocks per file; vLLM's default of one would create millions of files
@@ -26,7 +28,7 @@ class KvTiers:
     disk_path: Path | None = None
 
     @classmethod
-    def of(cls, model: Model) -> "KvTiers | None":
+    def of(cls, model: "Model") -> "KvTiers | None":
         if (table := model.kv_tiers) is None:
             return None
         path = Path(table.disk_path) if table.disk_path else None

@@ -30,10 +30,17 @@ class PoolState:
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # GpuChecks. The key is a GPU's id.
     paused: dict[str, str] = field(default_factory=dict)  # Rebalancer. It says why no GPU is moved to a model for now.
     started: bool = False  # ControlPlane. The first preflight is over, and the models are placed.
+    # StateWriter. These are the values before each staged change, and the first is the committed one.
+    earlier: list[DesiredState] = field(default_factory=list)
 
     @property
     def config(self) -> Config:
         return self.desired.catalog.config
+
+    @property
+    def committed_config(self) -> Config:
+        """The configuration that no rollback can take back. Whatever deletes data must go by this one."""
+        return (self.earlier or [self.desired])[0].catalog.config
 
     @property
     def has_managed_models(self) -> bool:

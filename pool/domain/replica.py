@@ -71,7 +71,7 @@ class Backoff:
     def record(self, ended: Exit, launched_at: float, ready_at: float | None, now: float) -> Event:
         """Returns FAILED if the exit calls for a backoff, and EXITED if the engine may restart at once."""
         first_delay_s = FIRST_BACKOFF_S
-        if ready_at is not None:
+        if ready_at is not None and not ended.is_final:
             if now >= ready_at + (QUICK_KILL_S if ended.was_killed else STABLE_S):
                 self.failed_launches, self.quick_kills = [], 0
                 return Event.EXITED

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Self
@@ -158,3 +158,8 @@ def take_descriptor(descriptor: int) -> int:
 
 def describe_exit(status: int) -> str:
     return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def inherited_variables(secrets: Container[str]) -> dict[str, str]:
+    """Returns the environment for a program that runs other people's code, without the pool's own secrets."""
+    return {name: value for name, value in os.environ.items() if name not in secrets}

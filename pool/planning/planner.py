@@ -31,8 +31,8 @@ DEFAULT_TOKENS_PER_S = Sla().tokens_per_s
 NEAR_TPOT_SHARE = 0.7  # a lone stream is near the TPOT target if its step takes over this share of it
 
 _GRACE_NOTE = (
-    "Its steps are close to the pace, so this plan leans on each answer's 1 s of grace. Such plans have come out well "
-    "above LIQID's measurements. For a cautious plan, set tokens_per_s = 34 under [sla]."
+    "One stream barely reaches the pace, so this plan relies on each answer's 1 s of grace, and may be optimistic. "
+    "For a cautious plan, raise tokens_per_s under [sla]: 34 leaves no grace to an answer of 256 tokens."
 )
 
 

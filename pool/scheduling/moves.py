@@ -47,7 +47,7 @@ def surplus_of(state: PoolState, model: str) -> int:
     return max(state.serving_counts()[model] - max(settings.min_replicas, 1), 0) if settings else 0
 
 
-def spare_replicas(state: PoolState) -> dict[str, list[DesiredReplica]]:
+def surplus_replicas(state: PoolState) -> dict[str, list[DesiredReplica]]:
     """Returns the replicas that each model could give up. The model that can spare the most comes first."""
     surplus = {model: count for model in state.config.managed if (count := surplus_of(state, model))}
     models = sorted(surplus, key=surplus.__getitem__, reverse=True)
@@ -90,6 +90,6 @@ def to_minimum(state: PoolState, name: str) -> ProposedMove | None:
 
     It uses free room if there is any. Otherwise it takes what one other model can spare, or else what all of them can.
     """
-    spare = spare_replicas(state)
+    spare = surplus_replicas(state)
     offers = *spare.values(), list(chain(*spare.values()))
     return next(filter(None, (propose(state, name, donors, "it is below its min_gpus") for donors in offers)), None)

@@ -33,7 +33,7 @@ class _Measured:
 
 
 def waves(models: Sequence[TestedModel]) -> list[list[TestedModel]]:
-    """Groups the models that can be loaded at the same time. Models that share a GPU take turns."""
+    """Groups the models that can be load-tested at the same time. Models that share a GPU take turns."""
     groups: list[list[TestedModel]] = []
     for model in models:
         for group in groups:

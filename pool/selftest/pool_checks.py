@@ -61,7 +61,7 @@ def preflight(report: Report, status: Status) -> Iterator[Check]:
     for gpu in report.gpus:
         check = _summary(f"preflight: #{gpu.index} {gpu.id}", [it for it in gpu.findings if it.check != "quarantine"])
         if check.result is Level.PASSED and any(it.id == gpu.id and it.model for it in status.gpus):
-            check = replace(check, detail=f"{check.detail}; it serves, so its probes are those from before that")
+            check = replace(check, detail=f"{check.detail}; it is serving, so these results are from before then")
         if held := next((it for it in status.gpus if it.id == gpu.id and it.state is GpuState.QUARANTINED), None):
             cause = f": {check.detail}" * (check.result is Level.FAILED)
             cure = check.cure or f"once that is fixed, run `pool add-gpu {gpu.id}`"

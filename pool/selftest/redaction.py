@@ -21,7 +21,13 @@ _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,60}")
 _TAKES_A_CHOICE = re.compile(r"(dtype|parser|backend|format|mode|runner|quantization|policy|impl)$")
 _WORD = re.compile(rf"[\w.+~%-]{{{SHORTEST_SECRET},}}")
 _HARMLESS_VARIABLE = re.compile(
-    r"(LD_LIBRARY_|PYTHON|ROCM_)?PATH|(OLD)?PWD|HOME|SHELL|TERM|LANG|LC_\w+|TMPDIR|VIRTUAL_ENV|_|\w+_VISIBLE_DEVICES"
+    r"(LD_LIBRARY_|PYTHON|ROCM_)?PATH|(OLD)?PWD|HOME|USER|LOGNAME|SHELL|TERM|LANG|LC_\w+|TMPDIR|VIRTUAL_ENV|_|\w+_VISIBLE_DEVICES"
+)
+# The report's own text uses these words, so hiding a key that has such a name would only garble that text.
+_TELLS_NOTHING = re.compile(
+    r"\d+|[a-z]|gpu|cpu|pool|router|host|model|engine|replica|vllm|ray|stub|test|check|key|cache|tools?|load|chat|error"
+    r"|warning|passed|failed|ready|free|default|none|it|is|the|and",
+    re.IGNORECASE,
 )
 _CREDENTIAL = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|xox.-|AKIA|eyJ)[\w.-]{8,}"
@@ -50,7 +56,7 @@ class Redactor:
         # An adapter is usually one customer's, and is named after them.
         adapters = [name for name, model in config.models.items() if model.base]
         publishers = {"", *(_owner_in(config.source_of(name)) for name in config.managed)}
-        self._names = {name.lower(): "a-customer" for name in customers if not name.isdigit()}
+        self._names = {name.lower(): "a-customer" for name in customers if not _TELLS_NOTHING.fullmatch(name)}
         for number, name in enumerate(adapters, 1):
             source = config.source_of(name)  # A message may give a folder's whole path, which ends in the same name.
             spellings = name, source, PurePath(source).name or name, *config.models[name].aliases

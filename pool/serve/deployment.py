@@ -43,7 +43,7 @@ class ServeDeployment(Deployment):
                     await asyncio.to_thread(self._observe)
                 await asyncio.sleep(WATCH_S)
         except Exception as error:
-            self.exit = Exit(was_killed=False, error_lines=f"the pool could not launch or watch the engine: {error}")
+            self.exit = Exit(False, f"the pool could not launch or watch the engine: {error}", is_final=True)
         try:
             await asyncio.to_thread(self._end)
         finally:

@@ -17,7 +17,7 @@ from pool.engines.vllm import command
 from pool.engines.vllm.client import EngineClient
 from pool.engines.vllm.compile_caches import with_lasting_caches
 from pool.errors import PoolError
-from pool.node.child import wait_until_gone
+from pool.node.child import inherited_variables, wait_until_gone
 from pool.node.engine_process import STOP_WAIT_S, Launch, ReplicaFiles
 from pool.node.hardware.host import Host
 from pool.node.kv_files import KvFiles
@@ -94,7 +94,7 @@ def plan_launch(
     """Returns an engine's command line and environment. `secrets` names the variables that it must not inherit."""
     # vLLM builds kernels with tools that are installed beside it, so its folder is added to PATH.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(spec.program[0])])
-    inherited = {key: value for key, value in os.environ.items() if key not in secrets} | {"PATH": path}
+    inherited = inherited_variables(secrets) | {"PATH": path}
     offloading = spec.tiers.arguments(kv_name) if spec.tiers else []
     adapters = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if spec.adapter_slots else {}
     first, smallest = gpus[0], min(gpus, key=lambda gpu: gpu.memory_bytes or 0)

@@ -7,7 +7,7 @@ from pool.config.vllm_flags import flag_number, flag_value
 from pool.sizing.fit import DEFAULT_STEP_TOKENS, DEFAULT_UTILIZATION, Fit
 from pool.sizing.shape import Shape, precision_in
 
-DEFAULT_LORA_RANK = 16  # vLLM's default
+VLLM_MAX_LORA_RANK = 16  # vLLM's default
 
 
 def fit_of(shape: Shape, memory_bytes: int, arguments: Sequence[str], share: float = 1.0) -> Fit:
@@ -27,6 +27,6 @@ def fit_of(shape: Shape, memory_bytes: int, arguments: Sequence[str], share: flo
         fixed_cache_bytes=number("--kv-cache-memory-bytes") if shape.has_cache else None,
         gpus=number("--tensor-parallel-size") or 1,
         share=share,
-        adapter_bytes=slots * shape.adapter_bytes(number("--max-lora-rank") or DEFAULT_LORA_RANK),
+        adapter_bytes=slots * shape.adapter_bytes(number("--max-lora-rank") or VLLM_MAX_LORA_RANK),
         step_tokens=number("--max-num-batched-tokens") or DEFAULT_STEP_TOKENS,
     )

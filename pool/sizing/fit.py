@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from pool.config.schema import MAX_GPUS_PER_REPLICA
+from pool.config.vllm_flags import MAX_GPUS_PER_REPLICA
 from pool.sizing.shape import PRECISIONS, Shape
 
 DEFAULT_UTILIZATION = 0.92  # vLLM's default

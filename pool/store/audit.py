@@ -1,6 +1,5 @@
 """audit.jsonl: one line for each change to the keys, the admin token or the running pool, with who made it."""
 
-import asyncio
 import json
 import logging
 import os
@@ -85,11 +84,11 @@ class AuditWriter:
         self._path = path
         self._thread = ThreadPoolExecutor(1)
 
-    def record(self, actor: Actor, action: str, subject: str = "", **details: Any) -> asyncio.Future[None]:
+    def record(self, actor: Actor, action: str, subject: str = "", **details: Any) -> None:
         def write() -> None:
             try:
                 record(self._path, actor, action, subject, **details)
             except PoolError as error:
                 log.error("ERROR: %s It lacks this change by %s: %s %s", error, actor.name, action, subject)
 
-        return asyncio.wrap_future(self._thread.submit(write))
+        self._thread.submit(write)

@@ -155,7 +155,8 @@ class LedgerWriter:
             entries.extend(self._pending)
             self._pending = entries
             held = f"{entries.requests:,} requests are held in memory, and are lost if the pool stops."
-            fix = "Close the program that has locked it." if "locked" in str(error) else "Make space on that disk."
+            is_locked = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+            fix = "Close the program that has locked it." if is_locked else "Make space on that disk."
             fix = ledger.DAMAGE_FIX if ledger.is_damage(error) else fix
             return self._report("write", f"The ledger {self._path} cannot be written: {error}. {held} {fix}")
         if self._problems["write"]:

@@ -11,7 +11,7 @@ _FIX = "Cancel any open edit in LIQID's interface, and delete the file"
 
 class OpenEdit(versioned.Versioned):
     fabric: dict[str, Any]  # The [fabric] table at that time, which holds no secret.
-    opened_by: str  # These two are calls.
+    opened_by: str  # This and the next are paths of LIQID's API.
     cancelled_by: str
     subject: dict[str, Any]
 

@@ -20,6 +20,7 @@ from router.admission.fleet import Fleet
 from router.admission.mover import Mover
 from router.admission.probes import Probe, ProbeScheduler
 from router.admission.profile import Profile
+from router.admission.queues.preemption import PREEMPTED
 from router.admission.queues.retry_after import SOONEST_S, RetrySlots
 from router.admission.replica.state import ReplicaState
 from router.admission.slices import Slicing
@@ -83,7 +84,7 @@ class Admission:
 
         A shed request has waited too long for the router itself. It is refused, unless its terms let it wait longer.
         """
-        demand = demand.keyed()
+        demand = demand.with_adapter_hashes()
         profile, candidates = self.profile, self.fleet.usable(now, demand.avoided, demand.adapter)
         arrived_at, tokens = now if arrived_at is None else arrived_at, self._tokens(demand)
         self._open_tickets += 1
@@ -161,7 +162,11 @@ class Admission:
         `on_change` hears only of later changes, such as the preemption of a batch's line.
         """
         self._open_tickets += 1
-        candidate, tokens, demand = self.fleet.candidates[replica_name], self._tokens(demand), demand.keyed()
+        candidate, tokens, demand = (
+            self.fleet.candidates[replica_name],
+            self._tokens(demand),
+            demand.with_adapter_hashes(),
+        )
         turn = self.conversations.begin_turn(demand, tokens, False, now)
         lane = Lane.BATCH if demand.is_batch else Lane.FLEX if flex else Lane.STANDARD
         ticket = Ticket(demand, now, tokens, Terms(lane, flex or demand.is_batch), turn=turn)
@@ -190,12 +195,12 @@ class Admission:
     def first_token(self, ticket: Ticket, chunks: Callable[[], int | None], now: float) -> None:
         """Records a request's first token. `chunks` returns how many chunks its stream has delivered so far."""
         replica, flight = ticket.replica, ticket.flight
-        if ticket.stage is Stage.REFUSED:  # the token of a batch's line has crossed its preemption
+        if ticket.stage is Stage.REFUSED:  # the line was preempted while this message was on its way
             return
         assert replica and flight
         queued = replica.progress.has_queued(flight, now)
         replica.first_token(flight, chunks, now)
-        replica.slots.note_start(replica.batch.streams, queued, is_fresh=True)
+        replica.slots.note_start(replica.decoding.streams, queued, is_fresh=True)
         if not queued:
             learning.from_first_token(replica, flight, now - flight.sent_at)
         self._changed(replica, now)
@@ -228,7 +233,8 @@ class Admission:
                 replica.solo = None
         elif replica:
             replica.unmetered.remove(ticket)
-        if ticket.work_s and ticket.stage is not Stage.REFUSED:  # only the work that was done stays charged
+        is_settled = ticket.stage is Stage.REFUSED and ticket.refusal is not PREEMPTED
+        if ticket.work_s and not is_settled:  # only the work that was done stays charged
             self.dispatcher.charge(ticket, self.profile.work_s(ticket.tokens, prefill_s, output_tokens or 0), now)
         if ticket.turn:
             self.conversations.end_turn(ticket.turn, ticket.demand, output_tokens, now)

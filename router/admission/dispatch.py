@@ -220,7 +220,7 @@ class Dispatcher:
             self.charge(ticket, replica.profile.work_s(ticket.tokens, flight.prefill_s, output_tokens), now)
 
     def _open_to(self, ticket: Ticket, candidates: list[Candidate], now: float) -> list[Candidate]:
-        """Returns the candidates that can run the request and have not failed it, or only its homes if it can."""
+        """Returns the candidates that can run the request and have not failed it. A usable home shuts out the rest."""
         demand = ticket.demand
         if not (ticket.homes or demand.avoided):
             return self._with_slot(ticket, candidates, now)
@@ -243,7 +243,7 @@ class Dispatcher:
         return [it for it in free if it.replica.adapters.is_running(adapter) or not it.replica.adapters.is_crowded]
 
     def _ask_for_slot(self, adapter: str, now: float) -> None:
-        """If no replica has a slot for the adapter, tells the first of them, which thus sees how long that lasts."""
+        """Notes that no replica has a slot for the adapter. The first replica frees one if that shortage lasts."""
         serving = [each.replica.adapters for each in self._fleet.usable(now, adapter=adapter)]
         if serving and not any(each.can_run(adapter) for each in serving):
             serving[0].note_shortage(now)

@@ -41,11 +41,11 @@ class FairShares:
         return share.rank if (share := self._shares.get(caller)) else 0
 
     @property
-    def is_shared(self) -> bool:
+    def has_several_callers(self) -> bool:
         return len(self._shares) > 1
 
     def must_yield(self, caller: Caller | None) -> bool:
-        return self.is_shared and not self.is_under_share(caller)
+        return self.has_several_callers and not self.is_under_share(caller)
 
     def is_under_share(self, caller: Caller | None) -> bool:
         """Returns whether the caller asks for less than the other callers get."""

@@ -57,9 +57,6 @@ class Fleet:
         self.calibrating.remove(replica)
         self._list_routable()
 
-    def spec_of(self, replica: ReplicaState) -> ReplicaSpec:
-        return self._specs[replica.name]
-
     def serving(self, adapter: str) -> list[Candidate]:
         return [it for it in self.routable if adapter in it.replica.adapters.loaded] if adapter else self.routable
 

@@ -84,14 +84,14 @@ def from_result(replica: ReplicaState, flight: Flight, result: Result, now: floa
         return
     if demand.streams > 1 or tokens < tuning.MIN_TIMED_TOKENS:
         return
-    if demand.shows_first_token and (steps := replica.batch.steps - flight.first_step) >= 1:
+    if demand.shows_first_token and (steps := replica.decoding.steps - flight.first_step) >= 1:
         stats.note_steps(tokens - 1, steps, stats.lengths(flight.is_held).inexperience)
     token_s, alone = (now - first_at) / (tokens - 1), replica.solo is flight and replica.is_healthy
     if alone:  # leave out the cost of this request's own context, which other requests would not pay
         token_s *= profile.costs.step.likely_s(1, 0) / profile.costs.step.likely_s(1, flight.tokens)
     if alone or token_s * sla.tokens_per_s <= 1:
         stats.note_token_time(token_s, alone)
-    if sla.tokens_per_s and flight.is_paced and not flight.is_held:  # the budget answers for conversations
+    if sla.tokens_per_s and flight.is_paced and not flight.is_held:  # holds, not the allowance, protect turns
         stats.note_tpot(now - first_at - (tokens - 1) / sla.tokens_per_s, now)
 
 
@@ -128,7 +128,7 @@ def _from_unstreamed(replica: ReplicaState, flight: Flight, tokens: float, ttft_
     """Times the work during an unstreamed answer, whose true length corrects the estimated step count."""
     assert flight.sent_mark
     before, after = flight.sent_mark, replica.meter.mark()
-    estimated = replica.batch.steps - flight.first_step
+    estimated = replica.decoding.steps - flight.first_step
     if flight.is_delayed or after.estimated_steps - before.estimated_steps < estimated / 2:
         return
     work = after.work_since(before)

@@ -104,7 +104,7 @@ class ProbeScheduler:
     def _dismiss_spare_sentinel(self, replica: ReplicaState) -> None:
         """Stops the sentinel probe once it is the replica's only request, or real streams can take its place."""
         running = self._running.get(replica)
-        is_spare = replica.in_flight == 1 or replica.batch.sentinels > tuning.SENTINELS
+        is_spare = replica.in_flight == 1 or replica.decoding.sentinels > tuning.SENTINELS
         if running and running.probe is SENTINEL and is_spare:
             del self._running[replica]
             running.dismiss()

@@ -65,7 +65,7 @@ def is_full(replica: ReplicaState, flight: Flight) -> bool:
 def can_squeeze_in(replica: ReplicaState, flight: Flight) -> bool:
     """Returns whether the engine could begin on the request at once, whatever that does to the pace."""
     coming = sum(each.tokens for each in (*replica.prefilling, flight))
-    context = replica.batch.context(replica.profile.stats.tokens_per_step) + coming
+    context = replica.decoding.context(replica.profile.stats.tokens_per_step) + coming
     context -= sum(map(replica.context_of, replica.lines.tickets))
     kv_tokens = tuning.KV_FILL * (replica.capacity.kv_tokens or math.inf)
     return replica.streams + flight.streams <= replica.slots.certain_count and context <= kv_tokens
@@ -90,7 +90,7 @@ def room_s(replica: ReplicaState, now: float) -> float:
         behind_s += flight.prefill_s
     if has_pace:  # prompts that are still on their way to a remote engine are no backlog, but will stall the streams
         stall_s = max(backlog_s, behind_s) if stats.overlap_s else backlog_s
-        room_s = min(room_s, stats.allowance_s + replica.batch.lead_s(profile.tpot_target_s, now) - stall_s)
+        room_s = min(room_s, stats.allowance_s + replica.decoding.lead_s(profile.tpot_target_s, now) - stall_s)
     return room_s
 
 

@@ -1,6 +1,6 @@
-"""Admission's records of a request. Each is written in one place, and a test holds that.
+"""Admission's records of a request. Admission only reads the first, and a test holds the other rules.
 
-- `Demand` is what the request asks for. The router fills it in before admission sees it.
+- `Demand` is what the request asks for. The worker fills it in, and failover changes it between attempts.
 - `Ticket` follows the request from its arrival to its end. Only its own methods change it.
 - `Flight` (replica/flight.py) is the request's stay on one replica. Only that replica's progress tracker changes it.
 """
@@ -65,7 +65,7 @@ class Demand(Struct, array_like=True, gc=False):
         """Returns the factor on the forecast of a prefill whose end will not be seen."""
         return tuning.LONG_LINE_MARGIN if self.is_batch and uncached > tuning.LONG_LINE_TOKENS else tuning.UNSEEN_MARGIN
 
-    def keyed(self) -> "Demand":
+    def with_adapter_hashes(self) -> "Demand":
         """Returns the demand with its adapter's own hashes, because one adapter cannot use what another has cached."""
         if not self.adapter:
             return self
@@ -73,7 +73,7 @@ class Demand(Struct, array_like=True, gc=False):
         return replace(self, blocks=[it ^ key for it in self.blocks], history=[it ^ key for it in self.history])
 
     def prefill_work(self, tokens: float, cached: float) -> tuple[float, float]:
-        """Returns the tokens to compute and the token pairs to attend to. A batch's inputs do not see each other."""
+        """Returns the tokens to compute and the token pairs to attend to. No input attends to another one."""
         uncached = tokens - cached
         return uncached, uncached * (cached + uncached / 2) / self.text.inputs
 
@@ -168,9 +168,6 @@ class Ticket:
 
     def listen(self, on_change: OnChange | None) -> None:
         self.on_change = on_change
-
-    def mute(self) -> None:
-        self.on_change = None
 
     def end(self) -> None:
         self.stage, self.replica, self.on_change = Stage.ENDED, None, None

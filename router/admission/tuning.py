@@ -124,7 +124,7 @@ UNKNOWN_STEP_TOKENS = 8192  # vLLM's usual token budget of a step
 # Observing a replica
 
 SENTINELS = 2  # how many streams are watched; a single one may go quiet while the engine buffers a tool call
-SILENT_S, SILENT_STEPS = 0.6, 8  # a sentinel that is silent for both is taken to be buffered
+BUFFERED_S, BUFFERED_STEPS = 0.6, 8  # a sentinel that is silent for both is taken to be buffered
 WITHHELD_S = 0.3  # a first token that is this late, while the engine does other work, is not a backlog
 OVERDUE_SHARE = 0.2  # a first token that is late by this share of the TTFT target may have waited for a slot
 MIN_CROWD = 4  # with fewer streams running, a late answer is not blamed on a stream limit

@@ -93,7 +93,7 @@ class Attempt:
         ticket, model, self._may_ask_for_chunks = self.ticket, self.model, False
         if self.is_running:
             self._count(ticket, -1)
-        ticket.mute()
+        ticket.listen(None)
         # An attempt whose start this authority did not see teaches it nothing.
         model.admission.end(ticket, result if self._earlier_chunks is None else None, now)
         del self.ticket  # its flight refers to this attempt

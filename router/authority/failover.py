@@ -79,7 +79,7 @@ class Failover:
             return False
         before = frozenset() if attempt.has_output else demand.avoided
         demand.avoided = before | {attempt.replica.name}
-        demand.is_retry |= error.fault is not Fault.BUSY
+        demand.is_retry |= error.fault.earns_retry
         if len(demand.avoided) < MAX_REPLICAS and attempt.model.admission.fleet.others(demand.avoided, demand.adapter):
             return True
         terms = attempt.ticket.terms

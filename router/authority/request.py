@@ -57,7 +57,7 @@ class OpenRequest:
 
         def closeness(name: str) -> tuple[int, bool]:
             return models[name].admission.conversations.closeness(
-                replace(demand, adapter=models[name].spec.adapter).keyed()
+                replace(demand, adapter=models[name].spec.adapter).with_adapter_hashes()
             )
 
         home = max((name for name in question.models if name in models), key=closeness, default=None)
@@ -121,7 +121,8 @@ class OpenRequest:
             submit.demand, submit.arrived_at, failure.rest.caller = failure.rest, now, self._permit.caller
         if not (attempt and attempt.replica and attempt.replica.name == failure.replica):
             # The request had already left that replica, or the replica left the pool while no authority ran.
-            submit.attempt, submit.demand.is_retry, submit.is_shed = failure.attempt, True, False
+            submit.attempt, submit.is_shed = failure.attempt, False
+            submit.demand.is_retry |= failure.fault.earns_retry
             return self.submit(submit) if failure.can_retry else None
         if attempt.engine and failure.down_at:
             attempt.engine.down_at = max(attempt.engine.down_at, failure.down_at)

@@ -141,18 +141,18 @@ class Authority:
                 streams.append(attempt)
         stalls.move_from_slow_replicas(streams, now)
 
-    def on_batch(self, worker: WorkerLink, batch: list[ToAuthority] | None) -> None:
+    def on_messages(self, worker: WorkerLink, messages: list[ToAuthority] | None) -> None:
         self.state.now, self._has_news = self._clock(), True
         if self._is_stopping:  # the workers will tell the next authority what they still need
             return
-        if batch is None:
+        if messages is None:
             self._detach(worker)
         elif worker.pid is None:
-            self._greet(worker, batch)
+            self._greet(worker, messages)
         elif self._expected:
-            self._early.append((worker, batch))
+            self._early.append((worker, messages))
         else:
-            worker.handle(batch)
+            worker.handle(messages)
         self.barrier.step(self.state.now)
         if self._poison_sizes != self.state.poison.sizes:
             self._poison_sizes = self.state.poison.sizes
@@ -187,27 +187,27 @@ class Authority:
             with contextlib.suppress(OSError):
                 await self.attach(sock)
 
-    def _greet(self, worker: WorkerLink, batch: list[ToAuthority]) -> None:
+    def _greet(self, worker: WorkerLink, messages: list[ToAuthority]) -> None:
         self.workers.append(worker)
         if self._configuration:
             worker.send(self._configuration)
         worker.send(self._pool_for(worker))
-        worker.handle(batch)
+        worker.handle(messages)
         if self._expected and self._expected <= {each.pid for each in self.workers}:
             self._stop_expecting()
 
     def _stop_expecting(self) -> None:
         early, self._early, self._expected = self._early, [], set()
-        for worker, batch in early:
-            worker.handle(batch)
+        for worker, messages in early:
+            worker.handle(messages)
         self._report()
 
     def _detach(self, worker: WorkerLink) -> None:
         if worker in self.workers:
             self.workers.remove(worker)
             self.barrier.note_answer(worker)
-            for _, batch in [each for each in self._early if each[0] is worker]:
-                worker.handle(batch)
+            for _, messages in [each for each in self._early if each[0] is worker]:
+                worker.handle(messages)
             self._early = [each for each in self._early if each[0] is not worker]
             self._records += worker.lose_all()
 

@@ -41,7 +41,10 @@ def check_start(attempt: Attempt, is_last_chance: bool, now: float) -> None:
 
 
 def check_stream(attempt: Attempt, silence: Silent, is_last_chance: bool, now: float) -> None:
-    """Moves a stream whose tokens have stopped. Until there is no hope, every other replica must be sure to go on."""
+    """Moves a stream whose tokens have stopped.
+
+    At first it moves only if every other replica can continue it exactly. After LOST_REQUEST_S, any attempt is better.
+    """
     heard_at, due_at = silence.heard_at, math.inf if silence.may_be_buffering else silence.heard_at
     attempt.silent_at = -math.inf if silence.may_be_buffering else now
     if (others := _others(attempt)) and _has_stalled(attempt, heard_at, due_at, not is_last_chance, now):

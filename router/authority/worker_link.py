@@ -60,7 +60,7 @@ class Hub(Protocol):
     state: AuthorityState
     barrier: Barrier
 
-    def on_batch(self, worker: "WorkerLink", batch: list[ToAuthority] | None) -> None: ...
+    def on_messages(self, worker: "WorkerLink", messages: list[ToAuthority] | None) -> None: ...
     def on_pulse(self, worker: "WorkerLink") -> None: ...
 
 
@@ -72,15 +72,15 @@ class WorkerLink:
         self.requests: dict[int, OpenRequest] = {}
         self.probes: dict[int, Attempt] = {}
         self.channel: Channel[list[ToWorker], list[ToAuthority]] = Channel(
-            list[ToAuthority], lambda batch: hub.on_batch(self, batch)
+            list[ToAuthority], lambda messages: hub.on_messages(self, messages)
         )
         self.outbox = Outbox(self.channel.send)
         self.send = self.outbox.add
         self._hub, self._state = hub, hub.state
         self._held: dict[int, list[AboutRequest]] = {}  # the messages of requests whose keys seem to be full
 
-    def handle(self, batch: list[ToAuthority]) -> None:
-        for message in batch:
+    def handle(self, messages: list[ToAuthority]) -> None:
+        for message in messages:
             if isinstance(message, RequestMessage):
                 self._deliver(message)
             else:

@@ -22,7 +22,7 @@ class Purse:
         self._limit_nano: float = 0  # on that sum
 
     def allows(self, cost_nano: int, is_only_line: bool) -> bool:
-        """Any money that is left allows each batch one line. So a key can spend it all, and no batch blocks another."""
+        """Whether a line may reserve this cost. A batch with no open line may start one while any money is left."""
         left_nano = self._limit_nano - self.stored_nano
         return left_nano > 0 and (is_only_line or self.reserved_nano + cost_nano <= left_nano)
 

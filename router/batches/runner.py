@@ -106,7 +106,7 @@ class BatchRunner(WorkerCore):
                 task.add_done_callback(lambda _: self._wake.set())
 
     def _due(self, owner: str, batch: Batch) -> _Due | None:
-        """A pool that has lost its key file has revoked no key, so the batches of its keys only wait."""
+        """Returns the batch's next stage, or None if it must wait. A lost key file makes it wait, not cancel."""
         auth, date = self.state.auth, self.state.date()
         key = auth.by_digest.get(owner)
         is_revoked = key.has_expired(date) if key else auth.access.keys is not None and self.link.is_up

@@ -129,7 +129,7 @@ class Validation:
     def _most_output_tokens(self, body: Fields) -> int:
         if self._route.task != "generate":
             return 0
-        prompts = bytes(body.get(self._route.batch or "", b""))
+        prompts = bytes(body.get(self._route.list_field or "", b""))
         more_prompts = sum(1 for _ in _BETWEEN_PROMPTS.finditer(prompts)) if prompts.startswith(b"[") else 0
         answers = (count_in(body, "n") or 1) * (1 + more_prompts)
         limit = max(count_in(body, name) or 0 for name in self._route.limits) or self._context_length

@@ -18,6 +18,7 @@ from msgspec import Raw
 from router.body.fields import MAX_READ_BYTES, Fields, json_type
 from router.continuation.draft import Draft, Mark
 from router.dialects.requests import BY_PATH, Request, count_in, forces_a_tool, is_true
+from router.dialects.responses import as_items
 from router.protocol import ReplicaSpec, Software
 
 PROOF_CHARACTERS = 16
@@ -129,8 +130,7 @@ def _by_text(request: Request, draft: Draft, text: str, limit: int | None) -> It
             return
         fields["prompt"] = Raw(bytes(fields["prompt"]).rstrip()[:-1] + msgspec.json.encode(text)[1:])
     elif path == RESPONSES_PATH:
-        if json_type(fields["input"]) == "a string":
-            fields["input"] = Raw(b'[{"role":"user","content":%b}]' % bytes(fields["input"]))
+        fields["input"] = as_items(fields["input"])
         content = [{"type": "output_text", "text": text, "annotations": []}]
         message |= {"type": "message", "id": "msg_continued", "status": "incomplete", "content": content}
         fields["input"] = _appended(fields["input"], message)

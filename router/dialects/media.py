@@ -89,13 +89,13 @@ class Media:
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
             raise errors.invalid(f"'{name}' cannot be read: {error}.", name) from None
 
-    def check(self, domains: Collection[str], is_shared: bool) -> None:
+    def check(self, domains: Collection[str], has_key: bool) -> None:
         for url in self.urls:
             if not ((found := _HOST.match(url)) and found[1].lower() in domains):
                 allowed = f", or use a URL on {', '.join(domains)}" if domains else ""
                 message = f"Media is not fetched from {errors.quoted(url)}. Send it inline, as a data: URL{allowed}."
                 raise errors.api_error(400, "media_url_not_allowed", message)
-        if self.has_uuid and is_shared:
+        if self.has_uuid and has_key:
             raise errors.invalid("A part with a 'uuid' could name another caller's media. Leave that field out.")
 
     async def _walk(self, value: Raw, levels: int, is_source: bool) -> None:

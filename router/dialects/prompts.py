@@ -38,9 +38,9 @@ class PromptReader:
         characters = self._letters, self._spaces, self._symbols, self._alphabetic, self._ideographic
         return Text(self.items, *characters, self._media, self._ids)
 
-    async def read(self, value: Raw, is_batch: bool, media: Sequence[Span] = ()) -> None:
+    async def read(self, value: Raw, may_be_list: bool, media: Sequence[Span] = ()) -> None:
         view, quotes, lists = memoryview(value), 0, 0
-        are_ids = is_batch and bytes(view[:64]).lstrip(b"[ \t\r\n")[:1].isdigit()
+        are_ids = may_be_list and bytes(view[:64]).lstrip(b"[ \t\r\n")[:1].isdigit()
         self._media += len(media)
         for index, (part, is_media) in enumerate(self._parts(view, media)):
             if index:
@@ -55,7 +55,7 @@ class PromptReader:
                 lists += part.count(b"[")
             else:
                 self._count(part)
-                quotes += is_batch and part.count(b'"') - part.count(b'\\"')
+                quotes += may_be_list and part.count(b'"') - part.count(b'\\"')
             self._add_blocks(part)
         self.items = max(lists - 1, quotes // 2 if view[0] == ord("[") else 0, 1)
 

@@ -100,7 +100,7 @@ class Route:
     task: Task | None  # None for a route that only counts tokens, which takes no GPU time
     prompt: dict[str, tuple[str, ...]]  # the fields that hold the prompt, with the JSON types that each may have
     alternative: str | None = None  # a field that vLLM accepts in place of those
-    batch: str | None = None  # the field in which a list means several prompts
+    list_field: str | None = None  # the field in which a list means several prompts
     preface: tuple[str, ...] = ()  # the fields that a chat template puts before the prompt
     history: str | None = None  # the field that holds a conversation's messages
     dialect: Chat = CHAT
@@ -149,11 +149,11 @@ class Route:
         for name in (*self.preface, self.alternative, *self.prompt):
             if name in sent:
                 value = as_items(sent[name]) if self.dialect is RESPONSES and name == "input" else sent[name]
-                await reader.read(value, is_batch=name == self.batch, media=media.get(name, ()))
+                await reader.read(value, may_be_list=name == self.list_field, media=media.get(name, ()))
         text = reader.text
         if "query" in self.prompt:  # the engine reads the query again with each document
             query = PromptReader("", caches=False)
-            await query.read(sent["query"], is_batch=False, media=media.get("query", ()))
+            await query.read(sent["query"], may_be_list=False, media=media.get("query", ()))
             copies = reader.items - 1
             text = Text(text.inputs, *[each + copies * own for each, own in zip(text[1:], query.text[1:], strict=True)])
         max_tokens = max([count_in(sent, name) or 0 for name in self.limits if name in sent], default=0) or None
@@ -196,7 +196,12 @@ ROUTES = (
         limits=("max_tokens", "max_completion_tokens"),
     ),
     Route(
-        "/v1/completions", "choices", "generate", {"prompt": _TEXT_OR_LIST}, alternative="prompt_embeds", batch="prompt"
+        "/v1/completions",
+        "choices",
+        "generate",
+        {"prompt": _TEXT_OR_LIST},
+        alternative="prompt_embeds",
+        list_field="prompt",
     ),
     Route(
         "/v1/responses",
@@ -217,9 +222,9 @@ ROUTES = (
         history="messages",
         dialect=messages.MESSAGES,
     ),
-    Route("/v1/embeddings", "data", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", batch="input"),
+    Route("/v1/embeddings", "data", "embed", {"input": _TEXT_OR_LIST}, alternative="messages", list_field="input"),
     *(
-        Route(path, "results", "rerank", _QUERY_AND_DOCUMENTS, batch="documents", alias_of="/v1/rerank")
+        Route(path, "results", "rerank", _QUERY_AND_DOCUMENTS, list_field="documents", alias_of="/v1/rerank")
         for path in ("/v1/rerank", "/v2/rerank", "/rerank")
     ),
     Route("/v1/messages/count_tokens", "input_tokens", None, _MESSAGES, dialect=messages.MESSAGES),

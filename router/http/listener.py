@@ -22,8 +22,8 @@ from router.http.connection import ClientConnection
 
 MAX_CONNECTIONS = 16384
 # uvloop's own server accepts one connection in each turn of the loop, so a burst would wait for seconds, unseen. The
-# batch here doubles for as long as it leaves connections waiting.
-FIRST_BATCH, LARGEST_BATCH = 32, 1024
+# number here doubles for as long as it leaves connections waiting.
+FIRST_ACCEPTS, MOST_ACCEPTS = 32, 1024
 UNSENT_BYTES = 128 << 10  # what the kernel may buffer for a client that is not reading
 CROWDED = 1.1  # a worker's share is this many times the mean, and one more
 YIELD_S = 0.005
@@ -56,7 +56,7 @@ class Listener:
             self._sources[handoff.taking] = lambda: socket.socket(fileno=socket.recv_fds(handoff.taking, 1, 1)[1][0])
         self._socket, self._handoff = sock, handoff
         self._share = math.inf
-        self._elsewhere, self._batch = 0, FIRST_BATCH
+        self._elsewhere, self._accepts = 0, FIRST_ACCEPTS
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._config = Config(
@@ -131,12 +131,12 @@ class Listener:
         room = min(self.limit, MAX_CONNECTIONS - self._elsewhere) - self._count
         if room <= 0:
             return self._make_room()
-        batch, self._batch = self._batch, min(2 * self._batch, LARGEST_BATCH)
-        for _ in range(math.ceil(min(room, most, batch))):
+        accepts, self._accepts = self._accepts, min(2 * self._accepts, MOST_ACCEPTS)
+        for _ in range(math.ceil(min(room, most, accepts))):
             try:
                 sock = self._sources[source]()
             except (BlockingIOError, ConnectionAbortedError):
-                self._batch = FIRST_BATCH
+                self._accepts = FIRST_ACCEPTS
                 return
             except (OSError, IndexError):  # out of descriptors
                 return self._make_room()

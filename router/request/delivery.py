@@ -105,7 +105,7 @@ class Delivery:
             recording.note_placement(record, placed, arrived_at, self._request.demand.lag_s)
             tier = b"flex" if record.flex else b"standard"
             self.placement_headers = _PLACEMENT_HEADERS % (spec.label.encode(), tier, model.quoted_name)
-            self._response.lines = self.placement_headers + self._session.limit_lines
+            self._response.lines = self.placement_headers + self._session.limit_headers
             await self._begin(attempt, spec)
         finally:
             if attempt.has_output and is_first:
@@ -182,6 +182,6 @@ class Delivery:
         fingerprint = self._request.fingerprint() if self._has_failed and can_retry else None
         self._session.fail(attempt.replica, error, down_at, fingerprint, can_retry, rest)
         self._has_failed = True
-        self._request.demand.is_retry |= error.fault is not Fault.BUSY  # for a fallback model
+        self._request.demand.is_retry |= error.fault.earns_retry  # for a fallback model
         if not can_retry:
             raise Error.of(error.for_caller).exception() from None  # the original would make a reference cycle

@@ -63,6 +63,7 @@ class RequestHandler:
         self._route = route
         self._response = response
         self._session: Session | None = None
+        self._model: Model | None = None
         self._delivery: Delivery | None = None
         self._stored: StoredContext | None = None
         self._is_streamed = False
@@ -160,7 +161,7 @@ class RequestHandler:
         """
         record, asked, names = self._record, choices[0], [model.spec.name for model in choices]
         home = choices[names.index(await session.find_home(names, request.demand))]
-        models, failures = [home, *(model for model in choices if model is not home)], {}
+        models, failures, records = [home, *(model for model in choices if model is not home)], {}, {}
         for model in models:
             request.demand = replace(request.demand, can_fall_back=model is not models[-1])
             record.fell_back_from = None if model is asked else asked.spec.name
@@ -171,9 +172,10 @@ class RequestHandler:
                 if self._response.has_output or (model is asked and error.outcome not in _NO_ROOM):
                     raise
                 failures[model] = error.with_traceback(None)  # a cycle through this frame would keep the body alive
+                records[model] = replace(record, replica=None, fell_back_from=None)
         # An agent needs to hear that its context is too long, and a 429 would only make it send the turn again.
         blamed = home if failures[home].outcome is Outcome.INVALID else asked
-        record.model, record.replica, record.fell_back_from = blamed.spec.name, None, None
+        self._record, self._model = records[blamed], blamed
         raise failures.pop(blamed)
 
     async def _receive(self, body: Body, scope: Scope, receive: Receive) -> bytearray:
@@ -195,7 +197,7 @@ class RequestHandler:
 
     async def _serve_model(self, session: Session, model: Model, request: Request, body: Body) -> None:
         record = self._record
-        record.model, record.replica = model.spec.name, None
+        self._model, record.model, record.replica = model, model.spec.name, None
         self._delivery = Delivery(self._state, session, model, request, body, self._response, record, self._stored)
         await self._delivery.run(self._received_at, self._entry.is_shed)
         record.outcome = Outcome.COMPLETED
@@ -213,7 +215,7 @@ class RequestHandler:
     def _finish(self, error: ApiError | None, left_at: float | None = None) -> None:
         """Records the request, has the authority release what it held, and sends the error if there is one."""
         state, record, response, delivery = self._state, self._record, self._response, self._delivery
-        now, model = left_at or state.clock(), delivery.model if delivery else None
+        now, model = left_at or state.clock(), self._model
         record.ended_at, record.duration_s, record.shed = state.date(), now - self._began_at, self._entry.is_shed
         if error:
             record.outcome, record.code = Outcome.FAILED if response.has_output else error.outcome, error.code
@@ -249,7 +251,7 @@ class RequestHandler:
             )
         else:
             placement = delivery.placement_headers if delivery and self._record.replica else b""
-            response.lines = placement + (self._session.limit_lines if self._session else b"")
+            response.lines = placement + (self._session.limit_headers if self._session else b"")
             response.write_error(error.status, error.headers, dialect.error_body(error))
 
 

@@ -37,7 +37,7 @@ def note_answer(record: Record, attempt: Attempt, sla: Sla, arrived_at: float, n
         if answer.engine_ttft_s is not None:
             first_at = exchange.sent_at + answer.engine_ttft_s
         else:  # the time that decoding cannot explain is put down to the first token, so that a miss always shows
-            token_s = 1 / sla.tokens_per_s if placed.has_pace else 2 * placed.solo_token_s or math.inf
+            token_s = 1 / sla.tokens_per_s if _has_pace(placed, sla) else 2 * placed.solo_token_s or math.inf
             first_at = max(min(placed.due_at, now), now - max(gaps, 1) * token_s - GRACE_S)
     record.ttft_s = first_at - arrived_at
     record.in_time = None if record.flex else record.ttft_s <= sla.ttft_s
@@ -47,7 +47,7 @@ def note_answer(record: Record, attempt: Attempt, sla: Sla, arrived_at: float, n
     if is_whole:
         record.token_s = decode_s / gaps
     client_lagged = demand.shows_first_token and exchange.timely_chunks is None
-    if placed.has_pace and not (record.flex or client_lagged):
+    if _has_pace(placed, sla) and not (record.flex or client_lagged):
         tokens = gaps * placed.tokens_per_step if usage.estimated else gaps  # an estimate counts chunks
         on_pace = decode_s <= tokens / sla.tokens_per_s + GRACE_S
         record.on_pace = on_pace if is_whole else None if on_pace else False  # a broken stream can only show a miss
@@ -61,7 +61,7 @@ def note_continuation(record: Record, attempt: Attempt, sla: Sla, decode_s: floa
     record.work_s += placed.standing.work_s
     if exchange.answer.whole and (gaps := usage.completion_tokens - 1) > 0:
         record.token_s = decode_s / gaps
-        if placed.has_pace and not record.flex:
+        if _has_pace(placed, sla) and not record.flex:
             record.on_pace = decode_s <= gaps / sla.tokens_per_s + GRACE_S
 
 
@@ -75,6 +75,11 @@ def note_targets(record: Record, sla: Sla) -> None:
     """Keeps the targets with a miss, because they may have changed by the time that the miss is explained."""
     if record.in_time is False or record.on_pace is False:
         record.ttft_target_s, record.pace_target = sla.ttft_s, sla.tokens_per_s
+
+
+def _has_pace(placed: Placed, sla: Sla) -> bool:
+    """The worker's SLA is from the request's arrival, and `pool apply` may have changed the authority's since."""
+    return placed.has_pace and sla.tokens_per_s > 0
 
 
 def _note_standing(record: Record, standing: Standing) -> None:

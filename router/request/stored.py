@@ -29,11 +29,12 @@ MAX_ID_LENGTH = 200
 ITEMS_AT_ONCE = 256
 
 _SETTINGS = ("tools", "instructions")
+_SLICE_BYTES, _LONGEST_REFERENCE = 64 << 10, 300
 REFERENCE = re.compile(
     rb'"type"\s{0,16}:\s{0,16}"item_reference"|\{\s{0,16}"id"\s{0,16}:\s{0,16}"[^"]{0,200}"\s{0,16}\}'
 )
 
-Ask = Callable[[Question, Any], Awaitable[Any]]  # takes a question and the type of its answer
+Asker = Callable[[Question, Any], Awaitable[Any]]  # takes a question and the type of its answer
 
 
 class _Head(msgspec.Struct, gc=False):
@@ -60,14 +61,14 @@ class StoredContext:
         self._body = body
         self._input: list[Item] = []
 
-    async def read(self, sent: Fields, ask: Ask, may_store: bool) -> None:
+    async def read(self, sent: Fields, ask: Asker, may_store: bool) -> None:
         """Puts the whole conversation into the request's input."""
         _refuse_unsupported(sent)
         self.previous_id = read(sent, "previous_response_id", str, "a string") or None
         is_stored = may_store and read(sent, "store", bool, "true or false") is not False
         own = sent.get("input", Raw(b"null"))
         own = Raw(b"[]") if self.previous_id and json_type(own) == "null" else own
-        must_expand = self.previous_id or REFERENCE.search(own)
+        must_expand = self.previous_id or await _has_reference(own)
         if not (is_stored or must_expand) or json_type(own) not in ("a string", "an array"):
             return
         if (items := await _items_in(as_items(own))) is None:
@@ -102,7 +103,7 @@ class StoredContext:
     def release(self) -> None:
         self._body.release()
 
-    async def _previous_items(self, ask: Ask) -> list[Item]:
+    async def _previous_items(self, ask: Asker) -> list[Item]:
         if not self.previous_id:
             return []
         previous: Keep | None = await ask(FindResponse(self._owner, self.previous_id, True), Keep | None)
@@ -111,7 +112,7 @@ class StoredContext:
             raise errors.api_error(400, "previous_response_not_found", message, param="previous_response_id")
         return previous.input + previous.output
 
-    async def _find_items(self, ids: list[str], ask: Ask) -> dict[str, Item]:
+    async def _find_items(self, ids: list[str], ask: Asker) -> dict[str, Item]:
         items: list[Item] | None = await ask(FindItems(self._owner, ids), list[Item] | None)
         if items is None:
             _refuse_too_large()
@@ -126,6 +127,16 @@ def not_stored(kind: str, its_id: str) -> str:
         f"{kind} with id {errors.quoted(its_id)} not found for this API key. It was sent with `store: false`, was "
         "never completed, or is no longer stored. Send the whole conversation in 'input'."
     )
+
+
+async def _has_reference(value: Raw) -> bool:
+    """Searches in slices, so that a large input does not hold up the event loop."""
+    for start in range(0, len(value), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        if REFERENCE.search(value, start, start + _SLICE_BYTES + _LONGEST_REFERENCE):
+            return True
+    return False
 
 
 async def _items_in(array: Raw) -> list[Item | str] | None:

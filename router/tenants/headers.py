@@ -8,7 +8,7 @@ _HEADERS = b"x-ratelimit-limit-UNIT: %d\r\nx-ratelimit-remaining-UNIT: %d\r\nx-r
 _OF_REQUESTS, _OF_TOKENS = _HEADERS.replace(b"UNIT", b"requests"), _HEADERS.replace(b"UNIT", b"tokens")
 
 
-def limit_lines(key: KeySpec, levels: Levels) -> bytes:
+def limit_headers(key: KeySpec, levels: Levels) -> bytes:
     return _lines(_OF_REQUESTS, key.rpm, levels[0]) + _lines(_OF_TOKENS, key.tpm, levels[1])
 
 

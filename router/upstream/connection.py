@@ -109,9 +109,9 @@ class Connection:
         self._unsent.extend(map(memoryview, pieces))
         self._write()
 
-    def resume(self, batched: bool) -> None:
-        """Reads the socket again: in the pump's batches if `batched`, and otherwise as soon as data arrives."""
-        self._watch(self._engine.pump if batched and Pump.available else self._loop)
+    def resume(self, in_pump: bool) -> None:
+        """Reads the socket again: in the pump if `in_pump`, and otherwise as soon as data arrives."""
+        self._watch(self._engine.pump if in_pump and Pump.available else self._loop)
 
     def pause(self) -> None:
         self._watch(None)

@@ -61,7 +61,7 @@ class Exchange:
         return None if self._count_is_unreliable else self.answer.chunks
 
     def watch_chunks(self, on_chunks: Callable[[int | None], None]) -> None:
-        """From now on, reads this stream immediately instead of in batches, and passes on its `timely_chunks`."""
+        """From now on, reads this stream immediately instead of in the pump, and passes on its `timely_chunks`."""
         self._on_chunks = on_chunks
         self._apply_backpressure()
         on_chunks(self.timely_chunks)
@@ -199,7 +199,7 @@ class Exchange:
                 if self._on_chunks:
                     self._on_chunks(None)
             else:
-                self._connection.resume(batched=not self._on_chunks)
+                self._connection.resume(in_pump=not self._on_chunks)
 
     def _end(self, error: Exception | None) -> None:
         self._close_connection()

@@ -1,4 +1,4 @@
-"""Reads the streams that are past their first token in batches, using only a share of the event loop's time.
+"""Reads the streams that are past their first token in rounds, using only a share of the event loop's time.
 
 The loop reads everything else immediately, so new requests and first tokens never queue behind running streams. Under
 load the pump falls a little behind. Each read then holds several tokens, which lowers the cost per token.
@@ -9,7 +9,7 @@ import select
 from collections.abc import Callable
 from time import perf_counter
 
-BATCH = 16
+READS_AT_ONCE = 16
 BURST_S, LONGEST_BURST_S = 0.001, 0.05  # how long the pump occupies the loop
 REST_S = 0.001
 BURSTS_IN_A_ROW = 4  # while tokens are waiting, the pump rests only after this many bursts
@@ -23,7 +23,7 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._readers: dict[int, Callable[[], None]] = {}
         self._running = False
-        self._due_at = 0.0  # when the next batch must be read to finish a sweep within SWEEP_S
+        self._due_at = 0.0  # when the next round must be read to finish a sweep within SWEEP_S
         self._swept_at = self._sweep_s = self._left_at = 0.0
         self._reads = self._bursts = 0  # the reads of the present sweep, and the bursts since the last rest
         if self.available:
@@ -56,19 +56,19 @@ class Pump:
         )
         try:
             while now < until:
-                ready = self._epoll.poll(0, BATCH)  # epoll takes turns among ready sockets, so none starves
+                ready = self._epoll.poll(0, READS_AT_ONCE)  # epoll takes turns among ready sockets, so none starves
                 for fd, _ in ready:
                     if read := self._readers.get(fd):
                         read()
                 now = perf_counter()
-                self._reads += BATCH
-                if len(ready) < BATCH or self._reads >= len(self._readers):
+                self._reads += READS_AT_ONCE
+                if len(ready) < READS_AT_ONCE or self._reads >= len(self._readers):
                     self._sweep_s, self._swept_at, self._reads = now - self._swept_at, now, 0
-                if len(ready) < BATCH:
+                if len(ready) < READS_AT_ONCE:
                     self._due_at, self._bursts = now + REST_S, BURSTS_IN_A_ROW  # nothing is left to read
                     break
-                batch_s = SWEEP_S * BATCH / max(len(self._readers), BATCH)
-                self._due_at = min(max(self._due_at + batch_s, now - SWEEP_S), now + REST_S)
+                round_s = SWEEP_S * READS_AT_ONCE / max(len(self._readers), READS_AT_ONCE)
+                self._due_at = min(max(self._due_at + round_s, now - SWEEP_S), now + REST_S)
         finally:
             self._bursts, self._left_at = self._bursts + 1, now
             if self._due_at > now and self._bursts >= BURSTS_IN_A_ROW:

@@ -1,4 +1,4 @@
-""".venv/bin/python scripts/drill DRILL: strains a stub pool of its own on loopback. Exits 1 if a promise breaks."""
+"""Runs a failure drill on a temporary stub pool, and exits 1 if it fails. docs/benchmarks.md describes the drills."""
 
 import argparse
 import asyncio
@@ -21,7 +21,9 @@ from rig import DrillError, Rig
 parser = argparse.ArgumentParser(description=__doc__)
 names = "faults bad-engines stalls changes grow interrupted ledger agents slices upgrades catalog batch"
 parser.add_argument("drill", choices=names.split())
-parser.add_argument("--count", type=int, help="of engine faults (default 100), interruptions (8) or upgrades (10)")
+parser.add_argument(
+    "--count", type=int, help="how many engine faults (default 100), interruptions (8) or upgrades (10)"
+)
 args = parser.parse_args()
 if args.count is not None and not 1 <= args.count <= 1000:
     parser.error("--count takes 1 to 1,000")

@@ -372,7 +372,7 @@ def main() -> None:
     parts = ["goodput", "light", "flex", "cache", "fairness", "promise", "rebalancing", "mixed", "agents", "anonymous"]
     parts += ["groups", "sharing", "adapters", "batches"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", type=Path)
+    parser.add_argument("traces", type=Path, help="the folder with the traces that docs/admission-study.md names")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     with ProcessPoolExecutor() as workers:

@@ -198,3 +198,12 @@ def test_a_line_that_waits_too_long_is_refused_and_begins_no_conversation():
     running, waiting = (admission.submit(line(history=[1], conversation_id="id"), 0) for _ in range(2))
     admission.tick(SLA.flex_wait_s)
     assert running.turn is None and waiting.refusal.retry_after_s == 1
+
+
+def test_a_preempted_line_is_not_charged_for_the_work_that_it_never_did():
+    admission = admission_with(Capacity(streams=1))
+    ticket = admission.submit(line(caller=Caller("a")), 0)
+    expected_s = ticket.work_s
+    assert (admission.submit(demand(10), 0).stage, ticket.stage) == (Stage.PLACED, Stage.REFUSED)
+    admission.end(ticket, None, 0)
+    assert ticket.work_s < expected_s

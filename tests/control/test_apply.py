@@ -177,3 +177,13 @@ async def test_tiers_that_fit_at_the_end_of_a_change_must_also_fit_during_it(up)
     pool = await up(catalog(a=tiers(6), b=tiers(12)), 2, prepare=with_20_gb_for_tiers)
     pool.toml = catalog(a=tiers(12), c=tiers(2))
     assert "only while the change is under way" in await pool.refused(Apply(force=True))
+
+
+async def test_a_setting_that_deletes_data_counts_only_once_the_apply_can_no_longer_be_rolled_back(up):
+    pool = await up(catalog("ledger_days = 35", a="", b=""), 2)
+    pool.toml, pool.router.in_flight[pool.launcher.on(1).gpus[0]] = catalog("ledger_days = 1", a="max_gpus = 1"), 1
+    operation = await pool.begin(Apply(), until="draining")
+    assert (pool.state.config.pool.ledger_days, pool.state.committed_config.pool.ledger_days) == (1, 35)
+    pool.router.in_flight.clear()
+    await operation.ended.wait()
+    assert pool.state.committed_config.pool.ledger_days == 1

@@ -1,12 +1,14 @@
 """What the pool does by itself: repair, loading on demand and rebalancing."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from pool.control.controllers.repair import EccTrend
 from pool.control.operations import queue
 from pool.control.operations.messages import AddGpu, Apply, Options, RemoveGpu, Restart
+from pool.control.resolver import CannotPlaceError, resolve_in
 from pool.domain.gpu import Errors
 from pool.store.audit import THE_POOL
 from router.protocol import Outcome, Usage
@@ -196,3 +198,19 @@ async def test_a_batch_calls_a_model_on_demand_only_with_a_gpu_that_live_traffic
     assert await both_call(1200, Outcome.COMPLETED) == ["live", "night"]
     assert await both_call(100, Outcome.REFUSED) == ["live", "live"]
     assert pool.plane.traffic.models["night"].total().admitted == 0
+
+
+async def test_a_repair_waits_for_the_free_gpu_that_a_restart_has_borrowed(up):
+    pool = await up(catalog(a="max_gpus = 1", b="max_gpus = 1"), 3)
+    restart = await pool.begin(Restart(model="b"), until=gpu_id(2))
+    pool.host.errors[gpu_id(0)] = Errors(0, 1)
+    await restart.ended.wait()
+    await eventually(lambda: pool.gpus() == ["quarantined", "b", "a"], 60)
+
+
+async def test_a_small_gpu_does_not_make_a_model_unservable_on_the_others(up):
+    pool = await up(catalog(a="max_gpus = 1", big='source = "m-70b-fp8"\nmin_gpus = 0'), 1)
+    small = replace(pool.state.gpus[gpu_id(0)], id="small", memory_bytes=16 << 30)
+    with pytest.raises(CannotPlaceError):
+        await resolve_in(pool.state, "big", small)
+    assert not pool.state.desired.catalog.unservable

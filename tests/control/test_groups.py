@@ -125,7 +125,7 @@ async def test_a_model_that_has_lost_its_group_is_offered_what_another_can_spare
         await asyncio.sleep(30)
         if rebalance == "false":
             advice = pool.plane.rebalancer.adviser.advise(now())
-            assert "it needs 1 more GPU" in pool.model("big").detail and advice.next_card.gpus == 1
+            assert "that small can spare" in pool.model("big").detail and advice.next_card.gpus == 1
             assert f"`pool move {advice.move.gpu} big`" in pool.model("big").detail
             await pool.do(Move(gpu=advice.move.gpu, model="big"))
     assert pool.router.serves("big")

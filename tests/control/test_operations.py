@@ -236,7 +236,7 @@ async def test_a_restart_that_fails_halfway_keeps_the_engines_that_it_has_restar
     pool = await up(catalog(a=""), 3)
     operation = await pool.begin(Restart(), until=f"{gpu_id(1)}  a: loading")
     restarted = pool.pids()[0]
-    assert len(pool.plane.context.writer.earlier) == 1
+    assert len(pool.state.earlier) == 1
     pool.plane.queue.cancel(operation)
     await ended(operation)
     assert pool.pids()[0] == restarted

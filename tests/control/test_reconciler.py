@@ -10,6 +10,7 @@ import pytest
 from pool.control.operations.messages import RemoveGpu, Restart
 from pool.control.snapshot import model_specs
 from pool.domain.backend import Backend
+from pool.domain.deployment import Exit
 from pool.domain.replica import TRANSITIONS, Event, State
 from pool.scheduling.load_order import SLOT_S, Waiting, grant_slots
 from router.protocol import ReplicaLoad
@@ -215,3 +216,11 @@ async def test_an_engine_that_stays_bad_is_restarted_but_not_for_a_callers_fault
     await asyncio.sleep(30)
     assert pool.gpus() == ["a", "a"]
     assert [old != new for old, new in zip(before, pool.pids(), strict=True)] == [is_restarted, False]
+
+
+async def test_a_replica_whose_whole_deployment_has_ended_is_launched_again(up):
+    pool = await up(catalog(a=""), 1)
+    await asyncio.sleep(200)
+    (engine := pool.launcher.on(0)).stop()
+    engine.exit = Exit(False, "the pool could not watch the engine", is_final=True)
+    await eventually(lambda: len(pool.launcher.launched) == 2 and pool.gpus() == ["a"], 60)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from pool.control.resolver import RefusedError
+from pool.control.resolver import CannotPlaceError
 from pool.domain.backend import Backend
 from pool.engines.vllm.families import FAMILIES
 from tests.models.folders import TEMPLATES, parsers, spec_of, write
@@ -129,7 +129,7 @@ OWN_TOKENIZER = {"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["token
 )
 def test_a_model_that_needs_its_own_code_waits_for_the_operators_word(tmp_path, model, part):
     folder = write(tmp_path / "m", "NewForCausalLM", **model)
-    with pytest.raises(RefusedError, match=f'its {part} needs the Python code.*"--trust-remote-code" to vllm_args'):
+    with pytest.raises(CannotPlaceError, match=f'its {part} needs the Python code.*"--trust-remote-code" to vllm_args'):
         spec_of(folder)
     for flag in ("--trust-remote-code", "--no-trust-remote-code"):
         assert [it for it in spec_of(folder, f'vllm_args = ["{flag}"]').arguments if "remote-code" in it] == [flag]

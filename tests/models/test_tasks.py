@@ -7,7 +7,7 @@ import jinja2
 import pytest
 
 from pool.config import models_file
-from pool.control.resolver import RefusedError
+from pool.control.resolver import CannotPlaceError
 from pool.domain.backend import Backend
 from pool.errors import UsageError
 from pool.planning.subject import Finder
@@ -50,7 +50,7 @@ def test_the_task_is_read_from_the_files(tmp_path, name, model, task):
 )
 def test_any_other_model_is_told_what_to_set_and_a_written_task_wins(tmp_path, name, model, said):
     folder = write(tmp_path / name, **model)
-    with pytest.raises(RefusedError, match=said):
+    with pytest.raises(CannotPlaceError, match=said):
         spec_of(folder)
     for task in ("generate", "embed", "rerank"):
         assert spec_of(folder, f'task = "{task}"').task == task
@@ -76,7 +76,7 @@ def test_the_operators_overrides_must_still_make_it_a_reranker(tmp_path):
     folder = write(tmp_path / "m", **RERANKER)
     by_hand = spec_of(folder, """vllm_args = ["--hf_overrides", '{"architectures": ["X"]}']""")
     assert not {"--hf-overrides", "--chat-template"} & set(by_hand.arguments)
-    with pytest.raises(RefusedError, match="replaces those that make it a reranker"):
+    with pytest.raises(CannotPlaceError, match="replaces those that make it a reranker"):
         spec_of(folder, 'vllm_args = ["--hf-overrides.rope_theta", "5"]')
 
 
@@ -86,7 +86,7 @@ def test_the_checks_of_a_catalog_use_the_task_that_was_read(tmp_path):
     assert catalog(table + 'fallbacks = ["b"]\n[models.b]\ntask = "embed"').task_of("m") == "embed"
     with pytest.raises(UsageError, match="not another model of the same task"):
         catalog(table + 'fallbacks = ["b"]\n[models.b]\ntask = "generate"')
-    with pytest.raises(RefusedError, match="remove kv_tiers"):
+    with pytest.raises(CannotPlaceError, match="remove kv_tiers"):
         spec_of(tmp_path / "m", "kv_tiers = { memory_gb = 8 }")
 
 

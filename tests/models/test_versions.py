@@ -2,7 +2,7 @@
 
 import pytest
 
-from pool.control.resolver import RefusedError
+from pool.control.resolver import CannotPlaceError
 from pool.domain.deployment import Served
 from pool.domain.descriptions import vllm_warnings
 from pool.domain.vllm_build import UNASKED, Build
@@ -95,7 +95,7 @@ def test_an_old_version_serves_without_the_tiers_and_the_parser_that_it_lacks(sp
     ],
 )
 def test_a_flag_that_the_version_would_refuse_is_refused_before_any_engine_starts(spec_on, args, said):
-    with pytest.raises(RefusedError, match=said):
+    with pytest.raises(CannotPlaceError, match=said):
         spec_on("0.19.1", f"vllm_args = [{args}]")
 
 
@@ -107,7 +107,7 @@ def test_every_spelling_that_vllm_takes_is_let_through():
 
 def test_a_version_before_the_oldest_is_refused_with_the_one_to_install(tmp_path):
     model = folders.write(tmp_path / "model", "LlamaForCausalLM")
-    with pytest.raises(RefusedError, match=r"vLLM 0.19.0 is too old; install vLLM 0.19.1 or later"):
+    with pytest.raises(CannotPlaceError, match=r"vLLM 0.19.0 is too old; install vLLM 0.19.1 or later"):
         folders.spec_of(model, """vllm = "sh -c 'echo 0.19.0'" """)
 
 

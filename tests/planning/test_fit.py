@@ -5,7 +5,7 @@ import re
 import pytest
 
 from pool.config import models_file
-from pool.control.resolver import RefusedError, catalog_of, resolve
+from pool.control.resolver import CannotPlaceError, catalog_of, resolve
 from pool.domain.backend import Backend
 from pool.node.hardware.simulated import StubHost
 from pool.sizing.shape import SHIPPED_SOURCES
@@ -65,7 +65,7 @@ def test_it_refuses_exactly_what_pool_up_refuses(pool, tmp_path):
         catalog.write_text(f'[models.a]\nsource = "llama-3.3-70b"\ncontext_length = {context}\nvllm_args = {args}')
         try:
             resolve(catalog_of(models_file.load(catalog), Backend.STUB, catalog, {}), "a", gpu)
-        except RefusedError as error:
+        except CannotPlaceError as error:
             return pool("fit", "a", "--json").json, str(error)
         return pool("fit", "a", "--json").json, None
 

@@ -41,7 +41,7 @@ def test_the_plan_is_the_fewest_gpus_that_meet_the_sla(plan):
     found = plan(JOB + "users = 30").json
     assert found["promise_kept"] and 3 <= found["gpus"] <= 5
     assert (found["basis"], found["models"][0]["costs"]["basis"]) == ("projected", "projected")
-    assert "tokens_per_s = 34" in found["models"][0]["notes"][0]
+    assert "34 leaves no grace" in found["models"][0]["notes"][0]
     fewer = plan(f"{JOB}users = 30\ngpus = {found['gpus'] - 1}")
     assert fewer.status == 1 and fewer.json["models"][0]["jobs"][0]["refused_share"] > 0.01
 

@@ -52,7 +52,7 @@ def test_terms_that_would_do_nothing_are_named_from_the_catalog(path, tmp_path, 
     (tmp_path / "models.toml").write_text("[models.gratis]\n[models.paid]\nprice.input = 1")
     monkeypatch.setenv("POOL_CONFIG", str(tmp_path / "models.toml"))
     said = CliRunner().invoke(app, ["keys", "create", "a", "--budget", "5", "--model", "payd"]).stderr
-    assert "Did you mean paid?" in said and "nothing of a budget: gratis." in said
+    assert "Did you mean paid?" in said and "no budget or credit: gratis." in said
 
 
 def test_a_key_is_shown_once_and_its_terms_can_change(path):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from router.admission.estimate.tokens import TokenCounter
 from router.dialects.requests import BY_PATH
-from router.protocol import Capacity, ModelSpec
+from router.protocol import Capacity, ModelSpec, Sla
 from tests.router.conftest import chat
 from tests.wire import ANSWER, delta, event, post, until, usage, whole
 
@@ -248,3 +248,30 @@ async def test_only_a_schema_that_is_enforced_counts_as_compiled():
     assert (await demand_of(chat(tools=tools))).schema is None
     enforced = [{"response_format": {"type": "json_object"}}, {"tools": tools, "tool_choice": "required"}]
     assert len({(await demand_of(chat(**fields))).schema for fields in enforced} - {None}) == 2
+
+
+async def test_a_pace_that_is_set_while_a_request_waits_does_not_fail_it(rig):
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2, tokens_per_s=0)
+    first, _, _ = await rig.streaming()
+    client = await waiting(rig, chat(stream=True))
+    await rig.serve(ModelSpec("m", replicas=(with_one_slot(rig.a),)), ttft_s=2, tokens_per_s=30)
+    first.leave()
+    (call := await rig.call()).begin(delta(content="x"))
+    call.finish(usage(5, 5))
+    await client.response()
+    assert (await rig.records(2))[1].outcome == "completed"
+
+
+async def test_a_refusal_keeps_the_tier_that_it_had_on_its_own_model_whatever_the_fallback_made_of_it(rig):
+    spare = ModelSpec("spare", replicas=(with_one_slot(rig.b),), sla=Sla(ttft_s=0.001, flex_wait_s=1))
+    own = ModelSpec("m", replicas=(with_one_slot(rig.a),), fallbacks=("spare",))
+    await rig._publish(models=(own, spare))
+    clients = [(await rig.streaming(model=name))[0] for name in ("m", "spare")]
+    refused = await waiting(rig, chat("word " * 500))
+    for _ in range(2):
+        await rig.advance(3)
+    assert (await refused.response()).status == 429
+    for client in clients:
+        client.leave()
+    record = (await rig.records(3))[0]
+    assert (record.model, record.flex) == ("m", False)

@@ -116,3 +116,9 @@ def test_secrets_and_names_are_removed_from_any_text(text, expected):
     config = Config(models={"m": {"urls": ["http://10.0.0.5:9100/tenant-token"], "api_key_env": "LOGIN"}})
     redactor = Redactor(config, [{"LOGIN": "root:pw1", "PATH": "/usr/lib", "PWD": "/usr/lib"}], ["Acme"])
     assert redactor.scrubbed({"lines": [text]}) == {"lines": [expected]}
+
+
+def test_a_key_or_a_user_that_is_named_with_the_reports_own_word_garbles_nothing():
+    redactor = Redactor(Config.model_validate({"models": {"m": {}}}), [{"USER": "gpu-pool"}], ["GPU", "passed", "acme"])
+    text = "gpu-pool has passed on GPU-1"
+    assert redactor.scrubbed([text, "acme has left"]) == [text, "a-customer has left"]

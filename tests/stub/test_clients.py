@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 from pydantic import BaseModel
+
+from tests.running import anthropic_sdk
 
 LONG = "Tell me of the weather. " * 20
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -30,7 +31,7 @@ async def openai(url):
 
 @pytest.fixture
 async def anthropic(url):
-    async with AsyncAnthropic(base_url=url, api_key="any") as client:
+    async with anthropic_sdk().AsyncAnthropic(base_url=url, api_key="any") as client:
         yield client
 
 

@@ -3,7 +3,6 @@
 import asyncio
 from pathlib import Path
 
-import anthropic
 import openai
 import pytest
 
@@ -11,6 +10,7 @@ from pool.engines.stub.script import Question
 from pool.errors import UsageError
 from pool.testing.replies import Replies
 from pool.testing.server import _engines
+from tests.running import anthropic_sdk
 
 EXAMPLE = Path(__file__).parents[2] / "examples/replies.toml"
 
@@ -26,7 +26,7 @@ async def clients():
         url = snapshot.models[0].replicas[0].address
         async with (
             openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="any", max_retries=0) as ours,
-            anthropic.AsyncAnthropic(base_url=url, api_key="any", max_retries=0) as theirs,
+            anthropic_sdk().AsyncAnthropic(base_url=url, api_key="any", max_retries=0) as theirs,
         ):
             yield ours.responses, theirs.messages
 
@@ -50,7 +50,7 @@ async def test_responses_and_messages_follow_the_example(clients):
 
     busy = responses.create(model="busy", input="Hi"), messages.create(**said("Hi", "busy"), stream=True)
     errors = await asyncio.gather(*busy, return_exceptions=True)
-    assert [type(each) for each in errors] == [openai.RateLimitError, anthropic.RateLimitError]
+    assert [type(each) for each in errors] == [openai.RateLimitError, anthropic_sdk().RateLimitError]
     assert [each.response.headers["retry-after"] for each in errors] == ["1", "1"]
     assert (await responses.create(model="busy", input="Hi")).output_text.startswith("This is a stub answer")
 

@@ -15,7 +15,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import anthropic
 import openai
 import psutil
 import pytest
@@ -23,7 +22,7 @@ import pytest
 from pool.engines.vllm.client import EngineClient
 from router.dialects.requests import BY_PATH
 from tests.batches.conftest import ended, line, results, submit
-from tests.running import ROOT, Pool, eventually, survivors
+from tests.running import ROOT, Pool, anthropic_sdk, eventually, survivors
 
 VLLM = os.environ.get("POOL_VLLM")
 ASK = [{"role": "user", "content": "Name the capital of France, then describe it."}]
@@ -212,7 +211,7 @@ def test_responses_call_a_tool_and_take_its_result(client, stream):
 
 @pytest.fixture(scope="module")
 def messages(pool):
-    return anthropic.Anthropic(base_url=pool.status()["url"], api_key=pool.key, max_retries=0).messages
+    return anthropic_sdk().Anthropic(base_url=pool.status()["url"], api_key=pool.key, max_retries=0).messages
 
 
 def test_a_message_is_the_same_streamed_or_not_and_its_tokens_can_be_counted(client, messages):
@@ -310,7 +309,7 @@ def test_a_prompt_over_the_context_gets_the_errors_by_which_agents_compact(clien
         with pytest.raises(openai.BadRequestError) as refusal:
             ask()
         assert refusal.value.code == "context_length_exceeded"
-    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 4096 maximum"):
+    with pytest.raises(anthropic_sdk().BadRequestError, match=r"prompt is too long: \d+ tokens > 4096 maximum"):
         messages.create(model="chat", messages=long, max_tokens=8)
 
 
@@ -325,7 +324,7 @@ def test_the_ledger_has_what_each_api_told_and_keys_share_no_cache(pool, message
     for name in ("first", "second"):
         key = pool.create_key(name)
         ours = openai.OpenAI(base_url=pool.client().base_url, api_key=key)
-        theirs = anthropic.Anthropic(base_url=pool.status()["url"], api_key=key).messages
+        theirs = anthropic_sdk().Anthropic(base_url=pool.status()["url"], api_key=key).messages
         with theirs.stream(model="chat", messages=prompt, max_tokens=2) as stream:
             a = stream.get_final_message().usage
         b = ours.responses.create(model="chat", input=prompt, max_output_tokens=3).usage

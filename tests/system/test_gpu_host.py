@@ -63,17 +63,20 @@ def test_refused_models_hold_no_gpu_until_their_fix_is_applied(host):
     assert not [path for _, path in host.asked if "org/small" in path]
 
 
-# SIGTERM makes the engine exit with status 0, as vLLM does when its core dies.
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGSEGV])
-def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host, signum):
+def test_a_model_that_fails_to_start_says_why_and_the_others_serve(host, tmp_path):
+    add_gpu(tmp_path / "sys", 3, unique_id=0xA3, bus=3)
     catalog = '[models."org/small"]\n[models.bad]\nsource = "org/small"\nenv = { FAIL = "[bold]no kernel" }\n'
     with host.pool(catalog).up(wait_s=0) as pool:
         eventually(lambda: "Partly ready" in pool.output)
         assert "ValueError: [bold]no kernel" in pool.output
         assert pool.client().chat.completions.create(model="org/small", messages=HELLO).choices
         assert pool.run("status", "--wait", "0").returncode == 1
-        os.kill(pool.status()["gpus"][0]["engine_pid"], signum)
-        eventually(lambda: "org/small: crashed soon after its start, next try after 5 s" in pool.output)
+        sound = [gpu for gpu in pool.status()["gpus"] if gpu["model"] == "org/small"]
+        # SIGTERM makes the engine exit with status 0, as vLLM does when its core dies.
+        for gpu, signum in zip(sound, (signal.SIGTERM, signal.SIGSEGV), strict=True):
+            os.kill(gpu["engine_pid"], signum)
+            said = f"{gpu['id']}  org/small: crashed soon after its start, next try after 5 s"
+            eventually(lambda said=said: said in pool.output)
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_an_upgrade_keeps_ray_and_every_engine_and_the_later_tests_run_on_the_up
     pool.do("upgrade")
     after = pool.status()
     assert after["ready"] and after["router_pid"] != before["router_pid"] and helper(pool, "pool.serve.head") == head
-    assert (after["replicas"], sum(pool.gpus("in_flight"))) == (before["replicas"], 1)
+    assert ([it | {"in_flight": 0} for it in after["replicas"]], sum(pool.gpus("in_flight"))) == (before["replicas"], 1)
     assert not json.loads(pool.do("apply", "--dry-run", "--json"))["differences"]
     stream.close()
 

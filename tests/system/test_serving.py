@@ -33,7 +33,7 @@ def test_with_no_file_it_serves_the_shipped_catalog_and_says_so(pool):
     assert "stub" in client.chat.completions.create(model="large", messages=HELLO).choices[0].message.content
     with pytest.raises(openai.InternalServerError, match="pool add-gpu"):
         client.chat.completions.create(model="small", messages=HELLO)
-    assert "No move would pay" in pool.do("advise")
+    assert "No move would gain" in pool.do("advise")
 
 
 def test_status_lists_each_replica_and_the_ops_port_shows_the_same(pool):

@@ -20,7 +20,10 @@ from tests.system.browser import PHONE, dashboard, look, needs
 NAME = '<img src=x onerror=alert(1)>[bold]"\\'
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 LONG = [{"role": "user", "content": "word " * 600}]
-OTHERS = "".join(f'[models."org/A-Model-With-A-Long-Name-{it}-8B-Instruct-FP8"]\nmin_gpus = 0\n' for it in range(59))
+OTHERS = (
+    '[models."org/Group-8B"]\ngpus_per_replica = 2\nmax_gpus = 2\n[models.shared-1b]\ngpu_share = 0.5\nmax_gpus = 1\n'
+)
+OTHERS += "".join(f'[models."acme/An-Adapter-With-A-Long-Name-{it}"]\nbase = "org/Group-8B"\n' for it in range(57))
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +89,7 @@ def test_prometheus_scrapes_the_pool_and_alerts_on_the_quarantine(pool, tmp_path
         try:
             (alert,) = eventually(lambda: found("ALERTS"))
             assert (alert["alertname"], alert["hw_id"]) == ("PoolGpuQuarantined", "GPU-57ab000000000007")
-            assert found("pool_model_ready_replicas == 1")[0]["gen_ai_request_model"] == NAME
+            assert NAME in [it["gen_ai_request_model"] for it in found("pool_model_ready_replicas == 1")]
         finally:
             prometheus.kill()
 
@@ -142,6 +145,8 @@ def test_the_dashboard_leads_from_60_models_to_30_gpus_by_keyboard_and_by_tap(po
         expect(page.locator(".tile.is-critical")).to_contain_text("or try another slot")
         expect(page.locator("#events")).to_contain_text(f"#0: ready {NAME}")
         assert (page.locator("a.row").count(), page.locator("a.row:visible").count()) == (60, 10)
+        for text in ("group of #", "shared-1b 50%", "adapter of org/Group-8B", "2 GPUs in each replica"):
+            expect(page.locator("#figures")).to_contain_text(text)
         look(page, "overview")
 
         page.get_by_label("Find a model").fill("ONERROR")

@@ -21,12 +21,12 @@ class OnDemand:
         self._traffic = traffic
         self._adviser = adviser
         self._used_at: dict[str, float] = {}  # By live requests.
-        self._with_lines: set[str] = set()
+        self._running_only_batches: set[str] = set()
 
     def observe(self, now: float) -> None:
         loads = [(replica.model, replica.load) for replica in self._state.replicas.values() if replica.load]
         busy = {model for model, load in loads if load.in_flight and not load.runs_only_lines}
-        self._with_lines = {model for model, load in loads if load.runs_only_lines}
+        self._running_only_batches = {model for model, load in loads if load.runs_only_lines}
         self._used_at = {
             name: now if name in busy else max(self._used_at.get(name, now), self._called_at(name))
             for name in self._state.serving_counts()
@@ -35,7 +35,7 @@ class OnDemand:
     def moves(self, now: float) -> Iterator[ProposedMove]:
         """Yields the possible moves, best first. An idle model gives up its GPU only if another model can take it.
 
-        A batch does not make its model less idle. It keeps the GPU only from models that refuse no live request.
+        A batch does not count as use. A model that runs only a batch yields its GPU to one that refuses live requests.
         """
         state, config, counts = self._state, self._state.config, self._state.desired.gpu_counts()
         idle_s = {name: now - self._used_at[name] for name in config.on_demand if name in self._used_at}
@@ -70,7 +70,7 @@ class OnDemand:
         return self._traffic.called_at([name, *adapters], by_batch)
 
     def _has_batch(self, name: str, now: float) -> bool:
-        return name in self._with_lines or now < self._called_at(name, by_batch=True) + CALLED_S
+        return name in self._running_only_batches or now < self._called_at(name, by_batch=True) + CALLED_S
 
     def _is_refusing(self, name: str, now: float) -> bool:
         return self._traffic.refusals(self._state.config, [name], now)[name] > 0

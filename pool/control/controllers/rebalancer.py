@@ -10,7 +10,7 @@ from pool.control.controllers.on_demand import OnDemand
 from pool.control.operations.messages import Result
 from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
-from pool.control.resolver import resolve
+from pool.control.resolver import resolve_in
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.errors import PoolError
@@ -53,7 +53,7 @@ class Rebalancer:
     async def _make(self, move: ProposedMove) -> None:
         state, name, where = self._state, move.model, move.location
         try:
-            spec = await asyncio.to_thread(resolve, self._catalog, name, state.gpus[move.new[0].gpus[0]])
+            spec = await resolve_in(state, name, state.gpus[move.new[0].gpus[0]])
         except PoolError as error:
             return self._pause(name, str(error))
         if self._context.downloader.path(spec.weights) is None:  # The move is chosen afresh after the download.

@@ -8,7 +8,7 @@ from functools import partial
 from pool.control.operations.messages import Result
 from pool.control.operations.queue import OperationQueue
 from pool.control.operations.transaction import Context, Transaction
-from pool.control.resolver import resolve
+from pool.control.resolver import resolve_in
 from pool.control.waiting import until
 from pool.domain.desired import DesiredReplica, Placement
 from pool.domain.engine_spec import EngineSpec
@@ -94,7 +94,11 @@ class Repair:
     async def manage_spares(self, now: float) -> None:
         """Starts the next spare that was requested, and stops each spare whose first replica has recovered."""
         await until(lambda: self._state.is_reconciled, RECONCILE_S)  # A lost group must first give up its other GPUs.
-        if self._need_spare and self._spare_for((lost := self._need_spare.popleft()).spec):
+        lost = self._need_spare.popleft() if self._need_spare else None
+        if lost and not self._spare_for(lost.spec):
+            if not self._queue.is_idle:  # The running operation may only have borrowed the free GPUs.
+                self._need_spare.append(lost)
+        elif lost:
             self._queue.cancel_background()
             name = f"the replacement of {lost.gpus[0]}"
             operation = await self._queue.run_background(name, partial(self._start_spare, lost))
@@ -127,7 +131,7 @@ class Repair:
             return Result("The replica is no longer held.", changed=False)
         catalog, adopted, gpu = self._state.desired.catalog, orphan.desired, orphan.desired.gpus[0]
         if not catalog.is_current(adopted.spec):  # It runs with the settings of a `pool apply` that was rolled back.
-            spec = await asyncio.to_thread(resolve, catalog, orphan.model, self._state.gpus[gpu])
+            spec = await resolve_in(self._state, orphan.model, self._state.gpus[gpu])
             if (need := Need.of_spec(spec)) == Need.of_spec(adopted.spec):
                 adopted = DesiredReplica(spec, adopted.gpus)
             elif found := next(Layout.of(self._state).without([adopted.placement]).choices(need), None):

@@ -9,7 +9,7 @@ from pool.control.operations.attach import arrival, attach, describe_attach
 from pool.control.operations.gpus import describe_service, model_named, spec_for
 from pool.control.operations.messages import AddGpu, Result
 from pool.control.operations.transaction import Transaction
-from pool.control.resolver import RefusedError
+from pool.control.resolver import CannotPlaceError
 from pool.domain.descriptions import describe_gpu
 from pool.domain.desired import Availability, DesiredReplica
 from pool.domain.engine_spec import EngineSpec
@@ -106,7 +106,7 @@ async def _neediest(transaction: Transaction, gpu: Gpu, names: list[str]) -> Eng
     for name in names:
         try:
             return await spec_for(transaction.state, name, gpu)
-        except RefusedError as refusal:
+        except CannotPlaceError as refusal:
             transaction.say("", str(refusal))
     raise PoolError(
         f"No model can take {gpu.id}. Add a model to models.toml or raise a max_gpus, and run `pool apply`."
@@ -157,7 +157,7 @@ async def _fill(transaction: Transaction, gpu: Gpu) -> None:
         if any(layout.choices(Need.of(name, state.config.models[name]), gpu.id)):
             try:
                 spec = await spec_for(state, name, gpu)
-            except RefusedError as refusal:
+            except CannotPlaceError as refusal:
                 transaction.say("", str(refusal))
             else:
                 await transaction.run(transaction.planner().plan((), DesiredReplica(spec, (gpu.id,))))
@@ -170,7 +170,7 @@ async def _plug_in(transaction: Transaction) -> Gpu:
         raise PoolError(await _why_none_is_free(state, host))
     if host.count == MAX_GPUS:
         raise PoolError(f"A stub pool holds at most {MAX_GPUS} GPUs. Free one with `pool remove-gpu`.")
-    counts = (state.desired.stub_gpus or (host.count,))[0], host.count + 1
+    counts = host.first_count, host.count + 1
     await transaction.stage(lambda desired: replace(desired, stub_gpus=counts))
     await inventory.scan()
     transaction.say((gpu := host.gpus()[-1]).id, "a new simulated GPU is plugged in")

@@ -197,7 +197,7 @@ def _with_checks(catalog: Catalog, new: PoolTable) -> Catalog:
 
 
 def _without_aliases(config: Config, but: Container[str]) -> dict[str, Model]:
-    """Returns the other models of a catalog, so that their replicas can start or leave. An adapter has none."""
+    """Returns the base models that are not in `but`, with no aliases, so that their replicas can start or drain."""
     others = {name: model for name, model in config.models.items() if name not in but and not model.base}
     return {name: model.model_copy(update={"aliases": []}) for name, model in others.items()}
 

@@ -35,7 +35,7 @@ async def attach(transaction: Transaction, wanted: str | None) -> str:
         chassis = await Chassis.read(client, settings.machine)
         gpu = chassis.choose(wanted, context.inventory.host.vendor)
         # A commit that is called off, or whose answer is lost, may still take effect.
-        transaction.leaves = f"Before you try again, see in `pool gpus` whether {gpu.name} is still free."
+        transaction.irreversible_note = f"Before you try again, see in `pool gpus` whether {gpu.name} is still free."
         stays = f"{gpu.name} stays attached to this host, where `pool add-gpu` without --attach can take it."
         try:
             for edit in chassis.edits_for(gpu):
@@ -43,9 +43,9 @@ async def attach(transaction: Transaction, wanted: str | None) -> str:
                 await context.fabric_editor.make(client, settings, edit)
         except FabricError:
             if (after := await _read_again(client, settings)) and gpu.name in after.attached:
-                transaction.leaves = stays
+                transaction.irreversible_note = stays
             raise
-        transaction.leaves, after = stays, await _read_again(client, settings)
+        transaction.irreversible_note, after = stays, await _read_again(client, settings)
     if after and chassis.has_p2p and not after.has_p2p:
         transaction.say("", "Warning: the machine's P2P setting is off now. Turn it on in LIQID's interface.")
     return gpu.name

@@ -9,7 +9,7 @@ import msgspec
 
 from pool.control.operations.messages import Move, RemoveGpu, Restart, Result
 from pool.control.operations.transaction import Transaction
-from pool.control.resolver import RefusedError, resolve
+from pool.control.resolver import CannotPlaceError, resolve_in
 from pool.domain.descriptions import describe_gpu
 from pool.domain.desired import Availability, DesiredReplica
 from pool.domain.engine_spec import EngineSpec
@@ -18,7 +18,7 @@ from pool.domain.pool_state import PoolState
 from pool.errors import PoolError, UsageError, did_you_mean
 from pool.node.preflight import storage
 from pool.scheduling.layout import Layout, Need
-from pool.scheduling.moves import donors_with, spare_replicas
+from pool.scheduling.moves import donors_with, surplus_replicas
 from pool.scheduling.placement import describe_gap, describe_shortfall
 from pool.scheduling.rollout import Step
 
@@ -52,11 +52,11 @@ async def move(transaction: Transaction, request: Move) -> Result:
         found = layout.claim(need, [donor.placement for donor in donors], including=gpu.id)
         if not found and name in state.desired.shortfalls():
             giving = {donor.model for donor in donors}
-            donors += [it for model, spare in spare_replicas(state).items() if model not in giving for it in spare]
+            donors += [it for model, spare in surplus_replicas(state).items() if model not in giving for it in spare]
             found = layout.claim(need, [donor.placement for donor in donors], including=gpu.id)
         if not found:
             gap = describe_gap(layout.without([donor.placement for donor in donors]), need)
-            raise RefusedError(name, f"it needs {gap}; `pool add-gpu --model {name}` adds one")
+            raise CannotPlaceError(name, f"it needs {gap}; `pool add-gpu --model {name}` adds one")
         steps = transaction.planner().start(DesiredReplica(spec, found.gpus), first=donors)
         await transaction.run(steps)
         await _after_losses(transaction, steps)
@@ -108,12 +108,12 @@ def model_named(state: PoolState, wanted: str) -> str:
 
 
 async def spec_for(state: PoolState, name: str, gpu: Gpu, replaced: Sequence[DesiredReplica] = ()) -> EngineSpec:
-    """Returns the spec for one more replica of a model, or raises RefusedError with the reason why it can have none."""
+    """Returns the spec for one more replica of a model, or raises CannotPlaceError if it can have none."""
     if not state.config.models[name].can_grow(state.desired.gpu_counts()[name]):
-        raise RefusedError(name, "it has all the GPUs that max_gpus allows; raise that, and run `pool apply`")
-    spec = await asyncio.to_thread(resolve, state.desired.catalog, name, gpu)
+        raise CannotPlaceError(name, "it has all the GPUs that max_gpus allows; raise that, and run `pool apply`")
+    spec = await resolve_in(state, name, gpu)
     if problems := state.budget_problems_for(name, [replica.id for replica in replaced]):
-        raise RefusedError(name, " ".join(["the host has no room for its KV tiers.", *problems]).removesuffix("."))
+        raise CannotPlaceError(name, " ".join(["the host has no room for its KV tiers.", *problems]).removesuffix("."))
     return spec
 
 

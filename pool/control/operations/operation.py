@@ -36,6 +36,11 @@ class Operation:
     _last_texts: dict[str, str] = field(default_factory=dict)
 
     @property
+    def title(self) -> str:
+        """How the operation is named to one that waits for it."""
+        return f"{self.name} (which a command with --force cancels)" if self.is_background else self.name
+
+    @property
     def last_line(self) -> int:
         return self.progress[-1].number if self.progress else 0
 

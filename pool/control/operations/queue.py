@@ -52,7 +52,7 @@ class OperationQueue:
         operation = Operation(name, options, self._context.clock() + options.deadline_s, options is BACKGROUND, actor)
         operation.id = resumed_id or operation.id
         if not self.is_idle:
-            ahead = next((other.name for other in self._tasks if self.started.is_set()), "the start of the pool")
+            ahead = next((other.title for other in self._tasks if self.started.is_set()), "the start of the pool")
             operation.report_waiting_for(ahead)
         if len(self.operations) >= MAX_OPERATIONS:
             del self.operations[next(old.id for old in self.operations.values() if old not in self._tasks)]
@@ -62,7 +62,7 @@ class OperationQueue:
 
     async def run_background(self, name: str, work: Work) -> Operation:
         """Runs an operation for one of the pool's own controllers, and returns it once it has ended."""
-        operation = self.submit(f"{name} (which a command with --force cancels)", work)
+        operation = self.submit(name, work)
         await operation.ended.wait()
         return operation
 
@@ -112,7 +112,7 @@ class OperationQueue:
     def _begin(self, operation: Operation) -> Transaction:
         operation.phase, operation.has_started = Phase.RUNNING, True
         for waiting in (other for other in self._tasks if other.phase is Phase.QUEUED):
-            waiting.report_waiting_for(operation.name)
+            waiting.report_waiting_for(operation.title)
         return Transaction(self._context, operation)
 
     async def _roll_back(self, operation: Operation, transaction: Transaction) -> str:
@@ -126,7 +126,7 @@ class OperationQueue:
             pass
         except Exception:
             log.exception("The rollback of %s failed, so its remaining steps are undone at once.", operation.name)
-        return " ".join(filter(None, (await transaction.finish_rollback(), transaction.leaves)))
+        return " ".join(filter(None, (await transaction.finish_rollback(), transaction.irreversible_note)))
 
 
 @contextlib.asynccontextmanager

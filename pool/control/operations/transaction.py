@@ -47,7 +47,7 @@ class Transaction:
         self.context, self.operation = context, operation
         self.state, self.options, self.say = context.state, operation.options, operation.report_progress
         self.needed = set(self.state.config.managed)  # The models that must stay up.
-        self.leaves = ""  # Says what the operation has done that no rollback undoes.
+        self.irreversible_note = ""  # Says what the operation has done that no rollback undoes.
         self._writer = context.writer
         self._checked: set[str] = set()
         self._were_ready: set[str] = set()  # A rollback waits only for the replicas that were seen ready.
@@ -112,7 +112,7 @@ class Transaction:
         self._has_staged = True
 
     async def commit(self) -> None:
-        earlier = self._writer.earlier
+        earlier = self.state.earlier
         await self._writer.commit(partial(_settled, earlier[0] if earlier else self.state.desired))
 
     async def until_ready(self, desired: DesiredReplica) -> None:
@@ -141,13 +141,13 @@ class Transaction:
             self.say(desired.location, f"keeps serving {desired.model}, since no other replica does")
 
     def rollback_limit_s(self) -> float:
-        return TIDY_S + len(self._writer.earlier) * (self.options.drain_s + RELOAD_S)
+        return TIDY_S + len(self.state.earlier) * (self.options.drain_s + RELOAD_S)
 
     async def roll_back(self) -> None:
         """Restores the earlier values one at a time, so the surge replicas keep each model up on the way back too."""
-        if self._writer.earlier:
+        if self.state.earlier:
             self.say("", "Undoing the steps so far.")
-        while self._writer.earlier:
+        while self.state.earlier:
             later = self.state.desired.replicas
             await self._writer.restore_earlier(self._rollback_drain)
             restored = self.state.desired.replicas
@@ -158,8 +158,8 @@ class Transaction:
 
     async def finish_rollback(self) -> str:
         """Restores the committed value at once if the rollback ran out of time, and returns how the pool was left."""
-        ran_out = bool(self._writer.earlier)
-        while self._writer.earlier:
+        ran_out = bool(self.state.earlier)
+        while self.state.earlier:
             await self._writer.restore_earlier(self._rollback_drain)
         if not self._has_staged:
             return ""

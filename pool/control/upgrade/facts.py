@@ -14,7 +14,6 @@ from pool.domain.engine_spec import EngineSpec
 from pool.domain.pool_state import PoolState
 from pool.domain.replica import Replica, State
 from pool.node.hardware.host import Host
-from pool.node.hardware.simulated import StubHost
 from pool.serve.deployment import ServeDeployment
 from pool.serve.launcher import ServeLauncher
 from pool.store.desired_state import StoredState
@@ -30,7 +29,7 @@ def facts_of(plane: ControlPlane) -> PoolFacts:
     def wanted(it: DesiredReplica) -> Wanted:
         if it.endpoint:
             return Wanted(it.id, it.model, url=it.endpoint.url)
-        return Wanted(it.id, it.model, spec(it.spec), it.gpus, share=it.spec.share, restarted_at=it.restarted_at)
+        return Wanted(it.id, it.model, spec(it.spec), it.gpus, restarted_at=it.restarted_at)
 
     return PoolFacts(
         catalog_path=None if catalog.path == SHIPPED else catalog.path,
@@ -58,8 +57,7 @@ def state_from(facts: PoolFacts, catalog: Catalog, host: Host) -> PoolState:
     catalog.specs.update({spec.model: spec.restored() for spec in facts.specs})
     catalog.adapters.update({adapter.name: adapter.restored() for adapter in facts.adapters})
     catalog.unservable.update(facts.unservable)
-    if isinstance(host, StubHost) and stored.stub_gpus:
-        host.count = stored.stub_gpus[1]
+    host.plug_in_stubs(stored.stub_gpus)
     replicas = tuple(filter(None, (each.restored(at_urls) for each in facts.wanted)))
     desired = replace(stored.restored(catalog, replicas), admitted=facts.admitted, suspended=facts.suspended)
     gpus = {gpu.id: gpu for gpu in host.gpus()}
@@ -77,6 +75,7 @@ def adopt_replicas(facts: PoolFacts, plane: ControlPlane, launcher: ServeLaunche
             replica = Replica(desired, live.created_at, live.state, backoff=live.backoff, is_failing=live.is_failing)
             replica.launched_at, replica.ready_at = live.launched_at, live.ready_at
             replica.drain_until, replica.has_load_slot = live.drain_until, live.has_load_slot
+            replica.is_held, replica.crash = live.is_held, live.crash
             if live.application:
                 replica.deployment = launcher.adopt(live.application, desired, live.kv_name, live.instance)
             elif desired.endpoint and live.instance:
@@ -104,6 +103,8 @@ def _live(replica: Replica, wanted: Wanted) -> Live:
         instance=replica.instance,
         monitor=HealthReport(*(getattr(monitor, it.name) for it in fields(HealthReport))) if monitor else None,
         adapters=replica.adapters.loaded,
+        is_held=replica.is_held,
+        crash=replica.crash,
     )
 
 

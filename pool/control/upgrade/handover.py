@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from pool.control.router.router import RouterHandle
 from pool.domain.adapter import Adapter
-from pool.domain.deployment import HealthReport, Instance
+from pool.domain.deployment import Exit, HealthReport, Instance
 from pool.domain.desired import DesiredReplica
 from pool.domain.engine_spec import EngineSpec
 from pool.domain.kv_tiers import KvTiers
@@ -162,7 +162,6 @@ class Wanted(Struct, frozen=True):
     model: str
     spec: Spec | None = None
     gpus: tuple[str, ...] = ()
-    share: float = 1.0  # The same as the spec's. An earlier version reads it here.
     url: str | None = None
     restarted_at: float = -math.inf
 
@@ -189,6 +188,8 @@ class Live(Struct, frozen=True):
     instance: Instance | None
     monitor: HealthReport | None
     adapters: frozenset[str] = frozenset()
+    is_held: bool = False
+    crash: Exit | None = None
 
 
 class PoolFacts(Struct, frozen=True):

@@ -165,8 +165,10 @@ class Upgrader:
             ) from None
 
     def _require_nothing_to_lose(self) -> None:
-        if any(it.phase is Phase.QUEUED and not it.is_background for it in self.plane.queue.operations.values()):
-            raise PoolError("Another command is waiting, and an upgrade would lose it. Upgrade once that has ended.")
+        if any(it.phase is Phase.QUEUED for it in self.plane.queue.operations.values()):
+            raise PoolError(
+                "Another command or a repair is waiting, and an upgrade would lose it. Upgrade once that has ended."
+            )
         if self.key_watcher.has_lost_its_file:
             raise PoolError(f"An upgrade now would lose the keys. {self.key_watcher.problem}")
 

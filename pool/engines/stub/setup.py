@@ -8,7 +8,7 @@ from pool.engines.stub.cache import BLOCK_TOKENS
 from pool.engines.stub.scheduler import Limits
 from pool.engines.stub.timing import MI350P, Timing
 from pool.errors import PoolError
-from pool.sizing.engine_memory import DEFAULT_LORA_RANK, fit_of
+from pool.sizing.engine_memory import VLLM_MAX_LORA_RANK, fit_of
 from pool.sizing.fit import DEFAULT_UTILIZATION
 from pool.sizing.model_files import shape_or_guess
 from router.protocol import KvTier
@@ -40,7 +40,7 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     parser.add_argument("--enable-lora", action="store_true")
     parser.add_argument("--max-loras", type=int, default=1)
     parser.add_argument("--max-cpu-loras", type=int)
-    parser.add_argument("--max-lora-rank", type=int, default=DEFAULT_LORA_RANK, choices=LORA_RANKS)
+    parser.add_argument("--max-lora-rank", type=int, default=VLLM_MAX_LORA_RANK, choices=LORA_RANKS)
     for flag in (
         "--uds",
         "--served-model-name",

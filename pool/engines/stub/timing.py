@@ -8,7 +8,7 @@ The shares below are assumptions, and SEQUENCE_S is fitted to one published figu
 import math
 from dataclasses import dataclass
 
-from pool.domain.gpu import MI350P_MEMORY_BYTES
+from pool.sizing.gpu_types import DEFAULT
 from pool.sizing.shape import Shape
 
 STEP_S = 1.5e-3
@@ -17,7 +17,7 @@ BANDWIDTH_SHARE = 0.70
 COMPUTE_SHARE = 0.45
 # A ring all-reduce over PCIe 5.0 x16: its launch, each of its hops, and about 70% of the link's 64 GB/s.
 ALL_REDUCE_S, HOP_S, LINK_BYTES_PER_S = 10e-6, 4e-6, 45e9
-ADAPTER_RANK = 16  # the stub reads no adapter's files, so it assumes PEFT's most common rank
+ASSUMED_LORA_RANK = 16  # the stub reads no adapter's files, so it assumes PEFT's most common rank
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class GpuSpec:
     fp8_flops: float  # 16-bit weights run at half this rate, and 4-bit weights at this rate
 
 
-MI350P = GpuSpec(MI350P_MEMORY_BYTES, bytes_per_s=4e12, fp8_flops=2.3e15)
+MI350P = GpuSpec(DEFAULT.memory_bytes, DEFAULT.bytes_per_s or 0, DEFAULT.fp8_flops or 0)
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Timing:
         matmul_s = 2 * shape.parameters * shape.active_share * work.tokens / flops
         attention_s = 4 * (shape.layers - shape.window_layers) * shape.width * work.attended_pairs / flops
         read_s = (
-            work.kv_bytes_read + (work.adapters and work.adapters * shape.adapter_bytes(ADAPTER_RANK))
+            work.kv_bytes_read + (work.adapters and work.adapters * shape.adapter_bytes(ASSUMED_LORA_RANK))
         ) / bandwidth
         step_s = STEP_S + math.hypot(weight_read_s, matmul_s) + read_s + attention_s + SEQUENCE_S * work.sequences
         return step_s + self.all_reduces_s(work.tokens) if self.gpus > 1 else step_s

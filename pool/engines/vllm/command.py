@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from pool.config import otel
 from pool.config.schema import Config, Model
-from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_number, flag_value, mentions
+from pool.config.vllm_flags import LORA_RANKS, POOL_MAX_LORA_RANK, flag_number, flag_value, mentions
 from pool.domain.backend import Backend
 from pool.domain.gpu import MI350P_MEMORY_BYTES, Gpu
 from pool.domain.vllm_build import UNASKED, Build
@@ -183,12 +183,12 @@ def _adapter_flags(model: Model, shape: Shape, backend: Backend, gpu: Gpu | None
     if slots and in_memory and in_memory < slots:
         raise PoolError("--max-cpu-loras must be at least --max-loras; correct vllm_args")
     room = ADAPTER_MEMORY_SHARE * model.gpu_share * ((gpu and gpu.memory_bytes) or MI350P_MEMORY_BYTES)
-    fitting = int(room / max(shape.adapter_bytes(rank or DEFAULT_ADAPTER_RANK), 1))
+    fitting = int(room / max(shape.adapter_bytes(rank or POOL_MAX_LORA_RANK), 1))
     slots = slots or min(max(fitting, 1), _MOST_ADAPTER_SLOTS[backend], in_memory or _ADAPTERS_IN_HOST_MEMORY)
     return {
         "--enable-lora": "",
         "--max-loras": str(slots),
-        "--max-lora-rank": str(DEFAULT_ADAPTER_RANK),
+        "--max-lora-rank": str(POOL_MAX_LORA_RANK),
         "--max-cpu-loras": str(max(slots, _ADAPTERS_IN_HOST_MEMORY)),
     }
 

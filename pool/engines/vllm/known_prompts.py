@@ -33,8 +33,8 @@ _UNREADABLE = (msgspec.DecodeError, LookupError, TypeError, ValueError, Attribut
 async def ask(post: Post, task: Task) -> Answers:
     answers = await _ask_on(post, task, _routes(task))
     # A translator's chats may look like word salad, but unlike a broken engine it can continue an English sentence.
-    if answers.is_in_doubt and (await _ask_on(post, task, _COMPLETIONS)).on_topic >= ENDS_DOUBT:
-        return replace(answers, fault="", is_in_doubt=False)
+    if answers.may_be_other_language and (await _ask_on(post, task, _COMPLETIONS)).on_topic >= ENDS_DOUBT:
+        return replace(answers, fault="", may_be_other_language=False)
     return answers
 
 

@@ -36,6 +36,10 @@ class Host(ABC):
     def ecc(self, gpu: Gpu) -> Errors | None:
         return self.vitals(gpu).ecc
 
+    def plug_in_stubs(self, growth: tuple[int, int] | None) -> bool:
+        """Gives a simulated host the GPUs that DesiredState.stub_gpus records, and returns whether that applied."""
+        return False
+
     def gpus_on_bus(self) -> list[str]:
         """Returns the PCI addresses of all GPUs, including those that the driver did not claim."""
         return []

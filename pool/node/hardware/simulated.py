@@ -57,16 +57,22 @@ class Plant(NamedTuple):
 
 
 class StubHost(Host):
-    """A host of simulated MI350Ps that alternate between two sockets. Raising `count` hot-plugs a GPU."""
+    """A host of simulated MI350Ps that alternate between two sockets. `pool add-gpu` can plug more in."""
 
     def __init__(self, count: int, plants: Collection[Plant] = ()) -> None:
-        self.count = count
+        self.count = self.first_count = count
         self._plants = plants
         self._started_at = time.monotonic()
 
     def gpus(self) -> list[Gpu]:
         gpus = map(_stub_gpu, range(self.count))
         return [replace(gpu, env=self.visible([gpu])) for gpu in gpus]
+
+    def plug_in_stubs(self, growth: tuple[int, int] | None) -> bool:
+        """The same `--stub N` is the same host, so it still has the GPUs that were added to it."""
+        grown = growth[1] if growth and growth[0] == self.first_count else None
+        self.count = grown or self.first_count
+        return grown is not None
 
     def visible(self, gpus: Sequence[Gpu]) -> Variables:
         ids = [gpu.id for gpu in gpus]

@@ -33,7 +33,7 @@ def runner_for(host: Host, config: Config, log: Path | None) -> Runner:
     if isinstance(host, StubHost):
         return SimulatedRunner(host)
     device_type = "cpu" if isinstance(host, CpuHost) else "cuda"
-    return ProcessRunner(command.python_of_engine(config), host, device_type, config.pool.probe_timeout_s, log)
+    return ProcessRunner(command.python_of_engine(config), host, device_type, config, log)
 
 
 class Preflight:

@@ -1,7 +1,6 @@
 """Runs probe jobs, either as processes of the engine's Python or on simulated GPUs."""
 
 import asyncio
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Protocol
 
 import msgspec
 
+from pool.config.schema import Config
 from pool.domain.gpu import COLLECTIVE_SETTINGS, Gpu
 from pool.node import logs
-from pool.node.child import Child, describe_exit
+from pool.node.child import Child, describe_exit, inherited_variables
 from pool.node.hardware.host import Host
 from pool.node.hardware.simulated import Fault, StubHost
 from pool.node.preflight import probe
@@ -28,8 +28,9 @@ class Runner(Protocol):
 
 
 class ProcessRunner:
-    def __init__(self, python: list[str] | None, host: Host, device_type: str, deadline_s: float, log: Path | None):
-        self.deadline_s = deadline_s
+    def __init__(self, python: list[str] | None, host: Host, device_type: str, config: Config, log: Path | None):
+        self.deadline_s = config.pool.probe_timeout_s
+        self._inherited = inherited_variables(config.secret_variables)
         self._python = python
         self._host = host
         self._device_type = device_type
@@ -39,7 +40,8 @@ class ProcessRunner:
         if self._python is None:
             return Result(Outcome.NOT_RUN, "the Python of vLLM's environment was not found")
         command = [*self._python, probe.__file__, job, self._device_type]
-        env = {key: it for key, it in {**os.environ, **_SETTINGS, **self._host.visible(gpus)}.items() if it is not None}
+        variables = {**self._inherited, **_SETTINGS, **self._host.visible(gpus)}
+        env = {name: value for name, value in variables.items() if value is not None}
         with tempfile.TemporaryDirectory(prefix="pool-probe-", ignore_cleanup_errors=True) as folder:
             group = [[str(rank), str(len(gpus)), f"{folder}/rendezvous"] for rank in range(len(gpus))]
             ranks = [

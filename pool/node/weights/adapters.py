@@ -10,7 +10,7 @@ from huggingface_hub.errors import SafetensorsParsingError
 from huggingface_hub.utils._safetensors import SafetensorsFileMetadata
 
 from pool.config.schema import Config
-from pool.config.vllm_flags import DEFAULT_ADAPTER_RANK, LORA_RANKS, flag_number
+from pool.config.vllm_flags import LORA_RANKS, POOL_MAX_LORA_RANK, flag_number
 from pool.domain.adapter import Adapter
 from pool.domain.weights import Download, Weights
 from pool.errors import PoolError
@@ -42,7 +42,7 @@ def locate(config: Config, name: str, folder: Path, base: Weights | None = None)
             files = _in_folder(cached)
         else:
             files = hub.ask(source, folder, partial(_on_hub, source, revision))
-    max_rank = flag_number(config.models[base_name].vllm_args, "--max-lora-rank") or DEFAULT_ADAPTER_RANK
+    max_rank = flag_number(config.models[base_name].vllm_args, "--max-lora-rank") or POOL_MAX_LORA_RANK
     if (rank := rank_of(read_json(files.config))) > max_rank:
         raise PoolError(f"its rank is {rank}, and {base_name} takes {max_rank}; {_rank_fix(rank, base_name)}")
     if base and base.traits.config:  # Otherwise the base's shape is a guess.

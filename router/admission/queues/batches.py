@@ -44,7 +44,7 @@ class BatchQueue:
         for replica in running:
             if now < replica.contention.yields_until or not fleet.is_enabled(replica):  # a drain waits for no line
                 preemption.clear(replica, now)
-            elif replica.is_shared:  # otherwise the engine's own preemption harms nobody, and loses less work
+            elif replica.has_live_work:  # otherwise the engine's own preemption harms nobody, and loses less work
                 self.give_way(replica, None, now)
         self.is_present = bool(self.waiting or running)
         is_packing = self.is_present and fleet.profile.sla.enforce
@@ -140,19 +140,21 @@ def _fits_beside_live(replica: ReplicaState, flight: Flight, now: float) -> bool
     """Returns whether live traffic leaves room for the line, if the replica ran no other line."""
     if not replica.adapters.can_run(adapter := flight.demand.adapter) or replica.adapters.is_draining(adapter, now):
         return False
-    return not replica.is_shared or _has_space(replica, flight, 0, 0)
+    return not replica.has_live_work or _has_space(replica, flight, 0, 0)
 
 
 def _fits_beside_lines(replica: ReplicaState, flight: Flight) -> bool:
     """Returns whether the replica has room for the line now. One that runs nothing takes a line of any size."""
     lines, adapter = replica.lines, flight.demand.adapter
-    if not (lines.tickets or replica.is_shared):
+    if not (lines.tickets or replica.has_live_work):
         return True
     if adapter and not replica.adapters.has_slots_for({*lines.adapters, adapter}):
         return False
     if not _has_space(replica, flight, max(lines.streams, len(lines.tickets)), lines.peak_context):
         return False
-    return not (replica.is_shared and flight.streams and replica.profile.sla.enforce) or _keeps_pace(replica, flight)
+    return not (replica.has_live_work and flight.streams and replica.profile.sla.enforce) or _keeps_pace(
+        replica, flight
+    )
 
 
 def _has_space(replica: ReplicaState, flight: Flight, streams: int, context: float) -> bool:

@@ -24,8 +24,8 @@ def give_way(replica: ReplicaState, newcomer: Flight | None, reserve_s: float, n
         if profile.sla.enforce:
             cut_prefills(replica, tuning.LINE_BACKLOG_S, now)
     coming = [*replica.prefilling, newcomer] if newcomer else replica.prefilling
-    streams = replica.batch.streams + sum(each.streams for each in coming)
-    context = replica.batch.context(profile.stats.tokens_per_step) + sum(each.tokens for each in coming)
+    streams = replica.decoding.streams + sum(each.streams for each in coming)
+    context = replica.decoding.context(profile.stats.tokens_per_step) + sum(each.tokens for each in coming)
     most_context = tuning.PREEMPTING_KV_FILL * (replica.capacity.kv_tokens or math.inf)
     most_step_s = _longest_step_s(replica, newcomer, reserve_s, now) / replica.likely_slowdown
     for flight in reversed(list(lines.tickets)):
@@ -76,7 +76,7 @@ def _longest_step_s(replica: ReplicaState, newcomer: Flight | None, reserve_s: f
         return longest_s
     stats, target_s, backlog_s = profile.stats, profile.tpot_target_s, replica.progress.backlog_s(now)
     backlog_s += newcomer.prefill_s if newcomer else 0
-    if target_s < math.inf and stats.allowance_s + replica.batch.lead_s(target_s, now) - backlog_s < reserve_s:
+    if target_s < math.inf and stats.allowance_s + replica.decoding.lead_s(target_s, now) - backlog_s < reserve_s:
         longest_s = target_s
     if newcomer:  # the lines decode in each step of its prefill
         step_tokens = replica.capacity.step_tokens or tuning.UNKNOWN_STEP_TOKENS

@@ -30,7 +30,7 @@ class StandardQueue:
         return bool(self.waiting) and now > self._empty_at + tuning.BURST_S
 
     def submit(self, ticket: Ticket, candidates: list[Candidate], now: float) -> None:
-        if self.is_overloaded(now) and self._shares.is_shared:
+        if self.is_overloaded(now) and self._shares.has_several_callers:
             self._shares.note_prompt(ticket.demand.caller, ticket.terms.prefill_s, now)
         if not (self.is_due(ticket, now) and self._try(ticket, candidates, now)):
             self._shares.note_prompt(ticket.demand.caller, ticket.terms.prefill_s, now)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from router.admission import tuning
 from router.admission.estimate.meter import Meter
 from router.admission.profile import Profile
-from router.admission.replica.batch import Batch
 from router.admission.replica.contention import Contention
+from router.admission.replica.decoding import Decoding
 from router.admission.replica.flight import Flight
 from router.protocol import Capacity
 
@@ -19,7 +19,7 @@ from router.protocol import Capacity
 class ReplicaProgress:
     def __init__(self, profile: Profile, contention: Contention, capacity: Capacity) -> None:
         self.meter = Meter(profile.costs)
-        self.batch = Batch()
+        self.decoding = Decoding()
         self.prefilling: list[Flight] = []  # in the order sent, which is the order in which the engine serves them
         self.free_at = 0.0  # when all those prefills should be done
         self.ended_at = -math.inf
@@ -39,7 +39,9 @@ class ReplicaProgress:
     @property
     def is_unobserved(self) -> bool:
         """Whether no running or prefilling request will show the replica's progress."""
-        return not (self.batch.sentinels or any(flight.is_timed and flight.streams == 1 for flight in self.prefilling))
+        return not (
+            self.decoding.sentinels or any(flight.is_timed and flight.streams == 1 for flight in self.prefilling)
+        )
 
     @property
     def is_slicing(self) -> bool:
@@ -50,8 +52,8 @@ class ReplicaProgress:
         return self._slice_overrun_s > 0 or since < self._sliced_until
 
     def step_s(self) -> float:
-        context = self.batch.context(self._stats.tokens_per_step)
-        return self.meter.slowdown * self._contention.likely * self._costs.step.likely_s(self.batch.streams, context)
+        context = self.decoding.context(self._stats.tokens_per_step)
+        return self.meter.slowdown * self._contention.likely * self._costs.step.likely_s(self.decoding.streams, context)
 
     def backlog_s(self, now: float) -> float:
         """Returns the prefill time still to run. An overdue prefill is expected to need as long again as it is late."""
@@ -100,9 +102,9 @@ class ReplicaProgress:
 
     def send(self, flight: Flight, now: float) -> None:
         self.advance(now)
-        if self.batch.flights and not self.prefilling:
+        if self.decoding.flights and not self.prefilling:
             self._checkpoint()
-        flight.sent_step = self.batch.steps
+        flight.sent_step = self.decoding.steps
         flight.is_delayed |= self.is_disturbed(now)
         if not flight.demand.shows_first_token:
             flight.sent_mark = self.meter.mark(self.backlog_s(now))
@@ -115,7 +117,7 @@ class ReplicaProgress:
     def first_token(self, flight: Flight, chunks: Callable[[], int | None], now: float) -> None:
         flight.chunks = chunks
         if flight.is_timed:
-            self._count_steps(now, self.batch.observed_steps())
+            self._count_steps(now, self.decoding.observed_steps())
             for earlier in self.prefilling[: self.prefilling.index(flight)]:
                 earlier.overtaken = True
                 self._check_withheld(earlier, now)
@@ -129,11 +131,11 @@ class ReplicaProgress:
             if not flight.is_decoding:
                 self._start(flight, now)
                 self._requeue(now)
-            self.batch.leave(flight)  # rejoin, to replace the estimated start with the true one
+            self.decoding.leave(flight)  # rejoin, to replace the estimated start with the true one
             self._join(flight, now)
             self._delayed.discard(flight)
             self.meter.discard_window()
-        self.batch.watch(flight)
+        self.decoding.watch(flight)
 
     def end(self, flight: Flight, now: float, completed: bool) -> None:
         self.advance(now)
@@ -145,12 +147,12 @@ class ReplicaProgress:
             self._requeue(now)
             self.meter.discard_window()
         else:
-            self.batch.leave(flight)
+            self.decoding.leave(flight)
         if flight in self._delayed:
             self._delayed.remove(flight)
             self.meter.discard_window()
         self.ended_at = now
-        if not (self.prefilling or self.batch.flights):
+        if not (self.prefilling or self.decoding.flights):
             self._checkpoint()
 
     def tick(self, now: float) -> None:
@@ -167,7 +169,7 @@ class ReplicaProgress:
         """
         if flight.sent_at > self._corrected_at:  # otherwise an earlier correction already covered this error
             self._corrected_at = now
-            self.batch.steps += min(steps, 0) / 2
+            self.decoding.steps += min(steps, 0) / 2
             if late_s > 0 and self.prefilling:
                 self.free_at += late_s
                 for queued in self.prefilling:
@@ -180,16 +182,16 @@ class ReplicaProgress:
         """
         if self._slice_overrun_s:
             self.free_at = now
-        if not (self.prefilling or self.batch.flights):
+        if not (self.prefilling or self.decoding.flights):
             self._at = self._moved_at = now
             return
         estimated_from = max(self._at, self.free_at)
-        seen = self.batch.observed_steps()
+        seen = self.decoding.observed_steps()
         silent_since = max(self._moved_at, self.free_at + self._stats.overlap_s)  # a remote engine stalls later
         if seen != 0:
             self._moved_at = now
         elif self._is_buffered(now - silent_since):
-            self.batch.drop_sentinels()
+            self.decoding.drop_sentinels()
             seen, estimated_from = None, silent_since
         if seen is not None:
             self._count_steps(now, seen)
@@ -208,7 +210,7 @@ class ReplicaProgress:
             self._start(flight, now if seen else ends_at)
         if seen is None:
             self._pass_time(now)
-            if self.batch.streams:
+            if self.decoding.streams:
                 self._step(self._stats.trust * max(now - estimated_from, 0) / self.step_s(), seen=False)
 
     def _start_line(self, flight: Flight, step_tokens: int, now: float) -> bool:
@@ -217,8 +219,8 @@ class ReplicaProgress:
         Lines follow each other with no pause, so errors of a forecast would add up to idle time or a hidden backlog.
         """
         tokens = flight.tokens - flight.cached
-        steps = flight.demand.unseen_margin(tokens) * tokens / max(step_tokens - self.batch.streams, step_tokens / 2)
-        if (last_step := max(self._line_step, flight.sent_step + 1) + steps) > self.batch.steps:
+        steps = flight.demand.unseen_margin(tokens) * tokens / max(step_tokens - self.decoding.streams, step_tokens / 2)
+        if (last_step := max(self._line_step, flight.sent_step + 1) + steps) > self.decoding.steps:
             return False
         self._line_step = last_step
         self._start(flight, now)
@@ -227,57 +229,57 @@ class ReplicaProgress:
 
     def _decodes_past(self, flight: Flight, now: float) -> bool:
         """Returns whether the engine has spent its time decoding other streams instead of on this overdue prefill."""
-        decoded_s = (self.batch.steps - flight.sent_step) * self.step_s()
+        decoded_s = (self.decoding.steps - flight.sent_step) * self.step_s()
         return decoded_s > 0.75 * (now - flight.sent_at)
 
     def _check_withheld(self, flight: Flight, now: float) -> None:
         """Stops timing a first token that is late for a reason other than backlog, such as a tool parser's buffer."""
         if not flight.is_timed or now < flight.sent_at + self._stats.overlap_s + flight.prefill_s + tuning.WITHHELD_S:
             return
-        if flight.overtaken or (self._has_known_slots and self.batch.sentinels and self._decodes_past(flight, now)):
+        if flight.overtaken or (self._has_known_slots and self.decoding.sentinels and self._decodes_past(flight, now)):
             flight.is_delayed = True
             self._delayed.add(flight)
 
     def _is_buffered(self, silent_s: float) -> bool:
         """Returns whether silent sentinels are probably buffered by a tool parser, as no prefill is stalling them."""
-        is_silent = silent_s > tuning.SILENT_S and silent_s > tuning.SILENT_STEPS * self.step_s()
+        is_silent = silent_s > tuning.BUFFERED_S and silent_s > tuning.BUFFERED_STEPS * self.step_s()
         return is_silent and not any(flight.is_timed for flight in self.prefilling)
 
     def _count_steps(self, now: float, seen: float | None) -> None:
         if seen is not None:
             self._step(seen, seen=True)
-        elif self.batch.streams:
+        elif self.decoding.streams:
             self._step(1 + max(now - max(self._at, self.free_at), 0) / self.step_s(), seen=False)
         self._pass_time(now)
 
     def _step(self, steps: float, seen: bool) -> None:
-        batch = self.batch
-        if batch.streams:
-            self.meter.count_steps(steps, batch.streams, batch.context(self._stats.tokens_per_step), seen)
-            batch.steps += steps
+        decoding = self.decoding
+        if decoding.streams:
+            self.meter.count_steps(steps, decoding.streams, decoding.context(self._stats.tokens_per_step), seen)
+            decoding.steps += steps
         elif not seen:
             self.meter.discard_window()
 
     def _pass_time(self, now: float) -> None:
         """Counts the time as busy, unless every request is still on its way to the engine."""
         arrived_at = self.prefilling[0].sent_at + self._stats.overlap_s if self.prefilling else self._at
-        busy_s = max(now - (self._at if self.batch.flights else max(self._at, arrived_at)), 0)
+        busy_s = max(now - (self._at if self.decoding.flights else max(self._at, arrived_at)), 0)
         self.meter.busy_s += busy_s / self._contention.current
         self._at = now
 
     def _start(self, flight: Flight, now: float) -> None:
         self.prefilling.remove(flight)
-        in_counted_step = bool(self.batch.streams) and self.batch.steps > self._prefill_step
+        in_counted_step = bool(self.decoding.streams) and self.decoding.steps > self._prefill_step
         self.meter.count_prefill(*flight.prefill_work, in_counted_step)
         if flight.may_hit_more:
             self.meter.discard_window()
-        self._prefill_step = self.batch.steps
+        self._prefill_step = self.decoding.steps
         flight.is_decoding, flight.forecast_at = True, self._forecast_at
         self._join(flight, now)
 
     def _join(self, flight: Flight, now: float) -> None:
-        flight.first_at, flight.first_step = now, self.batch.steps
-        self.batch.join(flight)
+        flight.first_at, flight.first_step = now, self.decoding.steps
+        self.decoding.join(flight)
 
     def _requeue(self, now: float) -> None:
         """Recomputes when each remaining prefill is due, with the first one starting now."""
@@ -288,7 +290,7 @@ class ReplicaProgress:
 
     def _lead_in_s(self) -> float:
         """Returns the delay before a prefill starts: the fixed latency, plus the step that is already running."""
-        return self._stats.latency_s + (self.step_s() if self.batch.streams else 0)
+        return self._stats.latency_s + (self.step_s() if self.decoding.streams else 0)
 
     def _checkpoint(self) -> None:
         if not (self._delayed or self.is_disturbed(self._at)):

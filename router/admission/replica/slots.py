@@ -23,7 +23,7 @@ class Slots:
 
     @property
     def certain_count(self) -> float:
-        """The same, but only if the engine is known to have a limit."""
+        """The limit on streams if it is known or was observed, and otherwise infinity."""
         return self.count if self._has_queued else self._known
 
     @property

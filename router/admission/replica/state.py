@@ -31,7 +31,7 @@ class ReplicaState:
         self.adapters = Adapters(capacity.adapter_slots)
         self.shared_gpu, self.contention = spec.shared_gpu, Contention()
         self.progress = progress = ReplicaProgress(profile, self.contention, capacity)
-        self.prefilling, self.batch, self.meter = progress.prefilling, progress.batch, progress.meter
+        self.prefilling, self.decoding, self.meter = progress.prefilling, progress.decoding, progress.meter
         self.tiers = TieredIndex(capacity) if capacity.tiers else None
         self.prefixes = self.tiers or PrefixIndex(capacity.kv_tokens)
         self.holds = Holds(profile, capacity, self.contention)
@@ -62,7 +62,7 @@ class ReplicaState:
         return bool(self.lines.tickets) and not (self.live or self.progress.is_slicing)
 
     @property
-    def is_shared(self) -> bool:
+    def has_live_work(self) -> bool:
         """Whether a line here would share the replica with live requests, or with the holds of conversations."""
         return bool(self.live or self.holds.outlooks)
 
@@ -206,7 +206,7 @@ class ReplicaState:
         """Returns an estimate of the tokens that a running request has generated, over all of its streams."""
         if not flight.is_decoding:
             return 0
-        tokens = 1 + (self.batch.steps - flight.first_step) * self.profile.stats.tokens_per_step
+        tokens = 1 + (self.decoding.steps - flight.first_step) * self.profile.stats.tokens_per_step
         return flight.streams * min(tokens, flight.demand.max_tokens or tokens)
 
     def context_of(self, flight: Flight) -> float:
@@ -221,7 +221,7 @@ class ReplicaState:
             if self._is_too_slow(now):
                 self.slots.note_too_slow(self.streams)
             if self._changes_since_peak > self.in_flight // 8 or now > self._peak_expires_at:
-                peak = partial(self.batch.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
+                peak = partial(self.decoding.peak_context, self.prefilling, self.profile.stats.tokens_per_step)
                 self.peak_context, self.lines.peak_context = peak(), peak(of_lines=True) if self.lines.tickets else 0
                 self._changes_since_peak, self._peak_expires_at = 0, now + tuning.FORECAST_S
         if not self.is_timed:
@@ -232,9 +232,9 @@ class ReplicaState:
     def _is_too_slow(self, now: float) -> bool:
         """Returns whether a stream is seen to be off pace while the steps are too slow, with no turn squeezed in."""
         target_s = self.profile.tpot_target_s
-        if self.holds.load or self.lines.tickets or not self.batch.sentinels or self.progress.step_s() <= target_s:
+        if self.holds.load or self.lines.tickets or not self.decoding.sentinels or self.progress.step_s() <= target_s:
             return False
-        return self.batch.lead_s(target_s, now) < -GRACE_S
+        return self.decoding.lead_s(target_s, now) < -GRACE_S
 
     def _note_schema(self, flight: Flight) -> None:
         if flight.demand.schema is not None:

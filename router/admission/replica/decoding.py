@@ -11,7 +11,7 @@ from router.admission import tuning
 from router.admission.replica.flight import Flight
 
 
-class Batch:
+class Decoding:
     def __init__(self) -> None:
         self.steps = 0.0
         self.streams = 0
