@@ -1,5 +1,6 @@
 """Runs the `pool` command in the test's own process, which saves the second that its imports take."""
 
+import functools
 import io
 import json
 import signal
@@ -9,8 +10,12 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import pytest
+import typer
 
 from pool import cli
+
+# Typer would read the signatures of all commands again for each call.
+typer.main.get_command = functools.cache(typer.main.get_command)
 
 
 def run_pool(*args):

@@ -1,6 +1,6 @@
 """One pool goes through every verdict, and the browser, `pool status` and the metrics agree on each.
 
-The tests run in order. A verdict looks back five minutes, so each test adds a worse trouble to the earlier ones.
+A verdict looks back five minutes, so each step adds a worse trouble to the earlier ones.
 """
 
 import contextlib
@@ -29,19 +29,31 @@ max_gpus = 1
 pytestmark = needs("chromium")
 
 
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    pool = Pool(tmp_path_factory.mktemp("verdicts"), CATALOG)
+@pytest.fixture
+def pool(tmp_path):
+    pool = Pool(tmp_path, CATALOG)
     pool.allow_engines(0)
     with pool.up("--stub", "3", wait_s=0):
         eventually(lambda: pool.run("status").returncode == 0)
         yield pool
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def page(pool):
     with dashboard(pool.status()["ops_url"]) as page:
         yield page
+
+
+def test_each_verdict(pool, page):
+    check_starting(pool, page)
+    check_partly_ready(pool, page)
+    check_it_is_green_only_once_a_caller_has_been_served(pool, page)
+    check_a_crashed_engine(pool, page)
+    check_refusing_advises_the_command_that_gives_this_model_a_replica(pool, page)
+    check_stalled_requests_and_then_their_clients_timeouts(pool, page)
+    check_a_hung_router(pool, page)
+    check_a_lost_pool(page)
+    check_stopping_raises_no_alarm(pool, page)
 
 
 def shows(pool, page, condition, severity, headline, text=""):
@@ -62,16 +74,16 @@ def shown(page, severity, headline, text):
     return panel
 
 
-def test_starting(pool, page):
+def check_starting(pool, page):
     shows(pool, page, "starting", "neutral", "Starting", "0 of 3 replicas are ready")
 
 
-def test_partly_ready(pool, page):
+def check_partly_ready(pool, page):
     pool.allow_engines(1)
     shows(pool, page, "partly_ready", "warning", "Partly ready", "1 of 3 replicas are ready")
 
 
-def test_it_is_green_only_once_a_caller_has_been_served(pool, page):
+def check_it_is_green_only_once_a_caller_has_been_served(pool, page):
     pool.allow_engines(3)
     shows(pool, page, "idle", "neutral", "Ready, with no recent answers")
     pool.client().chat.completions.create(model=CHAT, messages=HELLO, max_tokens=2)
@@ -79,7 +91,7 @@ def test_it_is_green_only_once_a_caller_has_been_served(pool, page):
     shows(pool, page, "kept", "good", "The SLA holds")
 
 
-def test_a_crashed_engine(pool, page):
+def check_a_crashed_engine(pool, page):
     gpu, pid = next(it[1:] for it in pool.gpus("model", "id", "engine_pid") if it[0] == CHAT)
     os.kill(pid, signal.SIGKILL)
     panel = shows(pool, page, "engine_down", "warning", "An engine is down", "its engine was killed")
@@ -90,7 +102,7 @@ def test_a_crashed_engine(pool, page):
     pool.until_ready()
 
 
-def test_refusing_advises_the_command_that_gives_this_model_a_replica(pool, page):
+def check_refusing_advises_the_command_that_gives_this_model_a_replica(pool, page):
     client = pool.client()
     with stream_of(client, CHAT, 9000), stream_of(client, CHAT, 9000), pytest.raises(openai.RateLimitError):
         client.chat.completions.create(model=CHAT, messages=HELLO)
@@ -99,7 +111,7 @@ def test_refusing_advises_the_command_that_gives_this_model_a_replica(pool, page
     assert pool.model(CHAT)["ready_replicas"] == 3
 
 
-def test_stalled_requests_and_then_their_clients_timeouts(pool, page):
+def check_stalled_requests_and_then_their_clients_timeouts(pool, page):
     def wait_in_vain(_):
         with contextlib.suppress(openai.APITimeoutError):
             client.chat.completions.create(model="remote", messages=HELLO, stream=True, timeout=5, extra_headers=own)
@@ -122,14 +134,14 @@ def test_stalled_requests_and_then_their_clients_timeouts(pool, page):
         pool.do("apply")
 
 
-def test_a_hung_router(pool, page):
+def check_a_hung_router(pool, page):
     os.kill(pool.status()["router_pid"], signal.SIGSTOP)
     page.reload()
     shown(page, "critical", "The router does not answer", "pool logs router")
     eventually(lambda: "router_restarted" in str(pool.status()["verdict"]["concerns"]))
 
 
-def test_a_lost_pool(page):
+def check_a_lost_pool(page):
     page.context.set_offline(True)
     page.evaluate("location.hash = 'again'")  # This ends the request that is already waiting.
     shown(page, "critical", "Lost the pool", "The figures below are from")
@@ -137,7 +149,7 @@ def test_a_lost_pool(page):
     page.goto(page.url.partition("#")[0])
 
 
-def test_stopping_raises_no_alarm(pool, page):
+def check_stopping_raises_no_alarm(pool, page):
     expect(page.locator("#figures")).to_be_visible()
     with stream_of(pool.client(), OTHER, 9000):
         pool.process.terminate()
