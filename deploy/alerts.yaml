@@ -1,10 +1,10 @@
 # Prometheus rules for a pool whose ops port is scraped by a job named gpu-pool.
-# They set no thresholds of their own: each one follows a reason for the verdict that `pool status` shows.
+# Each one follows a reason for the verdict that `pool status` shows. One or two missed requests wake nobody.
 groups:
   - name: gpu-pool
     rules:
       - alert: PoolPromiseBroken
-        expr: max without (pool_condition) (pool_concerns{pool_condition=~"broken|stalled"})
+        expr: max without (pool_condition) (pool_concerns{pool_condition="broken"} >= 3 or pool_concerns{pool_condition="stalled"})
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -12,7 +12,7 @@ groups:
           description: &advice "`pool status` gives the cause, and a command that helps."
 
       - alert: PoolRequestsFailing
-        expr: max without (pool_condition) (pool_concerns{pool_condition=~"failing|down"})
+        expr: max without (pool_condition) (pool_concerns{pool_condition="failing"} >= 3 or pool_concerns{pool_condition="down"})
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -25,6 +25,14 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.gen_ai_request_model }} refuses requests"
+          description: *advice
+
+      - alert: PoolRejecting
+        expr: pool_concerns{pool_condition="rejecting"}
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: 'No caller of {{ or $labels.gen_ai_request_model "the pool" }} gets an answer'
           description: *advice
 
       - alert: PoolReplicaFailing
@@ -51,6 +59,7 @@ groups:
           description: *advice
 
       - alert: PoolStateProblem
+        # A problem is only amber while callers are served, but a failing ledger loses bills.
         expr: max without (pool_condition) (pool_concerns{pool_condition=~"problem|router_down|router_restarted"})
         for: 2m
         labels: { severity: critical }

@@ -96,7 +96,9 @@ def _explanation(row: Row) -> Iterator[tuple[str, str | None]]:
         hit = f"{row['cached_tokens']:,} of {row['prompt_tokens']:,} prompt tokens"
         yield "Cache hit", f"{hit}; {row['predicted_cached_tokens']:,} were predicted"
         cost = f"${row['cost_nano_usd'] / 1e9:.9f}{', estimated' * row['estimated']}"
-        yield "Answer", f"{row['completion_tokens']:,} tokens, over {row['duration_s']:.3f} s in all; {cost}"
+        tokens = f"{row['completion_tokens']:,} token{'s' * (row['completion_tokens'] != 1)}"
+        got = f"none came, and the bill assumes {tokens}" if row["never_started"] else tokens
+        yield "Answer", f"{got}, over {row['duration_s']:.3f} s in all; {cost}"
     yield "Trace", row["trace_id"]
     yield "Client id", row["client_request_id"]
 

@@ -97,6 +97,15 @@ class Reconciler:
                     if replica.state is State.STOPPED:
                         del state.replicas[replica_id]
         state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
+        placed, since = (
+            {replica.model for replica in state.replicas.values()},
+            dict.fromkeys(state.serving_counts(), now),
+        )
+        state.served_since = {
+            name: at
+            for name, at in (since | state.served_since).items()
+            if name in placed or (name in state.has_served and name not in state.config.on_demand)
+        }
 
     def adopt(self, replica: Replica, report: HealthReport | None, adapters: frozenset[str], now: float) -> None:
         """Takes over a replica from the version before an upgrade, with what that version knew of its health."""

@@ -29,6 +29,8 @@ class PoolState:
     fabric: Fabric = field(default_factory=Fabric)  # GpuChecks
     warnings: dict[str, tuple[str, ...]] = field(default_factory=dict)  # GpuChecks. The key is a GPU's id.
     paused: dict[str, str] = field(default_factory=dict)  # Rebalancer. It says why no GPU is moved to a model for now.
+    # Reconciler. When each model's first load ended. A model on demand has a first load each time that it is called.
+    served_since: dict[str, float] = field(default_factory=dict)
     started: bool = False  # ControlPlane. The first preflight is over, and the models are placed.
     # StateWriter. These are the values before each staged change, and the first is the committed one.
     earlier: list[DesiredState] = field(default_factory=list)

@@ -66,7 +66,7 @@ _MEANINGS: dict[Condition, tuple[Severity, str] | tuple[Severity, str, str]] = {
     Condition.PROBLEM: (Severity.WARNING, "The pool has a problem"),
     Condition.ROUTER_RESTARTED: (Severity.WARNING, "The router has just restarted"),
     Condition.KEPT: (Severity.GOOD, "The SLA holds"),
-    Condition.IDLE: (Severity.NEUTRAL, "Ready, with no recent answers"),
+    Condition.IDLE: (Severity.NEUTRAL, "Ready, with no recent live answers"),
     Condition.WAITING: (Severity.NEUTRAL, "Waiting"),
     Condition.NOTE: (Severity.NEUTRAL, "Note"),
 }
@@ -89,6 +89,7 @@ class Concern(Struct, frozen=True):
     model: str | None = None
     replica: str | None = None  # As in x-pool-replica.
     gpu: str | None = None
+    requests: int = 0  # How many requests it concerns, where that is known.
 
     def __str__(self) -> str:
         subject = f"{self.model}: " if self.model else ""

@@ -118,9 +118,11 @@ def _of_verdict(status: Status) -> Iterator[Family]:
     verdict = status.verdict
     conditions = {(condition,): int(verdict.condition is condition) for condition in _POOL_CONDITIONS}
     yield Family("pool.verdict", "gauge", "", "1 for the verdict's condition", ("pool.condition",), conditions)
-    concerns = Counter((it.condition, it.model or "", it.replica or "", it.gpu or "") for it in verdict.concerns)
+    concerns = Counter[Labels]()
+    for it in verdict.concerns:
+        concerns[it.condition, it.model or "", it.replica or "", it.gpu or ""] += it.requests or 1
     labels = "pool.condition", _MODEL, "pool.replica", "hw.id"
-    yield Family("pool.concerns", "gauge", "", "The reasons for the verdict, while they apply", labels, concerns)
+    yield Family("pool.concerns", "gauge", "", "Each reason for the verdict: its requests, or else 1", labels, concerns)
 
 
 def _of_models(status: Status) -> Iterator[Family]:

@@ -27,7 +27,7 @@ class Incident(Enum):
     LATE = auto()
     OFF_PACE = auto()
     FAILED = auto()  # This includes a request that found no replica.
-    REJECTED = auto()  # It got nothing through its caller's own doing: it was invalid or unauthorized, or was left.
+    REJECTED = auto()  # It was invalid, lacked a key or quota, or was left by its client before any output.
     # These are the causes of a refusal.
     NO_ROOM = auto()
     TOO_LONG = auto()
@@ -63,7 +63,10 @@ class Span:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
-    batch_output_tokens: int = 0  # no other figure counts the lines of batches
+    # No other figure counts the lines of batches.
+    batch_output_tokens: int = 0
+    lines_answered: int = 0
+    lines_failed: int = 0
     cost_nano: int = 0
     work_s: float = 0
     refused_work_s: float = 0
@@ -105,6 +108,11 @@ class Span:
             self.timed += 1
             self.estimated += record.ttft_estimated
             (self.flex_ttfts if record.flex else self.ttfts).append(record.ttft_s)
+
+    def add_line(self, record: Record) -> None:
+        self.batch_output_tokens += record.usage.completion_tokens if record.usage else 0
+        self.lines_answered += record.outcome is Outcome.COMPLETED
+        self.lines_failed += record.outcome in (Outcome.INVALID, Outcome.FAILED)
 
     def refuse(self, record: Record) -> None:
         self.refused += 1
@@ -168,7 +176,7 @@ class ModelTraffic:
     def add(self, record: Record, now: float) -> None:
         if record.batch:
             self.batch_called_at = now
-            self._current(now).batch_output_tokens += record.usage.completion_tokens if record.usage else 0
+            self._current(now).add_line(record)
         else:
             self.current(now).add(record)
             for incident in _incidents(record):

@@ -29,7 +29,9 @@ def is_overdue(attempt: Attempt, now: float) -> bool:
         return False
     if ticket.demand.shows_first_token or ticket.stage is not Stage.PLACED:
         return True
-    return now >= _output_due_at(attempt) or _has_stalled(attempt, attempt.sent_at, math.inf, False, now)
+    # Only vLLM has counters that tell a hang from a long unstreamed answer.
+    is_stuck = bool(attempt.engine and attempt.engine.spec.is_stuck and attempt.engine.spec.is_vllm)
+    return now >= _output_due_at(attempt) or (is_stuck and now >= attempt.sent_at + SILENT_ENGINE_S)
 
 
 def check_start(attempt: Attempt, is_last_chance: bool, now: float) -> None:
@@ -46,7 +48,8 @@ def check_stream(attempt: Attempt, silence: Silent, is_last_chance: bool, now: f
     At first it moves only if every other replica can continue it exactly. After LOST_REQUEST_S, any attempt is better.
     """
     heard_at, due_at = silence.heard_at, math.inf if silence.may_be_buffering else silence.heard_at
-    attempt.silent_at = -math.inf if silence.may_be_buffering else now
+    if not silence.may_be_buffering or now >= heard_at + LOST_REQUEST_S:  # an engine may hold back a whole tool call
+        attempt.silent_at = now
     if (others := _others(attempt)) and _has_stalled(attempt, heard_at, due_at, not is_last_chance, now):
         homes = [] if _has_stalled(attempt, heard_at, due_at, False, now) else others
         attempt.send(Move(attempt.request, attempt.number, Fault.SILENT, "it fell silent", True, homes))

@@ -9,6 +9,7 @@ from pool.admin.judging.pool import Parts
 from pool.control.operations.messages import AddGpu, Move, RemoveGpu
 from pool.domain.deployment import Exit
 from router.protocol import Circuit, ModelLoad, Outcome, ReplicaLoad
+from tests.control.fakes import gpu_id
 from tests.control.harness import catalog, eventually
 
 LATE = {"ttft_s": 5, "in_time": False}
@@ -76,6 +77,9 @@ async def test_quarantined_gpus_are_a_warning_with_their_cure(up):
     calls(pool, 5)
     assert (pool.verdict().headline, pool.verdict().severity) == ("4 GPUs are quarantined", "warning")
     assert "reseat" in told(pool) and "`pool add-gpu GPU-57ab000000000003`" in told(pool)
+    for index in range(4):
+        await pool.do(RemoveGpu(gpu=str(index)))
+    assert brief(pool) == ("kept", "good")
 
 
 async def test_a_pool_with_no_gpu_left_is_down(up):
@@ -183,7 +187,7 @@ async def test_the_advice_for_an_overloaded_model_gives_that_model_a_replica(up,
     [
         ("max_gpus = 1", {}, "max_gpus"),
         (f'urls = ["{URL}"]', {}, "Add another engine to its urls"),
-        ("gpus_per_replica = 2", {}, "It needs 2 more GPUs"),
+        ("gpus_per_replica = 2", {}, "It needs 2 more GPUs for a replica of 2, so do this once for each"),
         ("", {"code": "prompt_too_long"}, 'too long to start within 2 s. To serve them as flex, set long_prompts = "'),
         ("", {"shed": True}, "router_workers"),
     ],
@@ -207,3 +211,60 @@ async def test_the_pools_own_parts(up):
     assert brief(pool, is_stopping=True, router_outage="It has left.") == ("stopping", "neutral")
     pool.plane.traffic.count([], lost=3, now=asyncio.get_running_loop().time())
     assert brief(pool) == ("problem", "warning")
+
+
+async def test_a_base_that_is_down_speaks_for_its_adapters(up):
+    pool = await up(catalog(a="", x='base = "a"', y='base = "a"'), 1)
+    pool.launcher.on(0).end()
+    await eventually(lambda: brief(pool) == ("down", "critical"), 1)
+    (concern,) = pool.verdict().concerns
+    assert ("adapters (2)" in concern.text, concern.gpu, pool.model("x").recent.verdict) == (True, gpu_id(0), "down")
+
+
+@pytest.mark.parametrize("settings", ["", "min_gpus = 0"])
+async def test_the_503s_of_a_first_load_are_no_failures_but_those_of_a_crash_are(up, settings):
+    pool = await up(catalog(a=settings), 1, wait=False)
+    await asyncio.sleep(1)
+    calls(pool, 5, outcome=Outcome.UNAVAILABLE)
+    assert brief(pool) == ("starting", "warning")
+    await pool.until_ready()
+    calls(pool, 1)
+    assert brief(pool) == ("kept", "good")
+    await asyncio.sleep(20)
+    pool.launcher.on(0).end()
+    await eventually(lambda: not pool.state.is_ready)
+    calls(pool, 5, outcome=Outcome.UNAVAILABLE)
+    await pool.until_ready()
+    assert (brief(pool), "5 of 6 requests failed" in told(pool)) == (("failing", "critical"), True)
+
+
+async def test_callers_that_leave_a_silent_engine_before_the_target_are_not_hidden_by_those_that_still_wait(up):
+    pool = await up(catalog(a=f'urls = ["{URL}"]'), 0)
+    calls(pool, 100)
+    await asyncio.sleep(40)
+    calls(pool, 10, outcome=Outcome.ABANDONED)
+    pool.router.model_loads["a"] = ModelLoad(in_flight=3)
+    assert brief(pool) == ("kept", "good")  # Tokens flow.
+    pool.router.loads = {replica: ReplicaLoad(3, silent_s=40) for replica in pool.router.replicas}
+    await eventually(lambda: brief(pool) == ("rejecting", "warning"), 1)
+
+
+async def test_a_batch_whose_every_line_fails_is_not_green(up):
+    pool = await up(catalog(a=""), 1)
+    calls(pool, 5)
+    calls(pool, 5, outcome=Outcome.INVALID, batch="b")
+    assert brief(pool) == ("rejecting", "warning")
+    calls(pool, 1, batch="b")
+    assert brief(pool) == ("kept", "good")
+
+
+async def test_an_unused_gpu_is_offered_before_the_adviser_has_figures(up):
+    pool = await up(catalog(a="", b=""), 4)
+    calls(pool, 5, outcome=Outcome.REFUSED)
+    assert (await follow_advice(pool)).startswith("pool move") and pool.model("a").ready_replicas == 3
+
+
+async def test_a_called_model_for_which_the_minimums_leave_no_room_gets_its_own_command(up):
+    pool = await up(catalog(a="", b="min_gpus = 0"), 1)
+    calls(pool, 1, "b", Outcome.UNAVAILABLE)
+    assert (await follow_advice(pool), pool.model("b").ready_replicas) == ("pool add-gpu --model b", 1)

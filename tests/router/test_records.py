@@ -1,6 +1,7 @@
 """What a request's record says about its trace, its placement, its timings and its refusal."""
 
 import pytest
+from msgspec.structs import replace
 
 from router.protocol import ModelSpec
 from tests.router.conftest import chat
@@ -93,3 +94,18 @@ async def test_an_open_request_is_reported_as_stalled_while_its_first_or_next_to
     assert [await stalled_after(1), await stalled_after(6)] == [0, 1]
     call.send(chunk(delta(content="y")))
     assert await stalled_after(2) == 0
+
+
+async def test_a_stream_that_may_be_holding_back_a_tool_call_is_stalled_only_after_a_long_silence(rig):
+    await rig.serve(ModelSpec("m", replicas=(rig.a,)))
+    await rig.streaming(tools=[{"type": "function", "function": {"name": "f"}}])
+    for seconds, stalled in ((1, 0), (10, 0), (25, 1)):
+        await rig.advance(seconds)
+        assert (await rig.report()).models["m"].stalled == stalled
+
+
+async def test_a_long_unstreamed_answer_is_not_stalled_although_its_engine_looks_silent(rig):
+    await rig.serve(ModelSpec("m", replicas=(replace(rig.a, is_stuck=True),)))
+    await rig.send(chat(max_tokens=2000))
+    await rig.advance(45)
+    assert (await rig.report()).models["m"].stalled == 0

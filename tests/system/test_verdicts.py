@@ -85,7 +85,7 @@ def check_partly_ready(pool, page):
 
 def check_it_is_green_only_once_a_caller_has_been_served(pool, page):
     pool.allow_engines(3)
-    shows(pool, page, "idle", "neutral", "Ready, with no recent answers")
+    shows(pool, page, "idle", "neutral", "Ready, with no recent live answers")
     pool.client().chat.completions.create(model=CHAT, messages=HELLO, max_tokens=2)
     shown(page, "good", "The SLA holds", "")  # The page follows with no reload.
     shows(pool, page, "kept", "good", "The SLA holds")

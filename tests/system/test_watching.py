@@ -142,7 +142,7 @@ def test_the_dashboard_leads_from_60_models_to_30_gpus_by_keyboard_and_by_tap(po
     with dashboard(pool.ops_url) as page:
         expect(page.locator("h1.warning")).to_have_text("A GPU is quarantined")
         assert [each.locator(".tile").count() for each in page.locator(".socket").all()] == [15, 15]
-        expect(page.locator(".tile.is-critical")).to_contain_text("or try another slot")
+        expect(page.locator(".tile.is-warning")).to_contain_text("or try another slot")
         expect(page.locator("#events")).to_contain_text(f"#0: ready {NAME}")
         assert (page.locator("a.row").count(), page.locator("a.row:visible").count()) == (60, 10)
         for text in ("group of #", "shared-1b 50%", "adapter of org/Group-8B", "2 GPUs in each replica"):
@@ -166,9 +166,13 @@ def test_the_dashboard_leads_from_60_models_to_30_gpus_by_keyboard_and_by_tap(po
         assert page.locator("main img, dialog img").count() == 0
         page.keyboard.press("Escape")
         expect(page.locator("a.row")).to_be_focused()
+        page.locator("#filter").evaluate("it => { it.value = 'name-56'; it.dispatchEvent(new Event('input')) }")
+        page.locator("a.row").focus()
+        page.locator("#filter").evaluate("it => { it.value = ''; it.dispatchEvent(new Event('input')) }")
+        expect(page.locator("a.row").last).to_be_focused()  # The focus has followed its model into the fold.
 
         page.set_viewport_size(PHONE)
-        page.locator(".tile.is-critical").tap()
+        page.locator(".tile.is-warning").tap()
         expect(detail.locator(".findings li").first).to_contain_text("link failedthe PCIe link")
         look(page, "gpu")
         page.go_back()

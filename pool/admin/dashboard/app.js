@@ -1,7 +1,7 @@
 // Follows the pool, and draws the page from each new view. The address's fragment names the open model or GPU.
 
 import { charts } from "./chart.js";
-import { el, fill, pill, prose } from "./dom.js";
+import { el, fill, focusLink, pill, prose } from "./dom.js";
 import { clock, plural, severityOf, sum, watts, whole } from "./format.js";
 import { describeMachine, gpuPage, sockets } from "./gpus.js";
 import { modelCounts, modelList, modelPage } from "./models.js";
@@ -19,6 +19,7 @@ let view = null;
 let seenAt = null;
 let isLost = false;
 let request = null;
+let opener = null; // The section and the link from which the dialog was opened.
 
 async function follow() {
   for (let wait = false; ; ) {
@@ -62,7 +63,9 @@ function drawVerdict(verdict) {
 
 function draw() {
   const { status, notices, checks_passed, events, operations } = view;
-  const targets = [...new Set(status.models.map((model) => model.ttft_target_s))].sort((a, b) => a - b);
+  const targetsOf = (models) => [...new Set(models.map((model) => model.ttft_target_s))].sort((a, b) => a - b);
+  const timed = targetsOf(status.models.filter((model) => model.ttft_p99_s !== null)); // Other targets would flatten the chart.
+  const targets = timed.length ? timed : targetsOf(status.models).slice(0, 1);
   if (!isLost) drawVerdict(status.verdict);
   document.getElementById("figures").hidden = false;
   document.getElementById("hardware").hidden = !status.gpus.length && !status.urls.length;
@@ -117,7 +120,13 @@ window.addEventListener("hashchange", () => {
   request.abort(); // The next view has the charts of the model that is open now.
 });
 dialog.addEventListener("close", () => {
-  if (location.hash && !dialog.open) history.pushState(null, "", location.pathname);
+  if (dialog.open) return;
+  if (location.hash) history.pushState(null, "", location.pathname);
+  if (opener) focusLink(...opener);
+});
+document.querySelector("main").addEventListener("click", ({ target }) => {
+  const link = target.closest("a");
+  opener = link && [link.closest("section"), link.getAttribute("href")];
 });
 dialog.addEventListener("click", (event) => event.target === dialog && dialog.close()); // This is a click on the backdrop.
 follow();

@@ -27,14 +27,18 @@ export const facts = (pairs) =>
 
 // Gives an element this content by changing only what differs, so that a refresh keeps the focus and the selection.
 export function fill(id, ...children) {
-  const focused = document.activeElement;
-  const target = focused.getAttribute("href");
+  const target = document.activeElement.getAttribute("href");
   const section = document.getElementById(id);
-  const hadFocus = target && section.contains(focused);
+  const hadFocus = target && section.contains(document.activeElement);
   patch(section, el("div", "", children));
-  if (hadFocus && document.activeElement.getAttribute("href") !== target) {
-    section.querySelector(`a[href="${CSS.escape(target)}"]`)?.focus({ preventScroll: true }); // Its row has moved.
-  }
+  if (hadFocus && document.activeElement.getAttribute("href") !== target) focusLink(section, target);
+}
+
+// Follows a link that has moved, even into a fold.
+export function focusLink(section, target) {
+  const found = section.querySelector(`a[href="${CSS.escape(target)}"]`);
+  found?.closest("details")?.setAttribute("open", "");
+  found?.focus({ preventScroll: true });
 }
 
 function patch(parent, freshParent) {

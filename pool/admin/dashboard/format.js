@@ -14,7 +14,7 @@ export const sum = (items, read = (item) => item) => items.reduce((total, item) 
 // The colour of each word that the pool uses for the state of a GPU, a replica, a finding, an operation or an event.
 const SEVERITIES = {
   good: ["ready", "passed", "succeeded"],
-  warning: ["checking", "starting", "draining", "warning", "pending", "loading", "calibrating", "half_open", "rolling_back"],
-  critical: ["quarantined", "failed", "error", "backoff", "unresponsive", "open", "down"],
+  warning: ["quarantined", "checking", "starting", "draining", "warning", "pending", "loading", "calibrating", "half_open", "rolling_back"],
+  critical: ["failed", "error", "backoff", "unresponsive", "open", "down"],
 };
 export const severityOf = (word) => Object.keys(SEVERITIES).find((it) => SEVERITIES[it].includes(word)) ?? "neutral";

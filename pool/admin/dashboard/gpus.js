@@ -29,7 +29,7 @@ export function describeMachine({ machine, gpus }) {
 
 function gpuTile({ sensors, ...gpu }, { replicas }) {
   const shareOf = (model) => replicas.find((it) => it.model === model && it.gpus.includes(gpu.id))?.gpu_share ?? 1;
-  const notes = [gpu.detail, ...errorsOf(sensors), gpu.warnings.length && plural(gpu.warnings.length, "warning")];
+  const notes = [gpu.detail || errorsOf(sensors).join(", "), gpu.warnings.length && plural(gpu.warnings.length, "warning")];
   const readings = [[sensors.load, percent], [sensors.temperature_c, celsius], [sensors.power_w, watts]];
   return tile("gpu", gpu.id, `#${gpu.index}`, gpu.state, notes, [
     gpu.models.map((name) => el("p", "", name, shareOf(name) < 1 && el("small", "", ` ${percent(shareOf(name))}`))),

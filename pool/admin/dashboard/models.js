@@ -23,11 +23,11 @@ export function modelCounts(models) {
   return [...groups].map(([word, group]) => `${group.length} ${word.replaceAll("_", " ")}`).join(" · ");
 }
 
-// Lists the models that match, worst first. A model with trouble is never folded away.
+// Lists the models that match, worst first. A base model with trouble is never folded away.
 export function modelList(status, filter) {
   const matches = (model) => [model.name, ...model.aliases].some((it) => it.toLowerCase().includes(filter.trim().toLowerCase()));
-  const models = status.models.filter(matches).toSorted((a, b) => rank(a) - rank(b));
-  const shown = Math.max(SHOWN_MODELS, models.filter((model) => rank(model) < ORDER.indexOf("good")).length);
+  const models = status.models.filter(matches).toSorted((a, b) => rank(a) - rank(b) || !!a.base - !!b.base);
+  const shown = Math.max(SHOWN_MODELS, models.filter((model) => !model.base && rank(model) < ORDER.indexOf("good")).length);
   const rows = models.map((model) => row(model, status));
   const heads = COLUMNS.map((name, index) => el("span", "", name, el("small", "", PERIODS[index])));
   return el(
@@ -107,11 +107,11 @@ export function modelPage(model, view) {
     ]),
     el("h3", "", base ? "Replicas of its base" : "Replicas"),
     replicaList(replicasOf(model, status), status, { adapter: base && model.name }),
+    Object.hasOwn(histories, model.name) &&
+      el("div", "charts", charts(histories[model.name], view, [model.ttft_target_s], { withCache: true })),
     adapters.length > 0 && [
       el("h3", "", plural(adapters.length, "adapter")),
       el("p", "chips", adapters.map((it) => link("model", it.name, "name", it.name, " ", verdictPill(it)))),
     ],
-    Object.hasOwn(histories, model.name) &&
-      el("div", "charts", charts(histories[model.name], view, [model.ttft_target_s], { withCache: true })),
   ];
 }

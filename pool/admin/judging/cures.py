@@ -2,6 +2,7 @@
 
 import shlex
 from functools import cached_property
+from itertools import chain
 
 from pool.control.plane import ControlPlane
 from pool.domain.desired import Availability
@@ -9,9 +10,10 @@ from pool.domain.replica import Replica
 from pool.domain.verdict import Cure
 from pool.node.hardware.simulated import MAX_GPUS, CpuHost, StubHost
 from pool.scheduling.layout import Layout, Need
-from pool.scheduling.moves import ProposedMove, to_minimum
+from pool.scheduling.moves import ProposedMove, propose, surplus_replicas, to_minimum
 from pool.scheduling.placement import describe_gap
 
+FOR_REQUESTS = Cure("The request log has them all.", "pool logs requests")
 FOR_ROUTER = Cure("Its log may give the cause.", "pool logs router")
 FOR_BOTTLENECK = Cure("Raise router_workers in [pool], if the host has a free core, and apply that.", "pool apply")
 FOR_LONG_PROMPTS = Cure(
@@ -31,7 +33,10 @@ def for_engine(replica: Replica) -> Cure:
 
 
 def for_quarantine(gpu: str) -> Cure:
-    return Cure("Once that is mended, test it and put it back to work.", shlex.join(["pool", "add-gpu", gpu]))
+    return Cure(
+        "`pool remove-gpu` accepts its loss. Once it is mended, put it back to work.",
+        shlex.join(["pool", "add-gpu", gpu]),
+    )
 
 
 class CapacityCures:
@@ -45,7 +50,9 @@ class CapacityCures:
         model = state.config.models[name := state.config.base_of(name)]
         if model.urls:
             return Cure("Add another engine to its urls in models.toml, and apply that.", "pool apply")
-        if any(it.model == name and not state.serves(it) for it in state.desired.replicas):
+        if any(
+            it.model == name and not (it.is_ready or it.is_failing or it.is_leaving) for it in state.replicas.values()
+        ):
             return Cure("Another of its replicas is not ready yet, and will add room.")
         if not model.can_grow(state.desired.gpu_counts()[name]):
             return Cure("It has all that max_gpus allows. Raise that in models.toml, and apply it.", "pool apply")
@@ -60,13 +67,22 @@ class CapacityCures:
         return self._more_hardware(need)
 
     def _move_to(self, name: str) -> ProposedMove | None:
-        if name in self._state.desired.shortfalls():
-            return to_minimum(self._state, name)
-        return next((move for move in self._paying_moves if move.model == name), None)
+        state = self._state
+        if name in state.desired.shortfalls() or not state.desired.gpu_counts()[name]:
+            return to_minimum(state, name)
+        paying = (move for move in self._paying_moves if move.model == name)
+        unused = (propose(state, name, spare) for it, spare in surplus_replicas(state).items() if self._is_unused(it))
+        return next(filter(None, chain(paying, unused)), None)
+
+    def _is_unused(self, name: str) -> bool:
+        family, load_of = self._state.config.family(name), self._plane.environment.router.model_load
+        return not (self._plane.traffic.recent(family, self._now).ended or any(load_of(it).in_flight for it in family))
 
     def _more_hardware(self, need: Need) -> Cure:
         host, command = self._plane.environment.host, shlex.join(["pool", "add-gpu", "--model", need.model])
-        lack = f"It needs {describe_gap(self._layout, need)}." if need.gpus > 1 else "No GPU has room or can be spared."
+        lack = "No GPU has room or can be spared."
+        if need.gpus > 1:
+            lack = f"It needs {describe_gap(self._layout, need)}, so do this once for each."
         if isinstance(host, CpuHost):
             return Cure(f"{lack} Start the pool with a larger --cpu.")
         if isinstance(host, StubHost) and host.count == MAX_GPUS:

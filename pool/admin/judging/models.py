@@ -10,11 +10,12 @@ from pool.domain.descriptions import describe_replica
 from pool.domain.replica import Replica, State
 from pool.domain.status import PACE_DROPPED, SlaVerdict
 from pool.domain.verdict import Concern, Condition, Cure, Verdict
-from pool.telemetry.traffic import LATEST_S, Incident, ModelTraffic, Span
+from pool.telemetry.traffic import LATEST_S, WINDOW_S, Incident, ModelTraffic, Span
 from router.protocol import Circuit, ModelSpec
 
 TOLERATED = 0.01
 MANY_REFUSED = 0.02
+REPORTED_S = 1.0  # The router reports a request within this time.
 FEW = 3  # Fewer misses than this in a few dozen requests are common even within the SLA.
 
 _SLA_VERDICTS = {
@@ -58,12 +59,19 @@ class ModelJudge:
         return bool(self._replicas) and all(map(self._is_down, self._replicas))
 
     @property
+    def is_answering(self) -> bool:
+        """Whether callers have lately been getting answers, or the tokens of answers that have not ended yet."""
+        silences = (replica.load.silent_s for replica in self._replicas if replica.load)
+        return bool(self.latest.served or (self.load.in_flight and min(silences, default=LATEST_S) < LATEST_S))
+
+    @property
     def sla_verdict(self) -> tuple[SlaVerdict, str]:
         """The verdict in the fewer words that `recent.verdict` has, with its reason."""
         if found := _SLA_VERDICTS.get(self.verdict.condition):
             return found, self.verdict.concerns[0].text
         if not self.ready_replicas:
-            return SlaVerdict.WAITING, self._why_absent
+            is_missed = self.recent.unavailable and not self.on_demand
+            return SlaVerdict.DOWN if is_missed else SlaVerdict.WAITING, self._why_absent
         is_served = self.recent.served and self.verdict.condition is not Condition.REJECTING
         return SlaVerdict.KEPT if is_served else SlaVerdict.IDLE, ""
 
@@ -74,12 +82,16 @@ class ModelJudge:
             return ""
         return f"{self._why_absent}. {cure}" if (cure := self._cure_for_absence) else self._why_absent
 
-    def _concern(self, condition: Condition, text: str, cure: Cure | None = None) -> Concern:
-        return Concern(condition, text, cure, self.spec.name)
+    def _concern(self, condition: Condition, text: str, cure: Cure | None = None, requests: int = 0) -> Concern:
+        return Concern(condition, text, cure, self.spec.name, requests=requests)
 
     def _absence(self) -> Iterator[Concern]:
-        if self.has_failed or ((self.spec.listed or self.recent.unavailable) and not self.on_demand):
-            yield self._concern(Condition.DOWN, self._why_absent, self._cure_for_absence)
+        is_missed = self.spec.listed or (self.recent.unavailable and not self._replicas)
+        if self.has_failed or (is_missed and not self.on_demand):
+            adapters = len(self._state.config.family(self.spec.name)) - 1
+            text = self._why_absent + f". Its adapters ({adapters:,}) are down with it" * (adapters > 0)
+            gpu = next((gpu for replica in self._replicas for gpu in replica.desired.gpus), None)
+            yield Concern(Condition.DOWN, text, self._cure_for_absence, self.spec.name, gpu=gpu)
         elif self.latest.unavailable:
             cure = None if self._replicas else self._capacity.for_model(self.spec.name)
             yield self._concern(Condition.PARTLY_READY, f"its callers get 503, because {self._why_absent}", cure)
@@ -105,7 +117,8 @@ class ModelJudge:
         if down := next(filter(self._is_down, self._replicas), None):
             return self._cure_for(down)
         is_unplaced = state.started and not self.spec.placed
-        if is_unplaced and (name in state.desired.shortfalls() or state.budget_problems_for(name)):
+        is_called = self.recent.unavailable and not (self.on_demand or name in state.desired.catalog.unservable)
+        if is_unplaced and (is_called or name in state.desired.shortfalls() or state.budget_problems_for(name)):
             return self._capacity.for_model(name)
         return None
 
@@ -116,32 +129,43 @@ class ModelJudge:
         if load.stalled and 2 * load.stalled >= is_open:
             text = f"{load.stalled:,} of {is_open:,} open requests are overdue for a token"
             busiest = max(self._replicas, key=lambda it: it.load.silent_s if it.load and it.in_flight else 0)
-            if not self.spec.sla.enforce:
+            if self._is_silent(busiest):
+                cure = cures.for_engine(busiest)
+            elif not self.spec.sla.enforce:
                 cure = cures.FOR_NO_ADMISSION
             elif load.waiting >= load.stalled:
                 cure = self._capacity.for_model(self.spec.name)
             else:
                 cure = cures.for_engine(busiest)
-            yield self._concern(Condition.STALLED, text, cure)
+            yield self._concern(Condition.STALLED, text, cure, load.stalled)
 
     def _failures(self) -> Iterator[Concern]:
         """Judges the last 30 s too, so that five good minutes cannot hide a failure that has just begun."""
         for incident, (condition, what) in _FAILURES.items():
-            (count, out_of), (new, new_out_of) = (self._tally(incident, span) for span in (self.recent, self.latest))
+            (count, out_of), (new, new_out_of) = (
+                self._tally(incident, self.recent, WINDOW_S),
+                self._tally(incident, self.latest, LATEST_S),
+            )
             if count > out_of * (TOLERATED if count >= FEW else 10 * TOLERATED):
                 text = f"{count:,} of {out_of:,} {what}{_age(self.traffic, incident, self._now)}"
             elif new >= FEW and new > new_out_of * 10 * TOLERATED:
                 text = f"{new:,} of {new_out_of:,} {what} in the last {LATEST_S:g} s"
             else:
                 continue
-            is_unguarded = condition is Condition.BROKEN and not self.spec.sla.enforce
+            is_unguarded = condition is Condition.BROKEN and not (
+                self.spec.sla.enforce or any(map(self._is_silent, self._replicas))
+            )
             cure = cures.FOR_NO_ADMISSION if is_unguarded else cures.for_request(self.traffic.last[incident].id)
-            yield self._concern(condition, text.format(sla=self.spec.sla), cure)
+            yield self._concern(condition, text.format(sla=self.spec.sla), cure, count)
 
-    def _tally(self, incident: Incident, span: Span) -> tuple[int, int]:
+    def _tally(self, incident: Incident, span: Span, seconds: float) -> tuple[int, int]:
         """Returns how many requests had the incident, and how many could have had it."""
-        if incident is Incident.FAILED:  # A model on demand answers 503 while it loads.
-            return span.failed + span.unavailable * (not self.on_demand), span.ended - span.rejected
+        if incident is Incident.FAILED:  # The 503s of a first load are no failures.
+            loaded_s = (
+                self._now - self._state.served_since.get(self.spec.base or self.spec.name, self._now) - REPORTED_S
+            )
+            unavailable = span.unavailable and self.traffic.recent(self._now, min(seconds, loaded_s)).unavailable
+            return span.failed + unavailable, span.ended - span.rejected - span.unavailable + unavailable
         return (span.late, span.judged) if incident is Incident.LATE else (span.off_pace, span.paced)
 
     def _refusals(self) -> Iterator[Concern]:
@@ -175,17 +199,23 @@ class ModelJudge:
                 yield Concern(condition, _describe_trouble(replica), cure, replica.model, desired.label, gpu)
 
     def _others(self) -> Iterator[Concern]:
-        if not (self.latest.served or self.load.in_flight) and (found := rejections(self.traffic, self.latest)):
+        if not self.is_answering and (found := rejections(self.traffic, self.latest)):
             yield self._concern(Condition.REJECTING, *found)
+        if (failed := self.latest.lines_failed) >= FEW and not self.latest.lines_answered:
+            text = f"all {failed:,} lines of batches failed in the last {LATEST_S:g} s"
+            yield self._concern(Condition.REJECTING, text, cures.FOR_REQUESTS)
         if self.pace_dropped and not self.spec.base:
             yield self._concern(Condition.NOTE, PACE_DROPPED)
 
     def _is_down(self, replica: Replica) -> bool:
         """Whether the replica is out of service because something failed, and not merely because it is starting."""
         if replica.desired.endpoint:
-            return replica.has_been_checked and not replica.is_ready
+            return (replica.has_been_checked and not replica.is_ready) or replica.state is State.UNRESPONSIVE
         has_failed = replica.is_failing or replica.crash or self._download_failure(replica)
         return bool(has_failed) or replica.state is State.UNRESPONSIVE
+
+    def _is_silent(self, replica: Replica) -> bool:
+        return bool(replica.in_flight and replica.load and replica.load.silent_s > self.spec.sla.ttft_s)
 
     def _download_failure(self, replica: Replica) -> bool:
         weights = replica.desired.spec.weights
@@ -198,13 +228,13 @@ class ModelJudge:
 
 
 def rejections(traffic: ModelTraffic, latest: Span) -> tuple[str, Cure] | None:
-    """Describes the requests that got no answer through their callers' own doing, if there are more than a few."""
+    """Describes the requests that were rejected or left before any output, if there are more than a few."""
     if latest.rejected < FEW:
         return None
     last = traffic.last[Incident.REJECTED]
     cause = f"got the error {last.code}" if last.code else "was left by its client"
     text = f"no request was answered in the last {LATEST_S:g} s; {latest.rejected:,} ended early, and the last {cause}"
-    return text, Cure("The request log has them all.", "pool logs requests")
+    return text, cures.FOR_REQUESTS
 
 
 def _describe_trouble(replica: Replica) -> str:

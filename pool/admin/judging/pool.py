@@ -31,7 +31,11 @@ def judge(plane: ControlPlane, models: Sequence[ModelJudge], parts: Parts, now: 
     if parts.is_stopping:  # Engines and the router end now by design, so nothing else is a concern.
         text = f"The pool takes no new requests. Running ones get {plane.state.config.pool.drain_s:g} s to finish"
         return Verdict.of([Concern(Condition.STOPPING, text)], Condition.IDLE)
-    concerns = [it for model in models for it in model.verdict.concerns if it.condition is not Condition.WAITING]
+    down = {model.spec.name for model in models if model.verdict.condition is Condition.DOWN}
+    own = (
+        it for model in models if model.spec.base not in down for it in model.verdict.concerns
+    )  # A base speaks for all.
+    concerns = [concern for concern in own if concern.condition is not Condition.WAITING]
     concerns += _readiness(plane.state, models, concerns)
     concerns += [*_quarantines(plane.state), *_of_parts(parts), *_of_traffic(plane.traffic, models, now)]
     return Verdict.of(concerns, Condition.KEPT if any(model.recent.served for model in models) else Condition.IDLE)
@@ -63,7 +67,7 @@ def _doing(replica: Replica | None) -> str:
 def _quarantines(state: PoolState) -> Iterator[Concern]:
     for index, gpu in enumerate(state.gpus.values()):
         word, cause = describe_gpu(state, gpu)
-        if word is GpuState.QUARANTINED:
+        if word is GpuState.QUARANTINED and gpu.id not in state.desired.removed:
             text = f"GPU #{index} is quarantined: {cause}"
             yield Concern(Condition.QUARANTINED, text, cures.for_quarantine(gpu.id), gpu=gpu.id)
 
@@ -82,6 +86,6 @@ def _of_traffic(traffic: Traffic, models: Sequence[ModelJudge], now: float) -> I
     if lost := traffic.unrouted.recent(now).lost:
         text = f"The records of {lost:,} requests were lost in the last 5 minutes, so no figure or bill counts them"
         yield Concern(Condition.PROBLEM, text, cures.FOR_ROUTER)
-    is_serving = any(model.latest.served or model.load.in_flight for model in models)
+    is_serving = any(model.is_answering for model in models)
     if not is_serving and (found := rejections(traffic.unrouted, traffic.unrouted.recent(now, LATEST_S))):
         yield Concern(Condition.REJECTING, found[0].capitalize(), found[1])
