@@ -96,16 +96,7 @@ class Reconciler:
                     self._act(replica, replica_id in has_slot, now)
                     if replica.state is State.STOPPED:
                         del state.replicas[replica_id]
-        state.has_served = (state.has_served | state.serving_counts().keys()) & state.config.models.keys()
-        placed, since = (
-            {replica.model for replica in state.replicas.values()},
-            dict.fromkeys(state.serving_counts(), now),
-        )
-        state.served_since = {
-            name: at
-            for name, at in (since | state.served_since).items()
-            if name in placed or (name in state.has_served and name not in state.config.on_demand)
-        }
+        self._note_served(now)
 
     def adopt(self, replica: Replica, report: HealthReport | None, adapters: frozenset[str], now: float) -> None:
         """Takes over a replica from the version before an upgrade, with what that version knew of its health."""
@@ -118,6 +109,13 @@ class Reconciler:
     async def close(self) -> None:
         self._is_closed = True
         await asyncio.gather(*self._closing, *(each.close() for each in self._attendants.values()))
+
+    def _note_served(self, now: float) -> None:
+        state, serving = self._state, self._state.serving_counts()
+        state.has_served = (state.has_served | serving.keys()) & state.config.models.keys()
+        unloaded = set(state.config.on_demand) - {replica.model for replica in state.replicas.values()}
+        kept = (state.served_since.keys() | serving.keys()) & (state.has_served - unloaded)
+        state.served_since = {name: state.served_since.get(name, now) for name in kept}
 
     def _observe(self, replica: Replica, now: float) -> None:
         """Turns what the launcher, the health monitor and the router report into events."""

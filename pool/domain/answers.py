@@ -101,9 +101,7 @@ class Answers:
     fault: str = ""  # What is wrong with them, whatever other replicas answer.
     on_topic: int = 0
     features: tuple[Mapping[Hashable, float], ...] = ()  # One vector for each prompt that the engine took.
-    may_be_other_language: bool = (
-        False  # The fault may only be that the model answers in another language or in a fixed form.
-    )
+    may_be_other_language: bool = False  # The fault may only be another language, or answers in a fixed form.
 
     @classmethod
     def of_texts(cls, outputs: Sequence[Generated]) -> Self:

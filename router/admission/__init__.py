@@ -10,7 +10,8 @@ Start with rule.py and controller.py. The tuned constants are in tuning.py. The 
 - Room: the longest prefill, in seconds, that a replica can take now without breaking the SLA.
 - Hold: the time and KV cache that a replica keeps for the coming turns of one conversation.
 - Home: a replica that has, or could take, a conversation's hold.
-- Lane: one of the queues in which requests wait. Owed: said of a request that was admitted and then lost its replica.
+- Lane: one of the queues in which requests wait.
+- Owed: said of a request that was admitted and then lost its replica.
 - Slice: a part of a long prompt's prefill, which the router cuts off when the replica is needed.
 - Slowdown: a replica's measured time divided by the time that the cost model predicts.
 - Sentinel: a stream whose chunks the router counts to follow a replica's steps. It is usually a caller's stream. If no

@@ -162,11 +162,8 @@ class Admission:
         `on_change` hears only of later changes, such as the preemption of a batch's line.
         """
         self._open_tickets += 1
-        candidate, tokens, demand = (
-            self.fleet.candidates[replica_name],
-            self._tokens(demand),
-            demand.with_adapter_hashes(),
-        )
+        candidate, tokens = self.fleet.candidates[replica_name], self._tokens(demand)
+        demand = demand.with_adapter_hashes()
         turn = self.conversations.begin_turn(demand, tokens, False, now)
         lane = Lane.BATCH if demand.is_batch else Lane.FLEX if flex else Lane.STANDARD
         ticket = Ticket(demand, now, tokens, Terms(lane, flex or demand.is_batch), turn=turn)

@@ -1,4 +1,4 @@
-"""Admission's records of a request. Admission only reads the first, and a test holds the other rules.
+"""Admission's records of a request. A test holds the rules on who may change them.
 
 - `Demand` is what the request asks for. The worker fills it in, and failover changes it between attempts.
 - `Ticket` follows the request from its arrival to its end. Only its own methods change it.

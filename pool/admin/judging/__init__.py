@@ -1,1 +1,1 @@
-"""The one place that judges a pool: `models.py` judges each model, `pool.py` the whole, and `cures.py` gives advice."""
+"""The one place that judges a pool. `pool.py` builds on `models.py` and `replicas.py`, and `cures.py` gives advice."""

@@ -13,6 +13,7 @@ from pool.scheduling.layout import Layout, Need
 from pool.scheduling.moves import ProposedMove, propose, surplus_replicas, to_minimum
 from pool.scheduling.placement import describe_gap
 
+FOR_DOWNLOAD = Cure("The download is tried again, and its log has the details.", "pool logs download")
 FOR_REQUESTS = Cure("The request log has them all.", "pool logs requests")
 FOR_ROUTER = Cure("Its log may give the cause.", "pool logs router")
 FOR_BOTTLENECK = Cure("Raise router_workers in [pool], if the host has a free core, and apply that.", "pool apply")
@@ -50,9 +51,8 @@ class CapacityCures:
         model = state.config.models[name := state.config.base_of(name)]
         if model.urls:
             return Cure("Add another engine to its urls in models.toml, and apply that.", "pool apply")
-        if any(
-            it.model == name and not (it.is_ready or it.is_failing or it.is_leaving) for it in state.replicas.values()
-        ):
+        own = (replica for replica in state.replicas.values() if replica.model == name)
+        if not all(replica.is_ready or replica.is_failing or replica.is_leaving for replica in own):
             return Cure("Another of its replicas is not ready yet, and will add room.")
         if not model.can_grow(state.desired.gpu_counts()[name]):
             return Cure("It has all that max_gpus allows. Raise that in models.toml, and apply it.", "pool apply")

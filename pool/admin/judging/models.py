@@ -5,13 +5,12 @@ from functools import cached_property
 
 from pool.admin.judging import cures
 from pool.admin.judging.cures import CapacityCures
+from pool.admin.judging.replicas import concern_about, silence_s
 from pool.control.plane import ControlPlane
-from pool.domain.descriptions import describe_replica
-from pool.domain.replica import Replica, State
 from pool.domain.status import PACE_DROPPED, SlaVerdict
 from pool.domain.verdict import Concern, Condition, Cure, Verdict
 from pool.telemetry.traffic import LATEST_S, WINDOW_S, Incident, ModelTraffic, Span
-from router.protocol import Circuit, ModelSpec
+from router.protocol import ModelSpec
 
 TOLERATED = 0.01
 MANY_REFUSED = 0.02
@@ -43,20 +42,23 @@ class ModelJudge:
         self.on_demand = plane.state.loads_on_demand(spec.name)
         self.pace_dropped = plane.environment.router.model_load(spec.base or spec.name).pace_dropped
         self._plane, self._state, self._capacity, self._now = plane, plane.state, capacity, now
-        owner = spec.base or spec.name
-        self._replicas = [it for it in plane.state.replicas.values() if it.model == owner and not it.is_leaving]
+        self._base = spec.base or spec.name
+        self._replicas = [it for it in plane.state.replicas.values() if it.model == self._base and not it.is_leaving]
+        engines = list(filter(None, (concern_about(it, plane.context.downloader) for it in self._replicas)))
+        self._down = [concern for concern in engines if concern.condition is Condition.ENGINE_DOWN]
+        self._engines = [] if spec.base else engines  # Only the base reports them.
 
     @cached_property
     def verdict(self) -> Verdict:
         if not self.ready_replicas:
             return Verdict.of(self._absence(), Condition.WAITING)
-        concerns = *self._stall(), *self._failures(), *self._refusals(), *self._engines(), *self._others()
+        concerns = *self._stall(), *self._failures(), *self._refusals(), *self._engines, *self._others()
         return Verdict.of(concerns, Condition.KEPT if self.recent.served else Condition.IDLE)
 
     @property
     def has_failed(self) -> bool:
         """Whether the model has replicas, and every one of them is down."""
-        return bool(self._replicas) and all(map(self._is_down, self._replicas))
+        return 0 < len(self._replicas) == len(self._down)
 
     @property
     def is_answering(self) -> bool:
@@ -97,7 +99,7 @@ class ModelJudge:
             yield self._concern(Condition.PARTLY_READY, f"its callers get 503, because {self._why_absent}", cure)
         else:
             yield self._concern(Condition.WAITING, self._why_absent, self._cure_for_absence)
-        yield from () if self.has_failed else self._engines()
+        yield from () if self.has_failed else self._engines
 
     @cached_property
     def _why_absent(self) -> str:
@@ -109,13 +111,13 @@ class ModelJudge:
                 return reason
             if not downloader.path(adapter):
                 return downloader.progress(adapter)
-        return next(map(_describe_trouble, filter(self._is_down, self._replicas)), spec.unavailable_reason)
+        return self._down[0].text if self._down else spec.unavailable_reason
 
     @cached_property
     def _cure_for_absence(self) -> Cure | None:
-        state, name = self._state, self.spec.base or self.spec.name
-        if down := next(filter(self._is_down, self._replicas), None):
-            return self._cure_for(down)
+        state, name = self._state, self._base
+        if self._down:
+            return self._down[0].cure
         is_unplaced = state.started and not self.spec.placed
         is_called = self.recent.unavailable and not (self.on_demand or name in state.desired.catalog.unservable)
         if is_unplaced and (is_called or name in state.desired.shortfalls() or state.budget_problems_for(name)):
@@ -125,48 +127,50 @@ class ModelJudge:
     def _stall(self) -> Iterator[Concern]:
         """A request is counted when it ends, so only the open requests show that callers are getting nothing now."""
         load = self.load
-        is_open = max(load.in_flight - load.flex_in_flight, load.stalled)
-        if load.stalled and 2 * load.stalled >= is_open:
-            text = f"{load.stalled:,} of {is_open:,} open requests are overdue for a token"
-            busiest = max(self._replicas, key=lambda it: it.load.silent_s if it.load and it.in_flight else 0)
-            if self._is_silent(busiest):
-                cure = cures.for_engine(busiest)
-            elif not self.spec.sla.enforce:
-                cure = cures.FOR_NO_ADMISSION
-            elif load.waiting >= load.stalled:
-                cure = self._capacity.for_model(self.spec.name)
-            else:
-                cure = cures.for_engine(busiest)
-            yield self._concern(Condition.STALLED, text, cure, load.stalled)
+        standard = max(load.in_flight - load.flex_in_flight, load.stalled)
+        if load.stalled and 2 * load.stalled >= standard:
+            text = f"{load.stalled:,} of {standard:,} open requests are overdue for a token"
+            yield self._concern(Condition.STALLED, text, self._cure_for_stall(), load.stalled)
+
+    def _cure_for_stall(self) -> Cure:
+        if self._is_unguarded:
+            return cures.FOR_NO_ADMISSION
+        if self.load.waiting >= self.load.stalled and not self._has_silent_engine:
+            return self._capacity.for_model(self.spec.name)
+        return cures.for_engine(max(self._replicas, key=silence_s))
+
+    @property
+    def _has_silent_engine(self) -> bool:
+        return any(silence_s(replica) > self.spec.sla.ttft_s for replica in self._replicas)
+
+    @property
+    def _is_unguarded(self) -> bool:
+        """Whether admission is off, and no engine is to blame for the misses instead."""
+        return not (self.spec.sla.enforce or self._has_silent_engine)
 
     def _failures(self) -> Iterator[Concern]:
         """Judges the last 30 s too, so that five good minutes cannot hide a failure that has just begun."""
         for incident, (condition, what) in _FAILURES.items():
-            (count, out_of), (new, new_out_of) = (
-                self._tally(incident, self.recent, WINDOW_S),
-                self._tally(incident, self.latest, LATEST_S),
-            )
+            count, out_of = self._tally(incident, self.recent, WINDOW_S)
+            new, new_out_of = self._tally(incident, self.latest, LATEST_S)
             if count > out_of * (TOLERATED if count >= FEW else 10 * TOLERATED):
                 text = f"{count:,} of {out_of:,} {what}{_age(self.traffic, incident, self._now)}"
             elif new >= FEW and new > new_out_of * 10 * TOLERATED:
                 text = f"{new:,} of {new_out_of:,} {what} in the last {LATEST_S:g} s"
             else:
                 continue
-            is_unguarded = condition is Condition.BROKEN and not (
-                self.spec.sla.enforce or any(map(self._is_silent, self._replicas))
-            )
-            cure = cures.FOR_NO_ADMISSION if is_unguarded else cures.for_request(self.traffic.last[incident].id)
+            is_avoidable = condition is Condition.BROKEN and self._is_unguarded
+            cure = cures.FOR_NO_ADMISSION if is_avoidable else cures.for_request(self.traffic.last[incident].id)
             yield self._concern(condition, text.format(sla=self.spec.sla), cure, count)
 
     def _tally(self, incident: Incident, span: Span, seconds: float) -> tuple[int, int]:
-        """Returns how many requests had the incident, and how many could have had it."""
-        if incident is Incident.FAILED:  # The 503s of a first load are no failures.
-            loaded_s = (
-                self._now - self._state.served_since.get(self.spec.base or self.spec.name, self._now) - REPORTED_S
-            )
-            unavailable = span.unavailable and self.traffic.recent(self._now, min(seconds, loaded_s)).unavailable
-            return span.failed + unavailable, span.ended - span.rejected - span.unavailable + unavailable
-        return (span.late, span.judged) if incident is Incident.LATE else (span.off_pace, span.paced)
+        """Returns how many of the span's requests had the incident, and how many could have had it."""
+        if incident is not Incident.FAILED:
+            return (span.late, span.judged) if incident is Incident.LATE else (span.off_pace, span.paced)
+        # The 503s of a first load are no failures.
+        loaded_s = self._now - self._state.served_since.get(self._base, self._now) - REPORTED_S
+        unavailable = span.unavailable and self.traffic.recent(self._now, min(seconds, loaded_s)).unavailable
+        return span.failed + unavailable, span.ended - span.rejected - span.unavailable + unavailable
 
     def _refusals(self) -> Iterator[Concern]:
         recent, asked = self.recent, self.recent.admitted + self.recent.refused
@@ -190,14 +194,6 @@ class ModelJudge:
             return Cure("A replica has become ready since then, which may be enough.")
         return self._capacity.for_model(self.spec.name)
 
-    def _engines(self) -> Iterator[Concern]:
-        for replica in () if self.spec.base else self._replicas:
-            if (is_down := self._is_down(replica)) or replica.circuit is not Circuit.CLOSED:
-                condition, desired = Condition.ENGINE_DOWN if is_down else Condition.CIRCUIT_OPEN, replica.desired
-                gpu = next(iter(desired.gpus), None)
-                cure = self._cure_for(replica)
-                yield Concern(condition, _describe_trouble(replica), cure, replica.model, desired.label, gpu)
-
     def _others(self) -> Iterator[Concern]:
         if not self.is_answering and (found := rejections(self.traffic, self.latest)):
             yield self._concern(Condition.REJECTING, *found)
@@ -206,25 +202,6 @@ class ModelJudge:
             yield self._concern(Condition.REJECTING, text, cures.FOR_REQUESTS)
         if self.pace_dropped and not self.spec.base:
             yield self._concern(Condition.NOTE, PACE_DROPPED)
-
-    def _is_down(self, replica: Replica) -> bool:
-        """Whether the replica is out of service because something failed, and not merely because it is starting."""
-        if replica.desired.endpoint:
-            return (replica.has_been_checked and not replica.is_ready) or replica.state is State.UNRESPONSIVE
-        has_failed = replica.is_failing or replica.crash or self._download_failure(replica)
-        return bool(has_failed) or replica.state is State.UNRESPONSIVE
-
-    def _is_silent(self, replica: Replica) -> bool:
-        return bool(replica.in_flight and replica.load and replica.load.silent_s > self.spec.sla.ttft_s)
-
-    def _download_failure(self, replica: Replica) -> bool:
-        weights = replica.desired.spec.weights
-        return replica.state is State.PENDING and bool(self._plane.context.downloader.failure(weights))
-
-    def _cure_for(self, replica: Replica) -> Cure:
-        if not replica.desired.endpoint and self._download_failure(replica):
-            return Cure("The download is tried again, and its log has the details.", "pool logs download")
-        return cures.for_engine(replica)
 
 
 def rejections(traffic: ModelTraffic, latest: Span) -> tuple[str, Cure] | None:
@@ -235,10 +212,6 @@ def rejections(traffic: ModelTraffic, latest: Span) -> tuple[str, Cure] | None:
     cause = f"got the error {last.code}" if last.code else "was left by its client"
     text = f"no request was answered in the last {LATEST_S:g} s; {latest.rejected:,} ended early, and the last {cause}"
     return text, cures.FOR_REQUESTS
-
-
-def _describe_trouble(replica: Replica) -> str:
-    return f"the replica at {replica.desired.location}: {describe_replica(replica)}"
 
 
 def _age(traffic: ModelTraffic, incident: Incident, now: float) -> str:

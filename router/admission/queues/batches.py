@@ -152,9 +152,8 @@ def _fits_beside_lines(replica: ReplicaState, flight: Flight) -> bool:
         return False
     if not _has_space(replica, flight, max(lines.streams, len(lines.tickets)), lines.peak_context):
         return False
-    return not (replica.has_live_work and flight.streams and replica.profile.sla.enforce) or _keeps_pace(
-        replica, flight
-    )
+    has_pace = replica.has_live_work and flight.streams and replica.profile.sla.enforce
+    return not has_pace or _keeps_pace(replica, flight)
 
 
 def _has_space(replica: ReplicaState, flight: Flight, streams: int, context: float) -> bool:
