@@ -19,7 +19,6 @@ from router.messages import (
     Abandon,
     Abandoned,
     Close,
-    DismissProbe,
     Error,
     Fail,
     FindHome,
@@ -71,7 +70,6 @@ class Session:
         self.standing: Standing | None = None
         self.running: Running | None = None
         self.on_answer: Callable[[], None] | None = None  # called whenever the authority speaks of the request
-        self.is_dismissed = False  # only a probe can be
         self._opening = opening
         self._is_granted = False
         self._denial: ApiError | None = None
@@ -164,8 +162,6 @@ class Session:
                 return self.running.watch() if self.running else None
             case Move():
                 return self.running.move(message) if self.running else None
-            case DismissProbe():
-                return self._dismiss()
             case Placed() | Refused():
                 self._levels, self.standing, self._question = message.levels, message.standing, None
             case Opened():
@@ -184,9 +180,6 @@ class Session:
     def on_link_lost(self) -> None:
         if isinstance(self._question, Abandon):
             self.receive(Abandoned(self.number))
-        elif self.number < 0:
-            del self.link.sessions[self.number]  # the next authority numbers its own probes
-            self._dismiss()
         elif self._question:  # the next authority would know nothing of a slice
             self._answer = None
             self._note_outage()
@@ -211,11 +204,6 @@ class Session:
         if isinstance(placed := self._answer, Placed):  # the request's task has not woken yet
             return Resume(self.number, submit, placed.replica, placed.standing.is_flex, placed.due_at, None, False)
         return self.running.resume(submit) if self.running else None
-
-    def _dismiss(self) -> None:
-        self.is_dismissed = True
-        if self.running:
-            self.running.cut()
 
     def _open(self) -> None:
         self.link.sessions[self.number] = self

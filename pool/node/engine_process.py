@@ -32,9 +32,8 @@ class Launch(msgspec.Struct, frozen=True):
     env: dict[str, str]
     cwd: str
     cpus: tuple[int, ...]
-    lock: str
+    locks: tuple[str, ...]  # One for each of its GPUs.
     log: str
-    more_locks: tuple[str, ...] = ()  # Those of a group's other GPUs.
     shares_gpu: bool = False
 
 
@@ -98,10 +97,7 @@ class EngineProcess:
         logs.append(log, f"starting {shlex.join(command)}")
         try:
             with contextlib.ExitStack() as held, _on_cpus(launch.cpus):
-                locks = [
-                    held.enter_context(_locked(Path(lock), launch.shares_gpu))
-                    for lock in (launch.lock, *launch.more_locks)
-                ]
+                locks = [held.enter_context(_locked(Path(lock), launch.shares_gpu)) for lock in launch.locks]
                 self._child = Child.start(command, log, launch.env, launch.cwd, pass_fds=locks)
         except OSError as error:
             logs.append(log, f"error: {error}")

@@ -101,14 +101,12 @@ def plan_launch(
     as_one = (
         replace(first, env=host.visible(gpus), tuning={**first.tuning, **COLLECTIVE_SETTINGS}) if gpus[1:] else first
     )
-    locks = tuple(str(gpu.device or folder.lock(gpu.id)) for gpu in gpus)
     return Launch(
         command=[*spec.program, "serve", weights_path, *spec.arguments_on(smallest), *offloading],
         env=with_lasting_caches(command.environment(inherited, adapters | dict(spec.env), as_one)),
         cwd=os.getcwd(),
         cpus=tuple(sorted({cpu for gpu in gpus for cpu in gpu.cpus})),
-        lock=locks[0],
-        more_locks=locks[1:],
+        locks=tuple(str(gpu.device or folder.lock(gpu.id)) for gpu in gpus),
         log=str(folder.log(spec.log_name(first.id))),
         shares_gpu=spec.share < 1,
     )

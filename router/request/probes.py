@@ -12,13 +12,37 @@ from router.answers.answer import Answer, Presentation
 from router.answers.stream import StreamedAnswer
 from router.dialects.requests import PROBE_ROUTES, Request
 from router.errors import ApiError, EngineError, Fault
-from router.messages import Close, Open, SendProbe
+from router.messages import Close, DismissProbe, Open, SendProbe, ToSession
 from router.request.attempt import Attempt, CutError
-from router.session import Session
+from router.session import Link, Session
 from router.state import WorkerState
 from router.upstream.sink import NullSink
 
 log = logging.getLogger(__name__)
+
+
+class ProbeSession(Session):
+    """The authority has already placed a probe, so a probe asks nothing. It can only be dismissed."""
+
+    def __init__(self, link: Link, number: int) -> None:
+        super().__init__(link, Open(number, "", "", ""))
+        self.is_dismissed = False
+        link.sessions[number] = self
+
+    def receive(self, message: ToSession) -> None:
+        if isinstance(message, DismissProbe):
+            self._dismiss()
+        else:
+            super().receive(message)
+
+    def on_link_lost(self) -> None:
+        del self.link.sessions[self.number]  # the next authority numbers its own probes
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        self.is_dismissed = True
+        if self.running:
+            self.running.cut()
 
 
 class ProbeSender:
@@ -27,12 +51,11 @@ class ProbeSender:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, probe: SendProbe) -> None:
-        link = self._state.link
-        session = link.sessions[probe.request] = Session(link, Open(probe.request, "", "", ""))
+        session = ProbeSession(self._state.link, probe.request)
         self._tasks.add(task := asyncio.create_task(self._send(probe, session)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _send(self, probe: SendProbe, session: Session) -> None:
+    async def _send(self, probe: SendProbe, session: ProbeSession) -> None:
         request, attempt = _request(probe), Attempt(self._state, session)
         attempt.replica, answer = probe.replica, (StreamedAnswer if request.is_streamed else Answer)(Presentation())
         try:

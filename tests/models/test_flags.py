@@ -173,7 +173,7 @@ def test_the_engine_of_a_group_sees_and_locks_exactly_its_gpus(tmp_path):
     launch = plan_launch(spec, gpus := host.gpus()[1::2], host, "weights", "", StateFolder(tmp_path))
     assert launch.env["ROCR_VISIBLE_DEVICES"] == ",".join(gpu.id for gpu in gpus)
     assert launch.env["HIP_VISIBLE_DEVICES"] == launch.env["CUDA_VISIBLE_DEVICES"] == "0,1"
-    assert len({launch.lock, *launch.more_locks}) == 2 and launch.env["NCCL_SOCKET_IFNAME"] == "lo"
+    assert len(set(launch.locks)) == 2 and launch.env["NCCL_SOCKET_IFNAME"] == "lo"
     assert "--disable-custom-all-reduce" in launch.command
 
 

@@ -104,7 +104,7 @@ os.kill(os.getpid(), 9)
 def test_a_gpu_holds_one_engine_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(engine_process, "LOCK_WAIT_S", 0)
     files, log = ReplicaFiles(tmp_path, "GPU-1"), tmp_path / "log"
-    files.create(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), str(tmp_path / "lock"), str(log)))
+    files.create(Launch(["sh", "-c", "exec sleep 600"], dict(os.environ), "/", (), (str(tmp_path / "lock"),), str(log)))
     first = EngineProcess(files)
     assert first.is_running() and survivors([files.status().instance.engine_pid])
     assert not EngineProcess(files).is_running()

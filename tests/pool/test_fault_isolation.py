@@ -28,7 +28,7 @@ asyncio.run(main())
 
 
 async def test_a_launch_that_cannot_be_written_is_a_failed_start(tmp_path):
-    launch = Launch(command=["x"], env={"A": "\udcff"}, cwd="/", cpus=(), lock="lock", log=str(tmp_path / "log"))
+    launch = Launch(command=["x"], env={"A": "\udcff"}, cwd="/", cpus=(), locks=("lock",), log=str(tmp_path / "log"))
     await (deployment := ServeDeployment(ReplicaFiles(tmp_path, "a"), tmp_path / "log", "", launch)).run()
     assert deployment.is_gone and "could not launch" in deployment.exit.error_lines
 
