@@ -72,7 +72,10 @@ async def drill(rig: Rig) -> None:
     outcomes = dict(Counter(row["outcome"] for row in rows.values()))
     exact = sum(told.usage is not None for told in calls)
     print(f"{len(rows):,} rows after {kills} kills: {outcomes}. All {exact:,} usages that were told agree.")
-    _require_one_at_a_time([row for row in rows.values() if row["key"] == "d"])
+    logged = map(json.loads, (rig.folder / "state/logs/requests.log").read_text().splitlines())
+    _require_one_at_a_time(
+        [line for line in logged if line["key"] == "d"], sum(it["key"] == "d" for it in rows.values())
+    )
     moved = [told for told in calls if told.has_moved(rows)]
     require(moved, "no kill met a stream that could be continued, so run the drill again")
     async with rig.up(4):
@@ -82,10 +85,11 @@ async def drill(rig: Rig) -> None:
     print(f"All {len(moved)} continued streams have an undisturbed run's counts; {estimates} are marked as estimates.")
 
 
-def _require_one_at_a_time(rows: list[Any]) -> None:
-    """A request runs from when it is sent to its engine until it ends."""
+def _require_one_at_a_time(rows: list[Any], expected: int) -> None:
+    """A request runs from when it is sent to its engine until it ends. Only the request log has the upload's time."""
+    require(len(rows) == expected, f"the request log has {len(rows):,} of the key's {expected:,} requests")
     spans = sorted(
-        (row["ended_at"] - row["duration_s"] + row["queue_s"], row["ended_at"])
+        (row["ended_at"] - row["duration_s"] + row["upload_s"] + row["queue_s"], row["ended_at"])
         for row in rows
         if row["outcome"] == "completed"
     )
