@@ -32,10 +32,8 @@ def judge(plane: ControlPlane, models: Sequence[ModelJudge], parts: Parts, now: 
         text = f"The pool takes no new requests. Running ones get {plane.state.config.pool.drain_s:g} s to finish"
         return Verdict.of([Concern(Condition.STOPPING, text)], Condition.IDLE)
     down = {model.spec.name for model in models if model.verdict.condition is Condition.DOWN}
-    own = (
-        it for model in models if model.spec.base not in down for it in model.verdict.concerns
-    )  # A base speaks for all.
-    concerns = [concern for concern in own if concern.condition is not Condition.WAITING]
+    speaking = (model for model in models if model.spec.base not in down)  # A base that is down covers its adapters.
+    concerns = [it for model in speaking for it in model.verdict.concerns if it.condition is not Condition.WAITING]
     concerns += _readiness(plane.state, models, concerns)
     concerns += [*_quarantines(plane.state), *_of_parts(parts), *_of_traffic(plane.traffic, models, now)]
     return Verdict.of(concerns, Condition.KEPT if any(model.recent.served for model in models) else Condition.IDLE)
