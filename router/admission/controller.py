@@ -347,4 +347,6 @@ class Admission:
             return "Its adapter was giving up its slot, because other adapters had found none."
         if ticket.flex:
             return "Flex had had its share of the time, or older flex requests came first."
+        if (claimed := self.dispatcher.flex.claimed) and claimed.replica is replica:
+            return f"{which} took no new requests, so that a flex request that had waited for room could start."
         return "Room came too late, or went to older requests, or to keys that had had less than their share."

@@ -10,7 +10,7 @@ from pool.bench.simulation import Simulation
 from pool.bench.workload import Load, RequestSpec
 from pool.engines.stub.cache import KvCache
 from tests.accounts import assert_settled
-from tests.admission.conftest import SLA, engines, play
+from tests.admission.conftest import SLA, demand, engines, play
 
 LONG = RequestSpec(60_000, 20, at=5, parts=(1,) * 118)
 SHORT = [RequestSpec(300, 60, at=2 * index) for index in range(40)]
@@ -40,6 +40,15 @@ def test_a_long_turn_starts_within_a_minute_even_under_a_flood():
     pool_of_one().run_agents([run], [Load(flood, 85)])
     ((long,),) = run.tries[1:]
     assert long.status is SampleStatus.SERVED and long.ttft_s < 60
+
+
+def test_a_request_refused_for_a_long_prompt_that_could_wait_no_longer_is_told_so():
+    admission = pool_of_one().admission
+    long = admission.submit(demand(60_000, blocks=tuple(range(469))), 10)
+    admission.tick(long.terms.last_call_at)
+    short = admission.submit(demand(20), long.terms.last_call_at)
+    admission.tick(long.terms.last_call_at + SLA.ttft_s)
+    assert "so that a flex request that had waited for room could start" in short.refusal.reason
 
 
 def test_slicing_ends_if_the_engine_does_not_keep_the_work(monkeypatch):
