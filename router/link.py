@@ -31,7 +31,8 @@ class AuthorityLink:
     ) -> None:
         self.sessions: dict[int, Session] = {}
         self.is_up = False  # the present authority has spoken
-        self.heard_at = clock()
+        self._heard_at = clock()
+        self._outage_began_at, self._outage_ended_at = self._heard_at, math.inf  # the latest time with no authority
         self._dial = dial
         self._on_news = on_news
         self._clock = clock
@@ -69,6 +70,10 @@ class AuthorityLink:
         if not self.is_up and self._clock() >= self._give_up_at:
             raise errors.no_authority()
 
+    def outage_met(self, arrived_at: float) -> float:
+        """Returns the start of the outage that a request has waited in since it arrived, or infinity if it met none."""
+        return self._outage_began_at if arrived_at < self._outage_ended_at else math.inf
+
     def note_chunks(self, request: int, chunks: int | None) -> None:
         if not self._chunks:
             self._loop.call_later(PROGRESS_S, self.flush)
@@ -100,7 +105,9 @@ class AuthorityLink:
     def _on_messages(self, messages: list[ToWorker] | None) -> None:
         if messages is None:
             return self._on_loss()
-        self.is_up, self.heard_at, self._give_up_at = True, self._clock(), math.inf
+        self._heard_at = self._clock()
+        if not self.is_up:
+            self.is_up, self._outage_ended_at, self._give_up_at = True, self._heard_at, math.inf
         for message in messages:
             if isinstance(message, (Configure, Pool, SendProbe)):
                 self._on_news(message)
@@ -117,6 +124,7 @@ class AuthorityLink:
 
     def _on_loss(self) -> None:
         self._channel, self.is_up = None, False
+        self._outage_began_at, self._outage_ended_at = self._heard_at, math.inf
         self._give_up_at = min(self._give_up_at, self._clock() + MAX_OUTAGE_S)
         for session in list(self.sessions.values()):
             session.on_link_lost()

@@ -45,10 +45,10 @@ from router.tenants.headers import Levels, limit_headers
 class Link(Protocol):
     sessions: dict[int, "Session"]
     is_up: bool
-    heard_at: float
 
     @property
     def send(self) -> Callable[[ToAuthority], None]: ...
+    def outage_met(self, arrived_at: float) -> float: ...
     def note_chunks(self, request: int, chunks: int | None) -> None: ...
 
 
@@ -217,8 +217,8 @@ class Session:
         self.link.send(question)
 
     def _note_outage(self) -> None:
-        if not self.link.is_up and isinstance(self._question, Submit):
-            self._question.demand.outage_began_at = self.link.heard_at
+        if isinstance(submit := self._question, Submit):
+            submit.demand.outage_began_at = self.link.outage_met(submit.arrived_at)
 
     def _wake(self, answer: ToSession | None) -> None:
         self._answer = answer

@@ -181,11 +181,17 @@ async def test_a_waiting_request_is_admitted_by_the_next_authority(rig):
     await rig.records(2)
 
 
-async def test_the_wait_for_a_new_authority_is_no_reason_for_a_429_but_counts_as_late(rig):
+@pytest.mark.parametrize("late_bytes", [0, 10])  # with part of its body to come, a request waits before it is submitted
+async def test_the_wait_for_a_new_authority_is_no_reason_for_a_429_but_counts_as_late(rig, late_bytes):
     await rig.serve(ModelSpec("m", replicas=(rig.a,)), ttft_s=2, tokens_per_s=0)
     await rig.kill_authority()
-    clients = [await rig.connect(post(chat(f"Hi {index}", stream=True))) for index in range(3)]
+    request = post(chat("Hi", stream=True))
+    cut = len(request) - late_bytes
+    clients = [await rig.connect(request[:cut]) for _ in range(3)]
     await until(lambda: len(rig.worker.link.sessions) == 3)
+    for client in clients:
+        client.send(request[cut:])
+    await settle()
     rig.now += 3
     await rig.start_authority()
     for _ in clients:
